@@ -1,0 +1,43 @@
+"""What a backend provides, and how a list of operations becomes something to run."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from itertools import groupby
+
+import torch
+
+from specloom.kernels.layouts import Dense, Layout
+from specloom.kernels.ops import Op
+
+Launch = Callable[[], None]
+
+
+class Backend(ABC):
+    name: str
+
+    def allocate(
+        self, count: int, rows: int, columns: int, dtype: torch.dtype, device: torch.device
+    ) -> Layout:
+        """Room for a stack of matrices, in the layout that this backend multiplies fastest."""
+        return Dense(torch.empty(count, rows, columns, dtype=dtype, device=device))
+
+    @abstractmethod
+    def declines(self, op: Op) -> str | None:
+        """Why this backend cannot run `op`, or None. Reads no data, so it answers for meta tensors."""
+
+    @abstractmethod
+    def lower(self, ops: Sequence[Op]) -> Launch:
+        """One launch for a run of operations. It reads their buffers afresh each time it is called."""
+
+
+class Program:
+    """A recorded step. Each run of operations that one backend accepts is a single launch."""
+
+    def __init__(self, ops: Sequence[Op], backend: Backend, fallback: Backend) -> None:
+        self.ops = ops  # they keep the buffers alive
+        runs = groupby(ops, lambda op: fallback if backend.declines(op) else backend)
+        self._launches = [runner.lower(list(run)) for runner, run in runs]
+
+    def run(self) -> None:
+        for launch in self._launches:
+            launch()

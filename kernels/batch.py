@@ -1,0 +1,117 @@
+"""The ragged batch of one step: which rows belong to which sequence, and where its memory is."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+PAGE_SIZE = 16  # tokens
+NONE = -1  # in place of a page or a slot
+
+PageGroup = int | None  # the window behind which a group's pages may be released; None keeps all
+
+
+@dataclass(frozen=True)
+class Span:
+    """The run of one sequence's tokens that a step computes."""
+
+    tokens: Sequence[int]
+    position: int  # of the first token
+    horizon: int  # the sequence's whole length so far, which picks the regime of some rotary forms
+    pages: Mapping[PageGroup, Sequence[int]]  # entry i holds positions from i * PAGE_SIZE
+    source_slot: int = NONE  # recurrent state before the run; NONE is a zero state
+    target_slot: int = NONE  # where the state after the run goes; it may equal the source
+    saves: Sequence[tuple[int, int]] = ()  # (offset in the run, slot): the state after that token
+    outputs: int = 1  # how many of the last tokens need logits
+
+
+@dataclass(frozen=True)
+class Shape:
+    """All that a recorded step fixes. Batches of one shape replay one recording."""
+
+    tokens: int
+    sequences: int
+    outputs: int
+    table_width: int
+
+    @staticmethod
+    def of(spans: Sequence[Span]) -> "Shape":
+        longest = max(span.position + len(span.tokens) for span in spans)
+        width = 1 << max(6, ((longest - 1) // PAGE_SIZE).bit_length())
+        tokens = sum(len(span.tokens) for span in spans)
+        return Shape(tokens, len(spans), sum(span.outputs for span in spans), width)
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """What the indices of a batch must stay below."""
+
+    vocabulary: int
+    positions: int
+    pages: Mapping[PageGroup, int]
+    slots: int
+
+
+class Batch:
+    """Fixed int32 buffers, refilled before each replay. A sequence's rows are adjacent and in order."""
+
+    def __init__(self, shape: Shape, bounds: Bounds, device: torch.device) -> None:
+        self.shape, self.bounds = shape, bounds
+        rows, sequences = shape.tokens, shape.sequences
+        sizes = [rows] * 5 + [sequences + 1, sequences, sequences, shape.outputs]
+        sizes += [sequences * shape.table_width] * len(bounds.pages)
+        self._buffer = torch.zeros(sum(sizes), dtype=torch.int32, device=device)
+        parts = self._buffer.split(sizes)
+        self.tokens, self.positions, self.horizons, self.sequence_of, self.save_slots = parts[:5]
+        self.starts, self.source_slots, self.target_slots, self.output_rows = parts[5:9]
+        self.page_tables: dict[PageGroup, Tensor] = {
+            group: table.view(sequences, -1) for group, table in zip(bounds.pages, parts[9:], strict=True)
+        }
+        self._staged = np.empty(sum(sizes), np.int32)
+        self._fields = np.split(self._staged, np.cumsum(sizes)[:-1])
+
+    def fill(self, spans: Sequence[Span]) -> None:
+        """Check every index in `spans`, then copy them to the device in one transfer."""
+        if Shape.of(spans) != self.shape:
+            raise ValueError(f"these spans do not make a batch of {self.shape}")
+        tokens, positions, horizons, sequence_of, saves, starts, sources, targets, outputs = self._fields[:9]
+        self._staged.fill(NONE)
+        row = output = starts[0] = 0
+        for index, span in enumerate(spans):
+            self._check(span)
+            end = row + len(span.tokens)
+            tokens[row:end] = span.tokens
+            positions[row:end] = range(span.position, span.position + len(span.tokens))
+            horizons[row:end], sequence_of[row:end] = span.horizon, index
+            for offset, slot in span.saves:
+                saves[row + offset] = slot
+            starts[index + 1], sources[index], targets[index] = end, span.source_slot, span.target_slot
+            outputs[output : output + span.outputs] = range(end - span.outputs, end)
+            for group, table in zip(self.bounds.pages, self._fields[9:], strict=True):
+                used = span.pages[group][: self.shape.table_width]
+                table.reshape(len(spans), -1)[index, : len(used)] = used
+            row, output = end, output + span.outputs
+        self._buffer.copy_(torch.from_numpy(self._staged))
+
+    def _check(self, span: Span) -> None:
+        bounds, length = self.bounds, len(span.tokens)
+        end = span.position + length
+        _within("token", span.tokens, 0, bounds.vocabulary)
+        _within("position", (span.position, end - 1), 0, bounds.positions)
+        _within("count of outputs", (span.outputs,), 0, length + 1)
+        _within("slot", (span.source_slot, span.target_slot), NONE, bounds.slots)
+        for offset, slot in span.saves:
+            _within("saved row", (offset,), 0, length)
+            _within("slot", (slot,), 0, bounds.slots)
+        for window, count in bounds.pages.items():
+            first = 0 if window is None else max(0, span.position - window + 1) // PAGE_SIZE
+            last = (end - 1) // PAGE_SIZE
+            _within("page index", (last,), 0, len(span.pages[window]))
+            _within("page", span.pages[window][first : last + 1], 0, count)
+
+
+def _within(what: str, values: Sequence[int], low: int, high: int) -> None:
+    if len(values) == 0 or min(values) < low or max(values) >= high:
+        raise ValueError(f"a {what} of this batch is missing or outside [{low}, {high})")

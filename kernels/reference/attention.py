@@ -1,0 +1,66 @@
+"""Rotary positions, and attention over pages."""
+
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from specloom.kernels import ops
+from specloom.kernels.batch import PAGE_SIZE
+
+_QUERY_ROWS = 256  # at a time, which bounds the memory of the scores
+
+
+def angles(op: ops.Angles) -> None:
+    long = (op.batch.horizons > op.threshold)[:, None]
+    angle = op.batch.positions[:, None].float() * torch.where(long, op.frequencies[1], op.frequencies[0])
+    scale = torch.where(long, op.scales[1], op.scales[0])
+    op.out.copy_(torch.stack([angle.cos() * scale, angle.sin() * scale], dim=1))
+
+
+def rotate(op: ops.Rotate) -> None:
+    cos, sin = op.angles[:, 0, None], op.angles[:, 1, None]
+    first, second = (op.x[..., 0::2], op.x[..., 1::2]) if op.interleaved else op.x.chunk(2, dim=-1)
+    a, b = first * cos - second * sin, second * cos + first * sin
+    first.copy_(a)
+    second.copy_(b)
+
+
+def write_pages(op: ops.WritePages) -> None:
+    positions = op.batch.positions.long()
+    page = op.table[op.batch.sequence_of.long(), positions // PAGE_SIZE].long()
+    op.pages[page, :, positions % PAGE_SIZE] = op.x.to(op.pages.dtype)
+
+
+def attend(op: ops.Attend) -> None:
+    for table, (start, end) in zip(op.table, pairwise(op.batch.starts.tolist()), strict=True):
+        for first in range(start, end, _QUERY_ROWS):
+            rows = slice(first, min(end, first + _QUERY_ROWS))
+            op.out[rows] = _attend_rows(op, table, op.q[rows].float(), op.batch.positions[rows].long())
+
+
+def _attend_rows(op: ops.Attend, table: Tensor, q: Tensor, positions: Tensor) -> Tensor:
+    oldest = 0 if op.window is None else max(0, int(positions[0]) - op.window + 1)
+    if op.chunk is not None:
+        oldest = max(oldest, int(positions[0]) // op.chunk * op.chunk)
+    seen = torch.arange(oldest, int(positions[-1]) + 1, device=q.device)
+    page, offset = table[seen // PAGE_SIZE].long(), seen % PAGE_SIZE
+    keys, values = op.keys[page, :, offset].float(), op.values[page, :, offset].float()
+
+    grouped = q.unflatten(1, (keys.shape[1], -1))
+    scores = op.scale * torch.einsum("qgrd,kgd->grqk", grouped, keys).flatten(0, 1)  # [heads, q, k]
+    if op.soft_cap is not None:
+        scores = op.soft_cap * torch.tanh(scores / op.soft_cap)
+    behind = positions[:, None] - seen
+    if op.slopes is not None:
+        scores = scores - op.slopes[:, None, None] * behind
+    visible = behind >= 0
+    if op.window is not None:
+        visible &= behind < op.window
+    if op.chunk is not None:
+        visible &= positions[:, None] // op.chunk == seen // op.chunk
+    scores = scores.masked_fill(~visible, -torch.inf)
+    if op.sinks is not None:
+        scores = torch.cat([scores, op.sinks[:, None, None].expand(-1, len(q), 1)], dim=-1)
+    shares = scores.softmax(-1)[..., : len(seen)].unflatten(0, (keys.shape[1], -1))
+    return torch.einsum("grqk,kgd->qgrd", shares, values).flatten(1, 2).to(op.out.dtype)

@@ -1,0 +1,53 @@
+"""Routing, and the products of the chosen experts."""
+
+import torch
+from torch import Tensor
+
+from specloom.kernels import ops
+from specloom.kernels.batch import NONE
+from specloom.kernels.reference.pointwise import apply
+from specloom.kernels.reference.products import product
+
+
+def scores_and_choices(op: ops.Route) -> tuple[Tensor, Tensor]:
+    """What weights each expert, and what ranks it."""
+    scores = op.logits.float().softmax(-1) if op.scoring == "softmax" else op.logits.float().sigmoid()
+    return scores, scores if op.bias is None else scores + op.bias
+
+
+def group_ranks(op: ops.Route, choices: Tensor) -> Tensor:
+    return choices.unflatten(1, (op.groups, -1)).topk(op.group_best).values.sum(-1)
+
+
+def eligible(op: ops.Route, choices: Tensor) -> Tensor:
+    """`choices`, with -inf for the experts outside the best groups."""
+    if op.top_groups == op.groups:
+        return choices
+    ranks = group_ranks(op, choices)
+    barred = torch.ones_like(ranks, dtype=torch.bool).scatter(1, ranks.topk(op.top_groups).indices, False)
+    return choices.unflatten(1, (op.groups, -1)).masked_fill(barred[..., None], -torch.inf).flatten(1)
+
+
+def route(op: ops.Route) -> None:
+    scores, choices = scores_and_choices(op)
+    ids = eligible(op, choices).topk(op.ids.shape[1]).indices
+    weights = scores.gather(1, ids)
+    if op.renormalize:
+        weights = weights / (weights.sum(-1, keepdim=True) + op.eps)
+    op.ids.copy_(ids)
+    op.weights.copy_(weights * op.scale)
+
+
+def experts(op: ops.Experts) -> None:
+    total = op.out.float().clone() if op.accumulate else torch.zeros_like(op.out, dtype=torch.float32)
+    slots = op.slots[op.ids.long()]
+    for slot in slots.unique().tolist():
+        if slot == NONE:
+            continue
+        rows, choice = torch.where(slots == slot)
+        x, weight = op.x[rows].float(), op.weights[rows, choice, None]
+        inner = product(x * weight if op.weight_input else x, op.up, op.up_bias, slot)
+        inner = apply(op.activation, *inner.chunk(2 if op.gated else 1, dim=-1))
+        outer = product(inner, op.down, op.down_bias, slot).float()
+        total.index_add_(0, rows, outer if op.weight_input else outer * weight)
+    op.out.copy_(total)

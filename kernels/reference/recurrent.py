@@ -1,0 +1,93 @@
+"""Operations that carry a state from row to row."""
+
+from collections.abc import Callable
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from specloom.kernels import ops
+from specloom.kernels.batch import NONE, Batch
+from specloom.kernels.reference.pointwise import apply
+
+CHUNK = 64  # rows that are solved together
+
+
+def carry(batch: Batch, states: Tensor, advance: Callable[[slice, Tensor], Tensor]) -> None:
+    """Follow the slot protocol. `advance(rows, state)` computes those rows and returns the next state."""
+    saves = batch.save_slots.tolist()
+    slots = zip(batch.source_slots.tolist(), batch.target_slots.tolist(), strict=True)
+    for (start, end), (source, target) in zip(pairwise(batch.starts.tolist()), slots, strict=True):
+        state = states.new_zeros(states.shape[1:]) if source == NONE else states[source].clone()
+        for row in range(start, end):
+            if row + 1 in (end, start + CHUNK) or saves[row] != NONE:
+                state, start = advance(slice(start, row + 1), state), row + 1
+            if saves[row] != NONE:
+                states[saves[row]] = state
+        if target != NONE:
+            states[target] = state
+
+
+def convolve(op: ops.Convolve) -> None:
+    def advance(rows: slice, window: Tensor) -> Tensor:
+        x = torch.cat([window, op.x[rows].float()])
+        total = (x.unfold(0, len(op.weight), 1) * op.weight.T).sum(-1)
+        op.out[rows] = apply(op.activation, total if op.bias is None else total + op.bias).to(op.out.dtype)
+        return x[len(x) - len(window) :]
+
+    carry(op.batch, op.state, advance)
+
+
+def delta_rule(op: ops.DeltaRule) -> None:
+    def unit(x: Tensor) -> Tensor:
+        x = x.float() * torch.rsqrt(x.float().square().sum(-1, keepdim=True) + 1e-6)
+        return x.repeat_interleave(op.v.shape[1] // x.shape[1], dim=1).transpose(0, 1)
+
+    # All are [heads, T, ...] from here on.
+    q, k, v = unit(op.q) * op.q.shape[-1] ** -0.5, unit(op.k), op.v.float().transpose(0, 1)
+    log_decay = (-op.log_rate.exp() * F.softplus(op.decay.float() + op.decay_bias)).T
+    beta = (op.beta_scale * op.beta.float().sigmoid()).T[..., None]
+
+    def advance(rows: slice, state: Tensor) -> Tensor:
+        since_start, between = _decays(log_decay[:, rows])
+        keys, strength = k[:, rows], beta[:, rows]
+        # Each row's correction depends on the earlier ones through k_i . k_j: a triangular system.
+        # With one row it is the recurrence itself.
+        corrections = strength * (v[:, rows] - since_start * (keys @ state))
+        if keys.shape[1] > 1:
+            system = strength * between * (keys @ keys.mT)
+            corrections = torch.linalg.solve_triangular(system, corrections, upper=False, unitriangular=True)
+        out, state = _read_and_update(q[:, rows], keys, corrections, since_start, between, state)
+        op.out[rows] = out.transpose(0, 1).to(op.out.dtype)
+        return state
+
+    carry(op.batch, op.state, advance)
+
+
+def scan(op: ops.Scan) -> None:
+    x = op.x.float().transpose(0, 1)
+    b, c = (t.float().repeat_interleave(len(x) // t.shape[1], dim=1).transpose(0, 1) for t in (op.b, op.c))
+    dt = F.softplus(op.step.float() + op.step_bias).clamp(*op.step_range).T
+
+    def advance(rows: slice, state: Tensor) -> Tensor:
+        decays = _decays(-op.log_rate.exp()[:, None] * dt[:, rows])
+        out, state = _read_and_update(c[:, rows], b[:, rows], dt[:, rows, None] * x[:, rows], *decays, state)
+        op.out[rows] = (out + op.skip[:, None, None] * x[:, rows]).transpose(0, 1).to(op.out.dtype)
+        return state
+
+    carry(op.batch, op.state, advance)
+
+
+def _decays(log_decay: Tensor) -> tuple[Tensor, Tensor]:
+    """The decay from the chunk's start to each row, [heads, n, 1], and from row j to row i >= j."""
+    total = log_decay.double().cumsum(-1)[..., None]  # differences of float32 sums would cancel
+    return total.exp().float(), (total - total.mT).tril().exp().tril().float()
+
+
+def _read_and_update(
+    q: Tensor, k: Tensor, v: Tensor, since_start: Tensor, between: Tensor, state: Tensor
+) -> tuple[Tensor, Tensor]:
+    """A chunk of `S = decay * S + outer(k, v); out = q @ S`."""
+    out = since_start * (q @ state) + (between * (q @ k.mT)) @ v
+    return out, since_start[:, -1:] * state + (k * between[:, -1, :, None]).mT @ v

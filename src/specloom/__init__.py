@@ -1,0 +1,1 @@
+"""Language-model architectures as YAML specs."""
