@@ -1,0 +1,62 @@
+"""Lowers a list of operations to one call of the native kernels."""
+
+import os
+from array import array
+from collections.abc import Sequence
+
+import torch
+
+from specloom.errors import ResourceError
+from specloom.kernels.backend import Backend, Launch
+from specloom.kernels.cpu import library
+from specloom.kernels.cpu.panels import Panels
+from specloom.kernels.cpu.records import TYPES, Declined, Records
+from specloom.kernels.layouts import Layout
+from specloom.kernels.ops import Op
+
+
+class CpuBackend(Backend):
+    name = "cpu"
+    grain = 10_000  # cycles, roughly: a shorter operation is not worth dividing among threads
+
+    def __init__(self, isa: str | None = None) -> None:
+        available = library.instruction_sets()
+        if not available:
+            raise ResourceError(
+                "the native CPU kernels were not built. Install a C++ compiler, then reinstall specloom."
+            )
+        self.isa = isa or os.environ.get("SPECLOOM_CPU_ISA") or available[0]
+        if self.isa not in available:
+            raise ResourceError(
+                f'this machine cannot run the instruction set "{self.isa}", or its kernels were not built. '
+                f"Set SPECLOOM_CPU_ISA to one of {', '.join(available)}, or unset it."
+            )
+        self._library = library.load(self.isa)
+
+    def allocate(
+        self, count: int, rows: int, columns: int, dtype: torch.dtype, device: torch.device
+    ) -> Layout:
+        if dtype not in TYPES or device.type not in ("cpu", "meta"):
+            return super().allocate(count, rows, columns, dtype, device)
+        return Panels(count, rows, columns, dtype, device)
+
+    def declines(self, op: Op) -> str | None:
+        try:
+            Records().add(op)
+        except Declined as reason:
+            return str(reason)
+        return None
+
+    def lower(self, ops: Sequence[Op]) -> Launch:
+        ops, records = tuple(ops), Records()
+        for op in ops:
+            records.add(op)
+        words, on_meta = array("q", b"".join(records.parts)), records.on_meta
+
+        # The records hold bare addresses. Naming `ops` here keeps their buffers alive.
+        def launch() -> None:
+            if on_meta:
+                raise ValueError("operations on the meta device cannot be run")
+            self._library.run(words, len(ops), torch.get_num_threads(), self.grain)
+
+        return launch

@@ -1,0 +1,54 @@
+"""Finding and calling the compiled kernels: one plain shared library for each instruction set."""
+
+import ctypes
+from array import array
+from functools import cache
+from pathlib import Path
+
+from specloom.errors import ResourceError
+
+_LEVELS = ("portable", "avx2", "avx512", "avx512_bf16")  # a machine that runs one runs those before it
+_BAD_INDEX = 1
+_MESSAGE_BYTES = 256
+
+
+def _path(isa: str) -> Path:
+    return Path(__file__).with_name(f"_native_{isa}.abi3.so")
+
+
+class Library:
+    def __init__(self, path: Path) -> None:
+        self._handle = ctypes.CDLL(str(path))  # calls through it release the GIL
+        size = ctypes.c_int64
+        self._handle.specloom_run.argtypes = [
+            ctypes.c_void_p,
+            size,
+            ctypes.c_int,
+            size,
+            ctypes.c_char_p,
+            size,
+        ]
+
+    def x86_level(self) -> int:
+        """The place of this machine in the list of levels. Only the portable library answers."""
+        return int(self._handle.specloom_x86_level())
+
+    def run(self, records: "array[int]", count: int, threads: int, grain: int) -> None:
+        message = ctypes.create_string_buffer(_MESSAGE_BYTES)
+        address, _ = records.buffer_info()
+        if status := self._handle.specloom_run(address, count, threads, grain, message, _MESSAGE_BYTES):
+            raise (IndexError if status == _BAD_INDEX else ResourceError)(message.value.decode())
+
+
+@cache
+def load(isa: str) -> Library:
+    return Library(_path(isa))
+
+
+def instruction_sets() -> list[str]:
+    """Those that were built and that this machine runs, best first."""
+    try:
+        level = load("portable").x86_level()
+    except OSError:  # not built, or built for another system
+        return []
+    return [isa for isa in reversed(_LEVELS[: level + 1]) if _path(isa).exists()]

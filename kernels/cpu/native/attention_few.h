@@ -1,0 +1,135 @@
+// Attention for the heads of one row, as in decoding. Lanes run along a head's width, and pages
+// are read in place.
+#pragma once
+
+#include "attention.h"
+
+template <class T>
+class FewQueries {
+ public:
+  static i64 scratch_size(const Attention& op, i64 queries) {
+    return queries * (kKeyBlock + op.values.width() + 2);
+  }
+
+  FewQueries(const Attention& op, Queries queries, float* scratch)
+      : op_(op), queries_(queries), count_(queries.numbers.size()), row_(op.row_of(queries.numbers.begin)),
+        head_(op.head_of(queries.numbers.begin, queries.kv_head)), shares_(scratch),
+        sums_(shares_ + count_ * kKeyBlock), peaks_(sums_ + count_ * op.values.width()),
+        totals_(peaks_ + count_) {
+    std::fill_n(scratch, scratch_size(op, count_), 0.0f);
+    std::fill_n(peaks_, count_, kLowest);
+  }
+
+  void absorb(Range block) {
+    length_ = block.size();
+    for (i64 j = 0; j < length_; j++) {
+      keys_[j] = op_.keys.at<T>(op_.table, queries_.sequence, queries_.kv_head, block.begin + j);
+      values_[j] = op_.values.at<T>(op_.table, queries_.sequence, queries_.kv_head, block.begin + j);
+    }
+    in_bundles([&](i64 first, auto size) { multiply_keys<size()>(first); });
+    for (i64 query = 0; query < count_; query++) soften(query, block.begin);
+    in_bundles([&](i64 first, auto size) {
+      const i64 width = op_.values.width();
+      constexpr int kVectors = size() == 4 ? 2 : 4;
+      i64 i = 0;
+      for (; i + kVectors * kLanes <= width; i += kVectors * kLanes)
+        add_values<size(), kVectors>(first, i, Int<kLanes>());
+      for_vectors(width - i, [&](i64 rest, auto lanes) { add_values<size(), 1>(first, i + rest, lanes); });
+    });
+  }
+
+  Partial result(i64 query) { return {peaks_[query], totals_[query], sums_ + query * op_.values.width()}; }
+
+ private:
+  // The queries of a bundle share each load and conversion.
+  template <class Body>
+  void in_bundles(Body body) {
+    i64 first = 0;
+    for (; first + 4 <= count_; first += 4) body(first, Int<4>());
+    if (first + 2 <= count_) body(first, Int<2>()), first += 2;
+    if (first < count_) body(first, Int<1>());
+  }
+
+  template <int Size>
+  void multiply_keys(i64 first) {
+    constexpr int kKeys = Size == 4 ? 2 : 4;
+    const i64 value_bytes = op_.values.width() * sizeof(T);
+    const float* q[Size];
+    UNROLL for (int n = 0; n < Size; n++) q[n] = op_.q.at(row_, head_ + first + n);
+    for (i64 j = 0; j < length_; j += kKeys) {
+      const T* keys[kKeys];
+      UNROLL for (int m = 0; m < kKeys; m++) {
+        const i64 key = std::min(j + m, length_ - 1);
+        keys[m] = keys_[key];
+        for (i64 line = 0; first == 0 && line < value_bytes; line += kLine)
+          prefetch(reinterpret_cast<std::uintptr_t>(values_[key]) + line);
+      }
+      Vec sums[Size][kKeys] = {};
+      for_vectors(op_.keys.width(), [&](i64 i, auto lanes) INLINED {
+        UNROLL for (int m = 0; m < kKeys; m++) {
+          const Vec key = load(keys[m] + i, lanes);
+          UNROLL for (int n = 0; n < Size; n++) sums[n][m] = multiply_add(load(q[n] + i, lanes), key, sums[n][m]);
+        }
+      });
+      UNROLL for (int n = 0; n < Size; n++)
+        UNROLL for (int m = 0; m < kKeys; m++) shares_[(first + n) * kKeyBlock + j + m] = lane_sum(sums[n][m]);
+    }
+  }
+
+  // Turns one query's products into terms of its softmax, and rescales what it has so far.
+  void soften(i64 query, i64 first_key) {
+    float* shares = shares_ + query * kKeyBlock;
+    const Vec slope = splat(op_.slopes ? op_.slopes[head_ + query] : 0);
+    const int distance = op_.batch.positions[row_] - first_key;
+    Vec peaks = splat(peaks_[query]), total{};
+    for (int j = 0; j < length_; j += kLanes) {
+      const Ints key = lane_numbers() + j;
+      const Vec scores = key < int(length_) ? op_.score(load(shares + j), slope, distance - key) : splat(-kInfinity);
+      store(shares + j, scores);
+      peaks = at_least(peaks, scores);
+    }
+    const float peak = lane_max(peaks);
+    for (int j = 0; j < length_; j += kLanes) {
+      const Vec terms = exp(load(shares + j) - peak);
+      store(shares + j, terms);
+      total += terms;
+    }
+    if (peak != peaks_[query]) {
+      const float fade = exp(splat(peaks_[query] - peak))[0];
+      float* sums = sums_ + query * op_.values.width();
+      for_vectors(op_.values.width(),
+                  [&](i64 i, auto lanes) INLINED { store(sums + i, load(sums + i, lanes) * fade, lanes); });
+      totals_[query] *= fade;
+      peaks_[query] = peak;
+    }
+    totals_[query] += lane_sum(total);
+  }
+
+  template <int Size, int Vectors, class Lanes>
+  void add_values(i64 first, i64 channel, Lanes lanes) {
+    const float* shares = shares_ + first * kKeyBlock;
+    Vec sums[Size][Vectors] = {};
+    for (i64 j = 0; j < length_; j++) {
+      UNROLL for (int v = 0; v < Vectors; v++) {
+        const Vec value = load(values_[j] + channel + v * kLanes, lanes);
+        UNROLL for (int n = 0; n < Size; n++)
+          sums[n][v] = multiply_add(splat(shares[n * kKeyBlock + j]), value, sums[n][v]);
+      }
+    }
+    UNROLL for (int n = 0; n < Size; n++) {
+      UNROLL for (int v = 0; v < Vectors; v++) {
+        float* to = sums_ + (first + n) * op_.values.width() + channel + v * kLanes;
+        store(to, load(to, lanes) + sums[n][v], lanes);
+      }
+    }
+  }
+
+  const Attention& op_;
+  const Queries queries_;
+  const i64 count_, row_, head_;
+  float* const shares_;  // [queries, kKeyBlock]
+  float* const sums_;    // [queries, value_width]
+  float *const peaks_, *const totals_;
+  i64 length_ = 0;  // of the current block
+  const T *keys_[kKeyBlock], *values_[kKeyBlock];
+};

@@ -1,0 +1,142 @@
+// Attention for many queries at once, as in prefill. A lane is a query, so the softmax needs no
+// reduction across lanes, and neither keys nor values need transposing.
+#pragma once
+
+#include "attention.h"
+
+constexpr int kMostQueries = 96;  // they share one conversion of each block of keys
+
+template <class T>
+class ManyQueries {
+ public:
+  static i64 scratch_size(const Attention& op, i64 queries) {
+    const i64 widths = op.keys.width() + op.values.width();
+    return (round_up(queries, kStrip) + kKeyBlock) * widths + kKeyBlock * kStrip + op.values.width();
+  }
+
+  ManyQueries(const Attention& op, Queries queries, float* scratch)
+      : op_(op), queries_(queries), key_width_(op.keys.width()), value_width_(op.values.width()),
+        count_(ceil_div(queries.numbers.size(), kStrip)) {
+    const auto take = [&](i64 floats) { return std::exchange(scratch, scratch + floats); };
+    shares_ = take(kKeyBlock * kStrip);
+    for (i64 s = 0; s < count_; s++) {
+      strips_[s].q = take(key_width_ * kStrip);
+      strips_[s].sums = take(value_width_ * kStrip);
+      begin(strips_[s], queries.numbers.begin + s * kStrip);
+    }
+    keys_ = take(kKeyBlock * key_width_);
+    values_ = take(kKeyBlock * value_width_);
+    result_ = take(value_width_);
+  }
+
+  void absorb(Range block) {
+    for (i64 j = 0; j < block.size(); j++) {
+      const i64 sequence = queries_.sequence, head = queries_.kv_head, position = block.begin + j;
+      convert(keys_ + j * key_width_, op_.keys.at<T>(op_.table, sequence, head, position), key_width_);
+      convert(values_ + j * value_width_, op_.values.at<T>(op_.table, sequence, head, position), value_width_);
+    }
+    for (i64 s = 0; s < count_; s++) {
+      Strip& strip = strips_[s];
+      const Range seen{std::max(block.begin, strip.keys.begin), std::min(block.end, strip.keys.end)};
+      if (seen.size() <= 0) continue;
+      const i64 skipped = seen.begin - block.begin;
+      float fades[kStrip];
+      multiply(keys_ + skipped * key_width_, key_width_, 1, strip.q, key_width_, nullptr, shares_, seen.size());
+      for (int lane = 0; lane < kStrip; lane += kLanes) store(fades + lane, soften(strip, lane, seen));
+      multiply(values_ + skipped * value_width_, 1, value_width_, shares_, seen.size(), fades, strip.sums,
+               value_width_);
+    }
+  }
+
+  Partial result(i64 query) {
+    const Strip& strip = strips_[query / kStrip];
+    const i64 lane = query % kStrip;
+    for (i64 i = 0; i < value_width_; i++) result_[i] = strip.sums[i * kStrip + lane];
+    return {strip.peaks[lane], strip.totals[lane], result_};
+  }
+
+ private:
+  struct Strip {
+    float *q, *sums;  // [key_width, kStrip] and [value_width, kStrip]
+    Range keys;       // those that any of its queries sees
+    std::int32_t oldest[kStrip], positions[kStrip];
+    float slopes[kStrip], peaks[kStrip], totals[kStrip];
+  };
+
+  void begin(Strip& strip, i64 first) {
+    std::fill_n(strip.sums, value_width_ * kStrip, 0.0f);
+    strip.keys = op_.visible(op_.row_of(first));
+    for (int lane = 0; lane < kStrip; lane++) {
+      const i64 query = std::min(first + lane, queries_.numbers.end - 1);  // spare lanes repeat the last
+      const i64 row = op_.row_of(query), head = op_.head_of(query, queries_.kv_head);
+      const float* q = op_.q.at(row, head);
+      for (i64 i = 0; i < key_width_; i++) strip.q[i * kStrip + lane] = q[i];
+      const Range visible = op_.visible(row);
+      strip.keys.end = visible.end;
+      strip.oldest[lane] = visible.begin;
+      strip.positions[lane] = visible.end - 1;
+      strip.slopes[lane] = op_.slopes ? op_.slopes[head] : 0;
+      strip.peaks[lane] = kLowest;
+      strip.totals[lane] = 0;
+    }
+  }
+
+  // Turns one vector of queries' products into terms of their softmax. Returns the factor by which
+  // their earlier terms shrink.
+  Vec soften(Strip& strip, int lane, Range keys) {
+    const Ints oldest = read<Ints>(strip.oldest + lane), positions = read<Ints>(strip.positions + lane);
+    const Vec slopes = load(strip.slopes + lane), before = load(strip.peaks + lane);
+    float* const shares = shares_ + lane;
+    Vec peaks = before, total{};
+    for (i64 j = 0; j < keys.size(); j++) {
+      const int key = keys.begin + j;
+      Vec scores = op_.score(load(shares + j * kStrip), slopes, positions - key);
+      scores = ((key - oldest) | (positions - key)) < 0 ? splat(-kInfinity) : scores;
+      store(shares + j * kStrip, scores);
+      peaks = at_least(peaks, scores);
+    }
+    for (i64 j = 0; j < keys.size(); j++) {
+      const Vec terms = exp(load(shares + j * kStrip) - peaks);
+      store(shares + j * kStrip, terms);
+      total += terms;
+    }
+    const Vec fade = exp(before - peaks);
+    store(strip.peaks + lane, peaks);
+    store(strip.totals + lane, multiply_add(load(strip.totals + lane), fade, total));
+    return fade;
+  }
+
+  // out[r] = fades * out[r] + the sum over k of a[r * row_stride + k * k_stride] * b[k], where the
+  // rows of b and out are strips. Without fades, out is overwritten.
+  static INLINE void multiply(const float* a, i64 row_stride, i64 k_stride, const float* b, i64 depth,
+                              const float* fades, float* out, i64 rows) {
+    for (i64 row = 0; row < rows; row += kTileRows, a += kTileRows * row_stride, out += kTileRows * kStrip) {
+      with_constant<kTileRows>(rows - row, [&](auto count) INLINED {
+        constexpr int kRows = decltype(count)::value;
+        Vec sums[kRows][kTileVectors] = {};
+        for (i64 k = 0; k < depth; k++) {
+          Vec strip[kTileVectors];
+          UNROLL for (int v = 0; v < kTileVectors; v++) strip[v] = load(b + k * kStrip + v * kLanes);
+          UNROLL for (int r = 0; r < kRows; r++) {
+            const Vec value = splat(a[r * row_stride + k * k_stride]);
+            UNROLL for (int v = 0; v < kTileVectors; v++) sums[r][v] = multiply_add(value, strip[v], sums[r][v]);
+          }
+        }
+        UNROLL for (int r = 0; r < kRows; r++) {
+          UNROLL for (int v = 0; v < kTileVectors; v++) {
+            float* to = out + r * kStrip + v * kLanes;
+            store(to, fades ? multiply_add(load(to), load(fades + v * kLanes), sums[r][v]) : sums[r][v]);
+          }
+        }
+      });
+    }
+  }
+
+  const Attention& op_;
+  const Queries queries_;
+  const i64 key_width_, value_width_, count_;
+  Strip strips_[kMostQueries / kStrip];
+  float* shares_;          // [kKeyBlock, kStrip]
+  float *keys_, *values_;  // [kKeyBlock, width]: the current block, as float32
+  float* result_;          // [value_width]
+};

@@ -1,0 +1,85 @@
+// The exponential and the activations, good to a few units in the last place. NaN passes through.
+#pragma once
+
+#include <cmath>
+
+#include "simd.h"
+
+// e^x = power * (1 + rest), for x in [-87, 88].
+struct Exponential {
+  Vec power, rest;
+
+  INLINE explicit Exponential(Vec x) {
+    const Vec shifter = splat(0x1.8p23f);  // adding it rounds to an integer, held in the low bits
+    const Vec shifted = multiply_add(x, splat(1.44269504f), shifter), n = shifted - shifter;
+    // ln 2 is in two parts, the first so short that its product with n is exact.
+    const Vec r = multiply_add(n, splat(-1.42860682e-6f), multiply_add(n, splat(-0.693145752f), x));
+    Vec series = splat(1.0f / 5040);
+    UNROLL for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f})
+      series = multiply_add(series, r, splat(term));
+    power = Vec((Bits(shifted) + 127) << 23);
+    rest = series * r;
+  }
+};
+
+// Exactly zero below -87, and constant above 88.
+INLINE Vec exp(Vec x) {
+  const Exponential e(at_most(x, splat(88)));
+  return x < -87.0f ? Vec{} : multiply_add(e.power, e.rest, e.power);
+}
+
+INLINE Vec magnitude(Vec x) { return Vec(Bits(x) & 0x7fffffff); }
+
+INLINE Vec sigmoid(Vec x) {
+  const Vec e = exp(-magnitude(x));
+  return (x < 0.0f ? e : splat(1)) / (1.0f + e);
+}
+
+INLINE Vec tanh(Vec x) {
+  const Exponential e(2.0f * at_most(magnitude(x), splat(10)));
+  const Vec less_one = multiply_add(e.power, e.rest, e.power - 1.0f);  // keeps its precision near 0
+  return Vec(Bits(less_one / (less_one + 2.0f)) | (Bits(x) & 0x80000000));
+}
+
+// The normal distribution function, by Abramowitz and Stegun's formula 7.1.26; absolute error 1e-7.
+INLINE Vec normal_share(Vec x) {
+  const Vec z = magnitude(x) * 0.707106781f, t = 1.0f / multiply_add(z, splat(0.3275911f), splat(1));
+  Vec series = splat(1.061405429f);
+  UNROLL for (float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f})
+    series = multiply_add(series, t, splat(term));
+  const Vec tail = 0.5f * series * t * exp(-z * z);
+  return x < 0.0f ? tail : 1.0f - tail;
+}
+
+inline float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
+
+struct Activation {
+  enum Function : i64 { kIdentity, kSilu, kGelu, kGeluTanh, kRelu, kRelu2, kSigmoid, kTanh } function;
+  double slope, limit, offset;  // no limit is an infinite one
+
+  INLINE Vec operator()(Vec x) const {
+    x = at_most(x, splat(limit));
+    switch (function) {
+      case kIdentity: break;
+      case kSilu: return x * sigmoid(float(slope) * x);
+      case kGelu: return x * normal_share(x);
+      case kGeluTanh: return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x));
+      case kRelu: return at_least(x, Vec{});
+      case kRelu2: return at_least(x, Vec{}) * at_least(x, Vec{});
+      case kSigmoid: return sigmoid(x);
+      case kTanh: return tanh(x);
+    }
+    return x;
+  }
+
+  // What multiplies the function in a gated unit.
+  INLINE Vec factor(Vec y) const { return at_least(at_most(y, splat(limit)), splat(-limit)) + float(offset); }
+};
+
+// out = activation(x, y), where y may be null and out may be either input.
+inline void activate(const Activation activation, const float* x, const float* y, float* out, i64 n) {
+  for_vectors(n, [&](i64 i, auto lanes) INLINED {
+    const Vec value = activation(load(x + i, lanes));
+    store(out + i, y ? value * activation.factor(load(y + i, lanes)) : value, lanes);
+  });
+}

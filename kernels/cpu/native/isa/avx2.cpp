@@ -1,0 +1,13 @@
+// AVX2 with FMA and F16C.
+#include <immintrin.h>
+
+#define SPECLOOM_LANES 8
+#include "../vector.h"
+
+constexpr int kTileRows = 6, kTileVectors = 2;  // 12 sums in 16 registers
+
+INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE Bits widen(Shorts x) { return Bits(_mm256_cvtepu16_epi32(__m128i(x))); }
+INLINE Vec from_float16(Shorts x) { return _mm256_cvtph_ps(__m128i(x)); }
+
+#include "../program.h"

@@ -1,0 +1,21 @@
+// The slot protocol that the recurrent operations share.
+#pragma once
+
+#include "operands.h"
+
+constexpr i64 kMostCarried = 32;  // rows
+
+// Takes one sequence through restore(slot or kNone), advance(rows) and save(slot).
+template <class Restore, class Advance, class Save>
+void carry(const Batch& batch, i64 sequence, i64 slots, Restore restore, Advance advance, Save save) {
+  const Range rows = batch.rows_of(sequence);
+  const i64 target = checked("slot", batch.target_slots[sequence], kNone, slots);
+  restore(checked("slot", batch.source_slots[sequence], kNone, slots));
+  for (i64 begin = rows.begin, end = begin + 1; end <= rows.end; end++) {
+    const i64 slot = checked("slot", batch.save_slots[end - 1], kNone, slots);
+    if (slot == kNone && end < rows.end && end - begin < kMostCarried) continue;
+    advance(Range{std::exchange(begin, end), end});
+    if (slot != kNone) save(slot);
+  }
+  if (target != kNone) save(target);
+}

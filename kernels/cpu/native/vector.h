@@ -1,0 +1,23 @@
+// The vector types. A file in isa/ picks their width, defines the few primitives that the compiler
+// cannot derive, and includes program.h. Each such file becomes a library of its own, so the linker
+// never gets to merge functions that were compiled for different processors.
+#pragma once
+
+#include <cstdint>
+
+#define INLINE inline __attribute__((always_inline))
+#define INLINED __attribute__((always_inline))  // for a lambda
+#define UNROLL _Pragma("GCC unroll 16")          // arrays of vectors stay in registers only if unrolled
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+using i64 = std::int64_t;
+
+constexpr int kLanes = SPECLOOM_LANES;
+
+typedef float Vec __attribute__((vector_size(4 * kLanes)));
+typedef std::int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef std::uint32_t Bits __attribute__((vector_size(4 * kLanes)));
+typedef std::uint16_t Shorts __attribute__((vector_size(2 * kLanes)));
+
+enum class BFloat16 : std::uint16_t {};
+enum class Float16 : std::uint16_t {};

@@ -1,0 +1,184 @@
+"""Operations as the structs of native/: eight-byte fields, in the order of the table below."""
+
+import math
+from collections.abc import Callable
+from struct import Struct
+from typing import Any, get_args
+
+import torch
+from torch import Tensor
+
+from specloom.kernels import ops
+from specloom.kernels.batch import Batch
+from specloom.kernels.cpu.panels import Panels
+from specloom.kernels.layouts import Layout
+
+TYPES = (torch.float32, torch.bfloat16, torch.float16)  # of weights and pages, in the order of `Type`
+
+_FUNCTIONS = get_args(ops.Function)
+_INTEGER, _REAL, _HEADER, _PAIR = Struct("q"), Struct("d"), Struct("2q"), Struct("2d")
+_WEIGHT, _BATCH, _ACTIVATION = Struct("5q"), Struct("9q"), Struct("q3d")
+# By number of axes: an address, four sizes and four strides.
+_VIEWS = [Struct("q" + f"{axes}q{8 * (4 - axes)}x" * 2) for axes in range(5)]
+_ABSENT = _VIEWS[0].pack(0)
+
+
+class Declined(ValueError):
+    """The native kernels cannot run an operation. The message is the reason."""
+
+
+class Records:
+    def __init__(self) -> None:
+        self.parts: list[bytes] = []
+        self.on_meta = False
+
+    def add(self, op: ops.Op) -> None:
+        if type(op) not in _FIELDS:
+            raise Declined("it has no native kernel")
+        if isinstance(op, ops.Attend) and op.keys.dtype != op.values.dtype:
+            raise Declined("its keys and values differ in type")
+        fields = b"".join([pack(self, getattr(op, name)) for name, pack in _FIELDS[type(op)].items()])
+        self.parts += _HEADER.pack(_KINDS[type(op)], len(fields)), fields
+
+    def address(self, tensor: Tensor) -> int:
+        if not tensor.is_cpu:
+            if not tensor.is_meta:
+                raise Declined(f"a tensor is on {tensor.device}")
+            self.on_meta = True
+        return tensor.data_ptr()
+
+    def view(self, tensor: Tensor, *dtypes: torch.dtype) -> bytes:
+        if tensor.dtype not in dtypes:
+            raise Declined(f"a tensor is {tensor.dtype}, not {' or '.join(map(str, dtypes))}")
+        shape = tensor.shape
+        return _VIEWS[len(shape)].pack(self.address(tensor), *shape, *tensor.stride())
+
+
+def _floats(records: Records, tensor: Tensor | None) -> bytes:
+    return _ABSENT if tensor is None else records.view(tensor, torch.float32)
+
+
+def _indices(records: Records, tensor: Tensor) -> bytes:
+    return records.view(tensor, torch.int32)
+
+
+def _pages(records: Records, tensor: Tensor) -> bytes:
+    return records.view(tensor, *TYPES) + _INTEGER.pack(TYPES.index(tensor.dtype))
+
+
+def _weight(records: Records, layout: Layout) -> bytes:
+    if not isinstance(layout, Panels):
+        raise Declined(f"a weight has the layout {type(layout).__name__}, not Panels")
+    address = records.address(layout.data)
+    return _WEIGHT.pack(address, TYPES.index(layout.dtype), layout.count, layout.rows, layout.columns)
+
+
+def _batch(records: Records, batch: Batch) -> bytes:
+    by_row = batch.positions, batch.horizons, batch.sequence_of, batch.save_slots
+    by_sequence = batch.starts, batch.source_slots, batch.target_slots
+    return _BATCH.pack(batch.shape.tokens, batch.shape.sequences, *map(records.address, by_row + by_sequence))
+
+
+def _activation(_: Records, activation: ops.Activation) -> bytes:
+    limit = math.inf if activation.limit is None else activation.limit
+    return _ACTIVATION.pack(_FUNCTIONS.index(activation.function), activation.slope, limit, activation.offset)
+
+
+def _integer(_: Records, value: int | None) -> bytes:
+    return _INTEGER.pack(value or 0)
+
+
+def _real(_: Records, value: float | None) -> bytes:
+    return _REAL.pack(value or 0.0)
+
+
+def _pair(_: Records, values: tuple[float, float]) -> bytes:
+    return _PAIR.pack(*values)
+
+
+def _is_softmax(_: Records, scoring: str) -> bytes:
+    return _INTEGER.pack(scoring == "softmax")
+
+
+_Pack = Callable[[Records, Any], bytes]
+
+
+def _fields(*runs: tuple[_Pack, str]) -> dict[str, _Pack]:
+    return {name: pack for pack, names in runs for name in names.split()}
+
+
+_FIELDS: dict[type[ops.Op], dict[str, _Pack]] = {
+    ops.Activate: _fields((_activation, "activation"), (_floats, "x y out")),
+    ops.Add: _fields((_floats, "x y out"), (_real, "x_scale y_scale")),
+    ops.Angles: _fields(
+        (_batch, "batch"),
+        (_floats, "frequencies"),
+        (_pair, "scales"),
+        (_integer, "threshold"),
+        (_floats, "out"),
+    ),
+    ops.Attend: _fields(
+        (_batch, "batch"),
+        (_indices, "table"),
+        (_floats, "q"),
+        (_pages, "keys values"),
+        (_floats, "out"),
+        (_real, "scale"),
+        (_integer, "window chunk"),
+        (_real, "soft_cap"),
+        (_floats, "slopes sinks"),
+    ),
+    ops.Convolve: _fields(
+        (_batch, "batch"), (_floats, "x weight bias"), (_activation, "activation"), (_floats, "state out")
+    ),
+    ops.DeltaRule: _fields(
+        (_batch, "batch"), (_floats, "q k v decay beta log_rate decay_bias state out"), (_real, "beta_scale")
+    ),
+    ops.Embed: _fields(
+        (_weight, "table"),
+        (_indices, "ids"),
+        (_floats, "out"),
+        (_real, "scale"),
+        (_integer, "offset accumulate"),
+    ),
+    ops.Experts: _fields(
+        (_floats, "x"),
+        (_indices, "ids"),
+        (_floats, "weights"),
+        (_indices, "slots"),
+        (_weight, "up"),
+        (_floats, "up_bias"),
+        (_weight, "down"),
+        (_floats, "down_bias"),
+        (_activation, "activation"),
+        (_floats, "inner outer out"),
+        (_integer, "weight_input accumulate"),
+    ),
+    ops.Gather: _fields((_floats, "x"), (_indices, "rows"), (_floats, "out")),
+    ops.Limit: _fields((_floats, "x"), (_real, "bound"), (_integer, "soft")),
+    ops.Linear: _fields((_floats, "x"), (_weight, "weight"), (_floats, "bias out")),
+    ops.Norm: _fields(
+        (_floats, "x weight bias"),
+        (_real, "eps"),
+        (_floats, "out"),
+        (_integer, "center"),
+        (_floats, "gate"),
+        (_activation, "gate_activation"),
+        (_integer, "gate_first"),
+    ),
+    ops.Rotate: _fields((_floats, "x angles"), (_integer, "interleaved")),
+    ops.Route: _fields(
+        (_floats, "logits"),
+        (_indices, "ids"),
+        (_floats, "weights"),
+        (_is_softmax, "scoring"),
+        (_floats, "bias"),
+        (_integer, "groups top_groups group_best renormalize"),
+        (_real, "eps scale"),
+    ),
+    ops.Scan: _fields(
+        (_batch, "batch"), (_floats, "x b c step log_rate step_bias skip state out"), (_pair, "step_range")
+    ),
+    ops.WritePages: _fields((_batch, "batch"), (_indices, "table"), (_floats, "x"), (_pages, "pages")),
+}
+_KINDS = {kind: number for number, kind in enumerate(_FIELDS)}

@@ -1,0 +1,75 @@
+"""Builds the native CPU kernels. Without a working C++ compiler the package installs without them."""
+
+import os
+import shutil
+import sysconfig
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CCompilerError, ExecError
+
+NATIVE = Path("src/specloom/kernels/cpu/native")
+COMMON = ["-std=c++17", "-O2", "-g0", "-fno-wrapv", "-ffp-contract=fast", "-fno-math-errno", "-pthread"]
+COMMON += ["-fvisibility=hidden", "-fvisibility-inlines-hidden"]
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+TARGETS: dict[str, list[str]] = {"portable": []}
+if sysconfig.get_platform().endswith(("x86_64", "universal2")) and os.uname().machine == "x86_64":
+    TARGETS |= {"avx2": AVX2, "avx512": AVX512, "avx512_bf16": [*AVX512, "-mavx512bf16"]}
+
+# torch brings GCC's OpenMP runtime on Linux. Any other would be a second pool that fights with it.
+OPENMP_PROBE = """
+#if defined(__clang__) || !defined(__linux__)
+int use_plain_threads[-1];
+#endif
+#include <omp.h>
+"""
+
+
+class BuildKernels(build_ext):
+    def build_extensions(self) -> None:
+        self.parallel = self.parallel or os.cpu_count()
+        if self._shares_openmp():
+            for extension in self.extensions:
+                extension.extra_compile_args.append("-fopenmp")
+                extension.extra_link_args.append("-fopenmp")
+        super().build_extensions()
+
+    def _shares_openmp(self) -> bool:
+        with tempfile.TemporaryDirectory() as folder:
+            probe = Path(folder, "openmp_probe.cpp")
+            probe.write_text(OPENMP_PROBE)
+            try:
+                self.compiler.compile([str(probe)], output_dir=folder, extra_postargs=["-fopenmp"])
+            except (CCompilerError, ExecError):
+                return False
+        return True
+
+    def copy_file(self, infile: Any, outfile: Any, *args: Any, **kwargs: Any) -> tuple[Any, bool]:
+        """By renaming, so that a process which loads the library never sees half of it."""
+        shutil.copy(infile, f"{outfile}.partial")
+        os.replace(f"{outfile}.partial", outfile)
+        return outfile, True
+
+
+setup(
+    cmdclass={"build_ext": BuildKernels},
+    # These are plain libraries for ctypes: they need no Python headers and suit every version.
+    ext_modules=[
+        Extension(
+            f"specloom.kernels.cpu._native_{isa}",
+            sources=[str(NATIVE / "isa" / f"{isa}.cpp")],
+            depends=sorted(str(path) for path in NATIVE.rglob("*.*")),
+            extra_compile_args=COMMON + flags,
+            extra_link_args=["-pthread"],
+            language="c++",
+            optional=True,
+            py_limited_api=True,
+        )
+        for isa, flags in TARGETS.items()
+    ],
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)

@@ -1,0 +1,98 @@
+"""Native attention over pages against the reference."""
+
+import torch
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from specloom.kernels import ops
+from specloom.kernels.batch import PAGE_SIZE
+from support.kernels import (
+    Buffers,
+    Setting,
+    assert_matches,
+    each_dtype,
+    each_isa,
+    paged_batch,
+    settings,
+    sizes,
+)
+
+pytestmark = [each_isa, each_dtype]
+runs = st.lists(st.tuples(st.just(0) | sizes(150), st.just(1) | sizes(70)), min_size=1, max_size=3)
+options = st.sets(st.sampled_from(["soft_cap", "slopes", "sinks", "shared"]))
+
+
+@given(settings, runs, st.integers(1, 3), sizes(40))
+def test_write_pages(isa, dtype, setting, runs, heads, width):
+    batch, count = paged_batch(runs)
+
+    def build(make: Buffers) -> ops.Op:
+        x, pages = (
+            make.randn(batch.shape.tokens, heads, width),
+            make.blank(count, heads, PAGE_SIZE, width, dtype=dtype),
+        )
+        return ops.WritePages(batch, batch.page_tables[None], x, pages)
+
+    assert_matches(isa, setting, build, tolerance=0)
+
+
+def test_write_pages_rounds_as_torch_does(isa, dtype):
+    every = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(
+        torch.float16 if dtype.itemsize == 4 else dtype
+    )
+    ties = every[:-1].float() / 2 + every[1:].float() / 2
+    ends = torch.tensor([65519.0, 65520.0, 1e10, 3.4e38])
+    values = torch.cat([every.float(), ties, ties.nextafter(ties * 2), ties.nextafter(ties / 2), ends, -ends])
+    batch, count = paged_batch([(0, 1)])
+
+    def build(make: Buffers) -> ops.Op:
+        pages = make.blank(count, 1, PAGE_SIZE, len(values), dtype=dtype)
+        return ops.WritePages(batch, batch.page_tables[None], values[None, None], pages)
+
+    assert_matches(isa, Setting(), build, tolerance=0)
+
+
+@given(
+    settings,
+    runs,
+    st.tuples(st.integers(1, 2), st.sampled_from([1, 2, 3, 4, 7, 33])),
+    st.tuples(sizes(70), sizes(70)),
+    st.none() | sizes(70),
+    st.none() | sizes(70),
+    options,
+)
+@example(Setting(threads=5), [(300, 1)], (1, 7), (128, 128), None, None, {"sinks"})  # keys are divided
+@example(Setting(threads=5), [(1, 1)], (1, 2), (8, 8), None, None, set())  # some parts get no key
+@example(Setting(threads=3), [(200, 40)], (1, 2), (24, 40), 20, None, {"slopes"})  # nor do some queries
+def test_attend(isa, dtype, setting, runs, heads, widths, window, chunk, options):
+    batch, count = paged_batch(runs, window)
+    (kv_heads, group), (key_width, value_width), table = heads, widths, batch.page_tables[window]
+
+    def written_pages(make: Buffers, width: int) -> torch.Tensor:
+        pages = make.blank(count, kv_heads, PAGE_SIZE, width, dtype=dtype)
+        for sequence, (position, length) in enumerate(runs):
+            oldest = max(0, position - window + 1 if window else 0, position // chunk * chunk if chunk else 0)
+            seen = torch.arange(oldest, position + length)
+            values = torch.randn(len(seen), kv_heads, width, generator=make.generator)
+            pages[table[sequence, seen // PAGE_SIZE], :, seen % PAGE_SIZE] = values.to(dtype)
+        return pages
+
+    def build(make: Buffers) -> ops.Op:
+        rows, keys = batch.shape.tokens, written_pages(make, key_width)
+        values = keys[..., :value_width] if "shared" in options else written_pages(make, value_width)
+        return ops.Attend(
+            batch,
+            table,
+            make.randn(rows, kv_heads * group, key_width),
+            keys,
+            values,
+            make.blank(rows, kv_heads * group, values.shape[-1]),
+            2 * key_width**-0.5,
+            window,
+            chunk,
+            1.5 if "soft_cap" in options else None,
+            make.randn(kv_heads * group, scale=0.1) if "slopes" in options else None,
+            make.maybe("sinks" in options, kv_heads * group),
+        )
+
+    assert_matches(isa, setting, build)
