@@ -59,7 +59,7 @@ struct Attend : Attention {
       using Kernel = std::remove_pointer_t<decltype(kind)>;
       Kernel kernel(*this, queries, team.own_scratch(Kernel::scratch_size(*this, count)));
       for (i64 key = seen.begin; key < seen.end; key += kKeyBlock)
-        kernel.absorb({key, std::min(seen.end, key + kKeyBlock)});
+        kernel.absorb({key, std::min(seen.end, key + kKeyBlock)}, seen.end);
       for (i64 i = 0, query = queries.numbers.begin; i < count; i++, query++)
         deliver(row_of(query), head_of(query, queries.kv_head), kernel.result(i));
     };

@@ -20,11 +20,14 @@ class FewQueries {
     std::fill_n(peaks_, count_, kLowest);
   }
 
-  void absorb(Range block) {
+  // Pages are scattered, so the processor cannot guess what comes next: the values are fetched
+  // while the keys are multiplied, and the keys up to `end` while the values are.
+  void absorb(Range block, i64 end) {
     length_ = block.size();
     for (i64 j = 0; j < length_; j++) {
-      keys_[j] = op_.keys.at<T>(op_.table, queries_.sequence, queries_.kv_head, block.begin + j);
-      values_[j] = op_.values.at<T>(op_.table, queries_.sequence, queries_.kv_head, block.begin + j);
+      keys_[j] = find(op_.keys, block.begin + j);
+      values_[j] = find(op_.values, block.begin + j);
+      next_keys_[j] = find(op_.keys, std::min(block.end + j, end - 1));
     }
     in_bundles([&](i64 first, auto size) { multiply_keys<size()>(first); });
     for (i64 query = 0; query < count_; query++) soften(query, block.begin);
@@ -41,6 +44,10 @@ class FewQueries {
   Partial result(i64 query) { return {peaks_[query], totals_[query], sums_ + query * op_.values.width()}; }
 
  private:
+  INLINE const T* find(const Pages& pages, i64 position) const {
+    return pages.at<T>(op_.table, queries_.sequence, queries_.kv_head, position);
+  }
+
   // The queries of a bundle share each load and conversion.
   template <class Body>
   void in_bundles(Body body) {
@@ -51,7 +58,7 @@ class FewQueries {
   }
 
   template <int Size>
-  void multiply_keys(i64 first) {
+  OUTLINED void multiply_keys(i64 first) {
     constexpr int kKeys = Size == 4 ? 2 : 4;
     const i64 value_bytes = op_.values.width() * sizeof(T);
     const float* q[Size];
@@ -61,14 +68,14 @@ class FewQueries {
       UNROLL for (int m = 0; m < kKeys; m++) {
         const i64 key = std::min(j + m, length_ - 1);
         keys[m] = keys_[key];
-        for (i64 line = 0; first == 0 && line < value_bytes; line += kLine)
-          prefetch(reinterpret_cast<std::uintptr_t>(values_[key]) + line);
+        if (first == 0) prefetch_bytes(values_[key], 0, value_bytes);
       }
-      Vec sums[Size][kKeys] = {};
+      Vec sums[Size][kKeys];
+      clear(sums);
       for_vectors(op_.keys.width(), [&](i64 i, auto lanes) INLINED {
         UNROLL for (int m = 0; m < kKeys; m++) {
           const Vec key = load(keys[m] + i, lanes);
-          UNROLL for (int n = 0; n < Size; n++) sums[n][m] = multiply_add(load(q[n] + i, lanes), key, sums[n][m]);
+          UNROLL for (int n = 0; n < Size; n++) add_product(sums[n][m], load(q[n] + i, lanes), key);
         }
       });
       UNROLL for (int n = 0; n < Size; n++)
@@ -106,14 +113,17 @@ class FewQueries {
   }
 
   template <int Size, int Vectors, class Lanes>
-  void add_values(i64 first, i64 channel, Lanes lanes) {
+  OUTLINED void add_values(i64 first, i64 channel, Lanes lanes) {
     const float* shares = shares_ + first * kKeyBlock;
-    Vec sums[Size][Vectors] = {};
+    Vec sums[Size][Vectors];
+    clear(sums);
     for (i64 j = 0; j < length_; j++) {
+      UNROLL for (unsigned line = 0; line < Vectors * kLanes * sizeof(T); line += kLine)
+        prefetch(next_keys_[j], channel * sizeof(T) + line);
       UNROLL for (int v = 0; v < Vectors; v++) {
         const Vec value = load(values_[j] + channel + v * kLanes, lanes);
         UNROLL for (int n = 0; n < Size; n++)
-          sums[n][v] = multiply_add(splat(shares[n * kKeyBlock + j]), value, sums[n][v]);
+          add_product(sums[n][v], splat(shares[n * kKeyBlock + j]), value);
       }
     }
     UNROLL for (int n = 0; n < Size; n++) {
@@ -131,5 +141,5 @@ class FewQueries {
   float* const sums_;    // [queries, value_width]
   float *const peaks_, *const totals_;
   i64 length_ = 0;  // of the current block
-  const T *keys_[kKeyBlock], *values_[kKeyBlock];
+  const T *keys_[kKeyBlock], *values_[kKeyBlock], *next_keys_[kKeyBlock];
 };

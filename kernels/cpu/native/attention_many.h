@@ -6,6 +6,29 @@
 
 constexpr int kMostQueries = 96;  // they share one conversion of each block of keys
 
+// out[r] = fades * out[r] + the sum over k of a[r * row_stride + k * k_stride] * b[k], where the
+// rows of b and out are strips. Without fades, out is overwritten.
+template <int Rows>
+OUTLINED void multiply_strip(const float* a, i64 row_stride, i64 k_stride, const float* b, i64 depth,
+                             const float* fades, float* out) {
+  Vec sums[Rows][kTileVectors];
+  clear(sums);
+  for (i64 k = 0; k < depth; k++, a += k_stride, b += kStrip) {
+    Vec strip[kTileVectors];
+    UNROLL for (int v = 0; v < kTileVectors; v++) strip[v] = load(b + v * kLanes);
+    UNROLL for (int r = 0; r < Rows; r++) {
+      const Vec value = splat(a[r * row_stride]);
+      UNROLL for (int v = 0; v < kTileVectors; v++) add_product(sums[r][v], value, strip[v]);
+    }
+  }
+  UNROLL for (int r = 0; r < Rows; r++) {
+    UNROLL for (int v = 0; v < kTileVectors; v++) {
+      float* to = out + r * kStrip + v * kLanes;
+      store(to, fades ? multiply_add(load(to), load(fades + v * kLanes), sums[r][v]) : sums[r][v]);
+    }
+  }
+}
+
 template <class T>
 class ManyQueries {
  public:
@@ -29,7 +52,7 @@ class ManyQueries {
     result_ = take(value_width_);
   }
 
-  void absorb(Range block) {
+  void absorb(Range block, i64) {
     for (i64 j = 0; j < block.size(); j++) {
       const i64 sequence = queries_.sequence, head = queries_.kv_head, position = block.begin + j;
       convert(keys_ + j * key_width_, op_.keys.at<T>(op_.table, sequence, head, position), key_width_);
@@ -106,30 +129,12 @@ class ManyQueries {
     return fade;
   }
 
-  // out[r] = fades * out[r] + the sum over k of a[r * row_stride + k * k_stride] * b[k], where the
-  // rows of b and out are strips. Without fades, out is overwritten.
-  static INLINE void multiply(const float* a, i64 row_stride, i64 k_stride, const float* b, i64 depth,
-                              const float* fades, float* out, i64 rows) {
-    for (i64 row = 0; row < rows; row += kTileRows, a += kTileRows * row_stride, out += kTileRows * kStrip) {
-      with_constant<kTileRows>(rows - row, [&](auto count) INLINED {
-        constexpr int kRows = decltype(count)::value;
-        Vec sums[kRows][kTileVectors] = {};
-        for (i64 k = 0; k < depth; k++) {
-          Vec strip[kTileVectors];
-          UNROLL for (int v = 0; v < kTileVectors; v++) strip[v] = load(b + k * kStrip + v * kLanes);
-          UNROLL for (int r = 0; r < kRows; r++) {
-            const Vec value = splat(a[r * row_stride + k * k_stride]);
-            UNROLL for (int v = 0; v < kTileVectors; v++) sums[r][v] = multiply_add(value, strip[v], sums[r][v]);
-          }
-        }
-        UNROLL for (int r = 0; r < kRows; r++) {
-          UNROLL for (int v = 0; v < kTileVectors; v++) {
-            float* to = out + r * kStrip + v * kLanes;
-            store(to, fades ? multiply_add(load(to), load(fades + v * kLanes), sums[r][v]) : sums[r][v]);
-          }
-        }
+  static void multiply(const float* a, i64 row_stride, i64 k_stride, const float* b, i64 depth,
+                       const float* fades, float* out, i64 rows) {
+    for (i64 row = 0; row < rows; row += kTileRows)
+      with_constant<kTileRows>(rows - row, [&](auto count) {
+        multiply_strip<count()>(a + row * row_stride, row_stride, k_stride, b, depth, fades, out + row * kStrip);
       });
-    }
   }
 
   const Attention& op_;

@@ -11,7 +11,7 @@ struct Pages {
   i64 width() const { return view.size[3]; }
 
   template <class T>
-  T* at(const Indices& table, i64 sequence, i64 head, i64 position) const {
+  INLINE T* at(const Indices& table, i64 sequence, i64 head, i64 position) const {
     checked("position", position, 0, table.size[1] * kPageSize);
     const i64 page = checked("page", table.at(sequence)[position / kPageSize], 0, view.size[0]);
     return static_cast<T*>(view.data) + page * view.stride[0] + head * view.stride[1] +

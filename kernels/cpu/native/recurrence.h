@@ -13,32 +13,41 @@ struct Band {
   Vec part[kBandVectors];
 };
 
-// Columns past `width` are zero.
-INLINE Band load_band(const float* from, i64 width) {
-  Band band{};
-  if (width < kBand) std::memcpy(&band, from, width * sizeof(float));
-  else UNROLL for (int v = 0; v < kBandVectors; v++) band.part[v] = load(from + v * kLanes);
+// `Band{}` would be cleared in memory, by a slow string instruction.
+INLINE Band zero_band() {
+  Band band;
+  UNROLL for (int v = 0; v < kBandVectors; v++) band.part[v] = Vec{};
   return band;
 }
 
-INLINE void store_band(float* to, const Band band, i64 width) {
-  if (width < kBand) std::memcpy(to, &band, width * sizeof(float));
-  else UNROLL for (int v = 0; v < kBandVectors; v++) store(to + v * kLanes, band.part[v]);
+// Columns past `width` are zero.
+INLINE Band load_band(const float* from, i64 width) {
+  Band band;
+  UNROLL for (int v = 0, i = 0; v < kBandVectors; v++, i += kLanes)
+    band.part[v] = i + kLanes <= width ? load(from + i) : i < width ? load(from + i, width - i) : Vec{};
+  return band;
+}
+
+INLINE void store_band(float* to, const Band& band, i64 width) {
+  UNROLL for (int v = 0, i = 0; v < kBandVectors; v++, i += kLanes) {
+    if (i + kLanes <= width) store(to + i, band.part[v]);
+    else if (i < width) store(to + i, band.part[v], width - i);
+  }
 }
 
 // One row of the recurrence on one band, [depth, kBand]. Returns query @ S. With Probe it also sets
 // `probed` to probe @ S, which saves the delta rule a second pass over the state.
 template <bool Probe>
-INLINE Band update_band(float* state, i64 depth, float decay, const float* key, const Band update,
+INLINE Band update_band(float* state, i64 depth, float decay, const float* key, const Band& update,
                         const float* query, const float* probe, Band& probed) {
-  Band out{}, next{};
+  Band out = zero_band(), next = zero_band();
   for (i64 i = 0; i < depth; i++, state += kBand) {
     const Vec k = splat(key[i]), q = splat(query[i]), p = Probe ? splat(probe[i]) : Vec{};
     UNROLL for (int v = 0; v < kBandVectors; v++) {
       const Vec value = multiply_add(k, update.part[v], decay * load(state + v * kLanes));
       store(state + v * kLanes, value);
-      out.part[v] = multiply_add(q, value, out.part[v]);
-      if (Probe) next.part[v] = multiply_add(p, value, next.part[v]);
+      add_product(out.part[v], q, value);
+      if (Probe) add_product(next.part[v], p, value);
     }
   }
   probed = next;
@@ -57,15 +66,16 @@ void carry_heads(const Batch& batch, const Floats& state, Team& team, Advance ad
     const auto each_piece = [&](i64 slot, auto body) {
       for (i64 i = 0; i < depth; i++) {
         float* row = state.at(slot, head, i);
+        prefetch_bytes(row, 4096, width * sizeof(float));  // the processor's own stops at a page's end
         for (i64 c = 0; c < width; c += kBand) body(row + c, bands + c * depth + i * kBand, width - c);
       }
     };
     const auto restore = [&](i64 slot) {
       if (slot == kNone) return void(std::fill_n(bands, size, 0.0f));
-      each_piece(slot, [](float* kept, float* copy, i64 n) { store_band(copy, load_band(kept, n), kBand); });
+      each_piece(slot, [](float* kept, float* copy, i64 n) INLINED { store_band(copy, load_band(kept, n), kBand); });
     };
     const auto save = [&](i64 slot) {
-      each_piece(slot, [](float* kept, float* copy, i64 n) { store_band(kept, load_band(copy, kBand), n); });
+      each_piece(slot, [](float* kept, float* copy, i64 n) INLINED { store_band(kept, load_band(copy, kBand), n); });
     };
     carry(batch, task / heads, state.size[0], restore, [&](Range rows) { advance(head, rows, bands); }, save);
   });
@@ -82,7 +92,7 @@ struct DeltaRule {
     carry_heads(batch, state, team, [&](i64 head, Range rows, float* bands) { advance(head, rows, bands); });
   }
 
-  void advance(i64 head, Range rows, float* bands) const {
+  OUTLINED void advance(i64 head, Range rows, float* bands) const {
     const i64 depth = state.size[2], width = state.size[3], key_head = head / (v.size[1] / k.size[1]);
     // q and k are read as they are, and their norms folded into the scalars.
     struct {
@@ -96,11 +106,11 @@ struct DeltaRule {
                                    1 / std::sqrt(sum_of_squares(k.at(row, key_head), depth) + 1e-6f)};
 
     for (i64 c = 0; c < width; c += kBand, bands += depth * kBand) {
-      Band recalled{};  // k @ S, before the row's decay
+      Band recalled = zero_band();  // k @ S, before the row's decay
       const float* first_key = k.at(rows.begin, key_head);
       for (i64 i = 0; i < depth; i++)
         UNROLL for (int n = 0; n < kBandVectors; n++)
-          recalled.part[n] = multiply_add(splat(first_key[i]), load(bands + i * kBand + n * kLanes), recalled.part[n]);
+          add_product(recalled.part[n], splat(first_key[i]), load(bands + i * kBand + n * kLanes));
       for (i64 row = rows.begin; row < rows.end; row++) {
         const auto& s = scalars[row - rows.begin];
         Band update = load_band(v.at(row, head) + c, width - c);
@@ -127,7 +137,7 @@ struct Scan {
     carry_heads(batch, state, team, [&](i64 head, Range rows, float* bands) { advance(head, rows, bands); });
   }
 
-  void advance(i64 head, Range rows, float* bands) const {
+  OUTLINED void advance(i64 head, Range rows, float* bands) const {
     const i64 depth = state.size[2], width = state.size[3], group = head / (x.size[1] / b.size[1]);
     float steps[kMostCarried], decays[kMostCarried];
     const float rate = std::exp(log_rate[head]);

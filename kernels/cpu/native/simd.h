@@ -37,6 +37,13 @@ INLINE void for_vectors(i64 n, Body body) {
 
 INLINE Vec splat(float x) { return x - Vec{}; }  // a sum would not fold away, because of -0
 
+// `= {}` would clear the sums in memory, and GCC may then leave them there.
+template <int Rows, int Vectors>
+INLINE void clear(Vec (&sums)[Rows][Vectors]) {
+  UNROLL for (int r = 0; r < Rows; r++)
+    UNROLL for (int v = 0; v < Vectors; v++) sums[r][v] = Vec{};
+}
+
 // Lanes past the count read as zero.
 template <class V, class T>
 INLINE V read(const T* from, int lanes = kLanes) {
@@ -121,5 +128,11 @@ INLINE float sum_of_squares(const float* x, i64 n) {
   return lane_sum(sum);
 }
 
-// The address is an integer because it may lie past the end of a buffer, where a pointer must not.
-INLINE void prefetch(std::uintptr_t address) { __builtin_prefetch(reinterpret_cast<void*>(address), 0, 2); }
+// The sum is of integers because it may lie past the end of a buffer, where a pointer must not.
+INLINE void prefetch(const void* base, i64 offset) {
+  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<std::uintptr_t>(base) + offset), 0, 2);
+}
+
+INLINE void prefetch_bytes(const void* base, i64 offset, i64 bytes) {
+  for (i64 line = 0; line < bytes; line += kLine) prefetch(base, offset + line);
+}

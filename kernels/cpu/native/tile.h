@@ -30,7 +30,7 @@ struct Widened {
         w[v] = column(weights[v * kLanes / kPanel], k, c, v * kLanes % kPanel);
       UNROLL for (int r = 0; r < Rows; r++) {
         const Vec value = splat(x[r][k + c]);
-        UNROLL for (int v = 0; v < Vectors; v++) sums[r][v] = multiply_add(value, w[v], sums[r][v]);
+        UNROLL for (int v = 0; v < Vectors; v++) add_product(sums[r][v], value, w[v]);
       }
     }
   }
@@ -78,7 +78,7 @@ struct Tile {
 };
 
 template <class Format, int Rows>
-__attribute__((noinline)) void multiply_tile(const Tile<Format>& tile) {
+OUTLINED void multiply_tile(const Tile<Format>& tile) {
   constexpr int kPanels = panels_for(Rows), kVectors = kPanels * kPanel / kLanes;
   const typename Format::Input* x[Rows];
   const char* weights[kPanels];
@@ -87,13 +87,14 @@ __attribute__((noinline)) void multiply_tile(const Tile<Format>& tile) {
   UNROLL for (int p = 0; p < kPanels; p++)
     weights[p] = tile.weights + std::min<i64>(p, (tile.width - 1) / kPanel) * tile.panel_bytes;
 
-  Vec sums[Rows][kVectors] = {};
+  Vec sums[Rows][kVectors];
+  clear(sums);
   const i64 depth = tile.depth, pace = tile.pace;
   i64 k = 0;
   for (i64 ahead = tile.ahead; k + 2 <= depth; k += 2, ahead += pace) {
     UNROLL for (int p = 0; p < kPanels; p++)
       UNROLL for (int line = 0; line < Format::kStepBytes; line += kLine)
-        prefetch(reinterpret_cast<std::uintptr_t>(weights[p]) + ahead + line);
+        prefetch(weights[p], ahead + line);
     Format::template add<2>(sums, x, weights, k);
   }
   if (k < depth) Format::template add<1>(sums, x, weights, k);

@@ -7,6 +7,7 @@
 
 #define INLINE inline __attribute__((always_inline))
 #define INLINED __attribute__((always_inline))  // for a lambda
+#define OUTLINED __attribute__((noinline))       // a hot loop that needs the registers to itself
 #define UNROLL _Pragma("GCC unroll 16")          // arrays of vectors stay in registers only if unrolled
 #define EXPORT extern "C" __attribute__((visibility("default")))
 

@@ -10,4 +10,7 @@ INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); 
 INLINE Bits widen(Shorts x) { return Bits(_mm256_cvtepu16_epi32(__m128i(x))); }
 INLINE Vec from_float16(Shorts x) { return _mm256_cvtph_ps(__m128i(x)); }
 
+// A tile uses every register. Given the intrinsic, GCC moves sums between them and spills some.
+INLINE void add_product(Vec& sum, Vec a, Vec b) { __asm__("vfmadd231ps %1, %2, %0" : "+x"(sum) : "x"(a), "x"(b)); }
+
 #include "../program.h"

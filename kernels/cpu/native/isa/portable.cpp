@@ -9,6 +9,7 @@ constexpr int kTileRows = 2, kTileVectors = 4;
 #endif
 
 INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return a * b + c; }
+INLINE void add_product(Vec& sum, Vec a, Vec b) { sum = multiply_add(a, b, sum); }
 
 INLINE Bits widen(Shorts x) { return __builtin_convertvector(x, Bits); }
 
