@@ -15,9 +15,7 @@ Launch = Callable[[], None]
 class Backend(ABC):
     name: str
 
-    def allocate(
-        self, count: int, rows: int, columns: int, dtype: torch.dtype, device: torch.device
-    ) -> Layout:
+    def allocate(self, count: int, rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> Layout:
         """Room for a stack of matrices, in the layout that this backend multiplies fastest."""
         return Dense(torch.empty(count, rows, columns, dtype=dtype, device=device))
 

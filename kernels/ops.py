@@ -148,7 +148,7 @@ class Norm(Op):
     out: Tensor  # as x
     center: bool = False
     gate: Tensor | None = None  # as x
-    gate_activation: Activation = Activation("silu")  # noqa: RUF009 (frozen)
+    gate_activation: Activation = Activation("silu")
     gate_first: bool = False
 
     def __post_init__(self) -> None:

@@ -23,10 +23,8 @@ def apply(activation: ops.Activation, x: Tensor, y: Tensor | None = None) -> Ten
     x, bound = x.float(), activation.limit
     if bound is not None:
         x = x.clamp(max=bound)
-    if activation.function == "silu":
-        x = x * torch.sigmoid(activation.slope * x)
-    else:
-        x = _FUNCTIONS[activation.function](x)
+    is_silu = activation.function == "silu"
+    x = x * torch.sigmoid(activation.slope * x) if is_silu else _FUNCTIONS[activation.function](x)
     if y is None:
         return x
     y = y.float() if bound is None else y.float().clamp(-bound, bound)

@@ -1,0 +1,26 @@
+"""What a block is."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar, Generic, TypeVar
+
+from torch import Tensor
+
+from specloom.blocks.options import Options
+from specloom.blocks.site import Site
+from specloom.kernels.step import Step
+
+OptionsT = TypeVar("OptionsT", bound=Options)
+
+
+class Block(ABC, Generic[OptionsT]):
+    """One branch of a residual step. Its docstring is its entry in the reference."""
+
+    options_type: ClassVar[type[Options]]
+
+    @abstractmethod
+    def __init__(self, options: OptionsT, site: Site) -> None:
+        """Declare tensors and memory at `site`. Raise `OptionError` for options that do not fit."""
+
+    @abstractmethod
+    def forward(self, step: Step, x: Tensor) -> Tensor:
+        """Emit the operations that take [tokens, hidden] to a new [tokens, hidden]. `x` must not change."""

@@ -1,0 +1,44 @@
+"""The blocks by name: our own, and those of the entry-point group `specloom.blocks`."""
+
+from functools import cache
+from importlib.metadata import entry_points
+from typing import Any
+
+from specloom.blocks.attention import Attention
+from specloom.blocks.base import Block
+from specloom.blocks.gated_delta_net import GatedDeltaNet
+from specloom.blocks.mlp import GatedMlp, Mlp
+from specloom.blocks.moe import MixtureOfExperts
+from specloom.errors import SpecError
+
+BUILT_IN: dict[str, type[Block[Any]]] = {
+    "attention": Attention,
+    "gated_delta_net": GatedDeltaNet,
+    "gated_mlp": GatedMlp,
+    "mlp": Mlp,
+    "moe": MixtureOfExperts,
+}
+
+
+def block_names() -> list[str]:
+    return sorted({*BUILT_IN, *entry_points(group="specloom.blocks").names})
+
+
+@cache
+def find_block(name: str) -> type[Block[Any]] | None:
+    """A package's block is imported only when a spec names it, so a broken one harms no other."""
+    if name in BUILT_IN:
+        return BUILT_IN[name]
+    points = {point.value: point for point in entry_points(group="specloom.blocks", name=name)}
+    if not points:
+        return None
+    if len(points) > 1:
+        raise SpecError(f'the block "{name}" is provided by both {" and ".join(sorted(points))}. Uninstall one.')
+    (point,) = points.values()
+    try:
+        block = point.load()
+    except Exception as error:
+        raise SpecError(f'the block "{name}" ({point.value}) cannot be imported: {error}') from error
+    if not (isinstance(block, type) and issubclass(block, Block)):
+        raise SpecError(f'the block "{name}" ({point.value}) is not a specloom.experimental.Block.')
+    return block

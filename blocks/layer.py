@@ -1,0 +1,99 @@
+"""A layer: residual steps in order, each with its norms and one branch or several side by side."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator
+from torch import Tensor
+
+from specloom.blocks.base import Block
+from specloom.blocks.norm import OptionalNorm
+from specloom.blocks.options import Flag, OptionError, Options, Scale
+from specloom.blocks.site import Site, whole
+from specloom.kernels import ops
+from specloom.kernels.step import Step
+
+Watch = Callable[[str, Tensor], None]  # is shown each named intermediate while it is still live
+
+
+class Placement(Options):
+    """Where a step's norms sit. A name, or a list of names, will do."""
+
+    before: OptionalNorm = None
+    """On the branch's input. Its tensor is `norm`."""
+    shared: Flag = False
+    """The branch reads the same normalised input as the one that it runs beside."""
+    after: OptionalNorm = None
+    """On the branch's output. Its tensor is `post_norm`."""
+    after_sum: OptionalNorm = None
+    """On the residual stream, once the branch is added. Its tensor is `sum_norm`."""
+
+
+def _placement(value: Any) -> Any:
+    names = [] if value is None else [value] if isinstance(value, str) else value
+    if isinstance(names, list) and all(isinstance(name, str) for name in names):
+        return dict.fromkeys(names, True)
+    return value
+
+
+class StepOptions(Options):
+    """What every step takes, beside the options of its block."""
+
+    block: str
+    """The block that is its branch."""
+    norm: Annotated[Placement, BeforeValidator(_placement)] = Placement()
+    """Where its norms sit."""
+    parallel: Flag = False
+    """Run beside the step above, on the same input, as a further branch of it."""
+    branch_scale: Scale = 1.0
+    """Multiplies the branch's output."""
+
+
+class Branch:
+    def __init__(self, name: str, options: StepOptions, build: Callable[[Site], Block[Any]], site: Site) -> None:
+        self.name, self.options, self.collective = name, options, site.collective
+        site, norms = site.within(name), options.norm
+        if norms.shared and (norms.before or not options.parallel):
+            raise OptionError("only a parallel step with no norm of its own can share one", "norm", "parallel")
+        self.before = norms.before and site.norm("norm", whole(site.hidden), norms.before)
+        self.block = build(replace(site, place=replace(site.place, block=options.block)))
+        self.after = norms.after and site.norm("post_norm", whole(site.hidden), norms.after)
+        self.after_sum = norms.after_sum and site.norm("sum_norm", whole(site.hidden), norms.after_sum)
+
+    def forward(self, step: Step, x: Tensor, watch: Watch) -> Tensor:
+        out = self.collective.all_reduce(step, self.block.forward(step, x))
+        watch(self.name, out)
+        if self.after:
+            self.after.forward(step, out, out=out)
+            watch(f"{self.name}.post_norm", out)
+        return out
+
+
+class Layer:
+    def __init__(self, branches: Sequence[Branch]) -> None:
+        self.steps: list[list[Branch]] = []
+        for branch in branches:
+            if branch.options.parallel and self.steps:
+                self.steps[-1].append(branch)
+            else:
+                self.steps.append([branch])
+
+    def forward(self, step: Step, stream: Tensor, watch: Watch) -> None:
+        """Updates the residual stream in place."""
+        for branches in self.steps:
+            with step.scope():
+                x, outputs = stream, []
+                for branch in branches:
+                    if branch.before:
+                        x = branch.before.forward(step, stream)
+                        watch(f"{branch.name}.norm", x)
+                    elif not branch.options.norm.shared:
+                        x = stream
+                    outputs.append(branch.forward(step, x, watch))
+                for branch, out in zip(branches, outputs, strict=True):
+                    step.run(ops.Add(stream, out, stream, y_scale=branch.options.branch_scale))
+            for branch in branches:
+                if branch.after_sum:
+                    branch.after_sum.forward(step, stream, out=stream)
+                    watch(f"{branch.name}.sum_norm", stream)

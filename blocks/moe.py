@@ -1,0 +1,106 @@
+"""A mixture of experts."""
+
+from typing import Annotated
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from specloom.blocks.activation import ActivationField
+from specloom.blocks.base import Block
+from specloom.blocks.mlp import GatedMlp, Mlp, MlpOptions
+from specloom.blocks.options import Count, Draw, Flag, Options, Width
+from specloom.blocks.parameters import Axis
+from specloom.blocks.router import Router, RouterOptions
+from specloom.blocks.site import Site
+from specloom.kernels import ops
+from specloom.kernels.step import Step
+
+
+class SharedExpertOptions(Options):
+    """An expert that every token passes through."""
+
+    width: Width
+    """Size of its inner layer."""
+    bias: Flag = False
+    """Whether its projections have biases."""
+    output_gate: Flag = False
+    """Multiply its output by the sigmoid of a projection of the input to one number."""
+
+
+class MoeOptions(Options):
+    experts: Annotated[Count, Field(le=2**16), Draw(4, 6, 3, 8, 12)]
+    """How many routed experts there are."""
+    width: Width
+    """Size of each one's inner layer."""
+    activation: ActivationField
+    """Of the routed experts and the shared one."""
+    router: RouterOptions
+    """Chooses and weights the experts."""
+    gated: Flag = True
+    """Whether the experts are gated MLPs or plain ones."""
+    bias: Flag = False
+    """Whether the routed experts have biases."""
+    weight_input: Flag = False
+    """The router's weight multiplies an expert's input, not its output."""
+    shared: SharedExpertOptions | None = None
+    """An expert for every token, added to the routed ones."""
+
+
+class MixtureOfExperts(Block[MoeOptions]):
+    """The weighted sum of the MLPs that a router picks for each token.
+
+    Tensors: `router`, `choice_bias`, `shared_gate`; `gate`, `up` and `down` within `experts` and `shared`.
+    """
+
+    options_type = MoeOptions
+
+    def __init__(self, options: MoeOptions, site: Site) -> None:
+        self.options = options
+        experts, width = Axis("experts", options.experts), Axis("width", options.width)
+        mlp = GatedMlp if options.gated else Mlp
+        self.router = Router(options.router, experts, site)
+
+        routed = site.within("experts")
+        up = routed.matrix(dict.fromkeys(mlp.inputs, width), site.hidden, options.bias, experts)
+        down = routed.matrix({"down": site.hidden}, width, options.bias, experts)
+        slots = site.constant(("slots", experts.count), lambda: torch.arange(experts.count, dtype=torch.int32))
+        self.source = site.expert_source(slots, up, down)
+
+        self.shared = self.shared_gate = None
+        if shared := options.shared:
+            shared_options = MlpOptions(width=shared.width, activation=options.activation, bias=shared.bias)
+            self.shared = mlp(shared_options, site.within("shared"))
+            if shared.output_gate:
+                self.shared_gate = site.matrix({"shared_gate": Axis("gate", 1)}, site.hidden)
+
+    def forward(self, step: Step, x: Tensor) -> Tensor:
+        ids, weights = self.router.forward(step, x)
+        out = self._shared(step, x) if self.shared else step.new(*x.shape)
+        for index, (slots, up, down) in enumerate(self.source.passes(step, ids)):
+            with step.scope():
+                experts = ops.Experts(
+                    x,
+                    ids,
+                    weights,
+                    slots,
+                    up.layout,
+                    up.bias,
+                    down.layout,
+                    down.bias,
+                    self.options.activation.kernel,
+                    inner=step.new(ids.numel(), up.rows),
+                    outer=step.new(ids.numel(), down.rows),
+                    out=out,
+                    weight_input=self.options.weight_input,
+                    accumulate=index > 0 or self.shared is not None,
+                )
+                step.run(experts)
+        return out
+
+    def _shared(self, step: Step, x: Tensor) -> Tensor:
+        assert self.shared
+        out = self.shared.forward(step, x)
+        if self.shared_gate:
+            out = step.activate(ops.Activation("sigmoid"), step.linear(x, self.shared_gate), out)
+        return out

@@ -1,0 +1,95 @@
+"""What blocks declare: tensors with named axes, and the memory that sequences need."""
+
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from specloom.kernels.backend import Backend
+from specloom.kernels.batch import PageGroup
+from specloom.kernels.layouts import Array, Matrix
+
+
+@dataclass(frozen=True)
+class Axis:
+    """`count` units, such as heads, of `unit` entries each. Nothing ever cuts through a unit."""
+
+    name: str
+    count: int
+    unit: int = 1
+    options: tuple[str, ...] = ()  # those that set its size, besides the one of its own name
+
+    @property
+    def size(self) -> int:
+        return self.count * self.unit
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where in a spec something sits: `path` within the weight map of a layer, or of the whole model."""
+
+    layer: int | None = None
+    path: tuple[str, ...] = ()
+    block: str | None = None  # the block of the step path[0], for what lies inside it
+
+    def __str__(self) -> str:
+        return ".".join(self.path if self.layer is None else ("layer", *self.path))
+
+
+@dataclass(eq=False)
+class Parameter:
+    """One tensor as the mathematics sees it, however a checkpoint stores it or a block fuses it."""
+
+    place: Place
+    role: str
+    kind: Literal["weight", "bias"]
+    rows: Axis
+    columns: Axis | None
+    stack: Axis | None
+    write: Callable[[int, int, Tensor], None]  # (index in the stack, first row, whole units of rows)
+    trained: bool = True  # false for a buffer, which is not counted among the parameters
+    tied_to: "Parameter | None" = None
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        return tuple(axis for axis in (self.stack, self.rows, self.columns) if axis is not None)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(axis.size for axis in self.axes)
+
+
+@dataclass
+class Inventory:
+    """Everything that the blocks of one model have declared."""
+
+    parameters: list[Parameter] = field(default_factory=list)
+    matrices: dict[Matrix, bool] = field(default_factory=dict)  # whether each has a bias
+    vectors: list[Array] = field(default_factory=list)
+    constants: dict[Hashable, tuple[Array, Tensor]] = field(default_factory=dict)
+    pages: list[tuple[Array, PageGroup]] = field(default_factory=list)  # shapes are those of one page
+    slots: list[Array] = field(default_factory=list)  # shapes are those of one slot
+    thresholds: set[int] = field(default_factory=set)  # a sequence that outgrows one is computed anew
+
+    @property
+    def num_parameters(self) -> int:
+        return sum(p.numel for p in self.parameters if p.trained and p.tied_to is None)
+
+    def weight_bytes(self, dtype: torch.dtype) -> int:
+        large = sum(m.count * m.rows * m.columns for m in self.matrices)
+        small = sum(m.count * m.rows for m, bias in self.matrices.items() if bias)
+        return large * dtype.itemsize + 4 * (small + sum(math.prod(v.shape) for v in self.vectors))
+
+    def allocate(self, backend: Backend, dtype: torch.dtype, device: torch.device) -> None:
+        """Give every weight handle its storage, for `Parameter.write` to fill."""
+        for matrix, bias in self.matrices.items():
+            matrix.segments = [backend.allocate(matrix.count, matrix.rows, matrix.columns, dtype, device)]
+            if bias:
+                matrix.bias = torch.zeros(matrix.count, matrix.rows, dtype=torch.float32, device=device)
+        for vector in self.vectors:
+            vector.data = torch.zeros(vector.shape, dtype=torch.float32, device=device)
+        for array, values in self.constants.values():
+            array.data = values.to(device)

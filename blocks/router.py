@@ -1,0 +1,89 @@
+"""The router of a mixture of experts."""
+
+from typing import Annotated, Literal
+
+import torch
+from torch import Tensor
+
+from specloom.blocks.options import Cap, Count, Draw, Flag, OptionError, Options, Real, Scale
+from specloom.blocks.parameters import Axis
+from specloom.blocks.site import Site
+from specloom.kernels import ops
+from specloom.kernels.step import Step
+
+
+class GroupOptions(Options):
+    """Limits each token to the experts of its best groups."""
+
+    count: Annotated[Count, Draw(1, 2, 3)]
+    """How many equal groups the experts form."""
+    top_k: Annotated[Count, Draw(1, 2)]
+    """How many groups stay eligible."""
+    best: Annotated[Count, Draw(1, 2)] = 1
+    """A group ranks by the sum of this many of its highest scores."""
+
+
+class RouterOptions(Options):
+    """Chooses and weights the experts of each token."""
+
+    top_k: Annotated[Count, Draw(2, 1, 3, 4)]
+    """Experts a token."""
+    scoring: Annotated[Literal["softmax", "sigmoid"], Draw("softmax", "sigmoid")] = "softmax"
+    """How logits become scores."""
+    renormalize: Flag = False
+    """Divide the chosen scores by their sum."""
+    eps: Real = 1e-20
+    """Added to that sum."""
+    scale: Scale = 1.0
+    """Multiplies the weights, last."""
+    bias: Flag = False
+    """Whether the projection has a bias."""
+    soft_cap: Cap = None
+    """Logits become cap * tanh(logits / cap)."""
+    choice_bias: Annotated[Literal[False, "buffer", "parameter"], Draw(False, "buffer")] = False
+    """A learned term that affects the choice but not the weights. A `buffer` is not counted as a parameter."""
+    groups: GroupOptions | None = None
+    """Limits the choice to the best groups."""
+
+
+class Router:
+    def __init__(self, options: RouterOptions, experts: Axis, site: Site) -> None:
+        self.options = options
+        self.groups = groups = options.groups or GroupOptions(count=1, top_k=1)
+        size = experts.count // groups.count
+        if experts.count % groups.count or groups.best > size:
+            message = f"{experts.count} experts do not form {groups.count} groups of {groups.best} or more"
+            raise OptionError(message, "experts", "router.groups.count")
+        if groups.top_k > groups.count:
+            message = f"{groups.top_k} groups cannot be chosen from {groups.count}"
+            raise OptionError(message, "router.groups.top_k", "router.groups.count")
+        if options.top_k > size * groups.top_k:
+            message = f"{options.top_k} experts cannot be chosen from {size * groups.top_k}"
+            raise OptionError(message, "router.top_k", "experts", "router.groups.top_k", "router.groups.count")
+        self.projection = site.matrix({"router": experts}, site.hidden, options.bias)
+        trained = options.choice_bias == "parameter"
+        self.choice_bias = site.vector("choice_bias", experts, trained=trained) if options.choice_bias else None
+
+    def forward(self, step: Step, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The ids and weights of each row's experts, both [tokens, top_k]."""
+        options, groups = self.options, self.groups
+        logits = step.linear(x, self.projection)
+        if options.soft_cap is not None:
+            step.run(ops.Limit(logits, options.soft_cap, soft=True))
+        ids = step.new(len(x), options.top_k, dtype=torch.int32)
+        weights = step.new(len(x), options.top_k, dtype=torch.float32)
+        route = ops.Route(
+            logits,
+            ids,
+            weights,
+            options.scoring,
+            bias=self.choice_bias.data if self.choice_bias else None,
+            groups=groups.count,
+            top_groups=groups.top_k,
+            group_best=groups.best,
+            renormalize=options.renormalize,
+            eps=options.eps,
+            scale=options.scale,
+        )
+        step.run(route)
+        return ids, weights

@@ -1,0 +1,124 @@
+"""A block's view of the model under construction."""
+
+from collections.abc import Callable, Collection, Hashable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Literal
+
+from torch import Tensor
+
+from specloom.blocks.norm import Norm, NormOptions, NormOverride
+from specloom.blocks.parameters import Axis, Inventory, Parameter, Place
+from specloom.kernels.batch import PAGE_SIZE, PageGroup
+from specloom.kernels.layouts import Array, Matrix
+from specloom.kernels.protocols import Collective, ExpertSource, ResidentExperts, SingleRank
+
+
+@dataclass(frozen=True)
+class Site:
+    """Blocks declare tensors and memory here, by role, and get handles that are filled later."""
+
+    inventory: Inventory
+    hidden: Axis
+    context: int  # the longest sequence, in tokens
+    default_norm: NormOptions
+    place: Place = field(default_factory=Place)
+    collective: Collective = field(default_factory=SingleRank)
+    expert_source: Callable[[Array, Matrix, Matrix], ExpertSource] = ResidentExperts
+
+    def within(self, name: str) -> "Site":
+        """The site of a part whose tensors a weight map groups under `name`."""
+        return replace(self, place=replace(self.place, path=(*self.place.path, name)))
+
+    def matrix(
+        self,
+        rows: Mapping[str, Axis],
+        columns: Axis,
+        bias: bool | Collection[str] = False,
+        stack: Axis | None = None,
+    ) -> Matrix:
+        """One product for several roles, fused in the order given. `bias` may name those that have one."""
+        biased = (rows if bias else ()) if isinstance(bias, bool) else bias
+        matrix = Matrix(sum(axis.size for axis in rows.values()), columns.size, stack.size if stack else 1)
+        self.inventory.matrices[matrix] = bool(biased)
+        first = 0
+        for role, axis in rows.items():
+            self.declare(role, "weight", axis, columns, stack, partial(_write_rows, matrix, first))
+            if role in biased:
+                self.declare(role, "bias", axis, None, stack, partial(_write_bias, matrix, first))
+            first += axis.size
+        return matrix
+
+    def vector(
+        self,
+        role: str,
+        rows: Axis,
+        columns: Axis | None = None,
+        kind: Literal["weight", "bias"] = "weight",
+        plus: float = 0.0,
+        trained: bool = True,
+    ) -> Array:
+        """A small float32 weight, with `plus` added at load. With columns it is kept as [columns, rows]."""
+        array = Array((rows.size,) if columns is None else (columns.size, rows.size))
+        self.inventory.vectors.append(array)
+
+        def write(index: int, first: int, values: Tensor) -> None:
+            array.data[..., first : first + len(values)] = values.float().t() + plus
+
+        self.declare(role, kind, rows, columns, None, write).trained = trained
+        return array
+
+    def declare(
+        self,
+        role: str,
+        kind: Literal["weight", "bias"],
+        rows: Axis,
+        columns: Axis | None,
+        stack: Axis | None,
+        write: Callable[[int, int, Tensor], None],
+    ) -> Parameter:
+        parameter = Parameter(self.place, role, kind, rows, columns, stack, write)
+        self.inventory.parameters.append(parameter)
+        return parameter
+
+    def norm(self, role: str, axis: Axis, override: NormOverride | None = None, shared: bool = False) -> Norm:
+        """The spec's norm over each unit of `axis`; if `shared`, one unit's weights serve them all."""
+        options = self.default_norm.with_override(override)
+        stored = replace(axis, count=1) if shared else axis
+        weight = self.vector(role, stored, plus=float(options.zero_centered)) if options.weight else None
+        bias = self.vector(role, stored, kind="bias") if options.has_bias else None
+        return Norm(options, axis.unit, weight, bias)
+
+    def constant(self, key: Hashable, make: Callable[[], Tensor]) -> Array:
+        """A tensor that follows from options. Equal keys share one."""
+        if key not in self.inventory.constants:
+            values = make()
+            self.inventory.constants[key] = Array(tuple(values.shape)), values
+        return self.inventory.constants[key][0]
+
+    def pages(self, heads: int, width: int, window: PageGroup = None) -> Array:
+        """Memory that grows with the context: [heads, width] a token, needed for `window` tokens or all."""
+        array = Array((heads, PAGE_SIZE, width))
+        self.inventory.pages.append((array, window))
+        return array
+
+    def slot(self, *shape: int) -> Array:
+        """Fixed memory for each sequence."""
+        # It is float32 whatever the model's type: rounding compounds over the whole context.
+        array = Array(shape)
+        self.inventory.slots.append(array)
+        return array
+
+
+def whole(axis: Axis) -> Axis:
+    """`axis` as a single unit, for a norm that spans it."""
+    return replace(axis, count=1, unit=axis.size)
+
+
+def _write_rows(matrix: Matrix, offset: int, index: int, first: int, values: Tensor) -> None:
+    matrix.layout.write(index, offset + first, values)
+
+
+def _write_bias(matrix: Matrix, offset: int, index: int, first: int, values: Tensor) -> None:
+    assert matrix.bias is not None
+    matrix.bias[index, offset + first : offset + first + len(values)] = values
