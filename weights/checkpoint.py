@@ -1,0 +1,138 @@
+"""A checkpoint in a folder or on the hub. Its small files come first, and its weights on demand."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from specloom.errors import CheckpointError, ConfigError
+from specloom.weights.text_files import read_json
+
+if TYPE_CHECKING:
+    from specloom.weights.tensors import Tensors
+
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # in order of preference
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "specloom.yaml"]
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+class Checkpoint:
+    def __init__(self, source: str | os.PathLike[str], revision: str | None = None, code: bool = False) -> None:
+        """With `code`, a hub model's Python files are fetched too."""
+        self.name, self.revision = os.fspath(source), revision
+        self.folder = Path(source).expanduser()
+        self.on_hub = not os.path.exists(self.folder)
+        if not self.on_hub and not self.folder.is_dir():
+            raise CheckpointError(f"{self.name} is a file. Give the folder that holds config.json and the weights.")
+        if not self.on_hub and revision is not None:
+            raise CheckpointError(f"{self.name} is a local folder, which has no revision {revision!r}.")
+        if self.on_hub:
+            if not isinstance(source, str) or not _HUB_ID.fullmatch(source):
+                raise CheckpointError(f"there is no folder {self.name}, and it is not a hub id like org/model.")
+            self._download(_SMALL_FILES + ["*.py"] * code, quiet=True)
+            self.revision = self.folder.name  # the commit, so that the weights match these files
+
+    def config(self) -> dict[str, Any]:
+        path = self.folder / "config.json"
+        if not path.exists():
+            raise ConfigError(f"{self.name} has no config.json.")
+        config = read_json(path, ConfigError)
+        if side := self.optional_json("hf_quant_config.json"):
+            config.setdefault("quantization_config", side.get("quantization", side))
+        return config
+
+    def optional_json(self, name: str) -> dict[str, Any]:
+        path = self.folder / name
+        return read_json(path, ConfigError) if path.exists() else {}
+
+    def weight_files(self) -> list[Path]:
+        """The files of the preferred format that the folder has or lists; they may not be fetched yet."""
+        for single in _WEIGHTS:
+            if (self.folder / single).exists():
+                return [self.folder / single]
+            if (index := self.folder / f"{single}.index.json").exists():
+                return [self.folder / name for name in _shards(index)]
+        return []
+
+    def has_weights(self) -> bool:
+        """Whether any weights are on this machine; of a hub model, whether all are."""
+        present = [path.exists() for path in self.weight_files()]
+        return any(present) and (all(present) or not self.on_hub)
+
+    def open(self) -> "Tensors":
+        from specloom.weights.pickle_files import read_pickles
+        from specloom.weights.safetensors_files import SafetensorsFiles
+
+        if self.on_hub and not self.has_weights():
+            self._fetch_weights()
+        paths = self.weight_files()
+        if not paths:
+            raise CheckpointError(f"{self.name} has no weights: no {' or '.join(_WEIGHTS)}, and no index of shards.")
+        if missing := [path.name for path in paths if not path.exists()]:
+            raise CheckpointError(
+                f"{self.name} lacks {len(missing)} of the {len(paths)} shards that its index lists, "
+                f"first {missing[0]}. Download or copy them again."
+            )
+        return read_pickles(paths, self.name) if paths[0].suffix == ".bin" else SafetensorsFiles(paths, self.name)
+
+    def _fetch_weights(self) -> None:
+        for single in _WEIGHTS:
+            index = self.folder / f"{single}.index.json"
+            self._download(_shards(index) if index.exists() else [single], quiet=False)
+            if self.has_weights():
+                return
+
+    def _download(self, patterns: list[str], quiet: bool) -> None:
+        from huggingface_hub import snapshot_download
+        from huggingface_hub.utils import (
+            are_progress_bars_disabled,
+            disable_progress_bars,
+            enable_progress_bars,
+        )
+
+        hide = (quiet or not os.isatty(2)) and not are_progress_bars_disabled()
+        try:
+            if hide:
+                disable_progress_bars()
+            with _hub_errors(self.name):
+                folder = snapshot_download(
+                    self.name, revision=self.revision, allow_patterns=patterns, ignore_patterns="*/*"
+                )
+        finally:
+            if hide:
+                enable_progress_bars()
+        self.folder = Path(str(folder))
+
+
+def _shards(index: Path) -> list[str]:
+    names = read_json(index, CheckpointError).get("weight_map")
+    if not isinstance(names, dict) or not names:
+        raise CheckpointError(f"{index} has no weight_map.")
+    for name in names.values():
+        if not isinstance(name, str) or Path(name).name != name or "\0" in name:
+            raise CheckpointError(f"{index} lists {name!r}, which is not a file of its own folder.")
+    return sorted(set(names.values()))
+
+
+@contextmanager
+def _hub_errors(name: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except errors.GatedRepoError:
+        raise CheckpointError(f"{name} is gated. Accept its terms on the hub, then run `hf auth login`.") from None
+    except errors.RevisionNotFoundError:
+        raise CheckpointError(f"{name} has no such revision on the hub.") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise CheckpointError(
+            f"{name} is neither a folder nor a model on the hub. If it is private, run `hf auth login`."
+        ) from None
+    except Exception as cause:  # the client's transport raises errors of many kinds
+        reason = str(cause).strip().partition("\n")[0]
+        raise CheckpointError(
+            f"{name} is not a folder, and cannot be fetched from the hub: {reason}\n"
+            "Check the connection, or give a folder that holds the model."
+        ) from cause

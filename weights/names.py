@@ -1,0 +1,86 @@
+"""From a spec's weight map to the names under which a checkpoint may store a parameter."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from specloom.blocks.parameters import Parameter
+
+ENTRY_KEYS = ("name", "bias", "transpose", "ungroup")
+
+
+@dataclass(frozen=True)
+class WeightMap:
+    """A spec's map for one file format, bound to a config."""
+
+    model: Mapping[str, Any]  # `prefix`, and the roles outside the layers
+    layers: Sequence[Any]  # the `layer` node, as each layer binds it
+    skip: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One way in which a parameter may be stored."""
+
+    name: str  # holds {expert} where a stack is stored one by one
+    roles: tuple[str, ...]  # all that share the tensor, in order of rows
+    transpose: bool = False
+    ungroup: str | int | None = None
+    where: str = field(default="", compare=False)  # the line of the spec
+
+
+class _BlockName(str):
+    """An element of a path that a map may leave out."""
+
+
+def candidates(weights: WeightMap, parameter: Parameter, siblings: Collection[str]) -> Iterator[Candidate]:
+    """In order of preference. `siblings` are the roles declared at the parameter's place."""
+    place = parameter.place
+    root, path = weights.model, place.path
+    if place.layer is not None:
+        root, path = {**root, "layer": weights.layers[place.layer]}, ("layer", *path)
+    if place.block:
+        path = (*path[:2], _BlockName(place.block), *path[2:])
+    for group, prefix in _groups(root, path, ""):
+        # A later entry overrides an earlier one, so a relative need only add what it fuses.
+        for key in reversed(list(group)):
+            roles = tuple(role.strip() for role in key.split("+"))
+            if parameter.role in roles and all(role in siblings for role in roles):
+                where = str(getattr(group, "where", {}).get(key, ""))
+                for node in alternatives(group[key]):
+                    entry = node if isinstance(node, Mapping) else {"name": node}
+                    for name in _spellings(entry, parameter.kind):
+                        name = _join(prefix, name).replace("{layer}", str(place.layer))
+                        yield Candidate(name, roles, bool(entry.get("transpose")), entry.get("ungroup"), where)
+                break
+
+
+def alternatives(node: Any) -> list[Any]:
+    return [] if node is None else node if isinstance(node, list) else [node]
+
+
+def _groups(node: Any, path: Sequence[str], outer: str) -> Iterator[tuple[Any, str]]:
+    """The groups at `path`, each with its whole prefix."""
+    for group in alternatives(node):
+        if not isinstance(group, Mapping):
+            continue
+        # Within a step, a group named for its block takes the place of the step's own names.
+        rest = path[1:] if path and isinstance(path[0], _BlockName) and path[0] not in group else path
+        for own in alternatives(group.get("prefix")) or [""]:
+            if rest:
+                yield from _groups(group.get(rest[0]), rest[1:], _join(outer, own))
+            else:
+                yield group, _join(outer, own)
+
+
+def _spellings(entry: Mapping[str, Any], kind: str) -> list[str]:
+    name = entry.get("name")
+    if not isinstance(name, str):
+        return []
+    if kind == "bias":
+        return [entry.get("bias") or f"{name}.bias"]
+    return [f"{name}.weight", name]
+
+
+def _join(prefix: str, name: str) -> str:
+    return name[1:] if name.startswith("/") else ".".join(filter(None, (prefix, name)))

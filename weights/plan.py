@@ -1,0 +1,161 @@
+"""Matching a checkpoint's tensors to a model's parameters, from names and shapes alone. It fails closed."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+
+from specloom.blocks.parameters import Parameter, Place
+from specloom.errors import CheckpointError, SpecError
+from specloom.weights.names import Candidate, WeightMap, candidates
+from specloom.weights.tensors import FLOAT_TYPES, Tensors
+
+Explain = Callable[[Sequence[Parameter]], str]  # the config values behind these parameters' shapes
+
+
+@dataclass(frozen=True)
+class Fill:
+    """One stored tensor, and the parameters whose rows it holds."""
+
+    name: str
+    parts: tuple[Parameter, ...]
+    index: int | None  # which matrix of their stack it is, where they are stored one by one
+    groups: int  # its rows are this many runs, each with an equal share of every part
+    transpose: bool
+    where: str  # the line of the spec
+
+    @property
+    def count(self) -> int:
+        stack = self.parts[0].stack
+        return stack.size if stack and self.index is None else 1
+
+    @property
+    def rows(self) -> int:
+        return sum(part.rows.size for part in self.parts)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        first = self.parts[0]
+        matrix = (self.rows, first.columns.size) if first.columns else (self.rows,)
+        stack = (self.count,) if first.stack and self.index is None else ()
+        return stack + (matrix[::-1] if self.transpose else matrix)
+
+
+@dataclass(frozen=True)
+class Plan:
+    fills: list[Fill]
+    copies: list[tuple[Fill, Fill]]  # a tied tensor that is stored twice: the two must be equal
+    skipped: list[str]
+
+
+class Planner:
+    def __init__(self, parameters: Sequence[Parameter], weights: WeightMap) -> None:
+        self.parameters, self.weights = parameters, weights
+        self._siblings: dict[tuple[Place, str], dict[str, Parameter]] = defaultdict(dict)
+        for parameter in parameters:
+            self._siblings[parameter.place, parameter.kind][parameter.role] = parameter
+
+    def ways(self, parameter: Parameter) -> Iterator[Candidate]:
+        return candidates(self.weights, parameter, self._siblings[parameter.place, "weight"].keys() | {parameter.role})
+
+    def require_names(self, spec: str) -> None:
+        for parameter in self.parameters:
+            if parameter.tied_to is None and next(self.ways(parameter), None) is None:
+                place = ".".join(filter(None, ("weights.safetensors", str(parameter.place))))
+                raise SpecError(f'{spec}: {place} gives no name for the tensor "{parameter.role}". Add one.')
+
+    def fills(self, parameter: Parameter, way: Candidate) -> list[Fill]:
+        """The tensors that hold `parameter` if it is stored in this way."""
+        siblings = self._siblings[parameter.place, parameter.kind]
+        parts = tuple(siblings[role] for role in way.roles if role in siblings)
+        if len({(p.columns and p.columns.size, p.stack) for p in parts}) > 1:
+            raise SpecError(f"{way.where}: {'+'.join(way.roles)} cannot share a tensor: their columns differ.")
+        groups = _groups(way, parts, self._siblings[parameter.place, "weight"].values())
+        if parameter.stack and "{expert}" in way.name:
+            names = [way.name.replace("{expert}", str(index)) for index in range(parameter.stack.size)]
+            return [Fill(name, parts, i, groups, way.transpose, way.where) for i, name in enumerate(names)]
+        return [Fill(way.name, parts, None, groups, way.transpose, way.where)]
+
+    def match(self, tensors: Tensors, explain: Explain) -> Plan:
+        """Every parameter is filled, every tensor is used or skipped by a rule, and all shapes agree."""
+        found: dict[Parameter, list[Fill]] = {}
+        fills: list[Fill] = []
+        for parameter in self.parameters:
+            if parameter not in found and (way := self._stored_way(parameter, tensors)):
+                own = self.fills(parameter, way)
+                found.update(dict.fromkeys(own[0].parts, own))
+                fills += own
+        used = {fill.name for fill in fills}
+        rest = [name for name in tensors.stored if name not in used]
+        skipped = [name for name in rest if any(fnmatchcase(name, pattern) for pattern in self.weights.skip)]
+        extra = sorted(set(rest) - set(skipped))
+
+        copies = [(found[p.tied_to][0], found[p][0]) for p in found if p.tied_to in found and p.tied_to]
+        filled = found.keys() | {p.tied_to for p in found}
+        missing = [fill.name for fill in fills if fill.name not in tensors.stored]
+        missing += [self._likeliest(p, used) for p in self.parameters if p not in filled and not p.tied_to]
+        if missing:
+            raise CheckpointError(_missing_message(tensors, list(dict.fromkeys(missing)), extra))
+        for fill in fills:
+            _check(fill, tensors, explain)
+        if extra:
+            raise CheckpointError(
+                f"{tensors.stored[extra[0]].file}: no part of the model uses {_some(extra)}. Check that "
+                "config.json belongs to these weights; a tensor that is not needed goes under `skip` in the spec."
+            )
+        again = [copy for _, copy in copies]
+        return Plan([fill for fill in fills if fill not in again], copies, skipped)
+
+    def _stored_way(self, parameter: Parameter, tensors: Tensors) -> Candidate | None:
+        # Either of the first two experts shows the layout, so that a missing first one is named as such.
+        for way in self.ways(parameter):
+            if any(way.name.replace("{expert}", index) in tensors.stored for index in "01"):
+                return way
+        return None
+
+    def _likeliest(self, parameter: Parameter, used: set[str]) -> str:
+        """The name of a missing tensor, under the prefix that the others have."""
+        names = [way.name.replace("{expert}", "0") for way in self.ways(parameter)]
+        stems = {name.rsplit(".", 3)[0] for name in used}
+        return next((name for name in names if name.rsplit(".", 3)[0] in stems), names[0])
+
+
+def _groups(way: Candidate, parts: Sequence[Parameter], siblings: Iterable[Parameter]) -> int:
+    axes = {sibling.rows.name: sibling.rows.count for sibling in siblings if sibling.columns}
+    if isinstance(way.ungroup, str) and way.ungroup not in axes:
+        raise SpecError(f'{way.where}: ungroup: there is no axis "{way.ungroup}" here, only {", ".join(axes)}.')
+    groups = axes[way.ungroup] if isinstance(way.ungroup, str) else way.ungroup or 1
+    for part in parts:
+        if part.rows.count % groups:
+            raise SpecError(f"{way.where}: {part.rows.count} {part.rows.name} do not fall into {groups} groups.")
+    return groups
+
+
+def _check(fill: Fill, tensors: Tensors, explain: Explain) -> None:
+    stored = tensors.stored[fill.name]
+    if stored.dtype not in FLOAT_TYPES:
+        raise CheckpointError(
+            f"{stored.file}: {fill.name} is of type {stored.dtype}. Quantised weights are not supported."
+        )
+    actual, needed = ([size for size in shape if size != 1] for shape in (stored.shape, fill.shape))
+    rows = fill.parts[0].rows
+    by_unit = needed == [rows.size] and actual == [
+        rows.count,
+        rows.unit,
+    ]  # a vector, with a row for each head
+    if actual != needed and not by_unit:
+        raise CheckpointError(
+            f"{stored.file}: {fill.name} is {list(stored.shape)}, but {explain(fill.parts)} needs {list(fill.shape)}."
+        )
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+def _missing_message(tensors: Tensors, missing: list[str], extra: list[str]) -> str:
+    message = f"{tensors.origin} lacks {_some(missing)}."
+    if near := get_close_matches(missing[0], extra[:5000], 1):
+        return f"{message} It has {near[0]}, which the spec does not name."
+    return f"{message} Check that config.json belongs to these weights, and that no shard is missing."

@@ -1,0 +1,49 @@
+"""What the loader needs of any checkpoint format."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from specloom.errors import CheckpointError
+
+FLOAT_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor as a checkpoint describes it."""
+
+    shape: tuple[int, ...]
+    dtype: str  # a key of FLOAT_TYPES, or the format's own name for another type
+    file: str
+
+
+class Tensors(Protocol):
+    origin: str  # names the whole checkpoint in messages
+
+    @property
+    def stored(self) -> Mapping[str, Stored]: ...
+
+    def read(self, name: str, first: int, count: int) -> Tensor:
+        """`count` elements of the flattened tensor. The caller must not change them."""
+
+
+class TensorDict:
+    """Tensors that are already in memory."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], origin: str) -> None:
+        names = {dtype: name for name, dtype in FLOAT_TYPES.items()}
+        self.origin, self._tensors = origin, tensors
+        self.stored: dict[str, Stored] = {}
+        for name, tensor in tensors.items():
+            if not (isinstance(name, str) and isinstance(tensor, Tensor)):
+                raise CheckpointError(f"{origin}: {name!r} is a {type(tensor).__name__}, not a tensor.")
+            if tensor.is_meta:
+                raise CheckpointError(f"{origin}: {name} is on the meta device and has no values.")
+            self.stored[name] = Stored(tuple(tensor.shape), names.get(tensor.dtype, str(tensor.dtype)), origin)
+
+    def read(self, name: str, first: int, count: int) -> Tensor:
+        return self._tensors[name].detach().reshape(-1)[first : first + count]
