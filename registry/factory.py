@@ -1,0 +1,142 @@
+"""From a spec and a config to a model's blocks. Nothing is allocated here."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pydantic import ValidationError
+
+from specloom.blocks.decoder import Decoder
+from specloom.blocks.layer import Branch, Layer, StepOptions
+from specloom.blocks.options import OptionError
+from specloom.blocks.parameters import Axis, Inventory, Parameter, Place
+from specloom.blocks.site import Site, whole
+from specloom.blocks.tables import Embedding, Head
+from specloom.errors import SpecloomError
+from specloom.registry.files import ModelT
+from specloom.registry.problems import dotted, first_of, sentence
+from specloom.registry.refusals import refuse_quantized, refuse_unimplemented
+from specloom.registry.scope import Scope
+from specloom.registry.spec import Spec
+from specloom.registry.tree import KeyPath, Map, locate, merge, trail
+from specloom.registry.validation import Ends, block_of, steps_of, validate
+from specloom.weights.names import WeightMap, alternatives
+from specloom.weights.plan import Plan, Planner
+from specloom.weights.tensors import Tensors
+
+_SIZES = ("hidden_size", "vocab_size")
+
+
+@dataclass(eq=False)
+class Blueprint:
+    """A model's structure, and where each part of it came from."""
+
+    scope: Scope
+    decoder: Decoder
+    planner: Planner
+    ends: Map  # the spec outside its layers, bound to the config
+    layers: list[Map]  # its `layer` node, as each layer binds it
+
+    @property
+    def spec(self) -> Spec:
+        return self.scope.spec
+
+    @property
+    def model_type(self) -> str:
+        own = self.scope.outer.get("model_type")
+        return own if own in self.spec.schema.model_type else self.spec.model_type
+
+    def plan(self, tensors: Tensors) -> Plan:
+        return self.planner.match(tensors, self._explain)
+
+    def _explain(self, parameters: Sequence[Parameter]) -> str:
+        keys: set[str] = set()
+        for parameter in parameters:
+            place = parameter.place
+            node = self.ends if place.layer is None else self.layers[place.layer][place.path[0]]
+            for axis in parameter.axes:
+                for option in (axis.name, *axis.options):
+                    nested = _keys_behind(self.scope, node, [".".join((*place.path[1:], option))])
+                    keys |= nested or _keys_behind(self.scope, node, [option])
+        return f"{self.scope.describe(keys)} in config.json"
+
+
+def build(spec: Spec, config: Mapping[str, Any], origin: str = "config.json") -> Blueprint:
+    validate(spec)
+    refuse_quantized(config, origin)
+    scope = Scope(spec, config, origin)
+    refuse_unimplemented(scope)
+
+    ends = scope.bind(_with_default_head(spec.tree.only(Ends.model_fields)), locate(spec.tree, ()))
+    options = _options(scope, Ends, ends, ())
+    hidden, vocabulary = (Axis(name, scope.size(name)) for name in _SIZES)
+    site = Site(Inventory(), hidden, scope.size("max_position_embeddings"), options.norm)
+    embedding = Embedding(options.embedding, vocabulary, site)
+
+    names = spec.tree["weights"]["safetensors"]
+    layers, bound_layers, layer_names = [], [], []
+    for index in range(scope.layer_count()):
+        with scope.in_layer(index):
+            bound_layers.append(scope.bind(spec.tree["layer"], spec.tree.where["layer"]))
+            layer_names.append(scope.bind(names.get("layer"), locate(names, ["layer"])))
+        layer_site = replace(site, place=Place(index))
+        layers.append(Layer([_branch(scope, *step, layer_site) for step in steps_of(spec, bound_layers[-1])]))
+
+    final_norm = site.norm("final_norm", whole(hidden), options.final_norm) if options.final_norm else None
+    head = Head(options.head, embedding, site)
+    decoder = Decoder(site.inventory, site.context, embedding, layers, final_norm, head)
+
+    outside = scope.bind(names.without("layer"), locate(names, ()))
+    skip = [pattern for pattern in alternatives(outside.pop("skip", None)) if pattern]
+    planner = Planner(site.inventory.parameters, WeightMap(outside, layer_names, skip))
+    planner.require_names(str(spec.tree["weights"].where["safetensors"]))
+    return Blueprint(scope, decoder, planner, ends, bound_layers)
+
+
+def _with_default_head(ends: Map) -> Map:
+    head, where = Map(), locate(ends, ["head"])
+    head.put("tied", "$tie_word_embeddings", where)
+    ends.put("head", merge(head, ends.get("head", Map())), where)
+    return ends
+
+
+def _branch(scope: Scope, name: str, step: Map, site: Site) -> Branch:
+    path, block = ("layer", name), block_of(scope.spec, name, step)
+    step_options = _options(scope, StepOptions, step.only(StepOptions.model_fields), path)
+    options = _options(scope, block.options_type, step.without(*StepOptions.model_fields), path)
+    try:
+        return Branch(name, step_options, lambda inner: block(options, inner), site)
+    except OptionError as error:
+        raise _fault(scope, step, path, f"{error}.", error.options) from None
+
+
+def _options(scope: Scope, model: type[ModelT], node: Map, path: KeyPath) -> ModelT:
+    try:
+        return model.model_validate(node)
+    except ValidationError as invalid:
+        error = first_of(invalid.errors())
+        inner, message = sentence(error, model, dotted(path) or "the spec", "option")
+        given = len(trail(node, inner))  # the rest of the path lies within a value from the config
+        message = f"{dotted(inner[given:])}: {message}" if inner[given:] else message
+        raise _fault(scope, node, (*path, *inner[:given]), message, [dotted(inner[:given])]) from None
+
+
+def _fault(scope: Scope, node: Map, path: KeyPath, message: str, options: Sequence[str]) -> SpecloomError:
+    keys = _keys_behind(scope, node, options)
+    own = trail(node, options[0].split(".")) if options else []
+    where = own[-1][0].where[own[-1][1]] if own else locate(scope.spec.tree, path)
+    return scope.fault(message if keys else f"{dotted(path)}: {message}", keys, where)
+
+
+def _keys_behind(scope: Scope, node: Map, options: Iterable[str]) -> set[str]:
+    """The config keys from which the given dotted options got their values."""
+    keys: set[str] = set()
+    for option in options:
+        steps = trail(node, option.split("."))
+        if len(steps) == option.count(".") + 1:
+            keys |= steps[-1][0].reads[steps[-1][1]]
+        elif option in _SIZES:
+            with scope.tracking() as reads:
+                scope.read(option)
+            keys |= reads
+    return keys - {"layer"}

@@ -1,0 +1,53 @@
+"""One spec file, read and identified but not yet resolved."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from specloom.errors import SpecError
+from specloom.registry.document import read_document
+from specloom.registry.problems import dotted, first_of, sentence, shown
+from specloom.registry.schema import SPEC_VERSION, Header
+from specloom.registry.tree import Map, locate
+
+ModelT = TypeVar("ModelT", bound=BaseModel)
+
+
+@dataclass(frozen=True)
+class SpecSource:
+    path: Path
+    tree: Map
+    header: Header
+
+
+def read_source(path: Path) -> SpecSource:
+    try:
+        status = path.stat()
+    except OSError as cause:
+        raise SpecError(f"{path} cannot be read: {cause.strerror}.") from None
+    return _read(path.resolve(), status.st_mtime_ns, status.st_size)
+
+
+@lru_cache(1024)
+def _read(path: Path, *version: int) -> SpecSource:
+    tree = read_document(path)
+    if tree.get("spec_version") == str(SPEC_VERSION):
+        tree["spec_version"] = SPEC_VERSION
+    if "spec_version" in tree and tree["spec_version"] != SPEC_VERSION:
+        raise SpecError(
+            f"{tree.where['spec_version']}: spec_version is {shown(tree['spec_version'])}, but this release "
+            f"reads version {SPEC_VERSION}. A newer file needs a newer specloom."
+        )
+    return SpecSource(path, tree, validated(Header, tree.only(Header.model_fields), tree))
+
+
+def validated(model: type[ModelT], data: Map, root: Map) -> ModelT:
+    try:
+        return model.model_validate(data)
+    except ValidationError as invalid:
+        error = first_of(invalid.errors())
+        path, message = sentence(error, model, "a spec", "key")
+        raise SpecError(": ".join(filter(None, (str(locate(root, error["loc"])), dotted(path), message)))) from None

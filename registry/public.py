@@ -1,0 +1,47 @@
+"""The registry's part of the public surface. Listing the architectures does not import torch."""
+
+import logging
+import os
+from pathlib import Path
+
+from specloom.errors import SpecError
+from specloom.registry import discovery
+from specloom.registry.files import read_source
+from specloom.registry.spec import resolve
+
+
+def architectures() -> list[str]:
+    """The registered model types, sorted."""
+    return discovery.model_types()
+
+
+def register(path: str | os.PathLike[str]) -> None:
+    """Add a spec file, or a folder of them, ahead of those that are shipped or installed.
+
+    A broken file is an error. In a folder it is a warning, and the others still load.
+    """
+    from specloom.registry.validation import validate
+
+    root = Path(path).expanduser().resolve()
+    files = discovery.files_in(root)
+    if not files:
+        raise SpecError(f"{path} holds no .yaml file.")
+    if root in discovery.registered:
+        return
+    discovery.registered.append(root)
+    try:
+        for file in files:
+            try:
+                source = read_source(file)
+                if source.header.model_type or not root.is_dir():
+                    validate(resolve(source))
+            except SpecError as error:
+                if not root.is_dir():
+                    raise
+                logging.getLogger("specloom").warning("%s", error)
+                continue
+            for name in source.header.model_type:
+                discovery.find(name)  # raises if two claim it
+    except SpecError:
+        discovery.registered.remove(root)
+        raise

@@ -1,0 +1,86 @@
+"""The schema of a spec file. The options of blocks belong to the blocks, and are checked apart."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints
+
+SPEC_VERSION = 1
+
+
+def listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+Name = Annotated[str, StringConstraints(pattern=r"^[\w.-]+$", max_length=200)]
+Names = Annotated[list[Name], BeforeValidator(listed, json_schema_input_type=Name | list[Name])]
+Texts = Annotated[list[str], BeforeValidator(listed, json_schema_input_type=str | list[str])]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True, protected_namespaces=())
+
+
+class ConfigRules(Section):
+    """Declares the keys of `config.json` that the spec reads. A dot reaches into a nested object."""
+
+    section: Name | None = None
+    """The object that holds the text model's keys, where a config has it. `$outer.key` reads around it."""
+    required: Names = []
+    """Keys with no default."""
+    defaults: dict[Name, Any] = {}
+    """Values for keys that are left out."""
+    if_null: dict[Name, Any] = {}
+    """Values for keys that are null, or left out with no default."""
+    aliases: dict[Name, Names] = {}
+    """Other spellings of a key."""
+    per_layer: dict[Name, Any] = {}
+    """Keys that list a value for each layer, with the rule on `$layer` that stands in for a missing list."""
+    derived: dict[Name, Any] = {}
+    """Named values. One may take the name of a key, and still read that key itself."""
+    rope_by_kind: dict[Name, dict[str, Any]] = {}
+    """Where `rope_parameters` has an entry for each kind of layer: the settings that each one falls back on."""
+    fixed: dict[Name, Any] = {}
+    """Keys that are refused unless absent or of this value, or of one in this list."""
+    constraints: dict[str, str] = {}
+    """Conditions that a config must meet, each with the reason to give when it does not."""
+    inert: Names = []
+    """Keys that are known not to change the result, though they look as if they might."""
+
+
+class Weights(Section):
+    """The names of the tensors, in each file format."""
+
+    safetensors: dict[str, Any]
+    """For safetensors and PyTorch files."""
+
+
+class Header(Section):
+    """What a file says of itself. None of it is inherited."""
+
+    spec_version: Literal[1]
+    """The version of this format."""
+    model_type: Names = []
+    """The `model_type` of the configs that this spec serves, or a list of them. A fragment has none."""
+    architectures: Names = []
+    """Class names, by which a config with no `model_type` finds this spec."""
+    extends: Texts = []
+    """Specs or fragments to start from, by model type or by path. Later ones win."""
+
+
+class SpecFile(Header):
+    """A language-model architecture."""
+
+    config: ConfigRules = ConfigRules()
+    """The keys of `config.json` that the spec reads."""
+    norm: dict[str, Any]
+    """The norm used at every site that does not say otherwise."""
+    embedding: dict[str, Any] = {}
+    """Turns tokens into the residual stream."""
+    layer: Annotated[dict[Name, Any], Field(min_length=1)]
+    """The residual steps of a layer, in order, under names of your choice."""
+    final_norm: Any = True
+    """The norm after the last layer: true, false, or how it differs from the default."""
+    head: dict[str, Any] = {}
+    """Turns the residual stream into logits."""
+    weights: Weights
+    """The names of the tensors."""

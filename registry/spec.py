@@ -1,0 +1,126 @@
+"""A spec with `extends` resolved."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from specloom.errors import ConfigError, SpecError, did_you_mean
+from specloom.registry import discovery
+from specloom.registry.document import to_yaml
+from specloom.registry.files import SpecSource, read_source, validated
+from specloom.registry.schema import Header, SpecFile
+from specloom.registry.tree import Map, merge, settled
+
+MAX_EXTENDS_DEPTH = 16
+LOCAL_SPEC = "specloom.yaml"
+
+
+@dataclass(frozen=True, eq=False)
+class Spec:
+    path: Path
+    tree: Map
+    schema: SpecFile
+
+    @staticmethod
+    def of(path: Path, tree: Map) -> "Spec":
+        schema = validated(SpecFile, tree, tree)
+        if not schema.model_type:
+            raise SpecError(f"{path} has no model_type, so it is a fragment and not a model. Add one.")
+        return Spec(path, tree, schema)
+
+    @property
+    def model_type(self) -> str:
+        return self.schema.model_type[0]
+
+    def to_yaml(self) -> str:
+        return to_yaml(self.tree.only(SpecFile.model_fields))
+
+
+SpecLike = Spec | str | os.PathLike[str]
+
+
+def is_spec_path(value: str | os.PathLike[str]) -> bool:
+    return Path(value).suffix.lower() in discovery.SUFFIXES
+
+
+def load_spec(spec: SpecLike) -> Spec:
+    """From a model type, or the path of a file."""
+    if isinstance(spec, Spec):
+        return spec
+    if not isinstance(spec, str | os.PathLike):
+        raise SpecError(f"a spec is a model type or the path of a YAML file, not a {type(spec).__name__}.")
+    if not isinstance(spec, str) or is_spec_path(spec) or os.sep in spec:
+        return resolve(read_source(Path(spec).expanduser()))
+    if source := discovery.find(spec):
+        return resolve(source)
+    raise discovery.unknown_type(spec)
+
+
+def spec_for(config: Mapping[str, Any], origin: str, spec: SpecLike | None, folder: Path | None) -> Spec:
+    if spec is not None:
+        return load_spec(spec)
+    if folder and (folder / LOCAL_SPEC).exists():
+        return load_spec(folder / LOCAL_SPEC)
+    model_type, classes = config.get("model_type"), config.get("architectures")
+    if model_type:
+        if not isinstance(model_type, str):
+            raise ConfigError(f"{origin}: model_type must be text.")
+        if source := discovery.find(model_type):
+            return resolve(source)
+        raise SpecError(f"{origin}: {discovery.unknown_type(model_type)}")
+    for name in classes if isinstance(classes, list) else []:
+        if source := discovery.find(str(name), by="architectures"):
+            return resolve(source)
+    known = f", and no spec lists its architectures {classes}" if classes else ""
+    raise ConfigError(f"{origin} has no model_type{known}. Add the key, or name a spec with --spec.")
+
+
+def resolve(source: SpecSource) -> Spec:
+    tree = source.tree.only(("spec_version", "model_type", "architectures"))
+    body = settled(inherited(source))
+    tree.update(body)
+    tree.where.update(body.where)
+    return Spec.of(source.path, tree)
+
+
+def inherited(source: SpecSource, chain: tuple[Path, ...] = (), done: dict[Path, Map] | None = None) -> Map:
+    """The body of `source`, merged over those of its parents."""
+    done = {} if done is None else done
+    if source.path not in done:
+        chain, body = (*chain, source.path), Map()
+        for name in source.header.extends:
+            parent, where = _parent(source, name), source.tree.where["extends"]
+            if parent.path in chain:
+                cycle = " -> ".join(path.name for path in (*chain[chain.index(parent.path) :], parent.path))
+                raise SpecError(f"{where}: extends forms a cycle: {cycle}.")
+            if len(chain) >= MAX_EXTENDS_DEPTH:
+                raise SpecError(f"{where}: extends goes deeper than the limit of {MAX_EXTENDS_DEPTH} files.")
+            body = merge(body, inherited(parent, chain, done))
+        done[source.path] = merge(body, source.tree.without(*Header.model_fields))
+    return done[source.path]
+
+
+def _parent(child: SpecSource, name: str) -> SpecSource:
+    """A file beside the child comes first, so that shipped specs never inherit from a user's."""
+    if is_spec_path(name) and (child.path.parent / name).is_file():
+        return read_source(child.path.parent / name)
+
+    def under(folder: Path) -> Path | None:
+        paths = (folder / f"{name}{suffix}" for suffix in discovery.SUFFIXES)
+        return next((path for path in paths if os.path.isfile(path) and path.resolve() != child.path), None)
+
+    if path := under(child.path.parent):
+        return read_source(path)
+    if source := discovery.find(name, skip=child.path):
+        return source
+    for folder in (root for level in discovery.roots() for root in level):
+        if path := under(folder):
+            return read_source(path)
+    where = child.tree.where["extends"]
+    if name in (child.path.stem, *child.header.model_type):
+        raise SpecError(f'{where}: extends forms a cycle: "{name}" is this spec itself.')
+    raise SpecError(
+        f'{where}: extends: there is no spec or file "{name}".{did_you_mean(name, discovery.model_types())}'
+    )

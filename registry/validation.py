@@ -1,0 +1,198 @@
+"""Checking a whole spec with no config at hand: every expression, every case, every option."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+from weakref import WeakSet
+
+from pydantic import BaseModel, ValidationError
+
+from specloom.blocks.catalog import block_names, find_block
+from specloom.blocks.layer import StepOptions
+from specloom.blocks.norm import NormOptions, NormOverride, OptionalNorm
+from specloom.blocks.options import Options
+from specloom.blocks.tables import EmbeddingOptions, HeadOptions
+from specloom.errors import SpecError, did_you_mean
+from specloom.registry.expressions import ExpressionError, is_expression, keys_in, parse
+from specloom.registry.problems import dotted, first_of, sentence, shown
+from specloom.registry.scope import chosen, declared_keys
+from specloom.registry.spec import Spec
+from specloom.registry.tree import REMOVE, KeyPath, Map, locate, walk
+from specloom.weights.names import ENTRY_KEYS, alternatives
+
+MAX_VARIANTS = 2000
+
+
+class Ends(Options):
+    """What a spec says outside its layers."""
+
+    norm: NormOptions
+    embedding: EmbeddingOptions = EmbeddingOptions()
+    final_norm: OptionalNorm = NormOverride()
+    head: HeadOptions = HeadOptions()
+
+
+@dataclass(frozen=True)
+class Unbound:
+    """Stands for an expression, whose value only a config can give."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One node with a case chosen at every `match` in it, and the options that it must fit."""
+
+    path: KeyPath
+    node: Map
+    model: type[BaseModel]
+    owner: str
+
+
+_valid: WeakSet[Spec] = WeakSet()
+
+
+def validate(spec: Spec) -> None:
+    if spec in _valid:
+        return
+    _check_expressions(spec)
+    for variant in variants(spec):
+        _check_options(spec, variant)
+    for weights in _expand(spec.tree["weights"]["safetensors"]):
+        _check_weights(spec, weights)
+    _valid.add(spec)
+
+
+def variants(spec: Spec) -> Iterator[Variant]:
+    """Enough choices of cases that each case appears at least once."""
+    for ends in _expand(spec.tree.only(Ends.model_fields)):
+        yield Variant((), ends, Ends, "a spec")
+    for count, layer in enumerate(_expand(spec.tree["layer"])):
+        if count > MAX_VARIANTS:
+            raise SpecError(f"{spec.tree.where['layer']}: there are more than {MAX_VARIANTS} cases.")
+        for name, step in steps_of(spec, layer):
+            path = ("layer", name)
+            yield Variant(path, step.only(StepOptions.model_fields), StepOptions, "a step")
+            if not isinstance(step["block"], Unbound):
+                options = block_of(spec, name, step).options_type
+                yield Variant(path, step.without(*StepOptions.model_fields), options, step["block"])
+
+
+def steps_of(spec: Spec, layer: Any) -> Iterator[tuple[str, Map]]:
+    if not isinstance(layer, Map):
+        raise SpecError(f"{spec.tree.where['layer']}: layer must be a map of steps.")
+    for name, step in layer.items():
+        if step is not None and not (isinstance(step, Map) and "block" in step):
+            raise SpecError(f"{layer.where[name]}: layer.{name} needs a block: one of {', '.join(block_names())}.")
+        if step is not None:
+            yield name, step
+
+
+def block_of(spec: Spec, name: str, step: Map) -> Any:
+    block = find_block(step["block"]) if isinstance(step["block"], str) else None
+    if block is None:
+        advice = did_you_mean(step["block"], block_names()) or f" The blocks are {', '.join(block_names())}."
+        raise SpecError(f"{step.where['block']}: layer.{name}: there is no block {shown(step['block'])}.{advice}")
+    return block
+
+
+def _expand(node: Any) -> Iterator[Any]:
+    if is_expression(node):
+        yield Unbound(node)
+    elif isinstance(node, list):
+        yield [next(_expand(item)) for item in node]
+    elif not isinstance(node, Map):
+        yield node
+    elif "match" in node:
+        for case in node["cases"].values():
+            yield from _expand(chosen(node, case))
+        if len(node["cases"]) == 1 and node["cases"].keys() <= {"true", "false"}:
+            yield from _expand(node.without("match", "cases") or None)
+    else:
+        first = node.only(key for key in node if node[key] != REMOVE)
+        choices = {key: list(islice(_expand(node[key]), MAX_VARIANTS + 2)) for key in first}
+        first.update({key: values[0] for key, values in choices.items()})
+        yield first
+        for key, values in choices.items():
+            for value in values[1:]:
+                other = first.only(first)
+                other[key] = value
+                yield other
+
+
+def _check_expressions(spec: Spec) -> None:
+    rules = spec.schema.config
+    known = {"layer", *declared_keys(rules), *rules.derived}
+    texts = [(path, node) for path, node in walk(spec.tree) if is_expression(node)]
+    texts = [(path, text) for path, text in texts if path[:2] != ("config", "constraints")]
+    for path, text in texts + [(("config", "constraints", text), text) for text in rules.constraints]:
+        try:
+            keys = keys_in(parse(text))
+        except ExpressionError as error:
+            raise _error(spec, path, f"`{text[:90]}`: {error}{'' if str(error).endswith('?') else '.'}") from None
+        for key in keys:
+            if key not in known and key.partition(".")[0] not in known | {"outer"}:
+                advice = did_you_mean(key, known) or " List it under config.required or config.defaults."
+                raise _error(spec, path, f"${key} is not declared.{advice}")
+    for path, node in walk(spec.tree):
+        if not (isinstance(node, Map) and node.keys() & {"match", "cases"}):
+            continue
+        if not (is_expression(node.get("match")) and isinstance(node.get("cases"), Map) and node["cases"]):
+            raise _error(spec, path, "match needs an expression, and beside it a map of cases.")
+
+
+def _check_options(spec: Spec, variant: Variant) -> None:
+    try:
+        variant.model.model_validate(variant.node)
+    except ValidationError as invalid:
+        errors = [e for e in invalid.errors() if e["type"] == "extra_forbidden" or not _awaits_config(e["input"])]
+        if errors:
+            error = first_of(errors)
+            also = tuple(StepOptions.model_fields) if variant.path else ()
+            path, message = sentence(error, variant.model, variant.owner, "option", also)
+            own = error["loc"] and error["loc"][0] in variant.node
+            where = locate(variant.node, error["loc"]) if own else locate(spec.tree, variant.path)
+            raise SpecError(f"{where}: {dotted((*variant.path, *path))}: {message}") from None
+
+
+def _awaits_config(value: Any) -> bool:
+    return any(isinstance(item, Unbound) for item in (value if isinstance(value, list) else [value]))
+
+
+def _check_weights(spec: Spec, weights: Any) -> None:
+    root: KeyPath = ("weights", "safetensors")
+    for pattern in alternatives(weights.get("skip")):
+        if not isinstance(pattern, str | Unbound | None):
+            raise _error(spec, (*root, "skip"), "skip takes a list of patterns.")
+    _check_group(weights.without("skip"), root)
+    steps = {name for layer in _expand(spec.tree["layer"]) for name in layer}
+    for group in alternatives(weights.get("layer")):
+        if not isinstance(group, Map):
+            raise _error(spec, (*root, "layer"), "a map is needed, with a prefix and the names of each step.")
+        for name in group.keys() - steps - {"prefix"}:
+            if advice := did_you_mean(name, steps - group.keys()):
+                raise SpecError(f'{group.where[name]}: {dotted(root)}.layer: there is no step "{name}".{advice}')
+
+
+def _check_group(group: Map, path: KeyPath) -> None:
+    types: dict[str, Any] = {"name": str, "bias": str, "prefix": str, "transpose": bool, "ungroup": str | int}
+    is_entry = bool(group.keys() & set(ENTRY_KEYS))
+    for key, value in group.items():
+        here = f"{group.where[key]}: {dotted((*path, key))}"
+        if is_entry and ("name" not in group or key not in ENTRY_KEYS):
+            advice = did_you_mean(key, ENTRY_KEYS) if key not in ENTRY_KEYS else ""
+            raise SpecError(f"{here}: a tensor takes a name, and may take {', '.join(ENTRY_KEYS[1:])}.{advice}")
+        for item in [value] if is_entry else alternatives(value):
+            if isinstance(item, Map) and key not in types:
+                _check_group(item, (*path, key))
+            elif not isinstance(item, types.get(key, str) | Unbound | None) or (key == "ungroup" and _too_few(item)):
+                raise SpecError(f"{here}: {shown(item)} will not do here.")
+
+
+def _too_few(groups: Any) -> bool:
+    return isinstance(groups, int) and groups < 1
+
+
+def _error(spec: Spec, path: KeyPath, message: str) -> SpecError:
+    return SpecError(f"{locate(spec.tree, path)}: {dotted(path)}: {message}")
