@@ -1,0 +1,1 @@
+"""Running a model: loading, cache memory, scheduling, sampling, and text in and out."""

@@ -1,1 +1,32 @@
-"""Language-model architectures as YAML specs."""
+"""Language-model architectures as YAML specs. What is exported here is the public surface."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from specloom.errors import SpecloomError
+
+if TYPE_CHECKING:
+    from specloom.engine.loading import from_config, load
+    from specloom.engine.model import Model
+    from specloom.registry.public import architectures, register
+
+__all__ = ["Model", "SpecloomError", "architectures", "from_config", "load", "register"]
+
+# Imported on first use, since most of them bring in torch.
+_HOMES = {
+    "Model": "engine.model",
+    "architectures": "registry.public",
+    "from_config": "engine.loading",
+    "load": "engine.loading",
+    "register": "registry.public",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'specloom' has no attribute {name!r}")
+    return getattr(import_module(f"specloom.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

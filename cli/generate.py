@@ -1,0 +1,80 @@
+"""specloom generate"""
+
+import sys
+import time
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import specloom
+from specloom.cli import options
+from specloom.errors import RequestError
+
+
+def sampling(help: str, *names: str) -> Any:
+    return Option(*names, help=help, rich_help_panel="Sampling (defaults come from the checkpoint)")
+
+
+def generate(
+    model: options.ModelArgument,
+    prompt: Annotated[str, Argument(metavar="PROMPT", help="The user's message, or - to read standard input.")],
+    raw: Annotated[bool, Option("--raw", help="Continue the text as it is, with no chat template.")] = False,
+    chat_template_kwargs: Annotated[str | None, Option(metavar="JSON", help="Variables of the template.")] = None,
+    max_new_tokens: Annotated[int | None, sampling("Stop after this many tokens.")] = None,
+    temperature: Annotated[float | None, sampling("0 is greedy.")] = None,
+    top_k: Annotated[int | None, sampling("Keep this many of the likeliest tokens.")] = None,
+    top_p: Annotated[float | None, sampling("Keep the likeliest tokens up to this total.")] = None,
+    min_p: Annotated[float | None, sampling("Drop tokens below this share of the likeliest.")] = None,
+    repetition_penalty: Annotated[float | None, sampling("Above 1, discourages any token seen so far.")] = None,
+    presence_penalty: Annotated[float | None, sampling("Taken once from a token of the answer.")] = None,
+    frequency_penalty: Annotated[float | None, sampling("Taken for each use in the answer.")] = None,
+    seed: Annotated[int | None, sampling("Makes sampling repeatable.")] = None,
+    stop: Annotated[list[str] | None, sampling("End before this text. It may be repeated.")] = None,
+    ignore_eos: Annotated[bool, sampling("Go on past end tokens.", "--ignore-eos")] = False,
+    dtype: options.Dtype = "auto",
+    device: options.Device = "auto",
+    backend: options.Backend = "auto",
+    spec: options.Spec = None,
+    revision: options.Revision = None,
+    trust_remote_code: options.TrustRemoteCode = False,
+    overrides: options.Overrides = None,
+    max_context: options.MaxContext = None,
+    max_batch_tokens: options.MaxBatchTokens = None,
+) -> None:
+    """Stream an answer to standard output, and its speed to standard error."""
+    from specloom.engine.sampling import SamplingOptions
+
+    settings = {name: value for name, value in locals().items() if name in SamplingOptions.model_fields}
+    if chat_template_kwargs is not None:
+        settings["chat_template_kwargs"] = options.parse_json(chat_template_kwargs, "--chat-template-kwargs")
+    SamplingOptions().updated(settings)  # a bad option need not wait for the weights
+    text = sys.stdin.read() if prompt == "-" else prompt
+    if not text:
+        raise RequestError("the prompt is empty.")
+    loaded = specloom.load(
+        model,
+        dtype,
+        device,
+        backend,
+        spec,
+        revision=revision,
+        trust_remote_code=trust_remote_code,
+        config_overrides=options.assignments(overrides),
+        max_context=max_context,
+        max_batch_tokens=max_batch_tokens,
+    )
+    if loaded.tokenizer is None:
+        raise RequestError(f"{model} has no tokenizer, so it cannot take text.")
+    chat = not raw and loaded.tokenizer.chat_template
+    times = [time.perf_counter()]
+    for piece in loaded.stream([{"role": "user", "content": text}] if chat else text, **settings):
+        print(piece.text, end="", flush=True)
+        times += [time.perf_counter()] * len(piece.token_ids)
+    print(flush=True)
+    figures = [f"{len(times) - 1} tokens"]
+    if len(times) > 2:
+        figures += [
+            f"first after {times[1] - times[0]:.2f} s",
+            f"then {(len(times) - 2) / (times[-1] - times[1]):.1f} a second",
+        ]
+    print(f"{', '.join(figures)} ({loaded.model_type}, {loaded.backend} backend)", file=sys.stderr)

@@ -1,0 +1,43 @@
+"""The `specloom` command."""
+
+import io
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from specloom.cli.bench import bench
+from specloom.cli.check import check
+from specloom.cli.generate import generate
+from specloom.cli.listing import list_types
+from specloom.cli.show import show
+from specloom.errors import SpecloomError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (generate, show, check, bench):
+    app.command()(command)
+app.command("list")(list_types)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"specloom {version('specloom')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Run language models whose architecture is a YAML spec."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a model may write what the terminal cannot show
+    try:
+        app(arguments, prog_name="specloom")
+    except SpecloomError as error:
+        print("error: " + str(error).replace("\n", "\n       "), file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,86 @@
+"""Prompts of every form to token ids."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from specloom.errors import CheckpointError, RequestError
+
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "*.tiktoken", "sp*.model")
+
+
+def load_tokenizer(folder: Path, name: str, trust_remote_code: bool) -> Any:
+    """None where the folder has none."""
+    if not any(next(folder.glob(pattern), None) for pattern in _TOKENIZER_FILES):
+        return None
+    from transformers import AutoTokenizer, PreTrainedConfig
+
+    problem = None
+    # transformers picks some tokenizers by model type, but may not know the type, or accept its config.
+    for extra in ({}, {"config": PreTrainedConfig()}):
+        try:
+            return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code, **extra)
+        except Exception as cause:
+            problem = cause
+    if "trust_remote_code" in str(problem) and not trust_remote_code:
+        raise CheckpointError(f"the tokenizer of {name} is its own code. To run it, pass --trust-remote-code.")
+    raise CheckpointError(f"the tokenizer of {name} cannot be loaded: {problem}") from problem
+
+
+def end_tokens(tokenizer: Any, *configs: Mapping[str, Any]) -> frozenset[int]:
+    """Every one that any source names: a config's is often not the end of a turn."""
+    named = [getattr(tokenizer, "eos_token_id", None), *(config.get("eos_token_id") for config in configs)]
+    tokens = (token for value in named for token in (value if isinstance(value, list) else [value]))
+    return frozenset(token for token in tokens if isinstance(token, int))
+
+
+def encode(prompt: Any, tokenizer: Any, template_options: Mapping[str, Any]) -> list[int]:
+    if hasattr(prompt, "tolist"):
+        prompt = prompt.tolist()
+    if isinstance(prompt, bytes) or not isinstance(prompt, Sequence):
+        raise RequestError(f"a prompt is text, token ids or chat messages, not a {type(prompt).__name__}.")
+    if len(prompt) == 0:
+        raise RequestError("the prompt is empty.")
+    if not isinstance(prompt, str) and not isinstance(prompt[0], Mapping):
+        return token_ids(prompt)
+    if tokenizer is None:
+        raise RequestError("this model has no tokenizer, so a prompt must be token ids.")
+    text = prompt if isinstance(prompt, str) else _templated(prompt, tokenizer, template_options)
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise RequestError("the prompt is not valid Unicode.") from None
+    # A template writes its own start token.
+    return tokenizer.encode(text, add_special_tokens=isinstance(prompt, str), verbose=False)
+
+
+def token_ids(values: Sequence[Any]) -> list[int]:
+    for value in values:
+        if isinstance(value, bool) or not hasattr(value, "__index__"):
+            advice = " For several prompts, use generate_batch." * isinstance(value, str | list)
+            raise RequestError(f"a token id is a whole number, not {value!r:.40}.{advice}")
+    return [operator.index(value) for value in values]
+
+
+def check_ids(ids: Sequence[int], vocabulary: int) -> None:
+    if not ids:
+        raise RequestError("the prompt is empty.")
+    if min(ids) < 0 or max(ids) >= vocabulary:
+        bad = next(token for token in ids if not 0 <= token < vocabulary)
+        raise RequestError(f"token id {bad} is outside the vocabulary, which runs from 0 to {vocabulary - 1}.")
+
+
+def _templated(messages: Sequence[Any], tokenizer: Any, options: Mapping[str, Any]) -> str:
+    if not tokenizer.chat_template:
+        raise RequestError("this model's tokenizer has no chat template, so a prompt must be text or token ids.")
+    for message in messages:
+        if not (isinstance(message, Mapping) and "role" in message and message.keys() & {"content", "tool_calls"}):
+            raise RequestError(f'a chat message needs a "role" and a "content", unlike {message!r:.60}.')
+    try:
+        settings = {"add_generation_prompt": True, **options, "tokenize": False}
+        return tokenizer.apply_chat_template([dict(message) for message in messages], **settings)
+    except Exception as cause:  # the template is the checkpoint's, and may raise anything
+        raise RequestError(f"the chat template refused these messages: {cause}") from cause

@@ -1,0 +1,105 @@
+"""The options of `generate`, and drawing a token under them."""
+
+import random
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
+
+import torch
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from torch import Tensor
+
+from specloom.blocks.options import Offset, Positive, Real
+from specloom.errors import ConfigError, RequestError
+from specloom.registry.problems import dotted, first_of, sentence
+from specloom.registry.schema import listed
+
+Share = Annotated[Real, Field(ge=0, le=1)]
+Stops = Annotated[list[Annotated[str, Field(min_length=1, max_length=1000)]], Field(max_length=64)]
+
+_FROM_CHECKPOINT = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+class SamplingOptions(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    max_new_tokens: Offset | None = None
+    temperature: Annotated[Real, Field(ge=0)] = 0.0
+    top_k: Annotated[int, Field(ge=-1)] = 0
+    top_p: Share = 1.0
+    min_p: Share = 0.0
+    repetition_penalty: Positive = 1.0
+    presence_penalty: Real = 0.0
+    frequency_penalty: Real = 0.0
+    seed: int | None = None
+    stop: Annotated[Stops, BeforeValidator(listed)] = []
+    ignore_eos: bool = False
+    chat_template_kwargs: dict[str, Any] = {}
+
+    def updated(self, changes: Mapping[str, Any]) -> "SamplingOptions":
+        """A value of None changes nothing."""
+        given = {k: v for k, v in changes.items() if v is not None or k not in SamplingOptions.model_fields}
+        try:
+            return SamplingOptions.model_validate({**dict(self), **given})
+        except ValidationError as invalid:
+            path, message = sentence(first_of(invalid.errors()), SamplingOptions, "generate", "option")
+            raise RequestError(f"{dotted(path)}: {message}" if path else message) from None
+
+
+def checkpoint_defaults(generation_config: Mapping[str, Any]) -> SamplingOptions:
+    values = {key: generation_config.get(key) for key in _FROM_CHECKPOINT}
+    if not generation_config.get("do_sample"):
+        values["temperature"] = 0.0
+    elif values["temperature"] is None:
+        values["temperature"] = 1.0
+    try:
+        return SamplingOptions().updated(values)
+    except RequestError as error:
+        raise ConfigError(f"generation_config.json: {error}") from None
+
+
+class Sampler:
+    """For one request. Its draws depend on its own seed alone, whatever else is in the batch."""
+
+    def __init__(self, options: SamplingOptions, prompt: Sequence[int]) -> None:
+        self.options = options
+        self._random = random.Random(options.seed)
+        self._seen = set(prompt)
+        self._generated: Counter[int] = Counter()
+
+    def draw(self, logits: Tensor) -> int:
+        logits = self._penalized(logits.float().cpu())
+        best = int(logits.numpy().argmax())  # a NaN counts as the largest
+        if not logits[best].isfinite():
+            raise RequestError("the model's logits are not finite. Its weights are damaged, or overflow this dtype.")
+        token = best if self.options.temperature == 0 else self._sample(logits - logits[best])
+        self._seen.add(token)
+        self._generated[token] += 1
+        return token
+
+    def _penalized(self, logits: Tensor) -> Tensor:
+        options = self.options
+        if options.repetition_penalty != 1:
+            seen = torch.tensor(list(self._seen))
+            scores, penalty = logits[seen], options.repetition_penalty
+            logits = logits.index_put((seen,), torch.where(scores > 0, scores / penalty, scores * penalty))
+        if self._generated and (options.presence_penalty or options.frequency_penalty):
+            tokens, counts = torch.tensor(list(self._generated.items())).T
+            cost = options.presence_penalty + options.frequency_penalty * counts.float()
+            logits = logits.index_add(0, tokens, cost, alpha=-1)
+        return logits
+
+    def _sample(self, logits: Tensor) -> int:
+        """The largest of `logits` is 0."""
+        options, tokens = self.options, None
+        if 0 < options.top_k < len(logits):
+            logits, tokens = logits.topk(options.top_k)
+        elif options.top_p < 1:
+            logits, tokens = logits.sort(descending=True)
+        weights = (logits.double() / options.temperature).exp()
+        if options.top_p < 1:
+            before = weights.cumsum(0) - weights
+            weights = weights[: max(1, int((before < options.top_p * weights.sum()).sum()))]
+        totals = weights.masked_fill(weights < options.min_p, 0).cumsum(0)
+        index = int(torch.searchsorted(totals, totals[-1] * (1 - self._random.random())))
+        return index if tokens is None else int(tokens[index])

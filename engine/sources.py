@@ -1,0 +1,98 @@
+"""The things that a model can be loaded from, behind one face."""
+
+import copy
+import os
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from specloom.errors import CheckpointError, ConfigError, RequestError
+from specloom.registry.factory import Blueprint, build
+from specloom.registry.overrides import overridden
+from specloom.registry.refusals import refuse_quantized
+from specloom.registry.spec import SpecLike, spec_for
+from specloom.weights.checkpoint import Checkpoint
+from specloom.weights.live import live_layouts
+from specloom.weights.plan import Plan
+from specloom.weights.tensors import Tensors
+from specloom.weights.text_files import read_json
+
+
+@dataclass
+class Source:
+    config: Mapping[str, Any]
+    origin: str  # names the config in messages
+    folder: Path | None = None
+    layouts: Callable[[], Iterator[Tensors]] = lambda: iter(())  # the same weights, named in each known way
+    generation_config: Mapping[str, Any] = field(default_factory=dict)
+    checkpoint: Checkpoint | None = None
+
+    def blueprint(self, spec: SpecLike | None, overrides: Mapping[str, Any] | None) -> Blueprint:
+        if not isinstance(overrides, Mapping | None):
+            raise RequestError("config_overrides must be a dict of keys and values.")
+        config = {**self.config, **{k: v for k, v in (overrides or {}).items() if k in _PICK_THE_SPEC}}
+        if not overrides:
+            refuse_quantized(config, self.origin)
+        found = spec_for(config, self.origin, spec, self.folder)
+        return build(found, overridden(config, overrides, found) if overrides else config, self.origin)
+
+    def match(self, blueprint: Blueprint) -> tuple[Tensors, Plan]:
+        errors = []
+        for tensors in self.layouts():
+            try:
+                return tensors, blueprint.plan(tensors)
+            except CheckpointError as error:
+                errors.append(error)
+        raise errors[-1]
+
+
+_PICK_THE_SPEC = ("model_type", "architectures")
+
+
+def open_source(source: Any, config: Any = None, revision: str | None = None, code: bool = False) -> Source:
+    if isinstance(source, Mapping):
+        if config is None:
+            raise RequestError("a state dict needs its config: pass config=.")
+        found = config_source(config)
+        found.layouts = partial(live_layouts, source, found.config, None)
+        return found
+    if config is not None:
+        raise RequestError("config= is for a state dict. To change a checkpoint's config, use config_overrides.")
+    if isinstance(source, str | os.PathLike):
+        checkpoint = Checkpoint(source, revision, code)
+        return Source(
+            checkpoint.config(),
+            os.path.join(checkpoint.name, "config.json"),
+            checkpoint.folder,
+            lambda: iter([checkpoint.open()]),
+            checkpoint.optional_json("generation_config.json"),
+            checkpoint,
+        )
+    if isinstance(source, torch.nn.Module) and hasattr(source, "config"):
+        found = config_source(source.config)
+        found.config = {**found.config, "dtype": str(next(source.parameters()).dtype)}
+        found.layouts = partial(live_layouts, source.state_dict(), found.config, source)
+        if generation := getattr(source, "generation_config", None):
+            found.generation_config = generation.to_diff_dict()
+        return found
+    raise RequestError(
+        f"a {type(source).__name__} cannot be loaded. Give a folder, a hub id, a transformers model or a state dict."
+    )
+
+
+def config_source(config: Any) -> Source:
+    """From a dict, a transformers config, or the path of a config file or its folder."""
+    if isinstance(config, str | os.PathLike):
+        path = Path(config).expanduser()
+        if path.is_dir():
+            return open_source(path)
+        return Source(read_json(path, ConfigError), str(path), path.parent)
+    if hasattr(config, "to_dict"):
+        config = config.to_dict()
+    if not isinstance(config, Mapping):
+        raise RequestError(f"a config is a dict or a path, not a {type(config).__name__}.")
+    return Source(copy.deepcopy(dict(config)), "the config")
