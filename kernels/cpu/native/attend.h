@@ -23,7 +23,8 @@ struct Attend : Attention {
       attend(tasks[task / parts], part, parts, team, [&](i64 row, i64 head, Partial result) {
         if (parts == 1) return finish(row, head, 1, [&](i64) { return result; });
         float* to = partials + ((row * heads + head) * parts + part) * record;
-        to[0] = result.peak, to[1] = result.total;
+        to[0] = result.peak;
+        to[1] = result.total;
         convert(to + 2, result.sums, values.width());
       });
     });

@@ -12,9 +12,14 @@ class FewQueries {
   }
 
   FewQueries(const Attention& op, Queries queries, float* scratch)
-      : op_(op), queries_(queries), count_(queries.numbers.size()), row_(op.row_of(queries.numbers.begin)),
-        head_(op.head_of(queries.numbers.begin, queries.kv_head)), shares_(scratch),
-        sums_(shares_ + count_ * kKeyBlock), peaks_(sums_ + count_ * op.values.width()),
+      : op_(op),
+        queries_(queries),
+        count_(queries.numbers.size()),
+        row_(op.row_of(queries.numbers.begin)),
+        head_(op.head_of(queries.numbers.begin, queries.kv_head)),
+        shares_(scratch),
+        sums_(shares_ + count_ * kKeyBlock),
+        peaks_(sums_ + count_ * op.values.width()),
         totals_(peaks_ + count_) {
     std::fill_n(scratch, scratch_size(op, count_), 0.0f);
     std::fill_n(peaks_, count_, kLowest);
@@ -53,7 +58,7 @@ class FewQueries {
   void in_bundles(Body body) {
     i64 first = 0;
     for (; first + 4 <= count_; first += 4) body(first, Int<4>());
-    if (first + 2 <= count_) body(first, Int<2>()), first += 2;
+    for (; first + 2 <= count_; first += 2) body(first, Int<2>());
     if (first < count_) body(first, Int<1>());
   }
 
@@ -62,10 +67,10 @@ class FewQueries {
     constexpr int kKeys = Size == 4 ? 2 : 4;
     const i64 value_bytes = op_.values.width() * sizeof(T);
     const float* q[Size];
-    UNROLL for (int n = 0; n < Size; n++) q[n] = op_.q.at(row_, head_ + first + n);
+    UNROLLED_FOR (int n = 0; n < Size; n++) q[n] = op_.q.at(row_, head_ + first + n);
     for (i64 j = 0; j < length_; j += kKeys) {
       const T* keys[kKeys];
-      UNROLL for (int m = 0; m < kKeys; m++) {
+      UNROLLED_FOR (int m = 0; m < kKeys; m++) {
         const i64 key = std::min(j + m, length_ - 1);
         keys[m] = keys_[key];
         if (first == 0) prefetch_bytes(values_[key], 0, value_bytes);
@@ -73,13 +78,14 @@ class FewQueries {
       Vec sums[Size][kKeys];
       clear(sums);
       for_vectors(op_.keys.width(), [&](i64 i, auto lanes) INLINED {
-        UNROLL for (int m = 0; m < kKeys; m++) {
+        UNROLLED_FOR (int m = 0; m < kKeys; m++) {
           const Vec key = load(keys[m] + i, lanes);
-          UNROLL for (int n = 0; n < Size; n++) add_product(sums[n][m], load(q[n] + i, lanes), key);
+          UNROLLED_FOR (int n = 0; n < Size; n++) add_product(sums[n][m], load(q[n] + i, lanes), key);
         }
       });
-      UNROLL for (int n = 0; n < Size; n++)
-        UNROLL for (int m = 0; m < kKeys; m++) shares_[(first + n) * kKeyBlock + j + m] = lane_sum(sums[n][m]);
+      UNROLLED_FOR (int n = 0; n < Size; n++)
+        UNROLLED_FOR (int m = 0; m < kKeys; m++)
+          shares_[(first + n) * kKeyBlock + j + m] = lane_sum(sums[n][m]);
     }
   }
 
@@ -91,7 +97,8 @@ class FewQueries {
     Vec peaks = splat(peaks_[query]), total{};
     for (int j = 0; j < length_; j += kLanes) {
       const Ints key = lane_numbers() + j;
-      const Vec scores = key < int(length_) ? op_.score(load(shares + j), slope, distance - key) : splat(-kInfinity);
+      const Vec scores =
+          key < int(length_) ? op_.score(load(shares + j), slope, distance - key) : splat(-kInfinity);
       store(shares + j, scores);
       peaks = at_least(peaks, scores);
     }
@@ -118,16 +125,16 @@ class FewQueries {
     Vec sums[Size][Vectors];
     clear(sums);
     for (i64 j = 0; j < length_; j++) {
-      UNROLL for (unsigned line = 0; line < Vectors * kLanes * sizeof(T); line += kLine)
+      UNROLLED_FOR (unsigned line = 0; line < Vectors * kLanes * sizeof(T); line += kLine)
         prefetch(next_keys_[j], channel * sizeof(T) + line);
-      UNROLL for (int v = 0; v < Vectors; v++) {
+      UNROLLED_FOR (int v = 0; v < Vectors; v++) {
         const Vec value = load(values_[j] + channel + v * kLanes, lanes);
-        UNROLL for (int n = 0; n < Size; n++)
+        UNROLLED_FOR (int n = 0; n < Size; n++)
           add_product(sums[n][v], splat(shares[n * kKeyBlock + j]), value);
       }
     }
-    UNROLL for (int n = 0; n < Size; n++) {
-      UNROLL for (int v = 0; v < Vectors; v++) {
+    UNROLLED_FOR (int n = 0; n < Size; n++) {
+      UNROLLED_FOR (int v = 0; v < Vectors; v++) {
         float* to = sums_ + (first + n) * op_.values.width() + channel + v * kLanes;
         store(to, load(to, lanes) + sums[n][v], lanes);
       }

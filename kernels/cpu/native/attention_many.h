@@ -15,14 +15,14 @@ OUTLINED void multiply_strip(const float* a, i64 row_stride, i64 k_stride, const
   clear(sums);
   for (i64 k = 0; k < depth; k++, a += k_stride, b += kStrip) {
     Vec strip[kTileVectors];
-    UNROLL for (int v = 0; v < kTileVectors; v++) strip[v] = load(b + v * kLanes);
-    UNROLL for (int r = 0; r < Rows; r++) {
+    UNROLLED_FOR (int v = 0; v < kTileVectors; v++) strip[v] = load(b + v * kLanes);
+    UNROLLED_FOR (int r = 0; r < Rows; r++) {
       const Vec value = splat(a[r * row_stride]);
-      UNROLL for (int v = 0; v < kTileVectors; v++) add_product(sums[r][v], value, strip[v]);
+      UNROLLED_FOR (int v = 0; v < kTileVectors; v++) add_product(sums[r][v], value, strip[v]);
     }
   }
-  UNROLL for (int r = 0; r < Rows; r++) {
-    UNROLL for (int v = 0; v < kTileVectors; v++) {
+  UNROLLED_FOR (int r = 0; r < Rows; r++) {
+    UNROLLED_FOR (int v = 0; v < kTileVectors; v++) {
       float* to = out + r * kStrip + v * kLanes;
       store(to, fades ? multiply_add(load(to), load(fades + v * kLanes), sums[r][v]) : sums[r][v]);
     }
@@ -38,7 +38,10 @@ class ManyQueries {
   }
 
   ManyQueries(const Attention& op, Queries queries, float* scratch)
-      : op_(op), queries_(queries), key_width_(op.keys.width()), value_width_(op.values.width()),
+      : op_(op),
+        queries_(queries),
+        key_width_(op.keys.width()),
+        value_width_(op.values.width()),
         count_(ceil_div(queries.numbers.size(), kStrip)) {
     const auto take = [&](i64 floats) { return std::exchange(scratch, scratch + floats); };
     shares_ = take(kKeyBlock * kStrip);
@@ -56,7 +59,8 @@ class ManyQueries {
     for (i64 j = 0; j < block.size(); j++) {
       const i64 sequence = queries_.sequence, head = queries_.kv_head, position = block.begin + j;
       convert(keys_ + j * key_width_, op_.keys.at<T>(op_.table, sequence, head, position), key_width_);
-      convert(values_ + j * value_width_, op_.values.at<T>(op_.table, sequence, head, position), value_width_);
+      convert(values_ + j * value_width_, op_.values.at<T>(op_.table, sequence, head, position),
+              value_width_);
     }
     for (i64 s = 0; s < count_; s++) {
       Strip& strip = strips_[s];
@@ -64,7 +68,8 @@ class ManyQueries {
       if (seen.size() <= 0) continue;
       const i64 skipped = seen.begin - block.begin;
       float fades[kStrip];
-      multiply(keys_ + skipped * key_width_, key_width_, 1, strip.q, key_width_, nullptr, shares_, seen.size());
+      multiply(keys_ + skipped * key_width_, key_width_, 1, strip.q, key_width_, nullptr, shares_,
+               seen.size());
       for (int lane = 0; lane < kStrip; lane += kLanes) store(fades + lane, soften(strip, lane, seen));
       multiply(values_ + skipped * value_width_, 1, value_width_, shares_, seen.size(), fades, strip.sums,
                value_width_);
@@ -133,7 +138,8 @@ class ManyQueries {
                        const float* fades, float* out, i64 rows) {
     for (i64 row = 0; row < rows; row += kTileRows)
       with_constant<kTileRows>(rows - row, [&](auto count) {
-        multiply_strip<count()>(a + row * row_stride, row_stride, k_stride, b, depth, fades, out + row * kStrip);
+        multiply_strip<count()>(a + row * row_stride, row_stride, k_stride, b, depth, fades,
+                                out + row * kStrip);
       });
   }
 

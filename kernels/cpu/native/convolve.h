@@ -25,8 +25,10 @@ struct Convolve {
       const auto restore = [&](i64 slot) {
         for (i64 j = 0; j < taps - 1; j++) {
           float* to = restored + j * kChannels;
-          if (slot == kNone) std::fill_n(to, width, 0.0f);
-          else convert(to, state.at(slot, j) + first, width);
+          if (slot == kNone)
+            std::fill_n(to, width, 0.0f);
+          else
+            convert(to, state.at(slot, j) + first, width);
           window[j + 1] = to;
         }
       };

@@ -34,7 +34,8 @@ struct Experts {
     Product second{one_group(inner, places), down, down_bias, one_group(outer, places)};
     first.sources = order.tokens.data();
     if (weight_input) first.scales = order.weights.data();
-    for (i64 slot = 0; slot < up.count; slot++) first.add(slot, {order.starts[slot], order.starts[slot + 1]}, 0);
+    for (i64 slot = 0; slot < up.count; slot++)
+      first.add(slot, {order.starts[slot], order.starts[slot + 1]}, 0);
     second.jobs = first.jobs;
 
     multiply(first, tokens, team);

@@ -15,7 +15,7 @@ struct Exponential {
     // ln 2 is in two parts, the first so short that its product with n is exact.
     const Vec r = multiply_add(n, splat(-1.42860682e-6f), multiply_add(n, splat(-0.693145752f), x));
     Vec series = splat(1.0f / 5040);
-    UNROLL for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f})
+    UNROLLED_FOR (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f})
       series = multiply_add(series, r, splat(term));
     power = Vec((Bits(shifted) + 127) << 23);
     rest = series * r;
@@ -45,7 +45,7 @@ INLINE Vec tanh(Vec x) {
 INLINE Vec normal_share(Vec x) {
   const Vec z = magnitude(x) * 0.707106781f, t = 1.0f / multiply_add(z, splat(0.3275911f), splat(1));
   Vec series = splat(1.061405429f);
-  UNROLL for (float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f})
+  UNROLLED_FOR (float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f})
     series = multiply_add(series, t, splat(term));
   const Vec tail = 0.5f * series * t * exp(-z * z);
   return x < 0.0f ? tail : 1.0f - tail;
@@ -60,14 +60,22 @@ struct Activation {
   INLINE Vec operator()(Vec x) const {
     x = at_most(x, splat(limit));
     switch (function) {
-      case kIdentity: break;
-      case kSilu: return x * sigmoid(float(slope) * x);
-      case kGelu: return x * normal_share(x);
-      case kGeluTanh: return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x));
-      case kRelu: return at_least(x, Vec{});
-      case kRelu2: return at_least(x, Vec{}) * at_least(x, Vec{});
-      case kSigmoid: return sigmoid(x);
-      case kTanh: return tanh(x);
+      case kIdentity:
+        break;
+      case kSilu:
+        return x * sigmoid(float(slope) * x);
+      case kGelu:
+        return x * normal_share(x);
+      case kGeluTanh:
+        return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x));
+      case kRelu:
+        return at_least(x, Vec{});
+      case kRelu2:
+        return at_least(x, Vec{}) * at_least(x, Vec{});
+      case kSigmoid:
+        return sigmoid(x);
+      case kTanh:
+        return tanh(x);
     }
     return x;
   }

@@ -17,7 +17,8 @@ struct Norm {
 
   void run(Team& team) const {
     float* scratch = team.own_scratch(2 * x.size[2]);
-    team.share(x.size[0] * x.size[1], [&](i64 task) { normalise(task / x.size[1], task % x.size[1], scratch); });
+    team.share(x.size[0] * x.size[1],
+               [&](i64 task) { normalise(task / x.size[1], task % x.size[1], scratch); });
   }
 
   void normalise(i64 row, i64 group, float* scratch) const {
@@ -35,9 +36,8 @@ struct Norm {
       Vec sum{};
       for_vectors(width, [&](i64 i, auto lanes) INLINED { sum += load(from + i, lanes); });
       const float mean = lane_sum(sum) / width;
-      for_vectors(width, [&](i64 i, auto lanes) INLINED {
-        store(changed + i, load(from + i, lanes) - mean, lanes);
-      });
+      for_vectors(
+          width, [&](i64 i, auto lanes) INLINED { store(changed + i, load(from + i, lanes) - mean, lanes); });
       from = changed;
     }
     const float scale = 1 / std::sqrt(sum_of_squares(from, width) / width + float(eps));

@@ -38,9 +38,12 @@ enum class Type : i64 { kFloat32, kBFloat16, kFloat16 };
 template <class Body>
 INLINE void with_type(Type type, Body body) {
   switch (type) {
-    case Type::kFloat32: return body(float());
-    case Type::kBFloat16: return body(BFloat16());
-    case Type::kFloat16: return body(Float16());
+    case Type::kFloat32:
+      return body(float());
+    case Type::kBFloat16:
+      return body(BFloat16());
+    case Type::kFloat16:
+      return body(Float16());
   }
 }
 
@@ -54,7 +57,9 @@ struct Weight {
 
   i64 panels() const { return ceil_div(rows, kPanel); }
   i64 panel_bytes() const { return round_up(columns, 2) * kPanel * (type == Type::kFloat32 ? 4 : 2); }
-  const char* panel(i64 matrix, i64 index) const { return data + (matrix * panels() + index) * panel_bytes(); }
+  const char* panel(i64 matrix, i64 index) const {
+    return data + (matrix * panels() + index) * panel_bytes();
+  }
 };
 
 struct Range {

@@ -31,7 +31,8 @@ struct Product {
 // One job's rows times a block of panels. The block comes from memory for the first tile of rows,
 // and from cache for the others.
 template <class Format>
-void multiply_block(const Product& product, const View<typename Format::Input>& x, const Job& job, Range panels) {
+void multiply_block(const Product& product, const View<typename Format::Input>& x, const Job& job,
+                    Range panels) {
   const Weight& weight = product.weight;
   const i64 tiles = ceil_div(job.rows.size(), kTileRows);
   const i64 last_column = std::min(weight.rows, panels.end * kPanel);
@@ -102,7 +103,9 @@ inline void multiply(const Product& product, [[maybe_unused]] i64 tokens, Team& 
 }
 
 // The work of reading a matrix and multiplying `rows` rows by it.
-inline i64 product_work(const Weight& weight, i64 rows) { return weight.rows * weight.columns * (rows + 4) / 16; }
+inline i64 product_work(const Weight& weight, i64 rows) {
+  return weight.rows * weight.columns * (rows + 4) / 16;
+}
 
 struct Linear {
   Floats x;

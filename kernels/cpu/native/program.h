@@ -30,9 +30,10 @@ constexpr Kind kind() {
 }
 
 // In the order of the table in records.py.
-constexpr Kind kKinds[] = {kind<Activate>(), kind<Add>(),    kind<Angles>(),  kind<Attend>(), kind<Convolve>(), kind<DeltaRule>(),
-                           kind<Embed>(),    kind<Experts>(), kind<Gather>(), kind<Limit>(),  kind<Linear>(),   kind<Norm>(),
-                           kind<Rotate>(),   kind<Route>(),  kind<Scan>(),    kind<WritePages>()};
+constexpr Kind kKinds[] = {kind<Activate>(), kind<Add>(),       kind<Angles>(), kind<Attend>(),
+                           kind<Convolve>(), kind<DeltaRule>(), kind<Embed>(),  kind<Experts>(),
+                           kind<Gather>(),   kind<Limit>(),     kind<Linear>(), kind<Norm>(),
+                           kind<Rotate>(),   kind<Route>(),     kind<Scan>(),   kind<WritePages>()};
 
 struct Call {
   const Kind& kind;
@@ -59,8 +60,10 @@ inline void run_records(const i64* records, i64 count, int threads, i64 grain) {
     bool together = true;
     for (const Call& call : calls) {
       if (call.shared && !together) team.barrier();
-      if (call.shared) call.kind.run(call.op, team);
-      else if (team.rank == 0) call.kind.run(call.op, alone);
+      if (call.shared)
+        call.kind.run(call.op, team);
+      else if (team.rank == 0)
+        call.kind.run(call.op, alone);
       together = call.shared;
     }
   });

@@ -16,22 +16,24 @@ struct Band {
 // `Band{}` would be cleared in memory, by a slow string instruction.
 INLINE Band zero_band() {
   Band band;
-  UNROLL for (int v = 0; v < kBandVectors; v++) band.part[v] = Vec{};
+  UNROLLED_FOR (int v = 0; v < kBandVectors; v++) band.part[v] = Vec{};
   return band;
 }
 
 // Columns past `width` are zero.
 INLINE Band load_band(const float* from, i64 width) {
   Band band;
-  UNROLL for (int v = 0, i = 0; v < kBandVectors; v++, i += kLanes)
+  UNROLLED_FOR (int v = 0, i = 0; v < kBandVectors; v++, i += kLanes)
     band.part[v] = i + kLanes <= width ? load(from + i) : i < width ? load(from + i, width - i) : Vec{};
   return band;
 }
 
 INLINE void store_band(float* to, const Band& band, i64 width) {
-  UNROLL for (int v = 0, i = 0; v < kBandVectors; v++, i += kLanes) {
-    if (i + kLanes <= width) store(to + i, band.part[v]);
-    else if (i < width) store(to + i, band.part[v], width - i);
+  UNROLLED_FOR (int v = 0, i = 0; v < kBandVectors; v++, i += kLanes) {
+    if (i + kLanes <= width)
+      store(to + i, band.part[v]);
+    else if (i < width)
+      store(to + i, band.part[v], width - i);
   }
 }
 
@@ -43,7 +45,7 @@ INLINE Band update_band(float* state, i64 depth, float decay, const float* key, 
   Band out = zero_band(), next = zero_band();
   for (i64 i = 0; i < depth; i++, state += kBand) {
     const Vec k = splat(key[i]), q = splat(query[i]), p = Probe ? splat(probe[i]) : Vec{};
-    UNROLL for (int v = 0; v < kBandVectors; v++) {
+    UNROLLED_FOR (int v = 0; v < kBandVectors; v++) {
       const Vec value = multiply_add(k, update.part[v], decay * load(state + v * kLanes));
       store(state + v * kLanes, value);
       add_product(out.part[v], q, value);
@@ -72,12 +74,15 @@ void carry_heads(const Batch& batch, const Floats& state, Team& team, Advance ad
     };
     const auto restore = [&](i64 slot) {
       if (slot == kNone) return void(std::fill_n(bands, size, 0.0f));
-      each_piece(slot, [](float* kept, float* copy, i64 n) INLINED { store_band(copy, load_band(kept, n), kBand); });
+      each_piece(
+          slot, [](float* kept, float* copy, i64 n) INLINED { store_band(copy, load_band(kept, n), kBand); });
     };
     const auto save = [&](i64 slot) {
-      each_piece(slot, [](float* kept, float* copy, i64 n) INLINED { store_band(kept, load_band(copy, kBand), n); });
+      each_piece(
+          slot, [](float* kept, float* copy, i64 n) INLINED { store_band(kept, load_band(copy, kBand), n); });
     };
-    carry(batch, task / heads, state.size[0], restore, [&](Range rows) { advance(head, rows, bands); }, save);
+    carry(
+        batch, task / heads, state.size[0], restore, [&](Range rows) { advance(head, rows, bands); }, save);
   });
 }
 
@@ -100,26 +105,27 @@ struct DeltaRule {
     } scalars[kMostCarried];
     const float rate = std::exp(log_rate[head]);
     for (i64 row = rows.begin; row < rows.end; row++)
-      scalars[row - rows.begin] = {std::exp(-rate * softplus(decay.at(row)[head] + decay_bias[head])),
-                                   float(beta_scale) / (1 + std::exp(-beta.at(row)[head])),
-                                   1 / std::sqrt((sum_of_squares(q.at(row, key_head), depth) + 1e-6f) * depth),
-                                   1 / std::sqrt(sum_of_squares(k.at(row, key_head), depth) + 1e-6f)};
+      scalars[row - rows.begin] = {
+          std::exp(-rate * softplus(decay.at(row)[head] + decay_bias[head])),
+          float(beta_scale) / (1 + std::exp(-beta.at(row)[head])),
+          1 / std::sqrt((sum_of_squares(q.at(row, key_head), depth) + 1e-6f) * depth),
+          1 / std::sqrt(sum_of_squares(k.at(row, key_head), depth) + 1e-6f)};
 
     for (i64 c = 0; c < width; c += kBand, bands += depth * kBand) {
       Band recalled = zero_band();  // k @ S, before the row's decay
       const float* first_key = k.at(rows.begin, key_head);
       for (i64 i = 0; i < depth; i++)
-        UNROLL for (int n = 0; n < kBandVectors; n++)
+        UNROLLED_FOR (int n = 0; n < kBandVectors; n++)
           add_product(recalled.part[n], splat(first_key[i]), load(bands + i * kBand + n * kLanes));
       for (i64 row = rows.begin; row < rows.end; row++) {
         const auto& s = scalars[row - rows.begin];
         Band update = load_band(v.at(row, head) + c, width - c);
-        UNROLL for (int n = 0; n < kBandVectors; n++)
+        UNROLLED_FOR (int n = 0; n < kBandVectors; n++)
           update.part[n] = s.k_scale * s.strength * (update.part[n] - s.decay * s.k_scale * recalled.part[n]);
         const float* next_key = k.at(std::min(row + 1, rows.end - 1), key_head);
-        Band result = update_band<true>(bands, depth, s.decay, k.at(row, key_head), update, q.at(row, key_head),
-                                        next_key, recalled);
-        UNROLL for (int n = 0; n < kBandVectors; n++) result.part[n] *= s.q_scale;
+        Band result = update_band<true>(bands, depth, s.decay, k.at(row, key_head), update,
+                                        q.at(row, key_head), next_key, recalled);
+        UNROLLED_FOR (int n = 0; n < kBandVectors; n++) result.part[n] *= s.q_scale;
         store_band(out.at(row, head) + c, result, width - c);
       }
     }
@@ -150,10 +156,10 @@ struct Scan {
       for (i64 i = 0, row = rows.begin; row < rows.end; i++, row++) {
         const Band input = load_band(x.at(row, head) + column, width - column);
         Band update, unused;
-        UNROLL for (int n = 0; n < kBandVectors; n++) update.part[n] = steps[i] * input.part[n];
-        Band result =
-            update_band<false>(bands, depth, decays[i], b.at(row, group), update, c.at(row, group), nullptr, unused);
-        UNROLL for (int n = 0; n < kBandVectors; n++) result.part[n] += skip[head] * input.part[n];
+        UNROLLED_FOR (int n = 0; n < kBandVectors; n++) update.part[n] = steps[i] * input.part[n];
+        Band result = update_band<false>(bands, depth, decays[i], b.at(row, group), update, c.at(row, group),
+                                         nullptr, unused);
+        UNROLLED_FOR (int n = 0; n < kBandVectors; n++) result.part[n] += skip[head] * input.part[n];
         store_band(out.at(row, head) + column, result, width - column);
       }
     }

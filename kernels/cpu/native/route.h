@@ -47,7 +47,9 @@ struct Route {
   }
 
   // NaN ranks highest, as in torch. Nothing ranks at -inf, which marks what is taken or barred.
-  static float comparable(float x) { return x == x ? std::max(x, std::numeric_limits<float>::lowest()) : kInfinity; }
+  static float comparable(float x) {
+    return x == x ? std::max(x, std::numeric_limits<float>::lowest()) : kInfinity;
+  }
 
   static i64 take_best(float* values, i64 n) {
     const i64 best = std::max_element(values, values + n) - values;

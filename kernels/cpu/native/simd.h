@@ -40,8 +40,8 @@ INLINE Vec splat(float x) { return x - Vec{}; }  // a sum would not fold away, b
 // `= {}` would clear the sums in memory, and GCC may then leave them there.
 template <int Rows, int Vectors>
 INLINE void clear(Vec (&sums)[Rows][Vectors]) {
-  UNROLL for (int r = 0; r < Rows; r++)
-    UNROLL for (int v = 0; v < Vectors; v++) sums[r][v] = Vec{};
+  UNROLLED_FOR (int r = 0; r < Rows; r++)
+    UNROLLED_FOR (int v = 0; v < Vectors; v++) sums[r][v] = Vec{};
 }
 
 // Lanes past the count read as zero.

@@ -1,6 +1,6 @@
 // The innermost loop of a matrix product: a few rows of activations times a few panels of weights.
-// A lane is an output column, so sums are never reduced across lanes. A new weight format needs a
-// Format here, with a layout to match; product.h, Linear and Experts stay as they are.
+// A lane is an output column, so sums are never reduced across lanes. All that depends on how weights
+// are stored is in a format, which multiply() in product.h chooses.
 #pragma once
 
 #include "operands.h"
@@ -23,14 +23,15 @@ struct Widened {
   }
 
   template <int Columns, int Rows, int Vectors>
-  static INLINE void add(Vec (&sums)[Rows][Vectors], const float* const* x, const char* const* weights, i64 k) {
-    UNROLL for (int c = 0; c < Columns; c++) {
+  static INLINE void add(Vec (&sums)[Rows][Vectors], const float* const* x, const char* const* weights,
+                         i64 k) {
+    UNROLLED_FOR (int c = 0; c < Columns; c++) {
       Vec w[Vectors];
-      UNROLL for (int v = 0; v < Vectors; v++)
+      UNROLLED_FOR (int v = 0; v < Vectors; v++)
         w[v] = column(weights[v * kLanes / kPanel], k, c, v * kLanes % kPanel);
-      UNROLL for (int r = 0; r < Rows; r++) {
+      UNROLLED_FOR (int r = 0; r < Rows; r++) {
         const Vec value = splat(x[r][k + c]);
-        UNROLL for (int v = 0; v < Vectors; v++) add_product(sums[r][v], value, w[v]);
+        UNROLLED_FOR (int v = 0; v < Vectors; v++) add_product(sums[r][v], value, w[v]);
       }
     }
   }
@@ -44,13 +45,14 @@ struct Paired {
   static_assert(kLanes == kPanel);
 
   template <int Columns, int Rows, int Vectors>
-  static INLINE void add(Vec (&sums)[Rows][Vectors], const Input* const* x, const char* const* weights, i64 k) {
+  static INLINE void add(Vec (&sums)[Rows][Vectors], const Input* const* x, const char* const* weights,
+                         i64 k) {
     Bits w[Vectors];
-    UNROLL for (int v = 0; v < Vectors; v++) w[v] = read<Bits>(weights[v] + k * (kStepBytes / 2));
-    UNROLL for (int r = 0; r < Rows; r++) {
+    UNROLLED_FOR (int v = 0; v < Vectors; v++) w[v] = read<Bits>(weights[v] + k * (kStepBytes / 2));
+    UNROLLED_FOR (int r = 0; r < Rows; r++) {
       std::uint32_t pair;
       std::memcpy(&pair, x[r] + k, sizeof pair);
-      UNROLL for (int v = 0; v < Vectors; v++) sums[r][v] = pair_dot(Bits{} + pair, w[v], sums[r][v]);
+      UNROLLED_FOR (int v = 0; v < Vectors; v++) sums[r][v] = pair_dot(Bits{} + pair, w[v], sums[r][v]);
     }
   }
 };
@@ -82,9 +84,9 @@ OUTLINED void multiply_tile(const Tile<Format>& tile) {
   constexpr int kPanels = panels_for(Rows), kVectors = kPanels * kPanel / kLanes;
   const typename Format::Input* x[Rows];
   const char* weights[kPanels];
-  UNROLL for (int r = 0; r < Rows; r++) x[r] = tile.x[r];
+  UNROLLED_FOR (int r = 0; r < Rows; r++) x[r] = tile.x[r];
   // Past the edge the last panel is multiplied again, and the result dropped.
-  UNROLL for (int p = 0; p < kPanels; p++)
+  UNROLLED_FOR (int p = 0; p < kPanels; p++)
     weights[p] = tile.weights + std::min<i64>(p, (tile.width - 1) / kPanel) * tile.panel_bytes;
 
   Vec sums[Rows][kVectors];
@@ -92,16 +94,16 @@ OUTLINED void multiply_tile(const Tile<Format>& tile) {
   const i64 depth = tile.depth, pace = tile.pace;
   i64 k = 0;
   for (i64 ahead = tile.ahead; k + 2 <= depth; k += 2, ahead += pace) {
-    UNROLL for (int p = 0; p < kPanels; p++)
-      UNROLL for (int line = 0; line < Format::kStepBytes; line += kLine)
+    UNROLLED_FOR (int p = 0; p < kPanels; p++)
+      UNROLLED_FOR (int line = 0; line < Format::kStepBytes; line += kLine)
         prefetch(weights[p], ahead + line);
     Format::template add<2>(sums, x, weights, k);
   }
   if (k < depth) Format::template add<1>(sums, x, weights, k);
 
   float results[Rows][kVectors * kLanes];
-  UNROLL for (int r = 0; r < Rows; r++)
-    UNROLL for (int v = 0; v < kVectors; v++) store(results[r] + v * kLanes, sums[r][v]);
+  UNROLLED_FOR (int r = 0; r < Rows; r++)
+    UNROLLED_FOR (int v = 0; v < kVectors; v++) store(results[r] + v * kLanes, sums[r][v]);
   for_vectors(tile.width, [&](i64 i, auto lanes) INLINED {
     const Vec bias = tile.bias ? load(tile.bias + i, lanes) : Vec{};
     for (int r = 0; r < Rows; r++)

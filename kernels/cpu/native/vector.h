@@ -6,9 +6,9 @@
 #include <cstdint>
 
 #define INLINE inline __attribute__((always_inline))
-#define INLINED __attribute__((always_inline))  // for a lambda
-#define OUTLINED __attribute__((noinline))       // a hot loop that needs the registers to itself
-#define UNROLL _Pragma("GCC unroll 16")          // arrays of vectors stay in registers only if unrolled
+#define INLINED __attribute__((always_inline))     // for a lambda
+#define OUTLINED __attribute__((noinline))         // a hot loop that needs the registers to itself
+#define UNROLLED_FOR _Pragma("GCC unroll 16") for  // only then do arrays of vectors stay in registers
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
 using i64 = std::int64_t;

@@ -11,6 +11,8 @@ INLINE Bits widen(Shorts x) { return Bits(_mm256_cvtepu16_epi32(__m128i(x))); }
 INLINE Vec from_float16(Shorts x) { return _mm256_cvtph_ps(__m128i(x)); }
 
 // A tile uses every register. Given the intrinsic, GCC moves sums between them and spills some.
-INLINE void add_product(Vec& sum, Vec a, Vec b) { __asm__("vfmadd231ps %1, %2, %0" : "+x"(sum) : "x"(a), "x"(b)); }
+INLINE void add_product(Vec& sum, Vec a, Vec b) {
+  __asm__("vfmadd231ps %1, %2, %0" : "+x"(sum) : "x"(a), "x"(b));
+}
 
 #include "../program.h"
