@@ -4,7 +4,6 @@ from typing import Annotated
 
 from typer import Option
 
-import specloom
 from specloom.cli import options
 from specloom.errors import RequestError
 
@@ -28,9 +27,10 @@ def bench(
     """Tokens a second for prefill and decode, on random prompts."""
     import torch
 
+    from specloom.engine.loading import prepare
     from specloom.engine.speed import Stopwatch, median_of
 
-    loaded = specloom.load(
+    loaded, read_weights = prepare(
         model,
         dtype,
         device,
@@ -43,6 +43,7 @@ def bench(
     bounds = loaded._engine.runner.bounds
     if max(input_len, DECODE_PROMPT + output_len) >= bounds.positions:
         raise RequestError(f"the context is {bounds.positions:,} tokens. Lower --input-len or --output-len.")
+    read_weights()
     watch = Stopwatch(
         lambda prompts, count: loaded.generate_batch(prompts, count, 0, ignore_eos=True), bounds.vocabulary
     )

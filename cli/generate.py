@@ -6,7 +6,6 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-import specloom
 from specloom.cli import options
 from specloom.errors import RequestError
 
@@ -42,16 +41,17 @@ def generate(
     max_batch_tokens: options.MaxBatchTokens = None,
 ) -> None:
     """Stream an answer to standard output, and its speed to standard error."""
+    from specloom.engine.loading import prepare
     from specloom.engine.sampling import SamplingOptions
 
     settings = {name: value for name, value in locals().items() if name in SamplingOptions.model_fields}
     if chat_template_kwargs is not None:
         settings["chat_template_kwargs"] = options.parse_json(chat_template_kwargs, "--chat-template-kwargs")
     SamplingOptions().updated(settings)  # a bad option need not wait for the weights
-    text = sys.stdin.read() if prompt == "-" else prompt
+    text = _standard_input() if prompt == "-" else prompt
     if not text:
         raise RequestError("the prompt is empty.")
-    loaded = specloom.load(
+    loaded, read_weights = prepare(
         model,
         dtype,
         device,
@@ -66,8 +66,10 @@ def generate(
     if loaded.tokenizer is None:
         raise RequestError(f"{model} has no tokenizer, so it cannot take text.")
     chat = not raw and loaded.tokenizer.chat_template
+    pieces = loaded.stream([{"role": "user", "content": text}] if chat else text, **settings)
+    read_weights()
     times = [time.perf_counter()]
-    for piece in loaded.stream([{"role": "user", "content": text}] if chat else text, **settings):
+    for piece in pieces:
         print(piece.text, end="", flush=True)
         times += [time.perf_counter()] * len(piece.token_ids)
     print(flush=True)
@@ -78,3 +80,10 @@ def generate(
             f"then {(len(times) - 2) / (times[-1] - times[1]):.1f} a second",
         ]
     print(f"{', '.join(figures)} ({loaded.model_type}, {loaded.backend} backend)", file=sys.stderr)
+
+
+def _standard_input() -> str:
+    try:
+        return sys.stdin.read().removeprefix("\ufeff")
+    except UnicodeDecodeError:
+        raise RequestError(f"standard input is not {sys.stdin.encoding} text.") from None

@@ -8,6 +8,8 @@ from typer import Argument, Option
 
 from specloom.errors import RequestError
 
+_PYTHON = {"None": "null"}  # True and False are understood already
+
 
 def loading(*names: str, help: str, metavar: str | None = None) -> Any:
     return Option(*names, help=help, metavar=metavar, rich_help_panel="Loading")
@@ -37,7 +39,7 @@ def assignments(pairs: Iterable[str] | None) -> dict[str, Any]:
         key, equals, text = (part.strip() for part in pair.partition("="))
         if not (key and equals):
             raise RequestError(f'"{pair}" is not of the form KEY=VALUE.')
-        values[key] = parse_json(text, key) if text.startswith(("{", "[", '"')) else scalar(text)
+        values[key] = parse_json(text, key) if text.startswith(("{", "[", '"')) else scalar(_PYTHON.get(text, text))
     return values
 
 

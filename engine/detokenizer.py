@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 _CONTEXT = 4  # tokens of the prompt, without which some tokenizers drop the first word's space
+_CHARACTER = 4  # tokens, at most
 
 
 class Detokenizer:
@@ -11,7 +12,9 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Any, prompt: Sequence[int], stops: Sequence[str]) -> None:
         self._tokenizer, self._stops = tokenizer, stops
-        self._tokens = list(prompt[-_CONTEXT:])  # those already turned to text come first
+        # Those already turned to text come first. Cut within a character, they would spoil the bytes that follow.
+        tails = [list(prompt[-count:]) for count in range(_CONTEXT, _CONTEXT + _CHARACTER)]
+        self._tokens = next((tail for tail in tails if not self._decode(tail).startswith("\ufffd")), tails[0])
         self._done = len(self._tokens)
         self._held = ""
         self.stopped = False

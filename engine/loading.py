@@ -1,8 +1,8 @@
 """From a source to a running model. Whatever can be refused is refused before a weight is read."""
 
 import math
-import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,6 +28,7 @@ from specloom.engine.sampling import checkpoint_defaults
 from specloom.engine.sources import Source, config_source, open_source
 from specloom.errors import RequestError, ResourceError
 from specloom.registry.factory import Blueprint
+from specloom.registry.spec import SpecLike
 from specloom.weights.plan import Plan
 from specloom.weights.tensors import FLOAT_TYPES, Tensors
 from specloom.weights.transfer import randomize, transfer
@@ -41,7 +42,7 @@ def load(
     dtype: str | torch.dtype = "auto",
     device: str | torch.device = "auto",
     backend: str = "auto",
-    spec: str | os.PathLike[str] | None = None,
+    spec: SpecLike | None = None,
     *,
     config: Any = None,
     revision: str | None = None,
@@ -54,6 +55,38 @@ def load(
 
     `spec`, a model type or a file, takes the place of the one that the config's `model_type` finds.
     """
+    model, read_weights = prepare(
+        source,
+        dtype,
+        device,
+        backend,
+        spec,
+        config=config,
+        revision=revision,
+        trust_remote_code=trust_remote_code,
+        config_overrides=config_overrides,
+        max_context=max_context,
+        max_batch_tokens=max_batch_tokens,
+    )
+    read_weights()
+    return model
+
+
+def prepare(
+    source: Any,
+    dtype: str | torch.dtype,
+    device: str | torch.device,
+    backend: str,
+    spec: SpecLike | None,
+    *,
+    config: Any = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    config_overrides: Mapping[str, Any] | None = None,
+    max_context: int | None = None,
+    max_batch_tokens: int | None = None,
+) -> tuple[Model, Callable[[], None]]:
+    """`load` in two halves: a model that can already refuse a request, and the call that lets it run one."""
     wanted, where = choose_dtype(dtype), choose_device(device, backend)
     if where.type == "meta":
         raise RequestError("weights cannot be loaded onto the meta device. Use from_config.")
@@ -69,11 +102,7 @@ def load(
     text = _text_settings(opened, blueprint, trust_remote_code)
     with torch.inference_mode(False), torch.no_grad():
         engine = start_engine(blueprint, placement, *limits)
-        console = Console(stderr=True)
-        with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-            task = progress.add_task("Loading", total=sum(math.prod(fill.shape) for fill in plan.fills))
-            transfer(plan, tensors, lambda count: progress.advance(task, count))
-    return Model(blueprint.model_type, engine, text)
+    return Model(blueprint.model_type, engine, text), partial(_read_weights, plan, tensors)
 
 
 def from_config(
@@ -82,7 +111,7 @@ def from_config(
     *,
     dtype: str | torch.dtype = "auto",
     backend: str = "auto",
-    spec: str | os.PathLike[str] | None = None,
+    spec: SpecLike | None = None,
     seed: int = 0,
     config_overrides: Mapping[str, Any] | None = None,
     max_context: int | None = None,
@@ -114,6 +143,14 @@ def declared_dtype(blueprint: Blueprint) -> torch.dtype | None:
     configs = (blueprint.scope.outer, blueprint.scope.inner)
     names = (dtype_name(config.get(key)) for config in configs for key in ("dtype", "torch_dtype"))
     return next((DTYPES[name] for name in names if name in DTYPES), None)
+
+
+def _read_weights(plan: Plan, tensors: Tensors) -> None:
+    console = Console(stderr=True)
+    progress = Progress(console=console, transient=True, disable=not console.is_terminal)
+    with torch.inference_mode(False), torch.no_grad(), progress:
+        task = progress.add_task("Loading", total=sum(math.prod(fill.shape) for fill in plan.fills))
+        transfer(plan, tensors, lambda count: progress.advance(task, count))
 
 
 def _stored_dtype(tensors: Tensors, plan: Plan) -> torch.dtype:

@@ -63,11 +63,12 @@ class Engine:
             raise job.error
 
     def _settle(self) -> None:
+        leaving = len(self._left)  # counted first, so that none is seen to leave before it has arrived
         while self._arrived:
             job = self._arrived.popleft()
             self._jobs[job.sequence] = job
             self.scheduler.add(job.sequence)
-        while self._left:
+        for _ in range(leaving):
             self._drop(self._left.popleft())
 
     def _drop(self, job: Job) -> None:

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from specloom.errors import CheckpointError, RequestError
+from specloom.errors import CheckpointError, ConfigError, RequestError
+from specloom.weights.text_files import read_json, refuse_pointer
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
@@ -25,16 +26,33 @@ def load_tokenizer(folder: Path, name: str, trust_remote_code: bool) -> Any:
             return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code, **extra)
         except Exception as cause:
             problem = cause
+    _name_damaged_file(folder)
     if "trust_remote_code" in str(problem) and not trust_remote_code:
         raise CheckpointError(f"the tokenizer of {name} is its own code. To run it, pass --trust-remote-code.")
     raise CheckpointError(f"the tokenizer of {name} cannot be loaded: {problem}") from problem
 
 
+def _name_damaged_file(folder: Path) -> None:
+    """transformers' own errors do not say which file is at fault."""
+    for pattern in (*_TOKENIZER_FILES, "tokenizer_config.json", "special_tokens_map.json"):
+        for path in filter(Path.is_file, folder.glob(pattern)):
+            with path.open("rb") as file:
+                start = file.read(64)
+            refuse_pointer(start, path, CheckpointError)
+            if path.suffix == ".json":
+                read_json(path, CheckpointError)
+                if not start.lstrip().startswith(b"{") or b"\0" in start:
+                    raise CheckpointError(f"{path}: a tokenizer's files must be UTF-8 with no byte-order mark.")
+
+
 def end_tokens(tokenizer: Any, *configs: Mapping[str, Any]) -> frozenset[int]:
     """Every one that any source names: a config's is often not the end of a turn."""
     named = [getattr(tokenizer, "eos_token_id", None), *(config.get("eos_token_id") for config in configs)]
-    tokens = (token for value in named for token in (value if isinstance(value, list) else [value]))
-    return frozenset(token for token in tokens if isinstance(token, int))
+    tokens = [token for value in named for token in (value if isinstance(value, list | tuple) else [value])]
+    for token in tokens:
+        if token is not None and type(token) is not int:
+            raise ConfigError(f"the config or generation config has {token!r:.40} as eos_token_id. Give a token id.")
+    return frozenset(tokens) - {None}
 
 
 def encode(prompt: Any, tokenizer: Any, template_options: Mapping[str, Any]) -> list[int]:

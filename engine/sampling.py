@@ -25,7 +25,7 @@ class SamplingOptions(BaseModel):
 
     max_new_tokens: Offset | None = None
     temperature: Annotated[Real, Field(ge=0)] = 0.0
-    top_k: Annotated[int, Field(ge=-1)] = 0
+    top_k: Annotated[Offset, BeforeValidator(lambda count: 0 if count == -1 else count)] = 0  # either keeps all
     top_p: Share = 1.0
     min_p: Share = 0.0
     repetition_penalty: Positive = 1.0
@@ -63,7 +63,7 @@ class Sampler:
 
     def __init__(self, options: SamplingOptions, prompt: Sequence[int]) -> None:
         self.options = options
-        self._random = random.Random(options.seed)
+        self._random = random.Random(None if options.seed is None else hex(options.seed))  # an int loses its sign
         self._seen = set(prompt)
         self._generated: Counter[int] = Counter()
 
@@ -93,7 +93,9 @@ class Sampler:
         """The largest of `logits` is 0."""
         options, tokens = self.options, None
         if 0 < options.top_k < len(logits):
-            logits, tokens = logits.topk(options.top_k)
+            (kept,) = (logits >= logits.topk(options.top_k).values[-1]).nonzero().T  # with any that tie
+            logits, order = logits[kept].sort(descending=True)
+            tokens = kept[order]
         elif options.top_p < 1:
             logits, tokens = logits.sort(descending=True)
         weights = (logits.double() / options.temperature).exp()

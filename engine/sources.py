@@ -10,16 +10,16 @@ from typing import Any
 
 import torch
 
-from specloom.errors import CheckpointError, ConfigError, RequestError
+from specloom.errors import CheckpointError, RequestError
 from specloom.registry.factory import Blueprint, build
 from specloom.registry.overrides import overridden
 from specloom.registry.refusals import refuse_quantized
 from specloom.registry.spec import SpecLike, spec_for
-from specloom.weights.checkpoint import Checkpoint
+from specloom.weights.checkpoint import Checkpoint, read_config
 from specloom.weights.live import live_layouts
 from specloom.weights.plan import Plan
 from specloom.weights.tensors import Tensors
-from specloom.weights.text_files import read_json
+from specloom.weights.text_files import user_path
 
 
 @dataclass
@@ -87,10 +87,10 @@ def open_source(source: Any, config: Any = None, revision: str | None = None, co
 def config_source(config: Any) -> Source:
     """From a dict, a transformers config, or the path of a config file or its folder."""
     if isinstance(config, str | os.PathLike):
-        path = Path(config).expanduser()
-        if path.is_dir():
+        path = user_path(config)
+        if os.path.isdir(path):
             return open_source(path)
-        return Source(read_json(path, ConfigError), str(path), path.parent)
+        return Source(read_config(path), str(path), path.parent)
     if hasattr(config, "to_dict"):
         config = config.to_dict()
     if not isinstance(config, Mapping):

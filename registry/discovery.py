@@ -12,6 +12,7 @@ from pathlib import Path
 from specloom import errors
 from specloom.errors import SpecError, did_you_mean
 from specloom.registry.files import SpecSource, read_source
+from specloom.weights.text_files import user_path
 
 SHIPPED = (Path(errors.__file__).parent / "specs").resolve()
 SUFFIXES = (".yaml", ".yml")
@@ -28,7 +29,7 @@ class Level:
 
 
 def files_in(root: Path) -> list[Path]:
-    if not root.is_dir():
+    if not os.path.isdir(root):
         return [root]
     return sorted(p for p in root.iterdir() if p.suffix.lower() in SUFFIXES and not p.name.startswith("."))
 
@@ -36,7 +37,7 @@ def files_in(root: Path) -> list[Path]:
 def roots() -> list[list[Path]]:
     """The files and folders of each level, highest precedence first."""
     variable = os.environ.get("SPECLOOM_SPECS", "")
-    folders = [Path(part).expanduser() for part in variable.split(os.pathsep) if part]
+    folders = [user_path(part) for part in variable.split(os.pathsep) if part]
     return [registered, folders, _packaged(), [SHIPPED]]
 
 

@@ -32,14 +32,22 @@ def scalar(text: str) -> Any:
 
 
 def read_document(path: Path) -> Map:
-    text = read_text(path, MAX_BYTES, SpecError)
+    return parse_document(read_spec_text(path), path)
+
+
+def read_spec_text(path: Path) -> str:
+    return read_text(path, MAX_BYTES, SpecError)
+
+
+def parse_document(text: str, path: Path) -> Map:
     try:
         documents = _Builder(path, yaml.parse(text, _LOADER)).documents()
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         source = "".join(text.split("\n")[line - 1 : line])
+        in_flow = "flow" in (error.context or "") and "depth" not in (error.problem or "")
         hint = " Within {...} or [...], put quotes around a value that has brackets or commas."
-        hint = " Indent with spaces, not tabs." if "\t" in source else hint * ("flow" in (error.context or ""))
+        hint = " Indent with spaces, not tabs." if "\t" in source else hint * in_flow
         raise SpecError(f"{Where(path, line)}: this is not valid YAML: {error.problem}.{hint}") from None
     except yaml.YAMLError as error:
         raise SpecError(f"{path}: this is not valid YAML: {' '.join(str(error).split())}") from None
@@ -88,7 +96,7 @@ class _Builder:
             if key.value in own:
                 raise self.error(key, f'"{key.value}" is given twice, first on line {own.where[key.value].line}')
             value = self.node(next(self.events), depth)
-            if key.value != "<<":
+            if key.value != "<<" or key.style:
                 own.put(key.value, value, self.where(key))
                 continue
             for source in reversed(value) if isinstance(value, list) else [value]:

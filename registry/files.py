@@ -8,7 +8,7 @@ from typing import TypeVar
 from pydantic import BaseModel, ValidationError
 
 from specloom.errors import SpecError
-from specloom.registry.document import read_document
+from specloom.registry.document import parse_document, read_spec_text
 from specloom.registry.problems import dotted, first_of, sentence, shown
 from specloom.registry.schema import SPEC_VERSION, Header
 from specloom.registry.tree import Map, locate
@@ -24,16 +24,13 @@ class SpecSource:
 
 
 def read_source(path: Path) -> SpecSource:
-    try:
-        status = path.stat()
-    except OSError as cause:
-        raise SpecError(f"{path} cannot be read: {cause.strerror}.") from None
-    return _read(path.resolve(), status.st_mtime_ns, status.st_size)
+    # Cached by its text, since a quick edit can leave both the time and the size of a file unchanged.
+    return _parsed(read_spec_text(path), path.resolve())
 
 
 @lru_cache(1024)
-def _read(path: Path, *version: int) -> SpecSource:
-    tree = read_document(path)
+def _parsed(text: str, path: Path) -> SpecSource:
+    tree = parse_document(text, path)
     if tree.get("spec_version") == str(SPEC_VERSION):
         tree["spec_version"] = SPEC_VERSION
     if "spec_version" in tree and tree["spec_version"] != SPEC_VERSION:

@@ -2,12 +2,12 @@
 
 import logging
 import os
-from pathlib import Path
 
 from specloom.errors import SpecError
 from specloom.registry import discovery
 from specloom.registry.files import read_source
 from specloom.registry.spec import resolve
+from specloom.weights.text_files import user_path
 
 
 def architectures() -> list[str]:
@@ -22,7 +22,9 @@ def register(path: str | os.PathLike[str]) -> None:
     """
     from specloom.registry.validation import validate
 
-    root = Path(path).expanduser().resolve()
+    if not isinstance(path, str | os.PathLike):
+        raise SpecError(f"register takes the path of a spec file or a folder, not a {type(path).__name__}.")
+    root = user_path(path).resolve()
     files = discovery.files_in(root)
     if not files:
         raise SpecError(f"{path} holds no .yaml file.")
@@ -33,10 +35,10 @@ def register(path: str | os.PathLike[str]) -> None:
         for file in files:
             try:
                 source = read_source(file)
-                if source.header.model_type or not root.is_dir():
+                if source.header.model_type or not os.path.isdir(root):
                     validate(resolve(source))
             except SpecError as error:
-                if not root.is_dir():
+                if not os.path.isdir(root):
                     raise
                 logging.getLogger("specloom").warning("%s", error)
                 continue

@@ -12,6 +12,7 @@ from specloom.registry.document import to_yaml
 from specloom.registry.files import SpecSource, read_source, validated
 from specloom.registry.schema import Header, SpecFile
 from specloom.registry.tree import Map, merge, settled
+from specloom.weights.text_files import user_path
 
 MAX_EXTENDS_DEPTH = 16
 LOCAL_SPEC = "specloom.yaml"
@@ -52,7 +53,7 @@ def load_spec(spec: SpecLike) -> Spec:
     if not isinstance(spec, str | os.PathLike):
         raise SpecError(f"a spec is a model type or the path of a YAML file, not a {type(spec).__name__}.")
     if not isinstance(spec, str) or is_spec_path(spec) or os.sep in spec:
-        return resolve(read_source(Path(spec).expanduser()))
+        return resolve(read_source(user_path(spec)))
     if source := discovery.find(spec):
         return resolve(source)
     raise discovery.unknown_type(spec)
@@ -104,7 +105,7 @@ def inherited(source: SpecSource, chain: tuple[Path, ...] = (), done: dict[Path,
 
 def _parent(child: SpecSource, name: str) -> SpecSource:
     """A file beside the child comes first, so that shipped specs never inherit from a user's."""
-    if is_spec_path(name) and (child.path.parent / name).is_file():
+    if is_spec_path(name) and os.path.isfile(child.path.parent / name):
         return read_source(child.path.parent / name)
 
     def under(folder: Path) -> Path | None:

@@ -1,8 +1,16 @@
 import os
 
+import pytest
+import torch
 from hypothesis import HealthCheck, settings
+
+pytest.register_assert_rewrite("support")
+pytest_plugins = ["support.fixtures"]
 
 _ALWAYS = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", max_examples=25, derandomize=True, **_ALWAYS)
 settings.register_profile("deep", max_examples=500, derandomize=False, **_ALWAYS)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+# Tiny models gain nothing from threads, and those of parallel workers would wait on each other.
+torch.set_num_threads(1)

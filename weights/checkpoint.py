@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from specloom.errors import CheckpointError, ConfigError
-from specloom.weights.text_files import read_json
+from specloom.weights.text_files import read_json, user_path
 
 if TYPE_CHECKING:
     from specloom.weights.tensors import Tensors
@@ -22,15 +22,15 @@ class Checkpoint:
     def __init__(self, source: str | os.PathLike[str], revision: str | None = None, code: bool = False) -> None:
         """With `code`, a hub model's Python files are fetched too."""
         self.name, self.revision = os.fspath(source), revision
-        self.folder = Path(source).expanduser()
-        self.on_hub = not os.path.exists(self.folder)
+        self.folder = user_path(source)
+        self.on_hub = not (self.name and os.path.exists(self.folder))
         if not self.on_hub and not self.folder.is_dir():
             raise CheckpointError(f"{self.name} is a file. Give the folder that holds config.json and the weights.")
         if not self.on_hub and revision is not None:
             raise CheckpointError(f"{self.name} is a local folder, which has no revision {revision!r}.")
         if self.on_hub:
             if not isinstance(source, str) or not _HUB_ID.fullmatch(source):
-                raise CheckpointError(f"there is no folder {self.name}, and it is not a hub id like org/model.")
+                raise CheckpointError(f'there is no folder "{self.name}", and it is not a hub id like org/model.')
             self._download(_SMALL_FILES + ["*.py"] * code, quiet=True)
             self.revision = self.folder.name  # the commit, so that the weights match these files
 
@@ -38,10 +38,7 @@ class Checkpoint:
         path = self.folder / "config.json"
         if not path.exists():
             raise ConfigError(f"{self.name} has no config.json.")
-        config = read_json(path, ConfigError)
-        if side := self.optional_json("hf_quant_config.json"):
-            config.setdefault("quantization_config", side.get("quantization", side))
-        return config
+        return read_config(path)
 
     def optional_json(self, name: str) -> dict[str, Any]:
         path = self.folder / name
@@ -68,6 +65,8 @@ class Checkpoint:
         if self.on_hub and not self.has_weights():
             self._fetch_weights()
         paths = self.weight_files()
+        if not paths and any(self.folder.glob("model-*-of-*.safetensors")):
+            raise CheckpointError(f"{self.name} has shards but no {_WEIGHTS[0]}.index.json. Download or copy it too.")
         if not paths:
             raise CheckpointError(f"{self.name} has no weights: no {' or '.join(_WEIGHTS)}, and no index of shards.")
         if missing := [path.name for path in paths if not path.exists()]:
@@ -104,6 +103,15 @@ class Checkpoint:
             if hide:
                 enable_progress_bars()
         self.folder = Path(str(folder))
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """Sometimes only a file beside the config says that the model is quantised."""
+    config, beside = read_json(path, ConfigError), path.with_name("hf_quant_config.json")
+    if beside.exists() and not config.get("quantization_config"):
+        side = read_json(beside, ConfigError)
+        config["quantization_config"] = side.get("quantization", side)
+    return config
 
 
 def _shards(index: Path) -> list[str]:

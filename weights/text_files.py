@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,11 @@ from specloom.errors import SpecloomError
 MAX_JSON_BYTES = 64 * 2**20
 MAX_JSON_DEPTH = 64
 _LFS_POINTER = b"version https://git-lfs"
+
+
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """With ~ expanded. Unlike `Path.expanduser`, it leaves an unknown user's name as it is."""
+    return Path(os.path.expanduser(path))
 
 
 def refuse_pointer(start: bytes, path: Path, error: type[SpecloomError]) -> None:
