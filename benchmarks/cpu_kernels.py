@@ -79,6 +79,13 @@ def delta_rule(sequences: int, length: int, heads: int = 16, width: int = 128) -
     return [ops.DeltaRule(batch, q, k, v, *gates, state, out) for state in states], flop, states[0].nbytes
 
 
+def convolve(length: int, channels: int = 6144, taps: int = 4) -> Case:
+    batch, (x, out) = batch_of(1, 0, length), torch.randn(2, length, channels)
+    weight, state = torch.randn(taps, channels), torch.zeros(1, taps - 1, channels)
+    op = ops.Convolve(batch, x, weight, None, ops.Activation("silu"), state, out)
+    return [op] * 4, 2 * taps * x.numel(), x.nbytes
+
+
 def cases() -> Iterator[tuple[str, Callable[[], Case]]]:
     for rows, columns in [(6144, 1024), (1024, 3072)]:
         for tokens in (1, 2, 4, 8, 16, 32, 512):
@@ -92,6 +99,7 @@ def cases() -> Iterator[tuple[str, Callable[[], Case]]]:
         yield f"{name}, 16 sequences at 64", partial(attend, 16, 63, 1, *heads)
     for sequences, length in [(1, 1), (16, 1), (1, 512)]:
         yield f"delta rule, {sequences} x {length} rows", partial(delta_rule, sequences, length)
+    yield "convolve 6144 channels, 512 rows", partial(convolve, 512)
 
 
 def seconds(launch: Callable[[], None]) -> float:

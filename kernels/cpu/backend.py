@@ -33,9 +33,7 @@ class CpuBackend(Backend):
             )
         self._library = library.load(self.isa)
 
-    def allocate(
-        self, count: int, rows: int, columns: int, dtype: torch.dtype, device: torch.device
-    ) -> Layout:
+    def allocate(self, count: int, rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> Layout:
         if dtype not in TYPES or device.type not in ("cpu", "meta"):
             return super().allocate(count, rows, columns, dtype, device)
         return Panels(count, rows, columns, dtype, device)

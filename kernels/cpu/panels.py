@@ -27,16 +27,12 @@ class Panels(Layout):
     def __init__(self, count: int, rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__(count, rows, columns, dtype)
         run = 2 if dtype == torch.bfloat16 else 1
-        self.data = _zeros(
-            (count, -(-rows // PANEL), (columns + columns % 2) // run, PANEL, run), dtype, device
-        )
+        self.data = _zeros((count, -(-rows // PANEL), (columns + columns % 2) // run, PANEL, run), dtype, device)
 
     def write(self, index: int, first_row: int, values: Tensor) -> None:
         end = first_row + len(values)
         if values.shape[1:] != (self.columns,) or first_row < 0 or end > self.rows:
-            raise ValueError(
-                f"{list(values.shape)} at row {first_row} is outside [{self.rows}, {self.columns}]"
-            )
+            raise ValueError(f"{list(values.shape)} at row {first_row} is outside [{self.rows}, {self.columns}]")
         row = first_row
         while row < end:
             panel, lane = divmod(row, PANEL)

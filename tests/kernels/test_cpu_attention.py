@@ -37,9 +37,7 @@ def test_write_pages(isa, dtype, setting, runs, heads, width):
 
 
 def test_write_pages_rounds_as_torch_does(isa, dtype):
-    every = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(
-        torch.float16 if dtype.itemsize == 4 else dtype
-    )
+    every = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.float16 if dtype.itemsize == 4 else dtype)
     ties = every[:-1].float() / 2 + every[1:].float() / 2
     ends = torch.tensor([65519.0, 65520.0, 1e10, 3.4e38])
     values = torch.cat([every.float(), ties, ties.nextafter(ties * 2), ties.nextafter(ties / 2), ends, -ends])

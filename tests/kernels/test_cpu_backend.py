@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from specloom.errors import ResourceError
 from specloom.kernels import ops
 from specloom.kernels.backend import Program
-from specloom.kernels.cpu import CpuBackend, instruction_sets, library
+from specloom.kernels.cpu import CpuBackend, instruction_sets, library, records
 from specloom.kernels.layouts import Dense
 from specloom.kernels.reference import ReferenceBackend
 from support.kernels import CPU, Buffers, Setting, each_dtype, each_isa, eager_backend, native, run, sizes
@@ -86,10 +86,8 @@ def test_it_declines_with_a_reason_on_the_meta_device():
 
 @native
 def test_it_accepts_every_operation_but_formula():
-    from specloom.kernels.cpu.records import _FIELDS
-
     defined = {kind for kind in ops.Op.__subclasses__() if kind.__module__ == ops.__name__}
-    assert set(_FIELDS) == defined - {ops.Formula}
+    assert set(records._FIELDS) == defined - {ops.Formula}
 
 
 def chain(make: Buffers) -> list[ops.Op]:
@@ -125,9 +123,7 @@ def test_a_launch_keeps_its_buffers_and_reads_them_afresh():
 def test_a_program_falls_back_between_native_runs():
     x = torch.ones(1, 3)
     double = ops.Add(x, x, x)
-    Program(
-        [double, ops.Formula("square", torch.square, [x], x), double], CpuBackend(), ReferenceBackend()
-    ).run()
+    Program([double, ops.Formula("square", torch.square, [x], x), double], CpuBackend(), ReferenceBackend()).run()
     assert x.tolist() == [[8.0] * 3]
 
 

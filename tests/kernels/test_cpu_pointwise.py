@@ -78,9 +78,7 @@ def test_angles(isa, setting, positions, pairs):
     batch = make_batch([Span([0] * 3, position, position + 3, {}) for position in positions])
 
     def build(make: Buffers) -> ops.Op:
-        return ops.Angles(
-            batch, make.randn(2, pairs), (0.9, 1.3), 100, make.blank(batch.shape.tokens, 2, pairs)
-        )
+        return ops.Angles(batch, make.randn(2, pairs), (0.9, 1.3), 100, make.blank(batch.shape.tokens, 2, pairs))
 
     assert_matches(isa, setting, build, tolerance=1e-6)
 

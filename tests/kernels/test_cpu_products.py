@@ -118,9 +118,7 @@ def routes(draw):
     def build(make: Buffers) -> ops.Route:
         logits, bias = make.randn(tokens, groups * size), make.maybe(biased, groups * size)
         ids, weights = make.blank(tokens, k, dtype=torch.int32), make.blank(tokens, k)
-        return ops.Route(
-            logits, ids, weights, scoring, bias, groups, top_groups, group_best, renormalize, eps, scale
-        )
+        return ops.Route(logits, ids, weights, scoring, bias, groups, top_groups, group_best, renormalize, eps, scale)
 
     return build
 

@@ -25,9 +25,7 @@ each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, to
 
 def sizes(most: int) -> st.SearchStrategy[int]:
     """Any size, but often one at the edge of a vector, a panel or a tile."""
-    edges = [
-        n + step for n in (4, 8, 16, 32, 48, 64, 96, 128, 512) for step in (-1, 0, 1) if n + step <= most
-    ]
+    edges = [n + step for n in (4, 8, 16, 32, 48, 64, 96, 128, 512) for step in (-1, 0, 1) if n + step <= most]
     return st.integers(1, most) | st.sampled_from(edges)
 
 
@@ -166,7 +164,7 @@ def _states(make: Buffers, batch: Batch, *shape: int) -> Tensor:
 @st.composite
 def convolutions(draw: st.DrawFn) -> Callable[[Buffers], ops.Convolve]:
     batch, activation, biased = draw(slotted_batches()), draw(activations), draw(st.booleans())
-    rows, taps, channels = batch.shape.tokens, draw(st.integers(1, 5)), draw(sizes(600))
+    rows, taps, channels = batch.shape.tokens, draw(st.integers(1, 5)), draw(sizes(70) | st.just(1100))
     return lambda make: ops.Convolve(
         batch,
         make.randn(rows, channels),

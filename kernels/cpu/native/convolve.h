@@ -11,7 +11,7 @@ struct Convolve {
   Activation activation;
   Floats state, out;
 
-  static constexpr i64 kChannels = 512;  // in one task
+  static constexpr i64 kChannels = 1024;  // in one task
 
   i64 work() const { return 4 * x.size[0] * x.size[1]; }
 
@@ -36,6 +36,9 @@ struct Convolve {
         for (i64 row = rows.begin; row < rows.end; row++) {
           std::copy(window.begin() + 1, window.end(), window.begin());
           window.back() = x.at(row) + first;
+          // Rows are too far apart for the processor to fetch the next on its own.
+          prefetch_bytes(x.at(row) + first, x.stride[0] * sizeof(float), width * sizeof(float));
+          prefetch_bytes(out.at(row) + first, out.stride[0] * sizeof(float), width * sizeof(float));
           convolve_row(window.data(), first, width, out.at(row) + first);
         }
       };
@@ -46,7 +49,7 @@ struct Convolve {
     });
   }
 
-  void convolve_row(const float* const* window, i64 first, i64 width, float* to) const {
+  OUTLINED void convolve_row(const float* const* window, i64 first, i64 width, float* to) const {
     const Floats taps = weight;
     const float* biases = bias ? bias.data + first : nullptr;
     for_vectors(width, [&](i64 i, auto lanes) INLINED {

@@ -14,11 +14,12 @@ struct Exponential {
     const Vec shifted = multiply_add(x, splat(1.44269504f), shifter), n = shifted - shifter;
     // ln 2 is in two parts, the first so short that its product with n is exact.
     const Vec r = multiply_add(n, splat(-1.42860682e-6f), multiply_add(n, splat(-0.693145752f), x));
-    Vec series = splat(1.0f / 5040);
-    UNROLLED_FOR (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f})
-      series = multiply_add(series, r, splat(term));
+    // The Taylor series two terms at a time, since the chain of dependent steps sets the speed.
+    const Vec square = r * r, low = multiply_add(r, splat(1.0f / 6), splat(0.5f));
+    const Vec middle = multiply_add(r, splat(1.0f / 120), splat(1.0f / 24));
+    const Vec high = multiply_add(r, splat(1.0f / 5040), splat(1.0f / 720));
+    rest = multiply_add(square * square, multiply_add(square, high, middle), multiply_add(square, low, r));
     power = Vec((Bits(shifted) + 127) << 23);
-    rest = series * r;
   }
 };
 
