@@ -29,13 +29,15 @@ _BY_NAME: dict[Name, Activation] = {
     "linear": Activation("identity"),
 }
 
-_DRAWN = Draw("silu", "gelu", "relu", "gelu_new", "relu2", "quick_gelu", "gelu_pytorch_tanh", "swish", "tanh")
+DRAWN_ACTIVATIONS = Draw(
+    "silu", "gelu", "relu", "gelu_new", "relu2", "quick_gelu", "gelu_pytorch_tanh", "swish", "tanh"
+)
 
 
 class ActivationOptions(Options):
     """An activation function. Its name alone will do."""
 
-    function: Annotated[Name, _DRAWN]
+    function: Annotated[Name, DRAWN_ACTIVATIONS]
     """The function."""
     limit: Cap = None
     """Clamps its input from above, and the other half of a gated unit on both sides."""
@@ -47,5 +49,5 @@ class ActivationOptions(Options):
         return replace(_BY_NAME[self.function], limit=self.limit, offset=self.offset)
 
 
-ActivationField = Annotated[ActivationOptions, part(function=Name), _DRAWN]
+ActivationField = Annotated[ActivationOptions, part(function=Name), DRAWN_ACTIVATIONS]
 SILU = ActivationOptions(function="silu")

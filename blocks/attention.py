@@ -1,12 +1,14 @@
 """Grouped-query attention."""
 
+from dataclasses import replace
 from typing import Annotated, Literal
 
 from torch import Tensor
 
 from specloom.blocks.base import Block
-from specloom.blocks.norm import Norm, NormOverride
-from specloom.blocks.options import Count, Draw, Flag, OptionError, Options, part
+from specloom.blocks.norm import Norm, NormOverride, OptionalNorm
+from specloom.blocks.options import Cap, Count, Draw, Flag, OptionError, Options, Scale, part
+from specloom.blocks.output_gate import GateSpan, OutputGateOptions
 from specloom.blocks.parameters import Axis
 from specloom.blocks.rope import Rope, RopeOptions
 from specloom.blocks.scores import Core, CoreOptions
@@ -15,7 +17,6 @@ from specloom.kernels import ops
 from specloom.kernels.step import Step
 
 NormSpan = Literal["per_head", "per_head_unshared", "all_heads"]
-GateSpan = Literal["per_channel", "per_head"]
 Heads = Annotated[Count, Draw(2, 4, 1, 3, 6)]
 
 
@@ -28,11 +29,15 @@ class QkNormOptions(NormOverride):
     """Normalise after the rotation."""
 
 
-class OutputGateOptions(Options):
-    """Multiplies the heads' outputs by the sigmoid of a projection of the input. Its `over` alone will do."""
+class ValueOptions(Options):
+    """How the values differ from the keys."""
 
-    over: Annotated[GateSpan, Draw("per_channel", "per_head")] = "per_channel"
-    """One gate for each channel, or for each head."""
+    dim: Annotated[Count | None, Draw(6, 10, 20)] = None
+    """Width of a value head. Left out, `head_dim`."""
+    scale: Scale = 1.0
+    """Multiplies the values."""
+    norm: OptionalNorm = None
+    """A norm on each value head."""
 
 
 class AttentionOptions(CoreOptions):
@@ -48,14 +53,23 @@ class AttentionOptions(CoreOptions):
     """Whether `out` has one, where that differs."""
     qk_norm: Annotated[QkNormOptions | None, part(over=NormSpan), Draw(False, True)] = None
     """A norm on the queries and on the keys."""
+    clip: Cap = None
+    """Clamps the queries, keys and values to within this of zero."""
     rope: RopeOptions | None = None
     """Rotary positions."""
+    values: ValueOptions = ValueOptions()
+    """How the values differ from the keys."""
     output_gate: Annotated[OutputGateOptions | None, part(over=GateSpan), Draw(False, True)] = None
-    """A sigmoid gate on the heads' outputs."""
+    """A gate on the heads' outputs."""
+    out_norm: OptionalNorm = None
+    """A norm over all heads, before `out`."""
 
 
 class Attention(Block[AttentionOptions]):
-    """Causal grouped-query attention. Tensors: `q`, `k`, `v`, `gate`, `out`, `q_norm`, `k_norm`, `sinks`."""
+    """Causal grouped-query attention.
+
+    Tensors: `q`, `k`, `v`, `gate`, `out`, `q_norm`, `k_norm`, `v_norm`, `out_norm`, `sinks`.
+    """
 
     options_type = AttentionOptions
 
@@ -71,13 +85,19 @@ class Attention(Block[AttentionOptions]):
 
         q = Axis("heads", heads, head_dim, ("head_dim",))
         kv = Axis("kv_heads", kv_heads, head_dim, ("head_dim",))
-        rows = {"q": q, "k": kv, "v": kv}
-        if options.output_gate:
-            rows["gate"] = q if options.output_gate.over == "per_channel" else Axis("heads", heads)
+        v = Axis("kv_heads", kv_heads, options.values.dim or head_dim, ("head_dim", "values.dim"))
+        mixed = replace(v, name="heads", count=heads)
+        rows = {"q": q, "k": kv, "v": v}
+        biased = list(rows) if options.bias else []
+        if gate := options.output_gate:
+            rows["gate"] = gate.rows(mixed)
+            biased += ["gate"] * (options.bias if gate.bias is None else gate.bias)
         self.widths = [axis.size for axis in rows.values()]
-        self.inputs = site.matrix(rows, site.hidden, options.bias)
+        self.inputs = site.matrix(rows, site.hidden, biased)
+        self.value_norm = options.values.norm and site.norm("v_norm", v, options.values.norm, shared=True)
+        self.out_norm = options.out_norm and site.norm("out_norm", whole(mixed), options.out_norm)
         out_bias = options.bias if options.out_bias is None else options.out_bias
-        self.out = site.matrix({"out": site.hidden}, q, out_bias)
+        self.out = site.matrix({"out": site.hidden}, mixed, out_bias)
 
         self.norms: list[Norm] = []
         if norm := options.qk_norm:
@@ -86,21 +106,30 @@ class Attention(Block[AttentionOptions]):
                 self.norms.append(site.norm(role, span, norm, shared=norm.over == "per_head"))
         self.rope = options.rope and Rope(options.rope, head_dim, site)
         self.core = Core(options, heads, head_dim**-0.5, site)
-        self.keys, self.values = self.core.pages(kv_heads, head_dim), self.core.pages(kv_heads, head_dim)
+        self.keys, self.values = self.core.pages(kv_heads, head_dim), self.core.pages(kv_heads, v.unit)
 
     def forward(self, step: Step, x: Tensor) -> Tensor:
+        options = self.options
         q, k, v, *gate = step.linear(x, self.inputs).split(self.widths, dim=-1)
-        q, k, v = (heads.unflatten(1, (-1, self.head_dim)) for heads in (q, k, v))
+        q, k = (heads.unflatten(1, (-1, self.head_dim)) for heads in (q, k))
         self._normalize(step, q, k, after_rope=False)
+        for projected in (q, k, v) if options.clip else ():
+            step.run(ops.Limit(projected.flatten(1), options.clip or 0, soft=False))
         if self.rope:
             self.rope.rotate(step, q)
             self.rope.rotate(step, k)
         self._normalize(step, q, k, after_rope=True)
+        if self.value_norm:
+            self.value_norm.forward(step, v, out=v)
+        if options.values.scale != 1:
+            step.run(ops.Add(v, None, v, x_scale=options.values.scale))
         self.core.write(step, k, self.keys)
-        self.core.write(step, v, self.values)
+        self.core.write(step, v.unflatten(1, (k.shape[1], -1)), self.values)
         mixed = self.core.attend(step, q, self.keys.data, self.values.data).flatten(1)
-        if gate:
-            mixed = step.activate(ops.Activation("sigmoid"), gate[0], mixed)
+        if options.output_gate:
+            mixed = options.output_gate.apply(step, gate[0], mixed)
+        if self.out_norm:
+            self.out_norm.forward(step, mixed, out=mixed)
         return step.linear(mixed, self.out)
 
     def _normalize(self, step: Step, q: Tensor, k: Tensor, after_rope: bool) -> None:

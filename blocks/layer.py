@@ -48,6 +48,10 @@ class StepOptions(Options):
     """Run beside the step above, on the same input, as a further branch of it."""
     branch_scale: Scale = 1.0
     """Multiplies the branch's output."""
+    skip_scale: Scale = 1.0
+    """Multiplies the residual stream that the branch is added to."""
+    skip_from_norm: Flag = False
+    """The residual stream goes on from the branch's normalised input."""
 
 
 class Branch:
@@ -83,7 +87,7 @@ class Layer:
         """Updates the residual stream in place."""
         for branches in self.steps:
             with step.scope():
-                x, outputs = stream, []
+                x, skip, outputs = stream, stream, []
                 for branch in branches:
                     if branch.before:
                         x = branch.before.forward(step, stream)
@@ -91,8 +95,11 @@ class Layer:
                     elif not branch.options.norm.shared:
                         x = stream
                     outputs.append(branch.forward(step, x, watch))
+                    if branch.options.skip_from_norm:
+                        skip = x
                 for branch, out in zip(branches, outputs, strict=True):
-                    step.run(ops.Add(stream, out, stream, y_scale=branch.options.branch_scale))
+                    step.run(ops.Add(skip, out, stream, branch.options.skip_scale, branch.options.branch_scale))
+                    skip = stream
             for branch in branches:
                 if branch.after_sum:
                     branch.after_sum.forward(step, stream, out=stream)

@@ -12,7 +12,8 @@ from specloom.kernels.layouts import Array
 from specloom.kernels.step import Step
 
 # Near 1e-2, since at 1e-6 a wrong epsilon is invisible.
-Epsilon = Annotated[Real, Field(ge=0), Draw(0.01, 0.004, 0.03)]
+DRAWN_EPSILONS = Draw(0.01, 0.004, 0.03)
+Epsilon = Annotated[Real, Field(ge=0), DRAWN_EPSILONS]
 
 
 class NormOverride(Options):

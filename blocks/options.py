@@ -20,10 +20,14 @@ class OptionError(Exception):
 
 
 class Draw:
-    """Marks an option with the values that the fuzzer tries for it, simplest first."""
+    """Marks an option with the values that the fuzzer tries for it, simplest first.
 
-    def __init__(self, *values: Any) -> None:
-        self.values = values
+    An option that picks some out of many names, as `out_of`, the block's option that says how many.
+    Cases in 16 bits pick them all, since rounding would flip the choice.
+    """
+
+    def __init__(self, *values: Any, out_of: str | None = None) -> None:
+        self.values, self.out_of = values, out_of
 
 
 def _not_a_flag(value: Any) -> Any:
@@ -57,5 +61,6 @@ Positive = Annotated[float, _NUMBER, Field(gt=0, allow_inf_nan=False)]
 Flag = Annotated[bool, BeforeValidator(lambda value: False if value is None else value), Draw(False, True)]
 
 Scale = Annotated[Real, Draw(1.0, 0.6, 1.7)]
-Width = Annotated[Count, Draw(20, 7, 33, 52, 72)]
+DRAWN_WIDTHS = Draw(20, 7, 33, 52, 80)
+Width = Annotated[Count, DRAWN_WIDTHS]
 Cap = Annotated[Positive | None, Draw(None, 0.8, 2.5)]

@@ -50,6 +50,7 @@ class Parameter:
     columns: Axis | None
     stack: Axis | None
     write: Callable[[int, int, Tensor], None]  # (index in the stack, first row, whole units of rows)
+    plus: float = 0.0  # what `write` adds to each value
     trained: bool = True  # false for a buffer, which is not counted among the parameters
     tied_to: "Parameter | None" = None
 
@@ -73,6 +74,7 @@ class Inventory:
     pages: list[tuple[Array, PageGroup]] = field(default_factory=list)  # shapes are those of one page
     slots: list[Array] = field(default_factory=list)  # shapes are those of one slot
     thresholds: set[int] = field(default_factory=set)  # a sequence that outgrows one is computed anew
+    selects: bool = False  # whether some block picks a few of many by score, which rounding can flip
 
     @property
     def num_parameters(self) -> int:

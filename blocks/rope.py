@@ -39,7 +39,7 @@ class Rope:
             raise OptionError("partial_rotary_factor is not implemented for this model", "rope.settings")
         width = options.width or (int(head_dim * share) if options.partial else head_dim)
         self.width = width + width % 2  # an odd count still makes a last pair
-        if not 0 < self.width <= min(head_dim, _MAX_WIDTH):
+        if not 0 < self.width <= min(head_dim, _MAX_WIDTH) or (width % 2 and settings.rope_type != "default"):
             message = f"{width} channels of a head of {head_dim} cannot be rotated in pairs"
             raise OptionError(message, "head_dim", "rope.width", "rope.settings")
 

@@ -17,7 +17,7 @@ class GroupOptions(Options):
 
     count: Annotated[Count, Draw(1, 2, 3)]
     """How many equal groups the experts form."""
-    top_k: Annotated[Count, Draw(1, 2)]
+    top_k: Annotated[Count, Draw(1, 2, out_of="router.groups.count")]
     """How many groups stay eligible."""
     best: Annotated[Count, Draw(1, 2)] = 1
     """A group ranks by the sum of this many of its highest scores."""
@@ -26,7 +26,7 @@ class GroupOptions(Options):
 class RouterOptions(Options):
     """Chooses and weights the experts of each token."""
 
-    top_k: Annotated[Count, Draw(2, 1, 3, 4)]
+    top_k: Annotated[Count, Draw(2, 1, 3, 4, out_of="experts")]
     """Experts a token."""
     scoring: Annotated[Literal["softmax", "sigmoid"], Draw("softmax", "sigmoid")] = "softmax"
     """How logits become scores."""
@@ -60,6 +60,7 @@ class Router:
         if options.top_k > size * groups.top_k:
             message = f"{options.top_k} experts cannot be chosen from {size * groups.top_k}"
             raise OptionError(message, "router.top_k", "experts", "router.groups.top_k", "router.groups.count")
+        site.inventory.selects |= options.top_k < experts.count
         self.projection = site.matrix({"router": experts}, site.hidden, options.bias)
         trained = options.choice_bias == "parameter"
         self.choice_bias = site.vector("choice_bias", experts, trained=trained) if options.choice_bias else None

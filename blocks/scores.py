@@ -2,9 +2,10 @@
 
 from typing import Annotated
 
+import torch
 from torch import Tensor
 
-from specloom.blocks.options import Cap, Count, Draw, Flag, Options, Positive
+from specloom.blocks.options import Cap, Count, Draw, Flag, Offset, Options, Positive, Real, Scale, part
 from specloom.blocks.parameters import Axis
 from specloom.blocks.site import Site
 from specloom.kernels import ops
@@ -12,13 +13,50 @@ from specloom.kernels.layouts import Array
 from specloom.kernels.step import Step
 
 
+class AlibiOptions(Options):
+    """Lowers each score in proportion to the distance of its key, with a slope for each head."""
+
+    max_exponent: Annotated[Positive, Draw(8, 4)] = 8.0
+    """The slopes fall geometrically, to 2 ** -max_exponent."""
+    scaled: Flag = False
+    """The term is multiplied by the scores' scale too."""
+    bfloat16: Flag = False
+    """Round each slope, and its product with the key's position, to bfloat16."""
+
+    def slopes(self, heads: int) -> Tensor:
+        """A series for the largest power of two of heads; the others take the points halfway between."""
+        series = 1 << (heads.bit_length() - 1)
+        steps = torch.cat([torch.arange(1, series + 1), torch.arange(heads - series) + 0.5]).double()
+        return (2 ** (-self.max_exponent * steps / series)).float()
+
+
+class TemperatureOptions(Options):
+    """Multiplies each query by 1 + gain * log(1 + (position + offset) // period)."""
+
+    gain: Annotated[Real, Draw(0.3, 0.1, 0.8)]
+    """How fast it grows."""
+    period: Annotated[Count, Draw(4, 3, 16)]
+    """Positions between its steps."""
+    offset: Annotated[Offset, Draw(0, 1)] = 0
+    """Added to the position."""
+
+    def applied(self, q: Tensor, positions: Tensor) -> Tensor:
+        return q * (1 + self.gain * ((positions + self.offset) // self.period).float().log1p())[:, None, None]
+
+
 class ScoreOptions(Options):
     """Shapes the scores before the softmax."""
 
     scale: Annotated[Positive | None, Draw(0.3, 0.15, 0.55)] = None
     """Multiplies q . k. Left out, 1 / sqrt(head_dim)."""
+    factor: Scale = 1.0
+    """Multiplies that scale."""
+    temperature: TemperatureOptions | None = None
+    """A further factor that grows with the query's position."""
     soft_cap: Cap = None
     """Scores become cap * tanh(scores / cap)."""
+    alibi: Annotated[AlibiOptions | None, part(), Draw(False, True)] = None
+    """A penalty on distance."""
     sinks: Flag = False
     """A learned score for each head that joins the softmax and has no value."""
 
@@ -34,10 +72,15 @@ class CoreOptions(Options):
 
 class Core:
     def __init__(self, options: CoreOptions, heads: int, scale: float, site: Site) -> None:
-        self.options, self.site = options, site
-        self.scale = options.scores.scale or scale
+        self.options, self.site, scores = options, site, options.scores
+        self.scale = (scores.scale or scale) * scores.factor
         self.group = min(filter(None, (options.window, options.chunk)), default=None)
-        self.sinks = site.vector("sinks", Axis("heads", heads)) if options.scores.sinks else None
+        self.sinks = site.vector("sinks", Axis("heads", heads)) if scores.sinks else None
+        self.slopes = None
+        if alibi := scores.alibi:
+            self.slope_scale = self.scale if alibi.scaled else 1.0
+            folded = 1.0 if alibi.bfloat16 else self.slope_scale  # rounding comes before the scale
+            self.slopes = site.constant((alibi, heads, folded), lambda: alibi.slopes(heads) * folded)
 
     def pages(self, heads: int, width: int) -> Array:
         return self.site.pages(heads, width, self.group)
@@ -46,6 +89,9 @@ class Core:
         step.run(ops.WritePages(step.batch, step.batch.page_tables[self.group], x, pages.data))
 
     def attend(self, step: Step, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        scores = self.options.scores
+        if scores.temperature:
+            q = step.formula("Temperature", scores.temperature.applied, q, step.batch.positions)
         out = step.new(*q.shape[:2], values.shape[-1])
         attend = ops.Attend(
             step.batch,
@@ -57,8 +103,11 @@ class Core:
             self.scale,
             window=self.options.window,
             chunk=self.options.chunk,
-            soft_cap=self.options.scores.soft_cap,
+            soft_cap=scores.soft_cap,
+            slopes=self.slopes.data if self.slopes else None,
             sinks=self.sinks.data if self.sinks else None,
         )
+        if scores.alibi and scores.alibi.bfloat16:
+            attend = ops.AttendRounded(**vars(attend), slope_scale=self.slope_scale)
         step.run(attend)
         return out

@@ -65,7 +65,8 @@ class Site:
         def write(index: int, first: int, values: Tensor) -> None:
             array.data[..., first : first + len(values)] = values.float().t() + plus
 
-        self.declare(role, kind, rows, columns, None, write).trained = trained
+        parameter = self.declare(role, kind, rows, columns, None, write)
+        parameter.plus, parameter.trained = plus, trained
         return array
 
     def declare(

@@ -246,6 +246,13 @@ class Attend(Op):
 
 
 @dataclass(eq=False)
+class AttendRounded(Attend):
+    """As Attend, but a score gains slope_scale * (slopes[h] * key position), all in bfloat16 within the brackets."""
+
+    slope_scale: float = 1.0
+
+
+@dataclass(eq=False)
 class Route(Op):
     """Score the experts, choose the best `k` by score + bias, and weight them by score alone.
 

@@ -14,6 +14,7 @@ _FUNCTIONS: dict[type[ops.Op], Callable[[Any], None]] = {
     ops.Add: pointwise.add,
     ops.Angles: attention.angles,
     ops.Attend: attention.attend,
+    ops.AttendRounded: attention.attend,
     ops.Convolve: recurrent.convolve,
     ops.DeltaRule: recurrent.delta_rule,
     ops.Embed: products.embed,

@@ -52,7 +52,9 @@ def _attend_rows(op: ops.Attend, table: Tensor, q: Tensor, positions: Tensor) ->
     if op.soft_cap is not None:
         scores = op.soft_cap * torch.tanh(scores / op.soft_cap)
     behind = positions[:, None] - seen
-    if op.slopes is not None:
+    if op.slopes is not None and isinstance(op, ops.AttendRounded):
+        scores = scores + op.slope_scale * (op.slopes.bfloat16()[:, None, None] * seen).float()
+    elif op.slopes is not None:
         scores = scores - op.slopes[:, None, None] * behind
     visible = behind >= 0
     if op.window is not None:

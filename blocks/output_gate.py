@@ -1,0 +1,32 @@
+"""The gate on the outputs of attention's heads."""
+
+from typing import Annotated, Literal
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from specloom.blocks.options import Draw, Options
+from specloom.blocks.parameters import Axis
+from specloom.kernels import ops
+from specloom.kernels.step import Step
+
+GateSpan = Literal["per_channel", "per_head"]
+
+
+class OutputGateOptions(Options):
+    """Multiplies the heads' outputs by a function of a projection of the input. Its `over` alone will do."""
+
+    over: Annotated[GateSpan, Draw("per_channel", "per_head")] = "per_channel"
+    """One gate for each channel, or for each head."""
+    function: Annotated[Literal["sigmoid", "softplus"], Draw("sigmoid", "softplus")] = "sigmoid"
+    """What the projection goes through."""
+    bias: Annotated[bool | None, Draw(False, True)] = None
+    """Whether the projection has a bias. Left out, as the queries'."""
+
+    def rows(self, heads: Axis) -> Axis:
+        return heads if self.over == "per_channel" else Axis("heads", heads.count)
+
+    def apply(self, step: Step, gate: Tensor, mixed: Tensor) -> Tensor:
+        if self.function == "softplus":
+            return step.activate(ops.Activation(), step.formula("Softplus", F.softplus, gate), mixed)
+        return step.activate(ops.Activation("sigmoid"), gate, mixed)
