@@ -54,6 +54,17 @@ class Weights(Section):
     """For safetensors and PyTorch files."""
 
 
+class FuzzRules(Section):
+    """Steers the fuzzer where the blocks' own ranges would make configs that the reference cannot run."""
+
+    values: dict[Name, Annotated[list[Any], Field(min_length=1)]] = {}
+    """The values to try for a key, simplest first. Each may be an expression on the other keys."""
+    always: Names = []
+    """Keys that are never left out."""
+    assume: dict[str, str] = {}
+    """Conditions that every drawn config meets, each with its reason."""
+
+
 class Header(Section):
     """What a file says of itself. None of it is inherited."""
 
@@ -84,3 +95,5 @@ class SpecFile(Header):
     """Turns the residual stream into logits."""
     weights: Weights
     """The names of the tensors."""
+    fuzz: FuzzRules = FuzzRules()
+    """Steers the fuzzer."""

@@ -125,8 +125,9 @@ def _check_expressions(spec: Spec) -> None:
     rules = spec.schema.config
     known = {"layer", *declared_keys(rules), *rules.derived}
     texts = [(path, node) for path, node in walk(spec.tree) if is_expression(node)]
-    texts = [(path, text) for path, text in texts if path[:2] != ("config", "constraints")]
-    for path, text in texts + [(("config", "constraints", text), text) for text in rules.constraints]:
+    conditions = {("config", "constraints"): rules.constraints, ("fuzz", "assume"): spec.schema.fuzz.assume}
+    texts = [(path, text) for path, text in texts if path[:2] not in conditions]
+    for path, text in texts + [((*path, text), text) for path, own in conditions.items() for text in own]:
         try:
             keys = keys_in(parse(text))
         except ExpressionError as error:

@@ -26,7 +26,7 @@ class Candidate:
     roles: tuple[str, ...]  # all that share the tensor, in order of rows
     transpose: bool = False
     ungroup: str | int | None = None
-    where: str = field(default="", compare=False)  # the line of the spec
+    where: object = field(default="", compare=False)  # the line of the spec
 
 
 class _BlockName(str):
@@ -46,7 +46,7 @@ def candidates(weights: WeightMap, parameter: Parameter, siblings: Collection[st
         for key in reversed(list(group)):
             roles = tuple(role.strip() for role in key.split("+"))
             if parameter.role in roles and all(role in siblings for role in roles):
-                where = str(getattr(group, "where", {}).get(key, ""))
+                where = getattr(group, "where", {}).get(key, "")
                 for node in alternatives(group[key]):
                     entry = node if isinstance(node, Mapping) else {"name": node}
                     for name in _spellings(entry, parameter.kind):

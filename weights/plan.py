@@ -23,7 +23,6 @@ class Fill:
     index: int | None  # which matrix of their stack it is, where they are stored one by one
     groups: int  # its rows are this many runs, each with an equal share of every part
     transpose: bool
-    where: str  # the line of the spec
 
     @property
     def count(self) -> int:
@@ -74,8 +73,8 @@ class Planner:
         groups = _groups(way, parts, self._siblings[parameter.place, "weight"].values())
         if parameter.stack and "{expert}" in way.name:
             names = [way.name.replace("{expert}", str(index)) for index in range(parameter.stack.size)]
-            return [Fill(name, parts, i, groups, way.transpose, way.where) for i, name in enumerate(names)]
-        return [Fill(way.name, parts, None, groups, way.transpose, way.where)]
+            return [Fill(name, parts, i, groups, way.transpose) for i, name in enumerate(names)]
+        return [Fill(way.name, parts, None, groups, way.transpose)]
 
     def match(self, tensors: Tensors, explain: Explain) -> Plan:
         """Every parameter is filled, every tensor is used or skipped by a rule, and all shapes agree."""

@@ -8,15 +8,19 @@ from specloom.errors import SpecloomError
 if TYPE_CHECKING:
     from specloom.engine.loading import from_config, load
     from specloom.engine.model import Model
+    from specloom.parity.comparing import compare
+    from specloom.parity.fuzzing import fuzz
     from specloom.registry.public import architectures, register
 
-__all__ = ["Model", "SpecloomError", "architectures", "from_config", "load", "register"]
+__all__ = ["Model", "SpecloomError", "architectures", "compare", "from_config", "fuzz", "load", "register"]
 
 # Imported on first use, since most of them bring in torch.
 _HOMES = {
     "Model": "engine.model",
     "architectures": "registry.public",
+    "compare": "parity.comparing",
     "from_config": "engine.loading",
+    "fuzz": "parity.fuzzing",
     "load": "engine.loading",
     "register": "registry.public",
 }

@@ -1,0 +1,20 @@
+"""What "the same as the reference" means. These are never widened to make a case pass."""
+
+from torch import Tensor
+
+FLOAT32_BOUND = 2e-4  # of the largest logit's size
+HALF_BOUND = 1.5  # times the reference's own RMS error in that type
+ROUTER_TIE = 1e-5  # scores this near may be ordered either way by rounding
+
+
+def largest_error(ours: Tensor, theirs: Tensor) -> float:
+    """As a share of the reference's largest value; infinite where the two cannot be compared."""
+    if ours.shape != theirs.shape:
+        return float("inf")
+    error = (ours - theirs).abs().max() / theirs.abs().max().clamp(min=1e-30)
+    return float(error) if error.isfinite() else float("inf")
+
+
+def rms_error(ours: Tensor, theirs: Tensor) -> float:
+    error = (ours.double() - theirs.double()).square().mean().sqrt()
+    return float(error) if error.isfinite() else float("inf")

@@ -1,0 +1,135 @@
+"""Real weights on real text, layer by layer."""
+
+import copy
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from specloom.blocks.decoder import EveryTap, Tap
+from specloom.engine.jobs import Reading
+from specloom.engine.loading import load
+from specloom.engine.model import Model
+from specloom.engine.sources import Source, open_source
+from specloom.errors import SpecloomError
+from specloom.parity.bounds import FLOAT32_BOUND
+from specloom.parity.divergence import HEAD, Trace, lines_behind, locate_divergence, trace
+from specloom.parity.reference import ReferenceUnavailable, brief, class_name, find_reference, quietly
+from specloom.parity.reports import CompareReport, Failure
+from specloom.registry.factory import Blueprint
+
+TEXT = (
+    "A loom holds one set of threads taut, the warp, while another is passed through them. In 1804 a chain "
+    "of punched cards began to decide which threads were lifted, so that a pattern became data: change the "
+    "cards, and the same machine wove 3 or 300 different cloths.\n\n"
+    "def weave(cards):\n    return [lift(c) for c in cards]\n"
+)
+MAX_TOKENS = 128
+
+
+def compare(
+    source: Any,
+    spec: str | os.PathLike[str] | None = None,
+    reference: Any = None,
+    *,
+    backend: str = "auto",
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+) -> CompareReport:
+    """Run a folder, hub id or live model through its spec and through its reference, in float32.
+
+    `reference` is a model class, a live module, another folder, or a safetensors file that holds
+    `input_ids`, `logits` and optionally `hidden_states.N`. Left out, it is the source's own class.
+    """
+    opened = open_source(source, revision=revision, code=trust_remote_code)
+    blueprint = opened.blueprint(spec, None)
+    layers, hidden = len(blueprint.layers), blueprint.scope.size("hidden_size")
+    recorded = isinstance(reference, str | os.PathLike) and Path(reference).suffix == ".safetensors"
+    if recorded:
+        name, (tokens, theirs) = str(reference), _recorded(Path(reference), layers)
+    else:
+        with quietly():
+            model_class, make = _reference(source, opened, reference, blueprint, trust_remote_code)
+        name, named = class_name(model_class), opened.config.get("architectures") or []
+        if opened.checkpoint and named and model_class.__name__ not in named:
+            message = (
+                f"the checkpoint was saved from {' or '.join(map(str, named))}, but the reference is {name}, so "
+                "agreement would prove nothing. Give its own class or modeling code as the reference"
+            )
+            return CompareReport(blueprint.model_type, name, Failure(message))
+    with load(source, "float32", "cpu", backend, spec, revision=revision, trust_remote_code=trust_remote_code) as model:
+        tokens = tokens if recorded else _tokens(model, blueprint)
+        model._room_after(tokens, needed=0)
+        model._engine.run([ours := Reading(tokens, EveryTap())])
+    if not recorded:
+        try:
+            with quietly():
+                theirs = trace(make(), tokens, layers, hidden)
+        except SpecloomError:
+            raise
+        except Exception as cause:
+            raise ReferenceUnavailable(f"{name} cannot be built or run: {brief(cause)}") from cause
+
+    found = locate_divergence(theirs, ours.tapped, ours.logits)
+    report = CompareReport(blueprint.model_type, name, tokens=len(tokens), errors=found.errors)
+    if (error := found.errors[HEAD.part]) > FLOAT32_BOUND:
+        message = f"logits differ by {error:.2g} of the largest, and the bound is {FLOAT32_BOUND:g}"
+        lines = lines_behind(blueprint, found)
+        report.failure = Failure(message, model.backend, found.layer, found.part, found.errors, lines)
+    return report
+
+
+def _reference(source: Any, opened: Source, reference: Any, blueprint: Blueprint, trust: bool) -> tuple[type, Any]:
+    """The reference's class, and a function that gives it with its weights in float32."""
+    live = source if reference is None else reference
+    if isinstance(live, torch.nn.Module):
+        return type(live), lambda: _in_float32(live)
+    if opened.checkpoint is None:
+        found = find_reference(reference, blueprint.model_type, trust)
+        return found.model_class, lambda: _with_weights(found.model_class(source.config), source)
+    folder = opened.checkpoint.folder
+    found = find_reference(folder if reference is None else reference, blueprint.model_type, trust)
+    return found.model_class, lambda: found.load(folder, torch.float32)
+
+
+def _in_float32(module: torch.nn.Module) -> torch.nn.Module:
+    """The caller's module is never changed."""
+    ready = all(p.dtype == torch.float32 for p in module.parameters()) and not any(m.training for m in module.modules())
+    return module if ready else copy.deepcopy(module).float().eval()
+
+
+def _with_weights(module: torch.nn.Module, source: torch.nn.Module) -> torch.nn.Module:
+    module.float().load_state_dict(source.state_dict())
+    return module.eval()
+
+
+def _tokens(model: Model, blueprint: Blueprint) -> list[int]:
+    """With no tokenizer, the text's bytes stand in."""
+    decoder = blueprint.decoder
+    ids = model.tokenizer.encode(TEXT) if model.tokenizer else [byte % decoder.vocabulary for byte in TEXT.encode()]
+    return ids[: min(MAX_TOKENS, decoder.context)]
+
+
+def _recorded(path: Path, layers: int) -> tuple[list[int], Trace]:
+    try:
+        tensors = load_file(path)
+    except (OSError, SafetensorError) as cause:
+        raise ReferenceUnavailable(f"{path} cannot be read as safetensors: {cause}") from None
+    if not {"input_ids", "logits"} <= tensors.keys():
+        raise ReferenceUnavailable(f"{path} must hold input_ids and logits, and may hold hidden_states.N from N = 0.")
+    ids = tensors["input_ids"].squeeze(0)
+    if ids.dim() != 1 or ids.is_floating_point():
+        raise ReferenceUnavailable(f"{path}: input_ids must be one sequence of whole numbers.")
+
+    def rows(name: str) -> Tensor:
+        if tensors[name].shape[-2:-1] != ids.shape or tensors[name].shape[:-2].numel() != 1:
+            raise ReferenceUnavailable(f"{path}: {name} must have one row for each of the {len(ids)} input_ids.")
+        return tensors[name].reshape(len(ids), -1).float()
+
+    taps = [Tap(None, "embedding"), *(Tap(layer, "output") for layer in range(layers - 1)), Tap(None, "final_norm")]
+    names = {f"hidden_states.{index}": tap for index, tap in enumerate(taps)}
+    return ids.tolist(), Trace(rows("logits"), {tap: rows(name) for name, tap in names.items() if name in tensors})

@@ -1,0 +1,194 @@
+"""The model that a spec is compared with."""
+
+import copy
+import logging
+import os
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import save_model
+from torch import Tensor
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+from transformers.models.auto import modeling_auto
+
+from specloom.errors import SpecloomError, did_you_mean
+from specloom.weights.checkpoint import Checkpoint
+
+MAX_TENSOR = 2**23  # elements of one tensor of a test model
+
+
+class ReferenceUnavailable(SpecloomError):
+    """There is nothing to compare with. That is never a pass."""
+
+
+@dataclass(frozen=True)
+class Reference:
+    model_class: Any
+    config_class: Any
+    sample: Mapping[str, Any] = field(default_factory=dict)  # the config of the model that it came from
+    argument: str | None = None  # how a command line names it, where it is not the spec's own type
+
+    @property
+    def name(self) -> str:
+        return class_name(self.model_class)
+
+    def config(self, values: Mapping[str, Any]) -> Any:
+        return self.config_class.from_dict(copy.deepcopy(dict(values)))
+
+    def skeleton(self, values: Mapping[str, Any]) -> Any:
+        with torch.device("meta"):
+            return self.model_class(self.config(values))
+
+    def build(self, values: Mapping[str, Any], seed: int, dtype: torch.dtype = torch.float32) -> Any:
+        """A float32 model whose every parameter is random, and exact in `dtype`."""
+        config = self.config(values)
+        if isinstance(config, transformers.PreTrainedConfig):
+            config._attn_implementation = config._experts_implementation = "eager"
+        with torch.random.fork_rng([]), register_module_parameter_registration_hook(_refuse_large):
+            module = self.model_class(config).float().eval()
+        generator = torch.Generator().manual_seed(seed)
+        for name, tensor in module.state_dict().items():
+            if tensor.is_floating_point() and not name.endswith("inv_freq"):
+                tensor.copy_(_random_like(tensor, generator).to(dtype))
+        return module
+
+    def load(self, folder: Path, dtype: torch.dtype) -> Any:
+        options = {"attn_implementation": "eager", "experts_implementation": "eager", "dtype": dtype}
+        module, report = self.model_class.from_pretrained(folder, output_loading_info=True, **options)
+        if missing := sorted(report["missing_keys"]):
+            raise ReferenceUnavailable(f"{self.name} finds no {missing[0]} in {folder}, and would make one up.")
+        return module.eval()
+
+
+def class_name(model_class: type) -> str:
+    module = model_class.__module__
+    if module.startswith("transformers_modules."):
+        return f"{module.rpartition('.')[2]}.{model_class.__qualname__}"
+    return f"{'transformers' if module.startswith('transformers.') else module}.{model_class.__qualname__}"
+
+
+def find_reference(reference: Any, model_type: str, trust_remote_code: bool = False) -> Reference:
+    """From nothing (the stock class of `model_type`), a type, a folder, a hub id, a class or a module."""
+    if reference is None:
+        return stock_reference(model_type)
+    if isinstance(reference, Reference):
+        return reference
+    if isinstance(reference, torch.nn.Module) and hasattr(getattr(reference, "config", None), "to_dict"):
+        config: Any = reference.config
+        return Reference(type(reference), type(config), config.to_diff_dict())
+    if isinstance(reference, type) and hasattr(getattr(reference, "config_class", None), "from_dict"):
+        return Reference(reference, reference.config_class)  # type: ignore[attr-defined]
+    if isinstance(reference, str) and not os.path.exists(reference) and "/" not in reference:
+        stock = stock_reference(reference)
+        return Reference(stock.model_class, stock.config_class, argument=reference)
+    if isinstance(reference, str | os.PathLike):
+        return checkpoint_reference(Checkpoint(reference, code=trust_remote_code), trust_remote_code)
+    raise ReferenceUnavailable(
+        f"{reference!r:.60} cannot be a reference. Give a model type, a folder, a hub id, "
+        "a model class that has a config_class, or a module that has a config."
+    )
+
+
+def stock_reference(model_type: str) -> Reference:
+    if model_type not in transformers.CONFIG_MAPPING:
+        raise ReferenceUnavailable(
+            f'transformers {transformers.__version__} has no model type "{model_type}".'
+            f"{did_you_mean(model_type, modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)} "
+            "Upgrade it, or name a model that has its own code with --reference."
+        )
+    config_class = transformers.CONFIG_MAPPING[model_type]
+    # For a wrapper type the causal class may be the text model alone, which saves other names.
+    for names in (
+        modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+        modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    ):
+        try:
+            model_class = getattr(transformers, names[model_type]) if model_type in names else None
+        except Exception as cause:
+            raise ReferenceUnavailable(f"the reference for {model_type} cannot be imported: {cause}") from cause
+        if model_class and model_class.config_class is config_class:
+            return Reference(model_class, config_class)
+    raise ReferenceUnavailable(f"transformers has no decoder-only language model of the type {model_type}.")
+
+
+def checkpoint_reference(checkpoint: Checkpoint, trust_remote_code: bool) -> Reference:
+    config = checkpoint.config()
+    own, model_type = config.get("auto_map") or {}, str(config.get("model_type"))
+    target = own.get("AutoModelForCausalLM") if isinstance(own, dict) else None
+    if target and not trust_remote_code:
+        stock = model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        raise ReferenceUnavailable(
+            f"{checkpoint.name} has its own modeling code ({target}). Read it, then pass --trust-remote-code to run it."
+            + f" To compare with the stock class instead, pass --reference {model_type}." * stock
+        )
+    if not target:
+        found = stock_reference(model_type)
+        return Reference(found.model_class, found.config_class, config, checkpoint.name)
+    try:
+        model_class = get_class_from_dynamic_module(target, checkpoint.folder)
+        config_class = model_class.config_class or get_class_from_dynamic_module(own["AutoConfig"], checkpoint.folder)
+    except Exception as cause:
+        raise ReferenceUnavailable(
+            f"the modeling code of {checkpoint.name} cannot be imported under transformers "
+            f"{transformers.__version__}: {brief(cause)}\nIf it needs another release, record its outputs there "
+            "in a safetensors file, and pass that to `check --parity` as --reference."
+        ) from cause
+    return Reference(model_class, config_class, config, checkpoint.name)
+
+
+def logits_of(module: Any, ids: Sequence[int]) -> Tensor:
+    """The uncached, unpadded pass: [tokens, vocabulary]."""
+    options = {"use_cache": False} if isinstance(module, transformers.PreTrainedModel) else {}
+    with torch.no_grad():
+        out = module(torch.tensor([ids], device=next(module.parameters()).device), **options)
+    return (out if isinstance(out, Tensor) else out.logits if hasattr(out, "logits") else out[0])[0].cpu()
+
+
+def save(module: Any, folder: Path, **options: Any) -> None:
+    """Writes the weights alone."""
+    if not hasattr(module, "save_pretrained"):
+        save_model(module, str(folder / "model.safetensors"))
+        return
+    module.generation_config = transformers.GenerationConfig()
+    module.save_pretrained(folder, **options)
+    (folder / "generation_config.json").unlink(missing_ok=True)
+
+
+def brief(error: BaseException) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Tiny random configs make transformers warn at length."""
+    log, bars = logging.getLogger("transformers"), transformers.logging.is_progress_bar_enabled()
+    level = log.level
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        log.setLevel(logging.CRITICAL)
+        transformers.logging.disable_progress_bar()
+        try:
+            yield
+        finally:
+            log.setLevel(level)
+            if bars:
+                transformers.logging.enable_progress_bar()
+
+
+def _refuse_large(module: torch.nn.Module, name: str, parameter: Tensor | None) -> None:
+    if parameter is not None and parameter.numel() > MAX_TENSOR:
+        raise MemoryError(f"{type(module).__name__}.{name} of {list(parameter.shape)} is too large for a test model")
+
+
+def _random_like(tensor: Tensor, generator: torch.Generator) -> Tensor:
+    noise = torch.randn(tensor.shape, generator=generator)
+    if (tensor == 1).all():  # a gain
+        return 1 + 0.3 * noise
+    return noise / tensor.shape[-1] ** 0.5 if tensor.dim() > 1 else 0.4 * noise

@@ -1,0 +1,190 @@
+"""Running one case on both sides."""
+
+import copy
+import json
+import tempfile
+from collections.abc import Container, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from specloom.blocks.decoder import Tap
+from specloom.engine.jobs import Reading
+from specloom.engine.loading import load
+from specloom.engine.model import Model
+from specloom.engine.placement import DTYPES
+from specloom.errors import CheckpointError, ConfigError, ResourceError
+from specloom.parity.bounds import FLOAT32_BOUND, HALF_BOUND, ROUTER_TIE, largest_error, rms_error
+from specloom.parity.cases import Case
+from specloom.parity.reference import Reference, brief, logits_of, save
+from specloom.parity.routing import closest_choice
+from specloom.registry.spec import Spec
+
+GENERATED = 2  # tokens at the end of the first sequence that come from `generate`
+
+Kind = Literal["logits", "tokens", "load", "crash", "default"]
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    kind: Kind
+    message: str
+    backend: str | None = None
+    error: float = float("inf")  # as a multiple of the bound
+
+
+class SetAside(Exception):
+    """The case proves nothing either way."""
+
+    def __init__(self, reason: str, detail: str = "") -> None:
+        super().__init__(f"{reason}: {detail}" if detail else reason)
+        self.reason = reason
+
+
+class Trial:
+    """The reference's side of a case, and its checkpoint in `folder`."""
+
+    def __init__(self, reference: Reference, case: Case, folder: Path) -> None:
+        self.reference, self.case, self.folder = reference, case, folder
+        self._expected: dict[tuple[int, ...], Tensor] = {}
+        with _reference_side():
+            self.module = reference.build(case.config, case.seed, DTYPES[case.dtype])
+            self.write(folder)
+
+    def write(self, folder: Path) -> None:
+        case = self.case
+        options: dict[str, Any] = {"save_original_format": case.layout != "in_memory"}
+        if case.layout == "sharded":
+            options["max_shard_size"] = sum(p.numel() for p in self.module.parameters()) * 3 // 2
+        save(
+            self.module if case.dtype == "float32" else copy.deepcopy(self.module).to(DTYPES[case.dtype]),
+            folder,
+            **options,
+        )
+        (folder / "config.json").write_text(json.dumps(case.config, indent=2))
+
+    def expected(self, tokens: Sequence[int]) -> Tensor:
+        if tuple(tokens) not in self._expected:
+            with _reference_side():
+                logits = self._expected[tuple(tokens)] = logits_of(self.module, tokens).float()
+            if not logits.isfinite().all():
+                raise SetAside("the reference's logits are not finite")
+        return self._expected[tuple(tokens)]
+
+    def load(self, spec: Spec, backend: str) -> Model:
+        case = self.case
+        options: dict[str, Any] = {"spec": spec, "max_batch_tokens": case.batch_tokens}
+        options |= {"dtype": case.dtype, "backend": backend, "device": "auto" if backend == "triton" else "cpu"}
+        try:
+            return load(self.folder, **options)
+        except CheckpointError:
+            if case.layout != "in_memory":
+                raise
+        # Specs follow the files as transformers saves them. Names in memory need only load from memory.
+        return load(self.module, **options)
+
+    def check(self, spec: Spec) -> Mismatch | None:
+        """Raises SetAside where the case cannot tell."""
+        for backend in self.case.backends:
+            try:
+                mismatch = self._check(spec, self.load(spec, backend))
+            except ConfigError as error:
+                raise SetAside("the spec refuses it", str(error)) from None
+            except (SetAside, ResourceError):
+                raise
+            except Exception as error:
+                self.expected([0, 1])  # a config that the reference cannot run either proves nothing
+                known = isinstance(error, CheckpointError) or type(error).__module__ == "specloom.errors"
+                text = str(error).replace(f"{self.folder}/", "").replace(str(self.folder), "the checkpoint")
+                return Mismatch("load", text) if known else Mismatch("crash", brief(error), backend)
+            if mismatch:
+                return mismatch
+        return None
+
+    def sequences(self, model: Model) -> tuple[list[list[int]], int]:
+        """The case's tokens, and how many at the end of the first the model chose itself."""
+        prompts = self.case.prompts(model._engine.runner.bounds.vocabulary)
+        generated = min(GENERATED, len(prompts[0]) - 1) if self.case.dtype == "float32" else 0
+        if generated:
+            self.expected(prompts[0][:1])  # non-finite logits are the reference's to report first
+            prompts[0][-generated:] = model.generate(prompts[0][:-generated], generated, 0, ignore_eos=True).token_ids
+        return prompts, generated
+
+    def read(self, model: Model, sequences: Sequence[list[int]], taps: Container[Tap] = ()) -> list[Reading]:
+        jobs = [Reading(list(tokens), taps, self.case.cuts(tokens)) for tokens in sequences]
+        model._engine.run(jobs)
+        return jobs
+
+    def _check(self, spec: Spec, model: Model) -> Mismatch | None:
+        sequences, generated = self.sequences(model)
+        theirs = [self.expected(tokens) for tokens in sequences]
+        ours = [job.logits.cpu() for job in self.read(model, sequences)]
+        if ours[0].shape != theirs[0].shape:
+            return Mismatch("logits", f"there are {ours[0].shape[1]} logits a token, not {theirs[0].shape[1]}")
+        if self.case.dtype != "float32":
+            return self._check_half(model, sequences, torch.cat(ours), torch.cat(theirs))
+        for tokens, our_logits, their_logits in zip(sequences, ours, theirs, strict=True):
+            if (error := largest_error(our_logits, their_logits)) > FLOAT32_BOUND:
+                self._excuse(spec, tokens, error)
+                message = f"logits differ by {error:.2g} of the largest, and the bound is {FLOAT32_BOUND:g}"
+                return Mismatch("logits", message, model.backend, error / FLOAT32_BOUND)
+        tokens = sequences[0]
+        for index in range(len(tokens) - generated, len(tokens)):
+            if tokens[index] != theirs[0][index - 1].argmax():
+                row = self.expected(tokens[:index])[-1]  # later tokens can change the rotary regime
+                if tokens[index] == row.argmax():
+                    continue
+                if row.max() - row[tokens[index]] <= 2 * FLOAT32_BOUND * row.abs().max():
+                    raise SetAside("a near-tie in an argmax")
+                message = f"greedy decoding gives token {tokens[index]} at position {index}, not {int(row.argmax())}"
+                return Mismatch("tokens", message, model.backend)
+        return None
+
+    def _check_half(self, model: Model, sequences: list[list[int]], ours: Tensor, exact: Tensor) -> Mismatch | None:
+        with _reference_side():
+            if hasattr(self.module, "save_pretrained"):
+                half = self.reference.load(self.folder, model.dtype)
+            else:
+                half = copy.deepcopy(self.module).to(model.dtype)
+            own = rms_error(torch.cat([logits_of(half, tokens) for tokens in sequences]), exact)
+        if own == float("inf"):
+            raise SetAside("the reference's logits are not finite")
+        ratio = rms_error(ours, exact) / max(own, 1e-30)
+        if ratio <= HALF_BOUND:
+            return None
+        message = f"in {self.case.dtype} the RMS error is {ratio:.2f} times the reference's, not {HALF_BOUND} or less"
+        return Mismatch("logits", message, model.backend, ratio / HALF_BOUND)
+
+    def _excuse(self, spec: Spec, tokens: list[int], error: float) -> None:
+        """Raises SetAside if rounding alone explains an error."""
+        try:
+            noise = largest_error(self.expected(tokens), logits_of(copy.deepcopy(self.module).double(), tokens).float())
+        except Exception:  # some references cannot run in float64
+            noise = 0.0
+        if noise > FLOAT32_BOUND / 4 and error < 100 * noise:
+            raise SetAside("the reference's float32 and float64 differ")
+        if closest_choice(self.load(spec, "reference"), tokens) < ROUTER_TIE:
+            raise SetAside("a near-tie in a router")
+
+
+@contextmanager
+def trial_of(reference: Reference, case: Case) -> Iterator[Trial]:
+    with tempfile.TemporaryDirectory(prefix="specloom-") as folder:
+        yield Trial(reference, case, Path(folder))
+
+
+def run_case(spec: Spec, reference: Reference, case: Case) -> Mismatch | None:
+    with trial_of(reference, case) as trial:
+        return trial.check(spec)
+
+
+@contextmanager
+def _reference_side() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise SetAside("the reference cannot run it", brief(error)) from error
