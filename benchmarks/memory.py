@@ -36,6 +36,7 @@ def theirs(folder: Path, prompt: list[int], count: int) -> tuple[int, int]:
     import transformers
 
     transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()
     model_class = getattr(transformers, transformers.AutoConfig.from_pretrained(folder).architectures[0])
     baseline = psutil.Process().memory_info().rss
     model = model_class.from_pretrained(folder, dtype=torch.bfloat16)

@@ -59,6 +59,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     arguments = parser.parse_args()
     torch.set_num_threads(arguments.threads)
+    transformers.logging.set_verbosity_error()  # it warns of each GPU-only kernel that it lacks
     workloads: dict[str, Workload] = {
         "prefill": lambda watch: watch.prefill(arguments.prefill),
         "decode": lambda watch: watch.decode(arguments.decode),

@@ -12,6 +12,7 @@ from rich.progress import Progress
 from specloom.engine.cache import CacheCost, allocate_cache
 from specloom.engine.loop import Engine
 from specloom.engine.model import Model, TextSettings
+from specloom.engine.modes import plain_torch
 from specloom.engine.placement import (
     DTYPES,
     Placement,
@@ -72,6 +73,7 @@ def load(
     return model
 
 
+@plain_torch()
 def prepare(
     source: Any,
     dtype: str | torch.dtype,
@@ -100,11 +102,11 @@ def prepare(
     tensors, plan = opened.match(blueprint)
     placement = Placement(wanted or _stored_dtype(tensors, plan), where, kernels)
     text = _text_settings(opened, blueprint, trust_remote_code)
-    with torch.inference_mode(False), torch.no_grad():
-        engine = start_engine(blueprint, placement, *limits)
+    engine = start_engine(blueprint, placement, *limits)
     return Model(blueprint.model_type, engine, text), partial(_read_weights, plan, tensors)
 
 
+@plain_torch()
 def from_config(
     config: Any,
     device: str | torch.device = "meta",
@@ -124,10 +126,9 @@ def from_config(
     opened = config_source(config)
     blueprint = opened.blueprint(spec, config_overrides)
     placement = Placement(wanted or declared_dtype(blueprint) or torch.float32, where, choose_backend(backend, where))
-    with torch.inference_mode(False), torch.no_grad():
-        engine = start_engine(blueprint, placement, *_limits(blueprint, max_context, max_batch_tokens))
-        if where.type != "meta":
-            randomize(blueprint.decoder.inventory.parameters, seed)
+    engine = start_engine(blueprint, placement, *_limits(blueprint, max_context, max_batch_tokens))
+    if where.type != "meta":
+        randomize(blueprint.decoder.inventory.parameters, seed)
     return Model(blueprint.model_type, engine, _text_settings(opened, blueprint, False))
 
 
@@ -148,7 +149,7 @@ def declared_dtype(blueprint: Blueprint) -> torch.dtype | None:
 def _read_weights(plan: Plan, tensors: Tensors) -> None:
     console = Console(stderr=True)
     progress = Progress(console=console, transient=True, disable=not console.is_terminal)
-    with torch.inference_mode(False), torch.no_grad(), progress:
+    with plain_torch(), progress:
         task = progress.add_task("Loading", total=sum(math.prod(fill.shape) for fill in plan.fills))
         transfer(plan, tensors, lambda count: progress.advance(task, count))
 

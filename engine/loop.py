@@ -7,10 +7,9 @@ from collections.abc import Sequence as Listed
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-import torch
-
 from specloom.blocks.decoder import Tap
 from specloom.engine.jobs import Job
+from specloom.engine.modes import plain_torch
 from specloom.engine.runner import Runner
 from specloom.engine.scheduler import Scheduler, Sequence
 
@@ -55,7 +54,7 @@ class Engine:
     def wait(self, job: Job, ready: Callable[[], object] = bool) -> None:
         """Run steps until `job` is done, or `ready` says that its caller has enough."""
         while not (job.done or ready()):
-            with self._lock, torch.inference_mode(False), torch.no_grad():
+            with self._lock, plain_torch():
                 if not (job.done or ready()):
                     self._settle()
                     self._step()

@@ -22,7 +22,7 @@ class Output:
 def unpad(input_ids: Any, attention_mask: Any) -> tuple[list[list[int]], Tensor]:
     """The real tokens of each row, and the mask that picks them."""
     ids = _rectangle(input_ids, "input_ids")
-    if ids.is_floating_point() or ids.dtype == torch.bool:
+    if ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool:
         raise RequestError(f"input_ids must be whole numbers, not {ids.dtype}.")
     mask = torch.ones_like(ids) if attention_mask is None else _rectangle(attention_mask, "attention_mask")
     if mask.shape != ids.shape:
@@ -49,7 +49,7 @@ def pad(rows: Sequence[Tensor], mask: Tensor) -> Tensor:
 
 def _rectangle(values: Any, name: str) -> Tensor:
     try:
-        tensor = torch.as_tensor(values).cpu()
+        tensor = torch.as_tensor(values, device="cpu")
     except (TypeError, ValueError, RuntimeError, OverflowError):
         raise RequestError(f"{name} must be [batch, length] whole numbers. Pad rows to one length.") from None
     if tensor.numel() == 0:

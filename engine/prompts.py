@@ -52,7 +52,7 @@ def end_tokens(tokenizer: Any, *configs: Mapping[str, Any]) -> frozenset[int]:
     for token in tokens:
         if token is not None and type(token) is not int:
             raise ConfigError(f"the config or generation config has {token!r:.40} as eos_token_id. Give a token id.")
-    return frozenset(tokens) - {None}
+    return frozenset(token for token in tokens if token is not None)
 
 
 def encode(prompt: Any, tokenizer: Any, template_options: Mapping[str, Any]) -> list[int]:

@@ -9,11 +9,14 @@ import torch
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from torch import Tensor
 
-from specloom.blocks.options import Offset, Positive, Real
+from specloom.blocks.options import Offset, Real
 from specloom.errors import ConfigError, RequestError
 from specloom.registry.problems import dotted, first_of, sentence
 from specloom.registry.schema import listed
 
+MAX_PENALTY = 10_000  # far past any use, and far from overflowing a logit
+
+Penalty = Annotated[Real, Field(ge=-MAX_PENALTY, le=MAX_PENALTY)]
 Share = Annotated[Real, Field(ge=0, le=1)]
 Stops = Annotated[list[Annotated[str, Field(min_length=1, max_length=1000)]], Field(max_length=64)]
 
@@ -28,9 +31,9 @@ class SamplingOptions(BaseModel):
     top_k: Annotated[Offset, BeforeValidator(lambda count: 0 if count == -1 else count)] = 0  # either keeps all
     top_p: Share = 1.0
     min_p: Share = 0.0
-    repetition_penalty: Positive = 1.0
-    presence_penalty: Real = 0.0
-    frequency_penalty: Real = 0.0
+    repetition_penalty: Annotated[Real, Field(ge=1 / MAX_PENALTY, le=MAX_PENALTY)] = 1.0
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
     seed: int | None = None
     stop: Annotated[Stops, BeforeValidator(listed)] = []
     ignore_eos: bool = False

@@ -36,7 +36,8 @@ def read_document(path: Path) -> Map:
 
 
 def read_spec_text(path: Path) -> str:
-    return read_text(path, MAX_BYTES, SpecError)
+    """A no-break space, as text pasted from a web page has them, is a space."""
+    return read_text(path, MAX_BYTES, SpecError).replace("\xa0", " ")
 
 
 def parse_document(text: str, path: Path) -> Map:

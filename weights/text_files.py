@@ -47,6 +47,8 @@ def read_text(path: Path, limit: int, error: type[SpecloomError]) -> str:
         raise error(f"{path}:{line}: this is not UTF-8 text. Save the file as UTF-8.") from None
     if "\0" in text:
         raise error(f"{path} is not UTF-8 text. Save the file as UTF-8.")
+    if text.lstrip().startswith("```"):
+        raise error(f"{path} starts with a Markdown fence. Remove the lines of backticks.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -65,7 +67,7 @@ def read_json(path: Path, error: type[SpecloomError]) -> dict[str, Any]:
     try:
         data = json.loads(read_text(path, MAX_JSON_BYTES, error), object_pairs_hook=build)
     except json.JSONDecodeError as cause:
-        raise error(f"{path}:{cause.lineno}:{cause.colno}: this is not JSON: {cause.msg}.") from None
+        raise error(f"{path}:{cause.lineno}:{cause.colno}: this is not JSON: {_reason(cause)}.") from None
     except RecursionError:
         raise too_deep from None
     except (ValueError, TypeError) as cause:
@@ -79,3 +81,14 @@ def read_json(path: Path, error: type[SpecloomError]) -> dict[str, Any]:
     if level:
         raise too_deep
     return data
+
+
+def _reason(error: json.JSONDecodeError) -> str:
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    if not error.doc.strip():
+        return "the file is empty"
+    if after.startswith(("//", "/*", "#")):
+        return "it may have no comments"
+    if before.endswith(",") and after.startswith(("}", "]")):
+        return "the last entry may have no trailing comma"
+    return error.msg

@@ -67,7 +67,10 @@ def test_config_lacks_a_key(refusal, llama_folder, key):
 @pytest.mark.parametrize(
     ("name", "content", "words"),
     [
-        ("config.json", b"", "config.json:1:1: this is not JSON"),
+        ("config.json", b"", "config.json:1:1: this is not JSON: the file is empty"),
+        ("config.json", b'{"a": 1,\n}', "trailing comma"),
+        ("config.json", b'{"a": 1 // one\n}', "no comments"),
+        ("config.json", b"```json\n{}\n```", "Markdown fence"),
         ("config.json", b'{\n"a": 1\n"b": 2}', "config.json:3:1: this is not JSON"),
         ("config.json", b"[1]", "must hold a JSON object"),
         ("config.json", b'{"a": 1, "a": 2}', '"a" is given twice'),

@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -53,6 +54,7 @@ def test_results_outlive_later_calls_and_any_container_will_do(llama):
         ([[1, 2], [3]], {}, "one length"),
         ("text", {}, "whole numbers"),
         ([[1.0]], {}, "whole numbers"),
+        ([[1j]], {}, "whole numbers"),
         ([[263]], {}, "263 is outside the vocabulary"),
         ([[-1]], {}, "-1 is outside the vocabulary"),
         ([[1] * 201], {}, "201 tokens, but the context is 200"),
@@ -102,15 +104,33 @@ def test_from_config_is_random_by_seed_alone():
         specloom.from_config(config).generate([1])
 
 
-def test_torchs_default_dtype_changes_nothing(backend):
-    def run():
-        model = specloom.from_config(tiny.config("qwen3_next"), "cpu", backend=backend)
-        return tiny.logits(model, [1, 2, 3]), model.generate([1, 2, 3], 9, frequency_penalty=0.3).token_ids
-
-    expected = run()
-    torch.set_default_dtype(torch.bfloat16)
+@contextmanager
+def default_dtype(dtype):
+    torch.set_default_dtype(dtype)
     try:
-        found = run()
+        yield
     finally:
         torch.set_default_dtype(torch.float32)
-    assert torch.equal(found[0], expected[0]) and found[1] == expected[1]
+
+
+MODES = {
+    "default dtype": lambda: default_dtype(torch.bfloat16),
+    "default device": lambda: torch.device("meta"),
+    "autocast": lambda: torch.autocast("cpu"),
+    "inference": torch.inference_mode,
+}
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_the_callers_torch_modes_change_nothing(tmp_path, backend, mode):
+    reference = tiny.saved(tmp_path, "qwen3_next", rope_theta=100.0 + len(mode))
+
+    def run(model):
+        return model([[1, 2, 3]]).logits, model.generate([1, 2, 3], 9, 0.7, frequency_penalty=0.3, seed=1)
+
+    with MODES[mode]():
+        model = specloom.load(tmp_path, device="cpu", backend=backend)
+        logits, done = run(model)
+    tiny.assert_same(logits[0], tiny.logits(reference, [1, 2, 3]))
+    later = run(model)
+    assert torch.equal(later[0], logits) and later[1] == done

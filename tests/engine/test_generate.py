@@ -62,6 +62,7 @@ def test_limits(llama):
         ("a", {"top_k": True}, "top_k"),
         ("a", {"min_p": 2}, "min_p"),
         ("a", {"repetition_penalty": 0}, "repetition_penalty"),
+        ("a", {"frequency_penalty": -1e300}, "frequency_penalty"),
         ("a", {"stop": [3]}, "stop"),
     ],
 )

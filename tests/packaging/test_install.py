@@ -15,6 +15,7 @@ NOT_BUILT = "The native CPU kernels were not built"
 
 
 def run(*command, cwd, **variables):
+    variables["OMP_NUM_THREADS"] = "1"  # as in this process
     done = subprocess.run(list(map(str, command)), cwd=cwd, env=os.environ | variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done

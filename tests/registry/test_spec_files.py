@@ -103,6 +103,11 @@ def test_ordinary_files(tmp_path, encoding):
     assert tree == load_spec("qwen3").tree and tree["config"]["defaults"]["rms_norm_eps"] == 1e-6
 
 
+def test_no_break_spaces_are_spaces(tmp_path):
+    (tmp_path / "a.yaml").write_text((SHIPPED / "qwen3.yaml").read_text().replace(" ", "\xa0"), "utf-8")
+    assert load_spec(tmp_path / "a.yaml").tree == load_spec("qwen3").tree
+
+
 def test_an_edited_file_is_read_again(write):
     for eps in range(1, 10):
         assert load_spec(write(HEADER + f"norm: {{eps: {eps}}}")).tree["norm"]["eps"] == eps

@@ -5,6 +5,7 @@ import re
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 
 import specloom
@@ -46,6 +47,14 @@ def test_live_models_and_state_dicts_are_copied_and_left_unchanged(family, tied)
     for model in models:
         tiny.assert_same(tiny.logits(model, IDS).cpu(), expected)
         assert model.num_parameters == reference.num_parameters() and model.tokenizer is None
+
+
+def test_a_live_model_with_a_vision_tower():
+    vision = {"depth": 1, "hidden_size": 16, "num_heads": 2, "intermediate_size": 8, "out_hidden_size": 36}
+    config = transformers.AutoConfig.for_model("qwen3_5", text_config=tiny.config("qwen3_5_text"), vision_config=vision)
+    wrapper, text = transformers.AutoModelForImageTextToText.from_config(config), tiny.reference("qwen3_5_text")
+    assert not wrapper.load_state_dict(wrapped(text.state_dict()), strict=False).unexpected_keys
+    assert_loads_as(wrapper, text)
 
 
 def test_sources_that_cannot_be_loaded(llama_reference):
