@@ -50,7 +50,9 @@ GEOMETRIES: dict[str, dict[str, Any]] = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--geometry", nargs="+", choices=GEOMETRIES, default=list(GEOMETRIES))
-    parser.add_argument("--layers", type=int, help="cut each model to this many layers, for a quick look")
+    parser.add_argument(
+        "--layers", type=int, help="cut each model to this many layers (a hybrid needs 4), for a quick look"
+    )
 
 
 def save_random(name: str, layers: int | None, folder: Path) -> None:
