@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Annotated, Literal
 
-from specloom.blocks.options import Cap, Draw, Options, Real, part
+from specloom.blocks.options import Cap, Draw, OptionError, Options, Real, part
 from specloom.kernels.ops import Activation
 
 Name = Literal[
@@ -39,6 +39,8 @@ class ActivationOptions(Options):
 
     function: Annotated[Name, DRAWN_ACTIVATIONS]
     """The function."""
+    slope: Annotated[Real | None, Draw(1.0, 1.702, 0.6)] = None
+    """For silu alone: x * sigmoid(slope * x)."""
     limit: Cap = None
     """Clamps its input from above, and the other half of a gated unit on both sides."""
     offset: Annotated[Real, Draw(0.0, 1.0)] = 0.0
@@ -46,7 +48,11 @@ class ActivationOptions(Options):
 
     @property
     def kernel(self) -> Activation:
-        return replace(_BY_NAME[self.function], limit=self.limit, offset=self.offset)
+        plain = _BY_NAME[self.function]
+        if self.slope is not None and plain.function != "silu":
+            raise OptionError(f"{self.function} takes no slope", "activation")
+        slope = plain.slope if self.slope is None else self.slope
+        return replace(plain, slope=slope, limit=self.limit, offset=self.offset)
 
 
 ActivationField = Annotated[ActivationOptions, part(function=Name), DRAWN_ACTIVATIONS]

@@ -46,6 +46,8 @@ class StepOptions(Options):
     """Where its norms sit."""
     parallel: Flag = False
     """Run beside the step above, on the same input, as a further branch of it."""
+    input_scale: Scale = 1.0
+    """Multiplies the branch's input, after its norm."""
     branch_scale: Scale = 1.0
     """Multiplies the branch's output."""
     skip_scale: Scale = 1.0
@@ -66,6 +68,9 @@ class Branch:
         self.after_sum = norms.after_sum and site.norm("sum_norm", whole(site.hidden), norms.after_sum)
 
     def forward(self, step: Step, x: Tensor, watch: Watch) -> Tensor:
+        if self.options.input_scale != 1:
+            shared, x = x, step.new(*x.shape)
+            step.run(ops.Add(shared, None, x, x_scale=self.options.input_scale))
         out = self.collective.all_reduce(step, self.block.forward(step, x))
         watch(self.name, out)
         if self.after:

@@ -7,9 +7,10 @@ from torch import Tensor
 from specloom.blocks.activation import ActivationField
 from specloom.blocks.base import Block
 from specloom.blocks.norm import OptionalNorm
-from specloom.blocks.options import Draw, Flag, Options, Width
+from specloom.blocks.options import Draw, Flag, Options, Scale, Width
 from specloom.blocks.parameters import Axis
 from specloom.blocks.site import Site, whole
+from specloom.kernels import ops
 from specloom.kernels.step import Step
 
 
@@ -18,6 +19,8 @@ class MlpOptions(Options):
     """Size of the inner layer."""
     activation: ActivationField
     """Applied to `gate`, or to `up` where there is no gate."""
+    gate_scale: Scale = 1.0
+    """Multiplies the activation's input, bias included."""
     bias: Flag = False
     """Whether the projections have biases."""
     out_bias: Annotated[bool | None, Draw(False, True)] = None
@@ -35,13 +38,16 @@ class Mlp(Block[MlpOptions]):
     def __init__(self, options: MlpOptions, site: Site) -> None:
         width = Axis("width", options.width)
         out_bias = options.bias if options.out_bias is None else options.out_bias
-        self.activation = options.activation.kernel
+        self.activation, self.gate_scale = options.activation.kernel, options.gate_scale
         self.up = site.matrix(dict.fromkeys(self.inputs, width), site.hidden, options.bias)
         self.norm = options.out_norm and site.norm("out_norm", whole(width), options.out_norm)
         self.down = site.matrix({"down": site.hidden}, width, out_bias)
 
     def forward(self, step: Step, x: Tensor) -> Tensor:
-        inner = step.activate(self.activation, *step.linear(x, self.up).chunk(len(self.inputs), dim=-1))
+        gate, *up = step.linear(x, self.up).chunk(len(self.inputs), dim=-1)
+        if self.gate_scale != 1:
+            step.run(ops.Add(gate, None, gate, x_scale=self.gate_scale))
+        inner = step.activate(self.activation, gate, *up)
         if self.norm:
             self.norm.forward(step, inner, out=inner)
         return step.linear(inner, self.down)

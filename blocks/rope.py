@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import torch
 from torch import Tensor
 
-from specloom.blocks.options import Count, Draw, Flag, OptionError, Options
+from specloom.blocks.options import Count, Draw, Flag, OptionError, Options, Positive, Real
 from specloom.blocks.rope_scaling import RopeSettings, regimes
 from specloom.blocks.site import Site
 from specloom.kernels import ops
@@ -29,12 +29,20 @@ class RopeOptions(Options):
     """Rotate only the first `partial_rotary_factor` of each head."""
     width: Annotated[Count | None, Draw(4, 2, 8, None)] = None
     """How many channels rotate, where a config gives a count and not a share."""
+    base: Annotated[Positive | None, Draw(10000.0, 100.0, 500000.0)] = None
+    """Takes the place of the settings' `rope_theta`."""
+    ntk_alpha: Annotated[Positive | None, Draw(None, 4.0, 1000.0)] = None
+    """Raises the base until the slowest pair turns this many times slower."""
+    scales: Annotated[tuple[Real, Real] | None, Draw(None, [1.1, 1.3])] = None
+    """Multiply the cosines and sines, within the original context and past it, whatever the settings say."""
+    reversed: Flag = False
+    """Rotate the other way."""
 
 
 class Rope:
     def __init__(self, options: RopeOptions, head_dim: int, site: Site) -> None:
         settings, self.interleaved = options.settings, options.layout == "interleaved"
-        share = settings.partial_rotary_factor or 1.0
+        share = 1.0 if settings.rope_type == "proportional" else settings.partial_rotary_factor or 1.0
         if share != 1 and not options.partial and settings.rope_type != "default":
             raise OptionError("partial_rotary_factor is not implemented for this model", "rope.settings")
         width = options.width or (int(head_dim * share) if options.partial else head_dim)
@@ -43,10 +51,16 @@ class Rope:
             message = f"{width} channels of a head of {head_dim} cannot be rotated in pairs"
             raise OptionError(message, "head_dim", "rope.width", "rope.settings")
 
+        base = options.base or settings.rope_theta
+        if options.ntk_alpha and width > 2:  # a lone pair does not depend on the base
+            base *= options.ntk_alpha ** (width / (width - 2))
+        if base == 1 and settings.rope_type == "yarn":
+            raise OptionError("yarn scaling needs a base other than 1", "rope.base")
+        settings, sign = settings.model_copy(update={"rope_theta": base}), -1 if options.reversed else 1
         short, long, threshold = _regimes(settings, width, site.context)
-        self.key = ("rope", settings, width)
-        self.frequencies = site.constant(self.key, lambda: torch.stack([short.values, long.values]))
-        self.scales, self.threshold = (short.scale, long.scale), threshold or _NEVER
+        self.scales, self.threshold = options.scales or (short.scale, long.scale), threshold or _NEVER
+        self.key = ("rope", settings, width, sign, self.scales)
+        self.frequencies = site.constant(self.key, lambda: sign * torch.stack([short.values, long.values]))
         if threshold:
             site.inventory.thresholds.add(threshold)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from specloom.blocks.options import Count, OptionError, Options, Positive, Real
 
-RopeType = Literal["default", "linear", "dynamic", "llama3", "yarn", "longrope"]
+RopeType = Literal["default", "linear", "dynamic", "llama3", "yarn", "longrope", "proportional"]
 
 _NEEDED: dict[str, tuple[str, ...]] = {
     "linear": ("factor",),
@@ -31,7 +31,7 @@ class RopeSettings(Options):
     rope_theta: Positive = 10000.0
     """The base of the frequencies."""
     partial_rotary_factor: Positive | None = None
-    """The share of each head that rotates."""
+    """The share of each head that rotates. Under `proportional`, pairs span the head and the slowest stand still."""
     factor: Positive | None = None
     """How far the context is stretched."""
     original_max_position_embeddings: Count | None = None
@@ -113,6 +113,11 @@ def _yarn(settings: RopeSettings, plain: Tensor, factor: float, original: int, w
     return Frequencies(torch.lerp(plain, plain / factor, stretched), yarn_gain(factor) if scale is None else scale)
 
 
+def _proportional(settings: RopeSettings, plain: Tensor, factor: float, original: int, width: int) -> Frequencies:
+    turning = torch.arange(len(plain)) < (settings.partial_rotary_factor or 1.0) * width // 2
+    return Frequencies(plain * turning / (settings.factor or 1.0))
+
+
 def _longrope(settings: RopeSettings, name: str, plain: Tensor, factor: float, original: int) -> Frequencies:
     divisors = getattr(settings, name)
     if len(divisors) != len(plain):
@@ -129,4 +134,5 @@ _FIXED: dict[str, Callable[[RopeSettings, Tensor, float, int, int], Frequencies]
     "linear": lambda settings, plain, factor, *_: Frequencies(plain / factor),
     "llama3": _llama3,
     "yarn": _yarn,
+    "proportional": _proportional,
 }

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from specloom.registry.scope import Scope
 
-_OLD_TYPE_NAMES = {"su": "longrope"}
+_OLD_TYPE_NAMES = {"su": "longrope", "deepseek_yarn": "yarn"}
 
 
 def rope_parameters(scope: "Scope", given: Any) -> dict[str, Any]:

@@ -1,0 +1,18 @@
+# Granite 3: llama with fixed multipliers on the embedding, the scores, the branches and the logits.
+spec_version: 1
+model_type: granite
+architectures: [GraniteForCausalLM]
+extends: llama
+
+config:
+  defaults: {embedding_multiplier: 1.0, attention_multiplier: 1.0, residual_multiplier: 1.0,
+             logits_scaling: 1.0}
+  constraints: $remove
+
+embedding: {scale: $embedding_multiplier}
+
+layer:
+  mixer: {branch_scale: $residual_multiplier, scores: {scale: $attention_multiplier}}
+  ffn: {branch_scale: $residual_multiplier}
+
+head: {scale: 1 / $logits_scaling}
