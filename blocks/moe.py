@@ -28,6 +28,15 @@ class SharedExpertOptions(Options):
     """Multiply its output by the sigmoid of a projection of the input to one number."""
 
 
+class LatentOptions(Options):
+    """The routed experts work in a space of their own, between two projections that they all share."""
+
+    width: Annotated[Count | None, Draw(None, 16, 10, 28)]
+    """Size of that space. If null, there is none."""
+    bias: Flag = False
+    """Whether the two projections have biases."""
+
+
 class MoeOptions(Options):
     experts: Annotated[Count, Field(le=2**16), Draw(4, 6, 3, 8, 12)]
     """How many routed experts there are."""
@@ -45,12 +54,15 @@ class MoeOptions(Options):
     """The router's weight multiplies an expert's input, not its output."""
     shared: SharedExpertOptions | None = None
     """An expert for every token, added to the routed ones."""
+    latent: LatentOptions | None = None
+    """A narrower space for the routed experts. The router and the shared expert still read the whole input."""
 
 
 class MixtureOfExperts(Block[MoeOptions]):
     """The weighted sum of the MLPs that a router picks for each token.
 
-    Tensors: `router`, `choice_bias`, `shared_gate`; `gate`, `up` and `down` within `experts` and `shared`.
+    Tensors: `router`, `choice_bias`, `shared_gate`, `latent_in`, `latent_out`; and `gate`, `up` and `down`
+    within `experts` and `shared`.
     """
 
     options_type = MoeOptions
@@ -61,9 +73,17 @@ class MixtureOfExperts(Block[MoeOptions]):
         mlp = GatedMlp if options.gated else Mlp
         self.router = Router(options.router, experts, site)
 
+        space, self.latent = site.hidden, None
+        if (latent := options.latent) and latent.width:
+            space = Axis("latent", latent.width, options=("latent.width",))
+            self.latent = (
+                site.matrix({"latent_in": space}, site.hidden, latent.bias),
+                site.matrix({"latent_out": site.hidden}, space, latent.bias),
+            )
+
         routed = site.within("experts")
-        up = routed.matrix(dict.fromkeys(mlp.inputs, width), site.hidden, options.bias, experts)
-        down = routed.matrix({"down": site.hidden}, width, options.bias, experts)
+        up = routed.matrix(dict.fromkeys(mlp.inputs, width), space, options.bias, experts)
+        down = routed.matrix({"down": space}, width, options.bias, experts)
         slots = site.constant(("slots", experts.count), lambda: torch.arange(experts.count, dtype=torch.int32))
         self.source = site.expert_source(slots, up, down)
 
@@ -76,7 +96,17 @@ class MixtureOfExperts(Block[MoeOptions]):
 
     def forward(self, step: Step, x: Tensor) -> Tensor:
         ids, weights = self.router.forward(step, x)
-        out = self._shared(step, x) if self.shared else step.new(*x.shape)
+        shared = self._shared(step, x) if self.shared else None
+        if not self.latent:
+            return self._routed(step, x, ids, weights, onto=shared)
+        inward, outward = self.latent
+        out = step.linear(self._routed(step, step.linear(x, inward), ids, weights), outward)
+        if shared is not None:
+            step.run(ops.Add(out, shared, out))
+        return out
+
+    def _routed(self, step: Step, x: Tensor, ids: Tensor, weights: Tensor, onto: Tensor | None = None) -> Tensor:
+        out = step.new(*x.shape) if onto is None else onto
         for index, (slots, up, down) in enumerate(self.source.passes(step, ids)):
             with step.scope():
                 experts = ops.Experts(
@@ -93,7 +123,7 @@ class MixtureOfExperts(Block[MoeOptions]):
                     outer=step.new(ids.numel(), down.rows),
                     out=out,
                     weight_input=self.options.weight_input,
-                    accumulate=index > 0 or self.shared is not None,
+                    accumulate=index > 0 or onto is not None,
                 )
                 step.run(experts)
         return out

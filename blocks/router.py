@@ -3,6 +3,7 @@
 from typing import Annotated, Literal
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from specloom.blocks.options import Cap, Count, Draw, Flag, OptionError, Options, Real, Scale
@@ -42,8 +43,34 @@ class RouterOptions(Options):
     """Logits become cap * tanh(logits / cap)."""
     choice_bias: Annotated[Literal[False, "buffer", "parameter"], Draw(False, "buffer")] = False
     """A learned term that affects the choice but not the weights. A `buffer` is not counted as a parameter."""
+    choose_by: Annotated[Literal["scores", "logits"], Draw("scores", "logits")] = "scores"
+    """What ranks the experts, once that term is added to it."""
     groups: GroupOptions | None = None
     """Limits the choice to the best groups."""
+    softmax_band: Annotated[Annotated[Real, Field(ge=0)] | None, Draw(None, 0.6, 1.5)] = None
+    """Score each chosen expert by a softmax of its own, over the logits at most this far below its own.
+
+    The distance is a share of the larger of the two in size, and experts chosen ahead of it are left out.
+    """
+
+    def weights(self, logits: Tensor, ids: Tensor) -> Tensor:
+        """[tokens, top_k], for the forms that the routing kernel lacks."""
+        if self.softmax_band is not None:
+            chosen = _banded_softmax(logits, ids.long(), self.softmax_band)
+        else:
+            chosen = (logits.softmax(-1) if self.scoring == "softmax" else logits.sigmoid()).gather(1, ids.long())
+        if self.renormalize:
+            chosen = chosen / (chosen.sum(-1, keepdim=True) + self.eps)
+        return chosen * self.scale
+
+
+def _banded_softmax(logits: Tensor, ids: Tensor, band: float) -> Tensor:
+    own, others = logits.gather(1, ids)[:, :, None], logits[:, None, :]  # [tokens, top_k, experts] together
+    index = torch.arange(logits.shape[1], device=ids.device)
+    chosen = (index == ids[:, :, None]).any(1, keepdim=True)
+    ahead = chosen & ((others > own) | ((others == own) & (index < ids[:, :, None])))
+    far = own - others > band * torch.maximum(others.abs(), own)
+    return 1 / (others - own).masked_fill(ahead | far, -torch.inf).exp().sum(-1)
 
 
 class Router:
@@ -60,7 +87,11 @@ class Router:
         if options.top_k > size * groups.top_k:
             message = f"{options.top_k} experts cannot be chosen from {size * groups.top_k}"
             raise OptionError(message, "router.top_k", "experts", "router.groups.top_k", "router.groups.count")
-        site.inventory.selects |= options.top_k < experts.count
+        if options.choose_by == "logits" and groups.count > 1:
+            raise OptionError("groups are ranked by scores only", "router.choose_by", "router.groups.count")
+        if options.softmax_band is not None and options.scoring != "softmax":
+            raise OptionError("a band needs softmax scoring", "router.softmax_band", "router.scoring")
+        site.inventory.selects |= options.top_k < experts.count or options.softmax_band is not None
         self.projection = site.matrix({"router": experts}, site.hidden, options.bias)
         trained = options.choice_bias == "parameter"
         self.choice_bias = site.vector("choice_bias", experts, trained=trained) if options.choice_bias else None
@@ -73,12 +104,17 @@ class Router:
             step.run(ops.Limit(logits, options.soft_cap, soft=True))
         ids = step.new(len(x), options.top_k, dtype=torch.int32)
         weights = step.new(len(x), options.top_k, dtype=torch.float32)
+        ranked, scoring, bias = logits, options.scoring, self.choice_bias.data if self.choice_bias else None
+        if options.choose_by == "logits" and bias is not None:
+            ranked = step.new(*logits.shape)
+            step.run(ops.Add(logits, bias.expand(logits.shape), ranked))
+            scoring, bias = "softmax", None  # it keeps the order of large logits, which a sigmoid rounds to 1
         route = ops.Route(
-            logits,
+            ranked,
             ids,
             weights,
-            options.scoring,
-            bias=self.choice_bias.data if self.choice_bias else None,
+            scoring,
+            bias=bias,
             groups=groups.count,
             top_groups=groups.top_k,
             group_best=groups.best,
@@ -87,4 +123,6 @@ class Router:
             scale=options.scale,
         )
         step.run(route)
+        if ranked is not logits or options.softmax_band is not None:
+            step.run(ops.Formula("RouterWeights", options.weights, (logits, ids), weights))
         return ids, weights

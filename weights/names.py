@@ -1,7 +1,10 @@
 """From a spec's weight map to the names under which a checkpoint may store a parameter."""
 
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import Any
 
 from specloom.blocks.parameters import Parameter
@@ -13,9 +16,23 @@ ENTRY_KEYS = ("name", "bias", "transpose", "ungroup")
 class WeightMap:
     """A spec's map for one file format, bound to a config."""
 
-    model: Mapping[str, Any]  # `prefix`, and the roles outside the layers
+    model: Mapping[str, Any]  # `prefix`, `draft_layers`, and the roles outside the layers
     layers: Sequence[Any]  # the `layer` node, as each layer binds it
     skip: Sequence[str]
+
+    def skips(self, name: str) -> bool:
+        """Whether a stored tensor matches `skip`, or lies in one of the `draft_layers` that follow the last layer."""
+        if any(fnmatchcase(name, pattern) for pattern in self.skip):
+            return True
+        count, first = self.model.get("draft_layers"), len(self.layers)
+        found = (prefix.match(name) for prefix in self._layer_prefixes)
+        return type(count) is int and any(first <= int(match[1]) < first + count for match in found if match)
+
+    @cached_property
+    def _layer_prefixes(self) -> list[re.Pattern[str]]:
+        groups = _groups({**self.model, "layer": self.layers[-1]}, ["layer"], "")
+        halves = [f"{prefix}.".split("{layer}", 1) for _, prefix in groups if "{layer}" in prefix]
+        return [re.compile(rf"{re.escape(head)}([0-9]{{1,9}}){re.escape(tail)}") for head, tail in halves]
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
-from fnmatch import fnmatchcase
 
 from specloom.blocks.parameters import Parameter, Place
 from specloom.errors import CheckpointError, SpecError
@@ -87,7 +86,7 @@ class Planner:
                 fills += own
         used = {fill.name for fill in fills}
         rest = [name for name in tensors.stored if name not in used]
-        skipped = [name for name in rest if any(fnmatchcase(name, pattern) for pattern in self.weights.skip)]
+        skipped = [name for name in rest if self.weights.skips(name)]
         extra = sorted(set(rest) - set(skipped))
 
         copies = [(found[p.tied_to][0], found[p][0]) for p in found if p.tied_to in found and p.tied_to]
@@ -139,11 +138,9 @@ def _check(fill: Fill, tensors: Tensors, explain: Explain) -> None:
         )
     actual, needed = ([size for size in shape if size != 1] for shape in (stored.shape, fill.shape))
     rows = fill.parts[0].rows
-    by_unit = needed == [rows.size] and actual == [
-        rows.count,
-        rows.unit,
-    ]  # a vector, with a row for each head
-    if actual != needed and not by_unit:
+    by_unit = needed == [rows.size] and actual == [rows.count, rows.unit]  # a vector, with a row for each head
+    end_to_end = len(needed) == 3 and actual == [needed[0] * needed[1], needed[2]]  # a stack, as one tall matrix
+    if actual != needed and not by_unit and not end_to_end:
         raise CheckpointError(
             f"{stored.file}: {fill.name} is {list(stored.shape)}, but {explain(fill.parts)} needs {list(fill.shape)}."
         )
