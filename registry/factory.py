@@ -63,6 +63,13 @@ class Blueprint:
 
 def build(spec: Spec, config: Mapping[str, Any], origin: str = "config.json") -> Blueprint:
     validate(spec)
+    blueprint = assemble(spec, config, origin)
+    blueprint.planner.require_names(str(spec.tree["weights"].where["safetensors"]))
+    return blueprint
+
+
+def assemble(spec: Spec, config: Mapping[str, Any], origin: str) -> Blueprint:
+    """As `build`, for a draft: only the cases that `config` takes are checked, and names may be missing."""
     refuse_quantized(config, origin)
     scope = Scope(spec, config, origin)
     refuse_unimplemented(scope)
@@ -89,7 +96,6 @@ def build(spec: Spec, config: Mapping[str, Any], origin: str = "config.json") ->
     outside = scope.bind(names.without("layer"), locate(names, ()))
     skip = [pattern for pattern in alternatives(outside.pop("skip", None)) if pattern]
     planner = Planner(site.inventory.parameters, WeightMap(outside, layer_names, skip))
-    planner.require_names(str(spec.tree["weights"].where["safetensors"]))
     return Blueprint(scope, decoder, planner, ends, bound_layers)
 
 
