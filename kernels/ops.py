@@ -38,6 +38,10 @@ class Op:
         if tensor is not None and (tensor.shape != shape or (shape[-1] > 1 and tensor.stride(-1) != 1)):
             raise ValueError(f"{self.name}: {list(tensor.shape)} is not {list(shape)} with dense rows")
 
+    def _expect_scales(self, pages: Tensor, scales: Tensor | None) -> None:
+        self._require(pages.is_floating_point() == (scales is None), "int8 pages, and only those, have scales")
+        self._expect(scales, *pages.shape[:3])
+
     def _require(self, holds: bool, what: str) -> None:
         if not holds:
             raise ValueError(f"{self.name}: {what}")
@@ -195,15 +199,20 @@ class Rotate(Op):
 
 @dataclass(eq=False)
 class WritePages(Op):
-    """Store each row at its position in its sequence's pages."""
+    """Store each row at its position in its sequence's pages. A row whose page is NONE is not stored.
+
+    int8 pages hold round(x / scale), where a head's scale is its largest |x| / 127, or 1 if that is 0.
+    """
 
     batch: Batch
     table: Tensor  # [sequences, table_width]
     x: Tensor  # [T, heads, width]
     pages: Tensor  # [pages, heads, PAGE_SIZE, width]
+    scales: Tensor | None = None  # float32 [pages, heads, PAGE_SIZE], for int8 pages
 
     def __post_init__(self) -> None:
         _, heads, width = self.x.shape
+        self._expect_scales(self.pages, self.scales)
         self._expect(self.table, self.batch.shape.sequences, self.batch.shape.table_width)
         self._expect(self.x, self.batch.shape.tokens, heads, width)
         self._expect(self.pages, len(self.pages), heads, PAGE_SIZE, width)
@@ -230,8 +239,12 @@ class Attend(Op):
     soft_cap: float | None = None
     slopes: Tensor | None = None  # [heads]
     sinks: Tensor | None = None  # [heads]: a score that joins the softmax and has no value
+    key_scales: Tensor | None = None  # for int8 pages, as in WritePages
+    value_scales: Tensor | None = None
 
     def __post_init__(self) -> None:
+        self._expect_scales(self.keys, self.key_scales)
+        self._expect_scales(self.values, self.value_scales)
         _, heads, key_width = self.q.shape
         pages, kv_heads, _, value_width = self.values.shape
         self._require(heads % kv_heads == 0, "the key heads must divide the query heads")

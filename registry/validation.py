@@ -166,7 +166,9 @@ def _check_weights(spec: Spec, weights: Any) -> None:
     for pattern in alternatives(weights.get("skip")):
         if not isinstance(pattern, str | Unbound | None):
             raise _error(spec, (*root, "skip"), "skip takes a list of patterns.")
-    _check_group(weights.without("skip"), root)
+    if not isinstance(weights.get("draft_layers"), int | Unbound | None):
+        raise _error(spec, (*root, "draft_layers"), "draft_layers takes a count.")
+    _check_group(weights.without("skip", "draft_layers"), root)
     steps = {name for layer in _expand(spec.tree["layer"]) for name in layer}
     for group in alternatives(weights.get("layer")):
         if not isinstance(group, Map):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from specloom.kernels import ops
-from specloom.kernels.batch import PAGE_SIZE
+from specloom.kernels.batch import NONE, PAGE_SIZE
 
 _QUERY_ROWS = 256  # at a time, which bounds the memory of the scores
 
@@ -29,7 +29,13 @@ def rotate(op: ops.Rotate) -> None:
 def write_pages(op: ops.WritePages) -> None:
     positions = op.batch.positions.long()
     page = op.table[op.batch.sequence_of.long(), positions // PAGE_SIZE].long()
-    op.pages[page, :, positions % PAGE_SIZE] = op.x.to(op.pages.dtype)
+    live = page != NONE
+    page, offset, x = page[live], positions[live] % PAGE_SIZE, op.x[live]
+    if op.scales is not None:
+        scale = x.float().abs().amax(-1) / 127
+        op.scales[page, :, offset] = scale = scale.masked_fill(scale == 0, 1)
+        x = (x / scale[..., None]).round()
+    op.pages[page, :, offset] = x.to(op.pages.dtype)
 
 
 def attend(op: ops.Attend) -> None:
@@ -46,6 +52,8 @@ def _attend_rows(op: ops.Attend, table: Tensor, q: Tensor, positions: Tensor) ->
     seen = torch.arange(oldest, int(positions[-1]) + 1, device=q.device)
     page, offset = table[seen // PAGE_SIZE].long(), seen % PAGE_SIZE
     keys, values = op.keys[page, :, offset].float(), op.values[page, :, offset].float()
+    if op.key_scales is not None and op.value_scales is not None:
+        keys, values = keys * op.key_scales[page, :, offset, None], values * op.value_scales[page, :, offset, None]
 
     grouped = q.unflatten(1, (keys.shape[1], -1))
     scores = op.scale * torch.einsum("qgrd,kgd->grqk", grouped, keys).flatten(0, 1)  # [heads, q, k]
