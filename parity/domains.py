@@ -16,6 +16,7 @@ from specloom.blocks.activation import DRAWN_ACTIVATIONS, Name
 from specloom.blocks.norm import DRAWN_EPSILONS
 from specloom.blocks.options import DRAWN_WIDTHS
 from specloom.parity.fields import UNKNOWN, ConfigField, Fields
+from specloom.parity.rope_draws import THETAS
 from specloom.registry.document import scalar
 from specloom.registry.expressions import is_expression, key_of, parse
 from specloom.registry.outline import ROPE_KEYS, branches, settings, used_keys
@@ -118,6 +119,8 @@ def _by_type(key: str, default: Any, theirs: ConfigField | None, words: Sequence
     if float in kinds:
         if default and 0 < default <= 1e-4:
             return DRAWN_EPSILONS.values
+        if default and default >= 1000:
+            return THETAS
         return (0.1, 0.0) if re.search("drop|initializer|init_std|jitter", key) else (1.0, 0.6, 1.7)
     if int in kinds or (theirs and not theirs.declared and default is None and not words):
         if re.search("(_dim|dims)$", key):

@@ -25,7 +25,7 @@ from specloom.parity.examples import explore
 from specloom.parity.reference import ReferenceUnavailable, find_reference, quietly
 from specloom.parity.reports import Failure, FuzzReport
 from specloom.parity.rope_draws import Pick
-from specloom.parity.shrinking import shrink
+from specloom.parity.shrinking import MAX_TRIALS, shrink
 from specloom.parity.space import Space, Unusable
 from specloom.parity.trial import Mismatch, SetAside, Trial, run_case, trial_of
 from specloom.registry.factory import build
@@ -69,7 +69,8 @@ class Fuzzer:
     space: Space
     backends: Sequence[str]
     command: str  # the command line that fuzzes the same spec against the same reference
-    failing: Case | None = None
+    failing: Case | None = None  # of the last run
+    mismatch: Mismatch | None = None
 
     @staticmethod
     def of(target: SpecLike, reference: Any = None, backend: str | None = None, trust: bool = False) -> "Fuzzer":
@@ -114,9 +115,10 @@ class Fuzzer:
                 report.set_aside_examples.setdefault(reason, str(why))
                 return None
             if mismatch:
+                self.mismatch = mismatch
                 self.failing, report.failure = case, Failure(mismatch.message, mismatch.backend, config=case.config)
                 if explain:
-                    report.failure = self._explain(shrink(space, case, lambda other: self._fails(other, mismatch)))
+                    report.failure = self._explain(self.shrunk(case, mismatch))
                 return False
             report.compared += 1
             self._note_values(case, seen)
@@ -159,12 +161,15 @@ class Fuzzer:
         finally:
             shutil.rmtree(staging, ignore_errors=True)
 
-    def _fails(self, case: Case, like: Mismatch) -> bool:
-        with suppress(SetAside):
-            found = run_case(self.space.spec, self.space.reference, case)
-            # A simpler case must fail clearly, and not drift to the edge of the bound.
-            return found is not None and found.kind == like.kind and found.error >= min(like.error, 3)
-        return False
+    def shrunk(self, case: Case, like: Mismatch, trials: int = MAX_TRIALS) -> Case:
+        def fails(simpler: Case) -> bool:
+            with suppress(SetAside):
+                found = run_case(self.space.spec, self.space.reference, simpler)
+                # A simpler case must fail clearly, and not drift to the edge of the bound.
+                return found is not None and found.kind == like.kind and found.error >= min(like.error, 3)
+            return False
+
+        return shrink(self.space, case, fails, trials)
 
     def _explain(self, case: Case) -> Failure:
         space, self.failing = self.space, case

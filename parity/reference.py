@@ -18,8 +18,9 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.models.auto import modeling_auto
 
-from specloom.errors import SpecloomError, did_you_mean
+from specloom.errors import ConfigError, SpecloomError, did_you_mean
 from specloom.weights.checkpoint import Checkpoint
+from specloom.weights.text_files import read_json
 
 MAX_TENSOR = 2**23  # elements of one tensor of a test model
 
@@ -61,6 +62,7 @@ class Reference:
 
     def load(self, folder: Path, dtype: torch.dtype) -> Any:
         options = {"attn_implementation": "eager", "experts_implementation": "eager", "dtype": dtype}
+        options["config"] = self.config(read_json(folder / "config.json", ConfigError))  # some types borrow a class
         module, report = self.model_class.from_pretrained(folder, output_loading_info=True, **options)
         if missing := sorted(report["missing_keys"]):
             raise ReferenceUnavailable(f"{self.name} finds no {missing[0]} in {folder}, and would make one up.")
@@ -113,7 +115,7 @@ def stock_reference(model_type: str) -> Reference:
             model_class = getattr(transformers, names[model_type]) if model_type in names else None
         except Exception as cause:
             raise ReferenceUnavailable(f"the reference for {model_type} cannot be imported: {cause}") from cause
-        if model_class and model_class.config_class is config_class:
+        if model_class and (model_class.config_class is config_class or not config_class.sub_configs):
             return Reference(model_class, config_class)
     raise ReferenceUnavailable(f"transformers has no decoder-only language model of the type {model_type}.")
 

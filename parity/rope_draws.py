@@ -6,7 +6,7 @@ from typing import Any
 Pick = Callable[[Sequence[Any]], Any]  # one of the values, the first being the simplest
 
 PAIRS = "one for each pair"  # stands for longrope's divisors until the rotary width is known
-_THETAS = (10000.0, 100.0, 500000.0)
+THETAS = (10000.0, 100.0, 500000.0)
 
 
 def draw_rope(pick: Pick, kinds: Sequence[str], partial: bool, sections: bool) -> dict[str, Any]:
@@ -24,7 +24,7 @@ def draw_rope(pick: Pick, kinds: Sequence[str], partial: bool, sections: bool) -
         share = None if nested else share
     else:
         settings = _scaling(pick)
-        if theta := pick((*_THETAS, None)):
+        if theta := pick((*THETAS, None)):
             config["rope_theta"] = theta
         if settings["rope_type"] == "default":
             config |= pick(({}, {"rope_scaling": None}))
@@ -47,7 +47,7 @@ def with_pairs(node: Any, pairs: int) -> Any:
 
 
 def _new_settings(pick: Pick, share: float | None) -> dict[str, Any]:
-    return {**_scaling(pick), "rope_theta": pick(_THETAS), **({"partial_rotary_factor": share} if share else {})}
+    return {**_scaling(pick), "rope_theta": pick(THETAS), **({"partial_rotary_factor": share} if share else {})}
 
 
 def _scaling(pick: Pick) -> dict[str, Any]:

@@ -1,0 +1,53 @@
+"""specloom new"""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from specloom.cli import options
+from specloom.cli.fuzz import imported
+from specloom.errors import RequestError
+
+
+def new(
+    target: Annotated[
+        str, Argument(metavar="TYPE_OR_MODEL", help="A type that transformers has, a folder, a hub id or module:Class.")
+    ],
+    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="Where the spec goes.")],
+    force: Annotated[bool, Option("--force", help="Overwrite the file.")] = False,
+    examples: Annotated[int, Option(min=1, help="Examples that the draft must pass.")] = 100,
+    seconds: Annotated[float, Option(min=1, help="Processor time for the search.")] = 75,
+    trust_remote_code: options.TrustRemoteCode = False,
+    json: options.Json = False,
+) -> None:
+    """Draft a spec, and fuzz it. Exits with 1 if the best draft does not pass.
+
+    A spec that the type already has is not looked at, nor are those that extend it.
+    """
+    if output.is_dir() or not os.access(output.parent, os.W_OK):
+        raise RequestError(f"{output} cannot be written. Give -o a file in a folder that exists.")
+    if output.exists() and not force:
+        raise RequestError(f"{output} already exists. To overwrite it, pass --force.")
+
+    from specloom.parity.draft.drafting import draft_spec, model_type_of
+    from specloom.parity.draft.library import Library
+    from specloom.parity.reference import find_reference, quietly
+
+    with quietly():
+        reference = find_reference(imported(target), target, trust_remote_code)
+    library = Library.registered(without=[model_type_of(reference)])
+    drafted = draft_spec(
+        reference, output, library, examples, seconds, trust_remote_code, lambda text: print(text, file=sys.stderr)
+    )
+    if json:
+        options.print_json(
+            {"spec": str(output), "base": drafted.base, "refused": drafted.refused, **drafted.report.to_dict()}
+        )
+    else:
+        print(drafted.report)
+        print(f"{'The spec' if drafted.report.passed else 'The best draft'} is in {output}.")
+    raise typer.Exit(int(not drafted.report.passed))

@@ -1,0 +1,107 @@
+"""Fitting a spec's config section to a reference: its spellings, its defaults, and the keys that it lacks."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from specloom.parity.draft.library import RULE_KINDS, Loan
+from specloom.parity.fields import UNKNOWN, Fields
+from specloom.registry.editing import at, edited
+from specloom.registry.outline import ROPE_KEYS, keys_under, used_keys
+from specloom.registry.scope import STANDARD_DEFAULTS, STANDARD_REQUIRED, declared_keys
+from specloom.registry.spec import Spec
+from specloom.registry.tree import Map
+
+DRAFT = Path("draft.yaml")
+_NEVER_CONSTANT = {*STANDARD_REQUIRED, *ROPE_KEYS, "max_position_embeddings", "original_max_position_embeddings"}
+
+
+def as_spec(tree: Map) -> Spec:
+    return Spec.of(DRAFT, tree)
+
+
+def borrow(tree: Map, loan: Loan) -> Map:
+    """Declares what the loan's node reads, as its lender does."""
+    theirs, pending = loan.lender.tree.get("config", {}), keys_under(loan.node)
+    own = set(STANDARD_DEFAULTS) | set(STANDARD_REQUIRED) | {"layer"}
+    own |= {key for kind in ("required", "defaults", *RULE_KINDS) for key in at(tree, ("config", kind), ())}
+    while pending:
+        if (key := pending.pop()) in own:
+            continue
+        own.add(key)
+        if key in theirs.get("required", ()):
+            tree = edited(tree, ("config", "required"), [*at(tree, ("config", "required"), []), key])
+        for kind in ("defaults", "aliases", *RULE_KINDS):
+            if key in theirs.get(kind, ()):
+                tree = edited(tree, ("config", kind, key), theirs[kind][key])
+                pending += keys_under(theirs[kind][key])
+    if "$rope_parameters[" in repr(loan.node) and "rope_by_kind" in theirs:
+        kinds = theirs["rope_by_kind"]
+        tree = borrow(edited(tree, ("config", "rope_by_kind"), kinds), Loan(kinds, loan.lender))
+    return tree
+
+
+@dataclass(frozen=True)
+class Adapter:
+    fields: Fields
+    roles: Mapping[str, str]
+
+    def spelling(self, key: str, tree: Map) -> str | None:
+        """The reference's name for a key, if it has the key."""
+        aliases = at(tree, ("config", "aliases", key), [])
+        names = (key, *([aliases] if isinstance(aliases, str) else aliases), self.roles.get(key))
+        return next((name for name in names if name in self.fields.by_key), None)
+
+    def fit(self, tree: Map) -> Map:
+        if "rope_parameters" not in self.fields.by_key and "rope_parameters" in used_keys(as_spec(tree)):
+            theta = "$rope_theta" if self.spelling("rope_theta", tree) else STANDARD_DEFAULTS["rope_theta"]
+            tree = edited(tree, ("config", "derived", "rope_parameters"), {"rope_theta": theta})
+        for key in at(tree, ("config", "fixed"), ()):
+            if key not in self.fields.by_key:
+                tree = edited(tree, ("config", "fixed", key))
+        spec = as_spec(tree)
+        declared = declared_keys(spec.schema.config)
+        for key in used_keys(spec):
+            if name := self.spelling(key, tree):
+                tree = self._with_their_default(tree, key, name)
+            elif key == "rope_theta" and isinstance(
+                theta := getattr(self.fields.config_class, "default_theta", None), float
+            ):
+                tree = _with_default(tree, key, theta)
+            elif key in declared and key not in _NEVER_CONSTANT and not key.startswith("outer."):
+                tree = _as_constant(tree, key)
+        return tree
+
+    def unread(self, tree: Map) -> dict[str, Any]:
+        """The reference's keys that the spec does not read, with their defaults."""
+        read = {self.spelling(key, tree) for key in (*used_keys(as_spec(tree)), *at(tree, ("config", "fixed"), ()))}
+        return {key: field.default for key, field in self.fields.by_key.items() if key not in read}
+
+    def _with_their_default(self, tree: Map, key: str, name: str) -> Map:
+        if name != key and name not in at(tree, ("config", "aliases", key), ()):
+            tree = edited(tree, ("config", "aliases", key), name)
+        field = self.fields.by_key[name]
+        required = key in (*STANDARD_REQUIRED, *at(tree, ("config", "required"), ()))
+        has_rule = any(key in at(tree, ("config", kind), ()) for kind in ("if_null", "per_layer"))
+        if field.default is UNKNOWN or (required and key not in at(tree, ("config", "defaults"), ())):
+            return tree
+        if field.default is None and (has_rule or key in STANDARD_DEFAULTS):
+            return edited(tree, ("config", "defaults", key))
+        if field.default is None and not field.declared:
+            return tree
+        return _with_default(tree, key, list(field.default) if isinstance(field.default, tuple) else field.default)
+
+
+def _with_default(tree: Map, key: str, value: Any) -> Map:
+    current = at(tree, ("config", "defaults", key), STANDARD_DEFAULTS.get(key, UNKNOWN))
+    return tree if current == value else edited(tree, ("config", "defaults", key), value)
+
+
+def _as_constant(tree: Map, key: str) -> Map:
+    """The reference ignores the key, so the spec must too."""
+    rules = tree.get("config", {})
+    if key in rules.get("per_layer", ()) or key in rules.get("derived", ()):
+        return tree
+    known = {**STANDARD_DEFAULTS, **rules.get("defaults", {}), **rules.get("if_null", {})}
+    return edited(tree, ("config", "derived", key), known[key]) if key in known else tree

@@ -1,0 +1,155 @@
+"""Giving a draft's unnamed parameters the tensors that nothing else uses, by shape and then by name."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from difflib import SequenceMatcher
+from fnmatch import fnmatchcase
+from functools import lru_cache
+from typing import Any
+
+from specloom.blocks.parameters import Parameter
+from specloom.errors import SpecError
+from specloom.parity.draft.library import Library
+from specloom.parity.draft.templates import Template, split, templates
+from specloom.registry.editing import at, edited
+from specloom.registry.factory import Blueprint
+from specloom.registry.tree import KeyPath, Map
+from specloom.weights.names import alternatives
+
+NAMES = ("weights", "safetensors")
+
+Slot = tuple[KeyPath, str | None, str]  # a role's group in the weight map, its block, and the role
+
+
+@dataclass(frozen=True)
+class Fit:
+    """How a checkpoint's tensors and a draft's parameters meet."""
+
+    unfilled: list[Parameter]
+    unplaced: list[str]
+
+    def problems(self, prefix: str) -> int:
+        return len({(slot_of(p), p.kind) for p in self.unfilled}) + len({split(n, prefix)[0] for n in self.unplaced})
+
+
+def slot_of(parameter: Parameter) -> Slot:
+    place = parameter.place
+    return (place.path if place.layer is None else ("layer", *place.path)), place.block, parameter.role
+
+
+def with_prefixes(tree: Map, prefix: str, shapes: Mapping[str, tuple[int, ...]], wrapped: bool) -> Map:
+    """`prefix` is what precedes the layer's number."""
+    root, _, layers = prefix.removesuffix(".").rpartition(".")
+    if root not in alternatives(at(tree, (*NAMES, "prefix"), "")):
+        tree = edited(tree, (*NAMES, "prefix"), root)
+    if not isinstance(at(tree, (*NAMES, "layer")), Map):
+        tree = edited(tree, (*NAMES, "layer"), {})
+    if at(tree, (*NAMES, "layer", "prefix")) != f"{layers}.{{layer}}":
+        tree = edited(tree, (*NAMES, "layer", "prefix"), f"{layers}.{{layer}}")
+    if wrapped:  # the towers are whatever lies outside the text model and is not its head
+        skip = alternatives(at(tree, (*NAMES, "skip")))
+        others = [name for name in shapes if not name.startswith(f"{root}.") and "head" not in name.split(".")[-2]]
+        stems = {".".join(name.split(".")[: 1 + (name.partition(".")[0] == root.partition(".")[0])]) for name in others}
+        tree = edited(tree, (*NAMES, "skip"), sorted({*skip, *(f"{stem}.*" for stem in stems)}))
+    return tree
+
+
+def measure_fit(blueprint: Blueprint, shapes: Mapping[str, tuple[int, ...]]) -> Fit:
+    planner, used, filled = blueprint.planner, set[str](), set[Parameter]()
+    for parameter in planner.parameters:
+        for way in () if parameter in filled else planner.ways(parameter):
+            with suppress(SpecError):
+                fills = planner.fills(parameter, way)
+                if all(f.name in shapes and _squeezed(shapes[f.name]) == _squeezed(f.shape) for f in fills):
+                    used.update(fill.name for fill in fills)
+                    filled.update(fills[0].parts)
+                    break
+    unfilled = [p for p in planner.parameters if p not in filled and not p.tied_to]
+    left = (name for name in shapes if name not in used)
+    return Fit(unfilled, [name for name in left if not any(fnmatchcase(name, rule) for rule in planner.weights.skip)])
+
+
+def place(tree: Map, fit: Fit, shapes: Mapping[str, tuple[int, ...]], prefix: str, library: Library) -> Map:
+    """Adds an entry for each unfilled role that some unplaced tensor fits."""
+    slots: dict[Slot, list[Parameter]] = defaultdict(list)
+    for parameter in fit.unfilled:
+        if parameter.kind == "weight":
+            slots[slot_of(parameter)].append(parameter)
+    free = templates({name: shapes[name] for name in fit.unplaced if not name.endswith(".bias")}, prefix)
+    offers = []
+    for rank, (where, roles) in enumerate(_role_sets(slots, library)):
+        for order, template in enumerate(free.values()):
+            transposed = _orientation([slots[(*where, role)] for role in roles], template)
+            if transposed is not None:
+                likeness = _likeness(template.name, where[0], "+".join(roles), library)
+                offers.append(((-likeness, transposed, rank, order), where, roles, template, transposed))
+    for _, where, roles, template, transposed in sorted(offers, key=lambda offer: offer[0]):
+        if template.name in free and all((*where, role) in slots for role in roles):
+            tree = _with_entry(tree, *where, "+".join(roles), template.name, transposed, prefix)
+            del free[template.name]
+            for role in roles:
+                del slots[(*where, role)]
+    return tree
+
+
+def _role_sets(
+    slots: Mapping[Slot, Any], library: Library
+) -> Iterator[tuple[tuple[KeyPath, str | None], Sequence[str]]]:
+    fused = {tuple(key[1:].split("+")) for key in library.names if "+" in key} | {("q", "k", "v"), ("gate", "up")}
+    for path, block, role in slots:
+        yield (path, block), (role,)
+        for roles in sorted(fused):
+            if roles[0] == role and all((path, block, other) in slots for other in roles):
+                yield (path, block), roles
+
+
+def _orientation(parts: Sequence[Sequence[Parameter]], template: Template) -> bool | None:
+    """Whether the template holds these parts transposed; None if it cannot hold them."""
+    needed = {}
+    for together in zip(*parts, strict=False):
+        first = together[0]
+        matrix = (sum(part.rows.size for part in together), *([first.columns.size] if first.columns else ()))
+        needed[first.place.layer] = (first.stack.size,) if first.stack else (), matrix
+    for transposed in (False, True):
+        shapes = {layer: _squeezed(stack + matrix[:: 1 - 2 * transposed]) for layer, (stack, matrix) in needed.items()}
+        if shapes == {layer: _squeezed(shape) for layer, shape in template.shapes.items()}:
+            return transposed
+    return None
+
+
+def _likeness(name: str, path: KeyPath, role: str, library: Library) -> float:
+    """From 0 to 1. A faint likeness counts for nothing, so that the order of the tensors decides."""
+    step = path[1] if role.endswith("norm") and len(path) > 1 else ""
+    known, last = library.names.get(f"{step}.{role}", {}), name.rpartition(".")[2]
+    if last in known:
+        return 0.9 + 0.1 * known[last] / max(known.values()) + 0.05 * (str(path[-1:]).strip("(',)") in name)
+    best = max((_ratio(last, other) for other in (*known, role)), default=0.0)
+    return 0.8 * best if best >= 0.75 else 0.0
+
+
+@lru_cache(50_000)
+def _ratio(first: str, second: str) -> float:
+    return SequenceMatcher(None, first, second).ratio()
+
+
+def _with_entry(tree: Map, path: KeyPath, block: str | None, key: str, name: str, transposed: bool, prefix: str) -> Map:
+    if block and at(tree, (*NAMES, *path[:2], block)) is not None:
+        path = (*path[:2], block, *path[2:])
+    for depth in range(2, len(path) + 1):  # a list of alternatives, or a prefix, that did not fit gives way
+        node = at(tree, (*NAMES, *path[:depth]))
+        if node is not None and (not isinstance(node, Map) or "match" in node or ("prefix" in node and depth > 2)):
+            tree = edited(tree, (*NAMES, *path[:depth]))
+    root = prefix.removesuffix(".").rpartition(".")[0]
+    inner = at(tree, (*NAMES, *path, "prefix")) if len(path) > 1 else None
+    outer = (
+        f"{prefix}{{layer}}." + (f"{inner}." if inner else "") if path[:1] == ("layer",) else f"{root}." * bool(root)
+    )
+    name = name.removeprefix(outer) if name.startswith(outer) else f"/{name}"
+    entry = {"name": name, "transpose": True} if transposed else name
+    return edited(edited(tree, (*NAMES, *path, key)), (*NAMES, *path, key), entry)
+
+
+def _squeezed(shape: Sequence[int]) -> list[int]:
+    return [size for size in shape if size != 1]

@@ -1,0 +1,221 @@
+"""The search: the fuzzer finds a case that a draft gets wrong, and edits are tried until it is right."""
+
+import random
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from specloom.errors import SpecloomError
+from specloom.parity.cases import Case
+from specloom.parity.draft.adapting import Adapter, as_spec
+from specloom.parity.draft.edits import Editor
+from specloom.parity.draft.key_roles import key_roles
+from specloom.parity.draft.library import Library
+from specloom.parity.draft.placing import with_prefixes
+from specloom.parity.draft.specimens import MISPLACED, UNBUILT, Score, Specimen
+from specloom.parity.fields import UNKNOWN, read_fields
+from specloom.parity.fuzzing import Fuzzer
+from specloom.parity.reference import Reference, ReferenceUnavailable, brief, logits_of
+from specloom.parity.space import Space, Unusable
+from specloom.registry.editing import at, edited
+from specloom.registry.outline import used_keys
+from specloom.registry.spec import Spec
+from specloom.registry.tree import Map, plain
+
+NEAREST = 10  # specs that are scored as starting points
+STARTS = 3  # of which this many are searched from
+PATIENCE = 40  # edits that are still tried once one has helped
+SHRINK_TRIALS = 40
+CHECK_EXAMPLES = 40  # in each round of fuzzing during the search
+TEXT_SECTION = "text_config"
+
+
+@dataclass
+class Draft:
+    base: Spec
+    tree: Map
+    solved: int = 0  # cases that it was edited to agree with
+    last: Score | None = None  # on the case that it still gets wrong
+    refused: list[str] = field(default_factory=list)
+
+    @property
+    def rank(self) -> tuple[float, ...]:
+        return (self.last is None, -len(self.refused), self.solved, -(self.last.cost if self.last else 0))
+
+
+class Search:
+    def __init__(
+        self, reference: Reference, model_type: str, library: Library, seconds: float, say: Callable[[str], None]
+    ) -> None:
+        self.reference, self.model_type, self.library, self.say = reference, model_type, library, say
+        self._deadline = time.process_time() + seconds  # the processor's time, so a busy machine searches as far
+        try:
+            fields = read_fields(reference, TEXT_SECTION)
+            self.adapter = Adapter(fields, key_roles(reference, fields, library))
+        except Exception as cause:
+            raise ReferenceUnavailable(f"{reference.name} cannot be built: {brief(cause)}") from cause
+
+    @property
+    def expired(self) -> bool:
+        return time.process_time() > self._deadline
+
+    def run(self) -> Draft:
+        nearest = sorted(self.library.specs, key=self._key_distance)[:NEAREST]
+        first = self._first_specimen([self._adopt(base) for base in nearest])
+        wrapped = bool(self.adapter.fields.section)
+        trees = (with_prefixes(self._adopt(base), first.prefix, first.shapes, wrapped) for base in nearest)
+        starts = sorted(
+            zip(nearest, (first.score(tree, self.library) for tree in trees), strict=True), key=lambda s: s[1].cost
+        )
+        drafts: list[Draft] = []
+        for base, score in starts[:STARTS]:
+            if drafts and (self.expired or max(d.rank for d in drafts)[:2] == (True, 0)):
+                break
+            self.say(f"starting from {base.model_type}")
+            drafts.append(self.improve(Draft(base, score.tree), [first]))
+        return max(drafts, key=lambda draft: draft.rank)
+
+    def improve(self, draft: Draft, specimens: list[Specimen], examples: int = CHECK_EXAMPLES) -> Draft:
+        """Until the fuzzer finds nothing, or something that no edit mends."""
+        while True:
+            *earlier, specimen = specimens
+            score = self._descend(draft.tree, specimen, earlier)
+            if score.cost and (held := self._refusal(draft.tree, specimen)) and earlier:
+                draft.tree = edited(draft.tree, ("config", "fixed", held[0]), held[1])
+                draft.refused.append(held[0])
+                specimens = earlier
+                self.say(f"refusing other values of {held[0]}")
+            elif score.cost:
+                draft.tree, draft.last = draft.tree if earlier else score.tree, score
+                return draft
+            else:
+                draft.tree, draft.solved = score.tree, draft.solved + 1
+            try:
+                case = self._counterexample(draft.tree, len(specimens), examples)
+                if case is None:
+                    return draft
+                specimens = [*specimens, Specimen(self.reference, case, bool(self.adapter.fields.section))]
+                is_new = specimens[-1].score(draft.tree, self.library)
+            except SpecloomError:
+                draft.last = Score(UNBUILT, draft.tree)
+                return draft
+            if is_new.cost == 0 and is_new.tree is draft.tree:  # the fuzzer sees what a specimen cannot
+                draft.last = Score(1.0, draft.tree)
+                return draft
+
+    def _descend(self, tree: Map, specimen: Specimen, earlier: Sequence[Specimen]) -> Score:
+        score, seen = specimen.score(tree, self.library), set[str]()
+        given = self._space(tree).flatten(specimen.config)
+        while score.cost and not self.expired:
+            best, left = score, None
+            for candidate in self._edits(score, given):
+                if self.expired or left == 0 or best.cost == 0:
+                    break
+                if (text := repr(plain(candidate))) in seen:
+                    continue
+                seen.add(text)
+                left = left and left - 1
+                tried = specimen.score(candidate, self.library)
+                if _helps(tried.cost, score.cost) and tried.cost < best.cost and self._keeps(tried.tree, earlier):
+                    best, left = tried, PATIENCE if left is None else left
+            if best is score:
+                break
+            score = best
+        return score
+
+    def _edits(self, score: Score, given: dict[str, Any]) -> Iterator[Map]:
+        return Editor(self.library, self.adapter, score, given).edits()
+
+    def _keeps(self, tree: Map, specimens: Sequence[Specimen]) -> bool:
+        return all(specimen.score(tree, self.library).cost == 0 for specimen in reversed(specimens))
+
+    def _refusal(self, tree: Map, specimen: Specimen) -> tuple[str, Any] | None:
+        """An unread key of the case, and the default at which it can be held."""
+        given, unread = self._space(tree).flatten(specimen.config), self.adapter.unread(tree)
+        held = [(key, unread[key]) for key in given if key in unread and unread[key] is not UNKNOWN]
+        held = [
+            (key, value)
+            for key, value in held
+            if given[key] != value and isinstance(value, bool | int | float | str | None)
+        ]
+        return held[0] if len(held) == 1 and not self.expired else None
+
+    def _counterexample(self, tree: Map, seed: int, examples: int) -> Case | None:
+        fuzzer = Fuzzer(self._space(tree), ["auto"], "")
+        report = fuzzer.run(examples, seed, explain=False)
+        if report.failure and not (fuzzer.failing and fuzzer.mismatch):
+            raise SpecloomError(report.failure.message)
+        if fuzzer.failing and fuzzer.mismatch:
+            self.say(f"the fuzzer finds that {fuzzer.mismatch.message[:100]}")
+            return fuzzer.shrunk(fuzzer.failing, fuzzer.mismatch, SHRINK_TRIALS)
+        return None
+
+    def _space(self, tree: Map) -> Space:
+        return Space(as_spec(tree), self.reference, self.model_type)
+
+    def _adopt(self, base: Spec) -> Map:
+        tree = edited(base.tree, ("model_type",), self.model_type)
+        tree = edited(tree, ("architectures",), [self.reference.model_class.__name__])
+        section = self.adapter.fields.section
+        tree = edited(tree, ("config", "section"), section) if section else edited(tree, ("config", "section"))
+        if section and "outer.tie_word_embeddings" in self.adapter.fields.by_key:
+            tree = edited(tree, ("config", "if_null", "outer.tie_word_embeddings"), "$tie_word_embeddings")
+            tree = edited(tree, ("head", "tied"), "$outer.tie_word_embeddings")
+        return self.adapter.fit(tree)
+
+    def _key_distance(self, base: Spec) -> tuple[float, int]:
+        """Keys that only one side has. Those that the spec would leave unread weigh more."""
+        keys = used_keys(base)
+        theirs = {self.adapter.spelling(key, base.tree) for key in (*keys, *at(base.tree, ("config", "fixed"), ()))}
+        lacking = sum(self.adapter.spelling(key, base.tree) is None for key in keys)
+        return 0.5 * lacking - len(theirs - {None}), len(repr(plain(base.tree)))
+
+    def _first_specimen(self, trees: Sequence[Map]) -> Specimen:
+        """With sizes that differ, so that shapes tell the tensors apart, and all else as the reference defaults it."""
+        problem, draw = "no spec's sizes fit its config", random.Random(0)
+        for tree in trees:
+            space, cases = self._space(tree), []
+            for _ in range(12):
+                with suppress(Unusable, SpecloomError):
+                    cases.append(_sizes_alone(space, space.draw(lambda values: draw.choice(values), ["auto"], 0)))
+            for case in sorted(cases, key=lambda case: _sameness(space, case))[:4]:
+                try:
+                    specimen = Specimen(self.reference, case, bool(self.adapter.fields.section))
+                    logits_of(specimen.module, [1, 2, 3])
+                except Exception as cause:
+                    problem = brief(cause)
+                else:
+                    return specimen
+        raise ReferenceUnavailable(f"{self.reference.name} cannot be built at a small size: {problem}")
+
+
+def _helps(new: float, old: float) -> bool:
+    """A slightly smaller error may be chance."""
+    return int(new) < int(old) or (old < MISPLACED and new % 1 < 0.8 * (old % 1) and int(new) == int(old))
+
+
+def _sizes_alone(space: Space, case: Case) -> Case:
+    needed = {name for domain in space.domains.values() if not domain.optional for name in domain.spellings}
+    sizes = {name for domain in space.domains.values() if domain.role == "read" for name in domain.spellings}
+    values = space.flatten(case.config)
+    kept = {k: v for k, v in values.items() if k in needed or "token_id" in k or (k in sizes and type(v) is int)}
+    kept |= {key: 0 for key in space.domains if key.endswith("pad_token_id")}
+    return case.changed(config=space.assemble(kept), lengths=(1,), dtype="float32")
+
+
+def _sameness(space: Space, case: Case) -> float:
+    """How many of its tensors' sizes coincide."""
+    try:
+        parameters = space.admit(case.config).decoder.inventory.parameters
+    except (Unusable, SpecloomError):
+        return float("inf")
+    axes = {(axis.name, axis.options, axis.size) for p in parameters for axis in p.axes if p.columns}
+    layers = len({p.place.layer for p in parameters}) - 1
+    return (
+        len(axes)
+        - len({size for _, _, size in axes})
+        + 0.4 * abs(layers - 2)
+        + sum(p.rows.count == 1 for p in parameters if p.columns) / 4
+    )

@@ -1,0 +1,111 @@
+"""A tiny reference model with its inner values, and how far a draft is from it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from specloom.blocks.decoder import EveryTap, Tap
+from specloom.engine.jobs import Reading
+from specloom.engine.loading import start_engine
+from specloom.engine.placement import Placement, choose_backend
+from specloom.errors import SpecloomError
+from specloom.parity.bounds import FLOAT32_BOUND, largest_error
+from specloom.parity.cases import Case
+from specloom.parity.divergence import Trace, trace
+from specloom.parity.draft.adapting import as_spec
+from specloom.parity.draft.library import Library
+from specloom.parity.draft.placing import measure_fit, place
+from specloom.parity.draft.templates import layer_prefix, split
+from specloom.parity.reference import Reference
+from specloom.registry.factory import Blueprint, assemble
+from specloom.registry.tree import Map
+from specloom.weights.live import as_saved
+from specloom.weights.tensors import TensorDict
+from specloom.weights.transfer import transfer
+
+TOKENS = 21  # enough to pass a page, and the windows that are drawn
+UNBUILT, MISPLACED = 1e6, 1e3  # what a cost starts from when a draft cannot be built, or its tensors do not fit
+
+
+@dataclass(frozen=True)
+class Score:
+    """A cost of 0 is agreement. Its whole part counts what is wrong, and its fraction sizes the first error."""
+
+    cost: float
+    tree: Map  # the draft, with any tensors that could be placed
+    part: str | None = None  # where it first diverges
+    unplaced: list[str] = field(default_factory=list)
+
+
+class Specimen:
+    def __init__(self, reference: Reference, case: Case, wrapped: bool) -> None:
+        self.config, self._case = case.config, case.changed(lengths=(max(TOKENS, *case.lengths),))
+        self.module = reference.build(case.config, case.seed)
+        self.tensors = _as_stored(self.module)
+        self.shapes = {name: tuple(tensor.shape) for name, tensor in self.tensors.items()}
+        self.prefix = layer_prefix(self.shapes, "language" * wrapped)
+        self._traces: dict[tuple[int, int, int], tuple[list[int], Trace]] = {}
+        self._placement = Placement(torch.float32, torch.device("cpu"), choose_backend("auto", torch.device("cpu")))
+
+    def score(self, tree: Map, library: Library) -> Score:
+        """The model is run only if its tensors fit."""
+        try:
+            blueprint = assemble(as_spec(tree), self.config, "config.json")
+            fit = measure_fit(blueprint, self.shapes)
+            if (
+                fit.unfilled
+                and fit.unplaced
+                and (placed := place(tree, fit, self.shapes, self.prefix, library)) is not tree
+            ):
+                tree, blueprint = placed, assemble(as_spec(placed), self.config, "config.json")
+                fit = measure_fit(blueprint, self.shapes)
+            if problems := fit.problems(self.prefix):
+                return Score(MISPLACED + problems, tree, None, sorted({split(n, self.prefix)[0] for n in fit.unplaced}))
+            return self._run(blueprint, tree)
+        except (SpecloomError, ValueError):  # edits are blind, and some make nonsense
+            return Score(UNBUILT, tree)
+
+    def _run(self, blueprint: Blueprint, tree: Map) -> Score:
+        sizes = blueprint.decoder.vocabulary, len(blueprint.layers), blueprint.scope.size("hidden_size")
+        if sizes not in self._traces:
+            tokens = self._case.prompts(sizes[0])[0]
+            self._traces[sizes] = tokens, trace(self.module, tokens, *sizes[1:])
+        tokens, theirs = self._traces[sizes]
+        tensors = TensorDict(self.tensors, "the reference")
+        plan = blueprint.plan(tensors)
+        engine = start_engine(blueprint, self._placement, len(tokens), len(tokens))
+        transfer(plan, tensors, lambda count: None)
+        engine.run([ours := Reading(tokens, EveryTap())])
+        if largest_error(ours.logits, theirs.logits) <= FLOAT32_BOUND:
+            return Score(0.0, tree)
+        unmatched, first, error = _progress(theirs, ours.tapped, ours.logits)
+        return Score(1 + unmatched + error / (1 + error), tree, first)
+
+
+def _progress(theirs: Trace, taps: Mapping[Tap, Tensor], logits: Tensor) -> tuple[int, str, float]:
+    """How many of the reference's values no tap equals, and the first tap that equals none, with its error."""
+    unmatched, errors = 0, {}
+    for layer, values in theirs.within.items():
+        own = [tap for tap in taps if tap.layer == layer or (layer is not None and tap.part == "output")]
+        if own:
+            stacked, ours = torch.stack(values).flatten(1), torch.stack([taps[tap] for tap in own]).flatten(1)
+            distance = torch.cdist(ours, stacked, compute_mode="donot_use_mm_for_euclid_dist") / stacked.norm(dim=1)
+            distance = distance.nan_to_num(1e3, 1e3)
+            unmatched += int((distance.min(0).values > FLOAT32_BOUND).sum())
+            errors |= {tap: float(row.min()) for tap, row in zip(own, distance, strict=True) if tap.layer == layer}
+    for tap, x in taps.items():
+        error = largest_error(x, theirs.exact[tap]) if tap in theirs.exact else errors.get(tap, 0.0)
+        if error > FLOAT32_BOUND:
+            return unmatched, tap.part, min(error, 1e3)
+    return unmatched, "head", min(largest_error(logits, theirs.logits), 1e3)
+
+
+def _as_stored(module: Any) -> dict[str, Tensor]:
+    """As a checkpoint has them: a tied tensor once, and in the order of the modules where the names allow."""
+    state = dict({tensor.data_ptr(): (name, tensor) for name, tensor in reversed(module.state_dict().items())}.values())
+    order = {name: index for index, name in enumerate(module.state_dict())}
+    saved = as_saved(module, state) if hasattr(module, "save_pretrained") else state
+    return {name: saved[name].contiguous() for name in sorted(saved, key=lambda name: order.get(name, len(order)))}
