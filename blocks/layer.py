@@ -1,15 +1,17 @@
 """A layer: residual steps in order, each with its norms and one branch or several side by side."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator
 from torch import Tensor
 
 from specloom.blocks.base import Block
-from specloom.blocks.norm import OptionalNorm
-from specloom.blocks.options import Flag, OptionError, Options, Scale
+from specloom.blocks.norm import Norm, OptionalNorm
+from specloom.blocks.options import Draw, Flag, OptionError, Options, Scale
+from specloom.blocks.parameters import Axis
 from specloom.blocks.site import Site, whole
 from specloom.kernels import ops
 from specloom.kernels.step import Step
@@ -26,6 +28,8 @@ class Placement(Options):
     """The branch reads the same normalised input as the one that it runs beside."""
     after: OptionalNorm = None
     """On the branch's output. Its tensor is `post_norm`."""
+    joint: OptionalNorm = None
+    """On the sum of its output and those of the branches above that it runs beside. Its tensor is `joint_norm`."""
     after_sum: OptionalNorm = None
     """On the residual stream, once the branch is added. Its tensor is `sum_norm`."""
 
@@ -54,6 +58,8 @@ class StepOptions(Options):
     """Multiplies the residual stream that the branch is added to."""
     skip_from_norm: Flag = False
     """The residual stream goes on from the branch's normalised input."""
+    learned_scale: Annotated[Literal[False, "buffer", "parameter"], Draw(False, "buffer")] = False
+    """A stored number, `learned_scale`, multiplies the stream last. A `buffer` is not counted as a parameter."""
 
 
 class Branch:
@@ -65,7 +71,11 @@ class Branch:
         self.before = norms.before and site.norm("norm", whole(site.hidden), norms.before)
         self.block = build(replace(site, place=replace(site.place, block=options.block)))
         self.after = norms.after and site.norm("post_norm", whole(site.hidden), norms.after)
+        self.joint = norms.joint and site.norm("joint_norm", whole(site.hidden), norms.joint)
         self.after_sum = norms.after_sum and site.norm("sum_norm", whole(site.hidden), norms.after_sum)
+        self.learned_scale = None
+        if kind := options.learned_scale:
+            self.learned_scale = site.vector("learned_scale", Axis("number", 1), trained=kind == "parameter")
 
     def forward(self, step: Step, x: Tensor, watch: Watch) -> Tensor:
         if self.options.input_scale != 1:
@@ -77,6 +87,22 @@ class Branch:
             self.after.forward(step, out, out=out)
             watch(f"{self.name}.post_norm", out)
         return out
+
+    def finish(self, step: Step, stream: Tensor, watch: Watch) -> None:
+        """What follows the sum, in place."""
+        if self.after_sum:
+            self.after_sum.forward(step, stream, out=stream)
+            watch(f"{self.name}.sum_norm", stream)
+        if self.learned_scale:
+            step.run(ops.Activate(ops.Activation(), self.learned_scale.data.expand(len(stream), 1), stream, stream))
+
+
+class _Term(NamedTuple):
+    """What is to be added to the stream."""
+
+    out: Tensor
+    scale: float
+    skip_scale: float
 
 
 class Layer:
@@ -92,20 +118,30 @@ class Layer:
         """Updates the residual stream in place."""
         for branches in self.steps:
             with step.scope():
-                x, skip, outputs = stream, stream, []
+                x, skip, terms = stream, stream, list[_Term]()
                 for branch in branches:
                     if branch.before:
                         x = branch.before.forward(step, stream)
                         watch(f"{branch.name}.norm", x)
                     elif not branch.options.norm.shared:
                         x = stream
-                    outputs.append(branch.forward(step, x, watch))
+                    out = branch.forward(step, x, watch)
+                    terms.append(_Term(out, branch.options.branch_scale, branch.options.skip_scale))
                     if branch.options.skip_from_norm:
                         skip = x
-                for branch, out in zip(branches, outputs, strict=True):
-                    step.run(ops.Add(skip, out, stream, branch.options.skip_scale, branch.options.branch_scale))
+                    if branch.joint:
+                        terms = [_joined(step, terms, branch.joint)]
+                for term in terms:
+                    step.run(ops.Add(skip, term.out, stream, term.skip_scale, term.scale))
                     skip = stream
             for branch in branches:
-                if branch.after_sum:
-                    branch.after_sum.forward(step, stream, out=stream)
-                    watch(f"{branch.name}.sum_norm", stream)
+                branch.finish(step, stream, watch)
+
+
+def _joined(step: Step, terms: Sequence[_Term], norm: Norm) -> _Term:
+    """One term in place of several: the norm of their scaled sum."""
+    total = terms[0].out
+    step.run(ops.Add(total, None, total, x_scale=terms[0].scale))
+    for term in terms[1:]:
+        step.run(ops.Add(total, term.out, total, y_scale=term.scale))
+    return _Term(norm.forward(step, total, out=total), 1.0, math.prod(term.skip_scale for term in terms))

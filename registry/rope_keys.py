@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from specloom.registry.scope import Scope
 
 _OLD_TYPE_NAMES = {"su": "longrope", "deepseek_yarn": "yarn"}
+_FROM_ORIGINAL = ("llama3", "yarn", "longrope")  # the types that stretch from a stated length
 
 
 def rope_parameters(scope: "Scope", given: Any) -> dict[str, Any]:
@@ -24,9 +25,10 @@ def rope_parameters(scope: "Scope", given: Any) -> dict[str, Any]:
         if old and scope.given("rope_parameters") == given and given.get(key, settings[key]) != settings[key]:
             message = f"rope_scaling would replace rope_parameters, and lose its {key}. Use rope_parameters alone."
             raise scope.fault(message, ["rope_scaling", "rope_parameters"], None)
-    if original := scope.read_if_set("original_max_position_embeddings"):
+    settings = _named(settings)
+    if settings["rope_type"] in _FROM_ORIGINAL and (original := scope.read_if_set("original_max_position_embeddings")):
         settings["original_max_position_embeddings"] = original
-    return _named(settings)
+    return settings
 
 
 def _of_kind(scope: "Scope", kind: str, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,20 @@
+# Gemma 1 and CodeGemma: llama with gains of 1 + w, GELU and a scaled embedding.
+spec_version: 1
+model_type: gemma
+architectures: [GemmaForCausalLM]
+extends: llama
+
+config:
+  defaults: {num_key_value_heads: 16, head_dim: 256, hidden_act: gelu_pytorch_tanh, tie_word_embeddings: true,
+             max_position_embeddings: 8192}
+  derived:  # the first configs say gelu, and mean its approximation
+    hidden_act: gelu_pytorch_tanh if $hidden_act == gelu else $hidden_act
+  fixed: {use_bidirectional_attention: false}
+  constraints: $remove
+
+norm: {zero_centered: true}
+
+embedding: {scale: sqrt($hidden_size)}
+
+layer:
+  ffn: {bias: false}

@@ -1,0 +1,34 @@
+# Gemma 2: norms on both sides of each branch, a window in every other layer, and capped scores and logits.
+spec_version: 1
+model_type: gemma2
+architectures: [Gemma2ForCausalLM]
+extends: [llama, parts/post_norms, parts/windows]
+
+config:
+  defaults: {num_key_value_heads: 4, head_dim: 256, hidden_activation: gelu_pytorch_tanh,
+             query_pre_attn_scalar: 256, attn_logit_softcapping: 50.0, final_logit_softcapping: 30.0,
+             tie_word_embeddings: true, max_position_embeddings: 8192}
+  per_layer:
+    layer_types: full_attention if $layer % 2 else sliding_attention
+  fixed: {use_bidirectional_attention: false}
+
+norm: {zero_centered: true}
+
+embedding: {scale: sqrt($hidden_size)}
+
+layer:
+  mixer:
+    norm: [before, after]
+    scores: {scale: $query_pre_attn_scalar ** -0.5, soft_cap: $attn_logit_softcapping}
+  ffn: {norm: [before, after], activation: $hidden_activation, bias: false}
+
+head: {soft_cap: $final_logit_softcapping}
+
+weights:
+  safetensors:
+    layer:
+      ffn: {norm: pre_feedforward_layernorm}
+
+fuzz:
+  assume:
+    $sliding_window: transformers makes a sliding mask even where no layer slides

@@ -1,0 +1,22 @@
+# GLM-4 9B and GLM-Edge: llama with neighbouring channels rotated, in half of each head.
+spec_version: 1
+model_type: glm
+architectures: [GlmForCausalLM]
+extends: llama
+
+config:
+  defaults: {num_key_value_heads: 2, head_dim: 128, attention_bias: true, rms_norm_eps: 1.5625e-7,
+             partial_rotary_factor: 0.5, max_position_embeddings: 131072}
+  constraints: $remove
+
+layer:
+  mixer: {out_bias: false, rope: {layout: interleaved, partial: true}}
+  ffn: {bias: false}
+
+weights:
+  safetensors:
+    layer:
+      ffn: {gate+up: mlp.gate_up_proj}
+
+fuzz:
+  values: {num_key_value_heads: [1, 2, 3, 4, 6]}  # transformers cannot run with null

@@ -1,0 +1,32 @@
+# Granite with sinks, a window in three layers of four, and a rotary base for each layer: 0 for none.
+spec_version: 1
+model_type: granite_swa
+architectures: [GraniteSWAForCausalLM]
+extends: [granite, parts/windows]
+
+config:
+  defaults: {num_key_value_heads: 4, rms_norm_eps: 1e-5, sliding_window: 128, tie_word_embeddings: true,
+             max_position_embeddings: 8192}
+  per_layer:
+    layer_types: sliding_attention if $layer % 4 else full_attention
+    layer_rope_theta: $rope_parameters.rope_theta
+
+layer:
+  mixer:
+    scores: {sinks: true}
+    rope:
+      match: $layer_rope_theta[$layer]
+      cases:
+        true:
+          base: $layer_rope_theta[$layer]
+        false: null
+
+weights:
+  safetensors:
+    layer:
+      mixer: {sinks: self_attn.sinks}
+
+fuzz:
+  values: {layer_rope_theta: [10000.0, 0, 100.0]}
+  assume:
+    $sliding_window: transformers makes a sliding mask even where no layer slides

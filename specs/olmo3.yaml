@@ -1,0 +1,16 @@
+# Olmo 3: OLMo 2 with a window in three layers of four.
+spec_version: 1
+model_type: olmo3
+architectures: [Olmo3ForCausalLM]
+extends: [olmo2, parts/windows, parts/rope_by_kind]
+
+config:
+  defaults: {rope_theta: 500000.0}
+  per_layer:
+    layer_types: sliding_attention if ($layer + 1) % 4 else full_attention
+
+fuzz:
+  assume:
+    $sliding_window: transformers makes a sliding mask even where no layer slides
+    $rope_theta == 500000 or sliding_attention not in $layer_types:
+      transformers gives sliding layers the default base, whatever the old key says
