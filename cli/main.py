@@ -13,11 +13,12 @@ from specloom.cli.fuzz import fuzz
 from specloom.cli.generate import generate
 from specloom.cli.listing import list_types
 from specloom.cli.new import new
+from specloom.cli.schema import schema
 from specloom.cli.show import show
 from specloom.errors import SpecloomError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (generate, show, check, fuzz, new, bench):
+for command in (generate, show, check, fuzz, new, schema, bench):
     app.command()(command)
 app.command("list")(list_types)
 

@@ -2,11 +2,19 @@
 
 from typing import Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
 
-def show(spec: Annotated[str, Argument(metavar="TYPE", help="A model type, or a spec file.")]) -> None:
+def show(
+    spec: Annotated[str, Argument(metavar="TYPE", help="A model type, or a spec file.")],
+    diagram: Annotated[bool, Option("--diagram", help="Print the layers, norms and tensors as a tree.")] = False,
+) -> None:
     """A spec with `extends` resolved: itself a valid spec file."""
     from specloom.registry.spec import load_spec
 
-    print(load_spec(spec).to_yaml(), end="")
+    if diagram:
+        from specloom.registry.diagram import draw
+
+        print(draw(load_spec(spec)))
+    else:
+        print(load_spec(spec).to_yaml(), end="")

@@ -73,6 +73,8 @@ def domains(spec: Spec, fields: Fields) -> dict[str, Domain]:
         values = _values(spec, key, role, form, uses, theirs)
         if form == "value" and key not in spec.schema.fuzz.values:
             values = _acceptable(values, theirs, nullable=role != "fixed" and key not in _STANDARD)
+        if role == "unread" and theirs and form == "value":  # its default is tried by leaving it out
+            values = [value for value in values if value != theirs.default or value is None] or values
         taken = tuple(name for name in names if name in fields.by_key or name in fields.spellings)
         optional = _optional(spec, key, role, theirs)
         found[key] = Domain(_unique(values), role, optional, form, taken or (key,), tuple(uses.out_of[key]))
@@ -174,7 +176,7 @@ def _uses(spec: Spec) -> _Uses:
         if is_expression(setting.value) and (draw := setting.draw):
             for key in sources(parse(setting.value)):
                 uses.drawn[key] = uses.drawn[key] or list(draw.values)
-                uses.out_of[key] += [draw.out_of] * bool(draw.out_of)
+                uses.out_of[key] += [draw.out_of] if draw.out_of else []
     for _, node in walk(spec.tree.without("fuzz")):
         if isinstance(node, Map) and "match" in node:
             cases = [scalar(case_names(name)[0]) for name in node["cases"] if name != "else"]

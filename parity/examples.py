@@ -20,6 +20,7 @@ class _Enough(BaseException):
 
 def explore(attempt: Callable[[Pick], bool | None], examples: int, seed: int) -> None:
     """`attempt` returns True for an example that counts, None for one that does not, and False to stop."""
+    counted = wasted = 0
 
     @hypothesis.seed(seed)
     @hypothesis.settings(
@@ -47,6 +48,5 @@ def explore(attempt: Callable[[Pick], bool | None], examples: int, seed: int) ->
             raise _Enough
         hypothesis.assume(outcome)
 
-    counted = wasted = 0
     with suppress(_Enough, Unsatisfiable):
         run()

@@ -59,7 +59,7 @@ class Fields:
 def read_fields(reference: Reference, section: str | None) -> Fields:
     config_class, towers, outer = reference.config_class, {}, {}
     parts = getattr(config_class, "sub_configs", {})
-    if section in parts:
+    if section and section in parts:
         whole = reference.config({})
         towers = {name: _small(getattr(whole, name)) for name in parts if name != section}
         outer = {f"outer.{key}": field for key, field in _declared(config_class) if key not in parts}

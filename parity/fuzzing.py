@@ -84,7 +84,7 @@ class Fuzzer:
             found = find_reference(reference, model_type, trust)
             space = Space(spec, found, model_type)
         words = ["specloom", "fuzz", model_type if named else str(spec.path)]
-        words += ["--reference", found.argument] * bool(found.argument) + ["--trust-remote-code"] * trust
+        words += (["--reference", found.argument] if found.argument else []) + ["--trust-remote-code"] * trust
         if reference is not None and not found.argument:
             words += ["--reference", f"{found.model_class.__module__}:{found.model_class.__qualname__}"]
         return Fuzzer(space, backends, shlex.join(map(str, words)))

@@ -51,7 +51,7 @@ def _new_settings(pick: Pick, share: float | None) -> dict[str, Any]:
 
 
 def _scaling(pick: Pick) -> dict[str, Any]:
-    name = pick(("default", "linear", "yarn", "llama3", "default", "yarn", "longrope", "dynamic"))
+    name = pick(("default", "linear", "yarn", "llama3", "default", "yarn", "longrope", "dynamic", "proportional"))
     settings: dict[str, Any] = {"rope_type": name}
     if name != "default":
         settings["factor"] = pick((2.0, 8.0))

@@ -87,7 +87,7 @@ class Space:
     def assemble(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """From dotted keys to a config as a file has it."""
         inner: dict[str, Any] = {}
-        config = {
+        config: dict[str, Any] = {
             "model_type": self.model_type,
             **({**self.fields.towers, self.fields.section: inner} if self.fields.section else {}),
         }
@@ -101,7 +101,7 @@ class Space:
 
     def flatten(self, config: Mapping[str, Any]) -> dict[str, Any]:
         """The inverse of `assemble`."""
-        section, values = self.fields.section, {}
+        section, values = self.fields.section, dict[str, Any]()
         nested = {
             name.partition(".")[0] for domain in self.domains.values() for name in domain.spellings if "." in name
         }
@@ -212,7 +212,7 @@ class Space:
 
 def _presence(domain: Domain) -> tuple[Any, ...]:
     if domain.role != "read":
-        return (ABSENT, True, ABSENT)
+        return (ABSENT, True)
     return (True, ABSENT) if domain.form != "value" else (True, True, True, True, ABSENT)
 
 

@@ -1,5 +1,6 @@
 """Changed copies of a spec's tree."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from specloom.registry.tree import REMOVE, KeyPath, Map, Where
@@ -28,6 +29,15 @@ def as_tree(value: Any, where: Where) -> Any:
 def edited(tree: Map, path: KeyPath, value: Any = REMOVE) -> Map:
     """A copy with `value` at `path`, or without that key. It shares all that did not change."""
     return _edited(tree, path, value, next(iter(tree.where.values())))
+
+
+def differences(old: Any, new: Any, path: KeyPath = ()) -> Iterator[KeyPath]:
+    """The deepest paths at which two trees differ."""
+    if isinstance(old, Map) and isinstance(new, Map):
+        for key in {**old, **new}:
+            yield from differences(old.get(key, REMOVE), new.get(key, REMOVE), (*path, key))
+    elif old != new:
+        yield path
 
 
 def _edited(node: Any, path: KeyPath, value: Any, where: Where) -> Any:

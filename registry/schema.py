@@ -35,6 +35,8 @@ class ConfigRules(Section):
     """Other spellings of a key."""
     per_layer: dict[Name, Any] = {}
     """Keys that list a value for each layer, with the rule on `$layer` that stands in for a missing list."""
+    layer_overrides: Names = []
+    """Keys to which `per_layer_config` may give another value within a layer. It is refused for any other."""
     derived: dict[Name, Any] = {}
     """Named values. One may take the name of a key, and still read that key itself."""
     rope_by_kind: dict[Name, dict[str, Any]] = {}

@@ -7,7 +7,7 @@ from typing import Any
 
 REMOVE = "$remove"
 # These belong to a step and not to its block, so they outlive a change of block.
-STEP_KEYS = ("norm", "parallel", "input_scale", "branch_scale", "skip_scale", "skip_from_norm")
+STEP_KEYS = ("norm", "parallel", "input_scale", "branch_scale", "learned_scale", "skip_scale", "skip_from_norm")
 
 KeyPath = tuple[str | int, ...]
 

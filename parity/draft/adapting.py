@@ -1,10 +1,11 @@
 """Fitting a spec's config section to a reference: its spellings, its defaults, and the keys that it lacks."""
 
+import dataclasses
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from specloom.parity.draft.layer_rules import learn_rule
 from specloom.parity.draft.library import RULE_KINDS, Loan
 from specloom.parity.fields import UNKNOWN, Fields
 from specloom.registry.editing import at, edited
@@ -21,31 +22,35 @@ def as_spec(tree: Map) -> Spec:
     return Spec.of(DRAFT, tree)
 
 
-def borrow(tree: Map, loan: Loan) -> Map:
-    """Declares what the loan's node reads, as its lender does."""
+def borrow(tree: Map, loan: Loan, replace: bool = False) -> Map:
+    """Declares what the loan's node reads, as its lender does; with `replace`, over the draft's own rules."""
     theirs, pending = loan.lender.tree.get("config", {}), keys_under(loan.node)
     own = set(STANDARD_DEFAULTS) | set(STANDARD_REQUIRED) | {"layer"}
-    own |= {key for kind in ("required", "defaults", *RULE_KINDS) for key in at(tree, ("config", kind), ())}
+    for kind in () if replace else ("required", "defaults", *RULE_KINDS):
+        own.update(at(tree, ("config", kind), ()))
     while pending:
         if (key := pending.pop()) in own:
             continue
         own.add(key)
-        if key in theirs.get("required", ()):
+        if key in theirs.get("required", ()) and key not in at(tree, ("config", "required"), ()):
             tree = edited(tree, ("config", "required"), [*at(tree, ("config", "required"), []), key])
         for kind in ("defaults", "aliases", *RULE_KINDS):
             if key in theirs.get(kind, ()):
                 tree = edited(tree, ("config", kind, key), theirs[kind][key])
                 pending += keys_under(theirs[kind][key])
+            elif replace and kind == "derived":
+                tree = edited(tree, ("config", kind, key))
     if "$rope_parameters[" in repr(loan.node) and "rope_by_kind" in theirs:
         kinds = theirs["rope_by_kind"]
         tree = borrow(edited(tree, ("config", "rope_by_kind"), kinds), Loan(kinds, loan.lender))
     return tree
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Adapter:
     fields: Fields
     roles: Mapping[str, str]
+    _rules: dict[str, str | None] = dataclasses.field(default_factory=dict)
 
     def spelling(self, key: str, tree: Map) -> str | None:
         """The reference's name for a key, if it has the key."""
@@ -60,6 +65,8 @@ class Adapter:
         for key in at(tree, ("config", "fixed"), ()):
             if key not in self.fields.by_key:
                 tree = edited(tree, ("config", "fixed", key))
+        for key in at(tree, ("config", "per_layer"), ()):
+            tree = self._with_their_rule(tree, key)
         spec = as_spec(tree)
         declared = declared_keys(spec.schema.config)
         for key in used_keys(spec):
@@ -77,6 +84,17 @@ class Adapter:
         """The reference's keys that the spec does not read, with their defaults."""
         read = {self.spelling(key, tree) for key in (*used_keys(as_spec(tree)), *at(tree, ("config", "fixed"), ()))}
         return {key: field.default for key, field in self.fields.by_key.items() if key not in read}
+
+    def _with_their_rule(self, tree: Map, key: str) -> Map:
+        name, count = self.spelling(key, tree), self.spelling("num_hidden_layers", tree)
+        if name and count and name not in self._rules:
+            self._rules[name] = learn_rule(self.fields, name, count)
+        rule = self._rules.get(name or "")
+        if rule is None or rule == at(tree, ("config", "per_layer", key)):
+            return tree
+        for read in set(keys_under(rule)) - {"layer", "num_hidden_layers"}:
+            tree = _with_default(edited(tree, ("config", "derived", read)), read, self.fields.by_key[read].default)
+        return edited(tree, ("config", "per_layer", key), rule)
 
     def _with_their_default(self, tree: Map, key: str, name: str) -> Map:
         if name != key and name not in at(tree, ("config", "aliases", key), ()):

@@ -1,7 +1,8 @@
 """The small changes that the search tries on a draft, likeliest first."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import combinations
 from typing import Any
 
@@ -10,14 +11,27 @@ from specloom.parity.draft.library import Library, Loan
 from specloom.parity.draft.placing import NAMES
 from specloom.parity.draft.specimens import MISPLACED, Score
 from specloom.registry.editing import at, edited
+from specloom.registry.expressions import is_expression
 from specloom.registry.outline import Setting, keys_under, settings, used_keys
 from specloom.registry.scope import ABSENT
-from specloom.registry.tree import REMOVE, KeyPath, Map, plain, walk
+from specloom.registry.tree import REMOVE, STEP_KEYS, KeyPath, Map, plain, walk
 from specloom.weights.names import ENTRY_KEYS
 
 _BOOKKEEPING = re.compile("token_(id|index)|drop|initializer|init_std|use_cache|output_router|loss_coef|jitter")
+_OTHER_MLP = {"mlp": "gated_mlp", "gated_mlp": "mlp"}
 
-Edit = tuple[float, Any]  # how far it is from likely, and a function that makes it
+
+@dataclass(frozen=True)
+class Edit:
+    doubt: float  # the least are tried first
+    changes: Mapping[KeyPath, Any]
+    loan: Loan | None = None
+    with_rules: bool = False  # the lender's rules replace the draft's, for the keys that the loan reads
+
+    def applied(self, tree: Map) -> Map:
+        for path, value in self.changes.items():
+            tree = edited(tree, path, value)
+        return borrow(tree, self.loan, self.with_rules) if self.loan else tree
 
 
 class Editor:
@@ -30,57 +44,46 @@ class Editor:
         self.unread = {key: given.get(key, default) for key, default in unread.items()}
         self.suspects = self.unread.keys() & given.keys()  # the case was shrunk, so those left in it matter
 
-    def edits(self) -> Iterator[Map]:
+    def drafts(self) -> Iterator[Map]:
         found = [*self._options(), *self._rules(), *self._steps(), *([] if self.structural else self._tensors())]
-        for _, make in sorted(found, key=lambda edit: edit[0]):
-            yield self.adapter.fit(make())
+        for edit in sorted(found, key=lambda edit: edit.doubt):
+            yield self.adapter.fit(edit.applied(self.tree))
 
     def _options(self) -> Iterator[Edit]:
         for setting in settings(as_spec(self.tree)):
-            step = str(setting.path[1]) if setting.path[0] == "layer" else ""
-            distance = self._distance(step or str(setting.path[0]), setting.option)
+            path, step = setting.path, str(setting.path[1]) if setting.path[0] == "layer" else ""
+            distance = self._distance(step or str(path[0]), setting.option)
             if distance is None:
                 continue
-            path = setting.path
+            distance += 0.6 * (
+                self.structural and not re.search("bias|norm|gate|shared|sinks|tied|dim|width", setting.option)
+            )
             for loan in self.library.options.get((step, setting.option), {}).values():
-                if plain(loan.node) != plain(at(self.tree, path, ABSENT)):
-                    yield (
-                        distance + self._strangeness(loan),
-                        lambda p=path, x=loan: borrow(edited(self.tree, p, x.node), x),
-                    )
-            for value in self._values(setting):
-                yield distance + 1, lambda p=path, v=value: edited(self.tree, p, v)
-            for key, text in self._readings(setting.draw.values if setting.draw else ()):
-                yield distance + self._doubt(key, setting.option), lambda p=path, k=key, t=text: self._reading(p, k, t)
+                yield from self._loans(distance, path, loan)
+            yield from (Edit(distance + 1, {path: value}) for value in self._values(setting))
+            samples = setting.draw.values if setting.draw else ()
+            yield from self._readings(distance, path, samples)
+            if None in samples and is_expression(setting.value):  # a flag may switch it off
+                for key in (key for key, value in self.unread.items() if type(value) is bool):
+                    yield self._reading(distance, path, key, f"({setting.value}) if ${key} else null")
 
     def _rules(self) -> Iterator[Edit]:
         derived = at(self.tree, ("config", "derived"), {})
-        read = {*used_keys(as_spec(self.tree)), *keys_under(self.tree.without("fuzz"))}
-        for name in sorted(read):
+        for name in sorted({*used_keys(as_spec(self.tree)), *keys_under(self.tree.without("fuzz"))}):
             for kind, loan in self.library.rules.get(name, {}).values():
-                path = ("config", kind, name)
-                if plain(loan.node) != plain(at(self.tree, path, ABSENT)):
-                    yield 0.5 + self._strangeness(loan), lambda p=path, x=loan: borrow(edited(self.tree, p, x.node), x)
+                yield from self._loans(0.5, ("config", kind, name), loan)
             if name in derived and not isinstance(derived[name], Map):
                 path, old = ("config", "derived", name), derived[name]
-                samples = (1,) if keys_under(old) else (old,)
-                for key, text in self._readings(samples):
-                    yield self._doubt(key, name) - 0.5, lambda p=path, k=key, t=text: self._reading(p, k, t)
-                if isinstance(old, bool):
-                    yield 0.5, lambda p=path, v=not old: edited(self.tree, p, v)
+                yield from self._readings(-0.5, path, (1,) if keys_under(old) else (old,))
+                yield from [Edit(0.5, {path: not old})] * isinstance(old, bool)
 
     def _steps(self) -> Iterator[Edit]:
         for step, node in self.tree["layer"].items():
-            if self.structural and isinstance(node, Map) and node.get("block") in ("mlp", "gated_mlp"):
-                other = "mlp" if node["block"] == "gated_mlp" else "gated_mlp"
-                yield 0.5, lambda s=step, b=other: edited(self.tree, ("layer", s, "block"), b)
-            for loan in (
-                self.library.options.get((step, ""), {}).values() if self._distance(step, "") is not None else ()
-            ):
-                yield (
-                    2 + self._strangeness(loan),
-                    lambda s=step, x=loan: borrow(edited(self.tree, ("layer", s), x.node), x),
-                )
+            if self.structural and (other := _OTHER_MLP.get(at(node, ("block",)))):
+                yield Edit(0.5, {("layer", step, "block"): other})
+            if self._distance(step, "") is not None:
+                for loan in self.library.options.get((step, ""), {}).values():
+                    yield from self._loans(2, ("layer", step), loan)
 
     def _tensors(self) -> Iterator[Edit]:
         entries = [
@@ -91,23 +94,20 @@ class Editor:
             if key not in ("prefix", "skip") and (isinstance(node, str) or (isinstance(node, Map) and "name" in node))
         ]
         for (first, a), (second, b) in combinations(entries, 2):
-            norms = all(str(path[-1]).endswith("norm") and len(path) == 5 for path in (first, second))
+            norms = all(str(path[-1]).endswith("norm") and len(path) in (3, 5) for path in (first, second))
             if (norms or first[:-1] == second[:-1]) and (distance := self._tensor_distance(first, second)) is not None:
-                yield 1.5 + distance, lambda p=first, q=second, a=a, b=b: edited(edited(self.tree, p, b), q, a)
+                yield Edit(1.3 + distance, {first: b, second: a})
         for path, node in entries:
             entry = plain(node) if isinstance(node, Map) else {"name": node}
             if (distance := self._tensor_distance(path)) is None or str(path[-1]).endswith("norm"):
                 continue
             changes: list[dict[str, Any]] = [{"transpose": not entry.get("transpose")}]
-            if "+" in str(path[-1]):
+            if len(roles := str(path[-1]).split("+")) > 1:
                 changes += [{"ungroup": axis} for axis in (None, "kv_heads", "heads", "key_heads", "width")]
-                roles = str(path[-1]).split("+")
                 for order in ([*roles[:-2], roles[-1], roles[-2]], roles[::-1]):
-                    moved = (*path[:-1], "+".join(order))
-                    yield 1.5 + distance, lambda p=path, q=moved, n=node: edited(edited(self.tree, p), q, n)
+                    yield Edit(1.3 + distance, {path: REMOVE, (*path[:-1], "+".join(order)): node})
             for change in changes:
-                value = {key: item for key, item in (entry | change).items() if item}
-                yield 1.2 + distance, lambda p=path, v=value: edited(self.tree, p, v)
+                yield Edit(0.9 + distance, {path: {key: item for key, item in (entry | change).items() if item}})
 
     def _tensor_distance(self, *paths: KeyPath) -> float | None:
         places = (str(path[3] if path[2] == "layer" else path[2]) for path in paths)
@@ -118,19 +118,12 @@ class Editor:
         if self.part is None:
             return 0.0
         step, _, norm = self.part.partition(".")
-        is_step_option = option.partition(".")[0] in (
-            "",
-            "norm",
-            "parallel",
-            "branch_scale",
-            "skip_scale",
-            "skip_from_norm",
-        )
+        shapes_the_layer = option.partition(".")[0] in ("", *STEP_KEYS) and place in self.tree["layer"]
         if place == "norm":
             return 0.0 if norm or step == "final_norm" else 1.0
         if step == "output" or norm:
-            return 0.0 if is_step_option and place in self.tree["layer"] else None
-        return 0.0 if place == step else 1.0 if is_step_option and place in self.tree["layer"] else None
+            return 0.0 if shapes_the_layer else None
+        return 0.0 if place == step else 1.0 if shapes_the_layer else None
 
     def _values(self, setting: Setting) -> Iterator[Any]:
         """Sizes come from a config; flags and names may be constant."""
@@ -140,35 +133,37 @@ class Editor:
         if all(isinstance(value, bool | str) for value in values):
             yield from (value for value in values if value != setting.value)
 
-    def _readings(self, samples: tuple[Any, ...]) -> Iterator[tuple[str, str]]:
+    def _readings(self, distance: float, path: KeyPath, samples: Sequence[Any]) -> Iterator[Edit]:
         """Expressions on unread keys whose values are of the same kind as `samples`."""
         kinds = {type(sample) for sample in samples}
         for key, value in self.unread.items():
+            forms: tuple[str, ...] = ()
             if type(value) is bool and bool in kinds:
-                yield from ((key, f"${key}"), (key, f"not ${key}"))
+                forms = ("${}", "not ${}")
             elif type(value) in (int, float) and float in kinds:
-                yield from ((key, text) for text in (f"${key}", f"1 / ${key}", f"${key} ** -0.5"))
-            elif type(value) in kinds - {type(None)} or (value is None and type(None) in kinds):
-                yield key, f"${key}"
+                forms = ("${}", "1 / ${}", "${} ** -0.5")
+            elif type(value) in kinds:
+                forms = ("${}",)
+            yield from (self._reading(distance, path, key, form.format(key)) for form in forms)
 
-    def _reading(self, path: KeyPath, key: str, text: str) -> Map:
+    def _reading(self, distance: float, path: KeyPath, key: str, text: str) -> Edit:
         default = self.adapter.fields.by_key[key].default
-        declared = edited(
-            self.tree, ("config", "defaults", key), default if isinstance(default, int | float | str) else None
-        )
-        return edited(declared, path, text)
+        alike = set(re.split(r"[_.]", key)) & set(re.split(r"[_.]", str(path[-1])))
+        doubt = distance + 1.6 - 0.8 * (key in self.suspects) - 0.7 * bool(alike)
+        declared = default if isinstance(default, int | float | str) else None
+        return Edit(doubt, {("config", "defaults", key): declared, path: text})
 
-    def _doubt(self, key: str, option: str) -> float:
-        shared = set(re.split(r"[_.]", key)) & set(re.split(r"[_.]", option))
-        return 1.6 - 0.8 * (key in self.suspects) - 0.7 * bool(shared)
-
-    def _strangeness(self, loan: Loan) -> float:
-        """Least for a node that reads what the draft has so far ignored."""
+    def _loans(self, distance: float, path: KeyPath, loan: Loan) -> Iterator[Edit]:
+        """Least doubtful is a node that reads what the draft has so far ignored."""
         rules = loan.lender.tree.get("config", {})
         keys = set(keys_under(loan.node))
-        keys |= {
-            k for key in keys for kind in ("derived", "per_layer") for k in keys_under(rules.get(kind, {}).get(key))
-        }
-        keys -= {"layer", *rules.get("derived", ())} - self.unread.keys()
+        behind = {k for key in keys for kind in ("derived", "per_layer") for k in keys_under(at(rules, (kind, key)))}
+        keys = (keys | behind) - ({"layer", *rules.get("derived", ())} - self.unread.keys())
         lacking = sum(self.adapter.spelling(key, loan.lender.tree) is None for key in keys)
-        return 0.9 - 0.5 * bool(keys & self.unread.keys()) - 0.4 * bool(keys & self.suspects) + 0.6 * lacking
+        doubt = (
+            distance + 0.9 - 0.5 * bool(keys & self.unread.keys()) - 0.4 * bool(keys & self.suspects) + 0.6 * lacking
+        )
+        if plain(loan.node) != plain(at(self.tree, path, ABSENT)):
+            yield Edit(doubt, {path: loan.node}, loan)
+        if behind:
+            yield Edit(doubt + 0.1, {path: loan.node}, loan, with_rules=True)

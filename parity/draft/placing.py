@@ -1,6 +1,6 @@
 """Giving a draft's unnamed parameters the tensors that nothing else uses, by shape and then by name."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -122,7 +122,7 @@ def _orientation(parts: Sequence[Sequence[Parameter]], template: Template) -> bo
 def _likeness(name: str, path: KeyPath, role: str, library: Library) -> float:
     """From 0 to 1. A faint likeness counts for nothing, so that the order of the tensors decides."""
     step = path[1] if role.endswith("norm") and len(path) > 1 else ""
-    known, last = library.names.get(f"{step}.{role}", {}), name.rpartition(".")[2]
+    known, last = library.names.get(f"{step}.{role}", Counter[str]()), name.rpartition(".")[2]
     if last in known:
         return 0.9 + 0.1 * known[last] / max(known.values()) + 0.05 * (str(path[-1:]).strip("(',)") in name)
     best = max((_ratio(last, other) for other in (*known, role)), default=0.0)
@@ -148,7 +148,10 @@ def _with_entry(tree: Map, path: KeyPath, block: str | None, key: str, name: str
     )
     name = name.removeprefix(outer) if name.startswith(outer) else f"/{name}"
     entry = {"name": name, "transpose": True} if transposed else name
-    return edited(edited(tree, (*NAMES, *path, key)), (*NAMES, *path, key), entry)
+    for old in at(tree, (*NAMES, *path), ()):
+        if old != key and set(old.split("+")) & set(key.split("+")):
+            tree = edited(tree, (*NAMES, *path, old))
+    return edited(tree, (*NAMES, *path, key), entry)
 
 
 def _squeezed(shape: Sequence[int]) -> list[int]:

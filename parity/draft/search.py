@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,16 +19,16 @@ from specloom.parity.fields import UNKNOWN, read_fields
 from specloom.parity.fuzzing import Fuzzer
 from specloom.parity.reference import Reference, ReferenceUnavailable, brief, logits_of
 from specloom.parity.space import Space, Unusable
-from specloom.registry.editing import at, edited
+from specloom.registry.editing import at, differences, edited
 from specloom.registry.outline import used_keys
 from specloom.registry.spec import Spec
-from specloom.registry.tree import Map, plain
+from specloom.registry.tree import REMOVE, Map, plain
 
 NEAREST = 10  # specs that are scored as starting points
 STARTS = 3  # of which this many are searched from
 PATIENCE = 40  # edits that are still tried once one has helped
 SHRINK_TRIALS = 40
-CHECK_EXAMPLES = 40  # in each round of fuzzing during the search
+CHECK_EXAMPLES = 100  # in each round of fuzzing during the search
 TEXT_SECTION = "text_config"
 
 
@@ -66,9 +66,8 @@ class Search:
         first = self._first_specimen([self._adopt(base) for base in nearest])
         wrapped = bool(self.adapter.fields.section)
         trees = (with_prefixes(self._adopt(base), first.prefix, first.shapes, wrapped) for base in nearest)
-        starts = sorted(
-            zip(nearest, (first.score(tree, self.library) for tree in trees), strict=True), key=lambda s: s[1].cost
-        )
+        starts = [(base, first.score(tree, self.library)) for base, tree in zip(nearest, trees, strict=True)]
+        starts.sort(key=lambda start: self._key_distance(start[0])[0] + _edits_to_go(start[1].cost))
         drafts: list[Draft] = []
         for base, score in starts[:STARTS]:
             if drafts and (self.expired or max(d.rank for d in drafts)[:2] == (True, 0)):
@@ -77,7 +76,7 @@ class Search:
             drafts.append(self.improve(Draft(base, score.tree), [first]))
         return max(drafts, key=lambda draft: draft.rank)
 
-    def improve(self, draft: Draft, specimens: list[Specimen], examples: int = CHECK_EXAMPLES) -> Draft:
+    def improve(self, draft: Draft, specimens: list[Specimen]) -> Draft:
         """Until the fuzzer finds nothing, or something that no edit mends."""
         while True:
             *earlier, specimen = specimens
@@ -91,9 +90,9 @@ class Search:
                 draft.tree, draft.last = draft.tree if earlier else score.tree, score
                 return draft
             else:
-                draft.tree, draft.solved = score.tree, draft.solved + 1
+                draft.tree, draft.solved = self._tidied(draft.tree, score.tree, specimens), draft.solved + 1
             try:
-                case = self._counterexample(draft.tree, len(specimens), examples)
+                case = self._counterexample(draft.tree, len(specimens))
                 if case is None:
                     return draft
                 specimens = [*specimens, Specimen(self.reference, case, bool(self.adapter.fields.section))]
@@ -110,7 +109,7 @@ class Search:
         given = self._space(tree).flatten(specimen.config)
         while score.cost and not self.expired:
             best, left = score, None
-            for candidate in self._edits(score, given):
+            for candidate in Editor(self.library, self.adapter, score, given).drafts():
                 if self.expired or left == 0 or best.cost == 0:
                     break
                 if (text := repr(plain(candidate))) in seen:
@@ -125,11 +124,18 @@ class Search:
             score = best
         return score
 
-    def _edits(self, score: Score, given: dict[str, Any]) -> Iterator[Map]:
-        return Editor(self.library, self.adapter, score, given).edits()
+    def _tidied(self, before: Map, after: Map, specimens: Sequence[Specimen]) -> Map:
+        """Without the edits on the way that proved to be needless."""
+        for path in list(differences(before, after)):
+            if path[0] != "weights" and path[:2] != ("config", "defaults"):
+                with suppress(SpecloomError):
+                    undone = self.adapter.fit(edited(after, path, at(before, path, REMOVE)))
+                    after = undone if self._keeps(undone, specimens) else after
+        return after
 
     def _keeps(self, tree: Map, specimens: Sequence[Specimen]) -> bool:
-        return all(specimen.score(tree, self.library).cost == 0 for specimen in reversed(specimens))
+        scores = (specimen.score(tree, self.library) for specimen in reversed(specimens))
+        return all(score.cost == 0 and score.tree is tree for score in scores)
 
     def _refusal(self, tree: Map, specimen: Specimen) -> tuple[str, Any] | None:
         """An unread key of the case, and the default at which it can be held."""
@@ -142,9 +148,9 @@ class Search:
         ]
         return held[0] if len(held) == 1 and not self.expired else None
 
-    def _counterexample(self, tree: Map, seed: int, examples: int) -> Case | None:
+    def _counterexample(self, tree: Map, seed: int) -> Case | None:
         fuzzer = Fuzzer(self._space(tree), ["auto"], "")
-        report = fuzzer.run(examples, seed, explain=False)
+        report = fuzzer.run(CHECK_EXAMPLES, seed, explain=False)
         if report.failure and not (fuzzer.failing and fuzzer.mismatch):
             raise SpecloomError(report.failure.message)
         if fuzzer.failing and fuzzer.mismatch:
@@ -189,6 +195,11 @@ class Search:
                 else:
                     return specimen
         raise ReferenceUnavailable(f"{self.reference.name} cannot be built at a small size: {problem}")
+
+
+def _edits_to_go(cost: float) -> float:
+    """A rough count, to weigh against the keys that a spec does not share."""
+    return 100 if cost >= UNBUILT else 1 + (cost - MISPLACED) / 3 if cost >= MISPLACED else 1.5 * (cost > 0)
 
 
 def _helps(new: float, old: float) -> bool:

@@ -87,7 +87,7 @@ class Specimen:
 
 def _progress(theirs: Trace, taps: Mapping[Tap, Tensor], logits: Tensor) -> tuple[int, str, float]:
     """How many of the reference's values no tap equals, and the first tap that equals none, with its error."""
-    unmatched, errors = 0, {}
+    unmatched, errors = 0, dict[Tap, float]()
     for layer, values in theirs.within.items():
         own = [tap for tap in taps if tap.layer == layer or (layer is not None and tap.part == "output")]
         if own:
