@@ -2,37 +2,69 @@
 
 import os
 from dataclasses import asdict
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument
+from typer import Argument, Exit, Option
 
 from specloom.cli import options
+from specloom.cli.fuzz import imported
+from specloom.errors import RequestError
+
+if TYPE_CHECKING:
+    from specloom.engine.inspection import Inspection
 
 
 def check(
     target: Annotated[str, Argument(metavar="MODEL_OR_SPEC", help="A folder, hub id, spec file or model type.")],
+    parity: Annotated[bool, Option("--parity", help="Also run the model, and compare it with transformers.")] = False,
+    reference: Annotated[
+        str | None, Option(metavar="MODEL", help="What --parity compares with: module:Class, a folder or a dump.")
+    ] = None,
     json: options.Json = False,
     dtype: options.Dtype = "auto",
     device: options.Device = "auto",
     backend: options.Backend = "auto",
     spec: options.Spec = None,
     revision: options.Revision = None,
+    trust_remote_code: options.TrustRemoteCode = False,
     overrides: options.Overrides = None,
 ) -> None:
     """Validate a spec, or a model's config and tensor names, without loading weights."""
     from specloom.engine.inspection import inspect
-    from specloom.engine.placement import in_units
     from specloom.engine.sources import config_source, open_source
     from specloom.registry.spec import is_spec_path
 
-    if is_spec_path(target) or not (os.path.exists(target) or "/" in target):
+    is_spec = is_spec_path(target) or not (os.path.exists(target) or "/" in target)
+    if reference is not None and not parity:
+        raise RequestError("--reference is for --parity. Pass both.")
+    if parity and (is_spec or target.endswith(".json")):
+        raise RequestError(f"--parity needs a model's weights, and {target} has none. For a spec, use specloom fuzz.")
+    if parity and overrides:
+        raise RequestError("--parity compares the checkpoint as it is, so it cannot take --set.")
+    if is_spec:
         _check_spec(target, json)
         return
     source = config_source(target) if target.endswith(".json") else open_source(target, revision=revision)
     found = inspect(source, source.blueprint(spec, options.assignments(overrides)), dtype, device, backend)
+    if not json:
+        _print(found)
+    report = None
+    if parity:
+        from specloom.parity.comparing import compare
+
+        theirs = imported(reference)
+        report = compare(target, spec, theirs, backend=backend, revision=revision, trust_remote_code=trust_remote_code)
     if json:
-        options.print_json(asdict(found))
-        return
+        options.print_json(asdict(found) | ({"parity": report.to_dict()} if report else {}))
+    elif report:
+        print(f"\n{report}")
+    if report and not report.passed:
+        raise Exit(1)
+
+
+def _print(found: "Inspection") -> None:
+    from specloom.engine.placement import in_units
+
     tensors = "not checked: there are no weights on this machine"
     if found.tensors:
         tensors = f"{found.tensors['used']} fit, {found.tensors['skipped']} skipped by the spec"
