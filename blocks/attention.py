@@ -8,12 +8,13 @@ from torch import Tensor
 from specloom.blocks.base import Block
 from specloom.blocks.norm import Norm, NormOverride, OptionalNorm
 from specloom.blocks.options import Cap, Count, Draw, Flag, OptionError, Options, Scale, part
-from specloom.blocks.output_gate import GateSpan, OutputGateOptions
+from specloom.blocks.output_gate import GateSpan, OutputGate, OutputGateOptions
 from specloom.blocks.parameters import Axis
 from specloom.blocks.rope import Rope, RopeOptions
 from specloom.blocks.scores import Core, CoreOptions
 from specloom.blocks.site import Site, whole
 from specloom.kernels import ops
+from specloom.kernels.layouts import Array
 from specloom.kernels.step import Step
 
 NormSpan = Literal["per_head", "per_head_unshared", "all_heads"]
@@ -32,6 +33,8 @@ class QkNormOptions(NormOverride):
 class ValueOptions(Options):
     """How the values differ from the keys."""
 
+    from_keys: Flag = False
+    """The values start as the keys do, before any norm or rotation, and have no projection of their own."""
     dim: Annotated[Count | None, Draw(6, 10, 20)] = None
     """Width of a value head. Left out, `head_dim`."""
     scale: Scale = 1.0
@@ -59,6 +62,8 @@ class AttentionOptions(CoreOptions):
     """Rotary positions."""
     values: ValueOptions = ValueOptions()
     """How the values differ from the keys."""
+    shared_kv: Flag = False
+    """Project no keys or values, and read those of the latest earlier layer with the same window and chunk."""
     output_gate: Annotated[OutputGateOptions | None, part(over=GateSpan), Draw(False, True)] = None
     """A gate on the heads' outputs."""
     out_norm: OptionalNorm = None
@@ -68,7 +73,7 @@ class AttentionOptions(CoreOptions):
 class Attention(Block[AttentionOptions]):
     """Causal grouped-query attention.
 
-    Tensors: `q`, `k`, `v`, `gate`, `out`, `q_norm`, `k_norm`, `v_norm`, `out_norm`, `sinks`.
+    Tensors: `q`, `k`, `v`, `gate`, `gate_bias`, `out`, `q_norm`, `k_norm`, `v_norm`, `out_norm`, `sinks`.
     """
 
     options_type = AttentionOptions
@@ -87,52 +92,83 @@ class Attention(Block[AttentionOptions]):
         kv = Axis("kv_heads", kv_heads, head_dim, ("head_dim",))
         v = Axis("kv_heads", kv_heads, options.values.dim or head_dim, ("head_dim", "values.dim"))
         mixed = replace(v, name="heads", count=heads)
-        rows = {"q": q, "k": kv, "v": v}
+        if options.values.from_keys and v.unit != head_dim:
+            raise OptionError("values that come from the keys are as wide", "values.from_keys", "values.dim")
+        rows = {"q": q}
+        if not options.shared_kv:
+            rows |= {"k": kv} if options.values.from_keys else {"k": kv, "v": v}
         biased = list(rows) if options.bias else []
         if gate := options.output_gate:
             rows["gate"] = gate.rows(mixed)
             biased += ["gate"] * (options.bias if gate.bias is None else gate.bias)
-        self.widths = [axis.size for axis in rows.values()]
+        self.widths = {role: axis.size for role, axis in rows.items()}
         self.inputs = site.matrix(rows, site.hidden, biased)
-        self.value_norm = options.values.norm and site.norm("v_norm", v, options.values.norm, shared=True)
+        self.gate = gate and OutputGate(gate, heads, site)
+        value_norm = None if options.shared_kv else options.values.norm
+        self.value_norm = value_norm and site.norm("v_norm", v, value_norm, shared=True)
         self.out_norm = options.out_norm and site.norm("out_norm", whole(mixed), options.out_norm)
         out_bias = options.bias if options.out_bias is None else options.out_bias
         self.out = site.matrix({"out": site.hidden}, mixed, out_bias)
 
-        self.norms: list[Norm] = []
+        self.norms: dict[str, Norm] = {}
         if norm := options.qk_norm:
-            for role, axis in (("q_norm", q), ("k_norm", kv)):
-                span = whole(axis) if norm.over == "all_heads" else axis
-                self.norms.append(site.norm(role, span, norm, shared=norm.over == "per_head"))
+            for role in filter(rows.__contains__, ("q", "k")):
+                span = whole(rows[role]) if norm.over == "all_heads" else rows[role]
+                self.norms[role] = site.norm(f"{role}_norm", span, norm, shared=norm.over == "per_head")
         self.rope = options.rope and Rope(options.rope, head_dim, site)
         self.core = Core(options, heads, head_dim**-0.5, site)
-        self.keys, self.values = self.core.pages(kv_heads, head_dim), self.core.pages(kv_heads, v.unit)
+        self.keys, self.values = self._pages(kv_heads, v.unit, site)
 
     def forward(self, step: Step, x: Tensor) -> Tensor:
         options = self.options
-        q, k, v, *gate = step.linear(x, self.inputs).split(self.widths, dim=-1)
-        q, k = (heads.unflatten(1, (-1, self.head_dim)) for heads in (q, k))
-        self._normalize(step, q, k, after_rope=False)
-        for projected in (q, k, v) if options.clip else ():
-            step.run(ops.Limit(projected.flatten(1), options.clip or 0, soft=False))
-        if self.rope:
-            self.rope.rotate(step, q)
-            self.rope.rotate(step, k)
-        self._normalize(step, q, k, after_rope=True)
-        if self.value_norm:
-            self.value_norm.forward(step, v, out=v)
-        if options.values.scale != 1:
-            step.run(ops.Add(v, None, v, x_scale=options.values.scale))
-        self.core.write(step, k, self.keys)
-        self.core.write(step, v.unflatten(1, (k.shape[1], -1)), self.values)
+        parts = dict(zip(self.widths, step.linear(x, self.inputs).split([*self.widths.values()], dim=-1), strict=True))
+        if not options.shared_kv:
+            self._store(step, parts["k"], parts.get("v"))
+        q = self._positioned(step, "q", parts["q"])
         mixed = self.core.attend(step, q, self.keys.data, self.values.data).flatten(1)
-        if options.output_gate:
-            mixed = options.output_gate.apply(step, gate[0], mixed)
+        if self.gate:
+            mixed = self.gate.forward(step, parts["gate"], mixed)
         if self.out_norm:
             self.out_norm.forward(step, mixed, out=mixed)
         return step.linear(mixed, self.out)
 
-    def _normalize(self, step: Step, q: Tensor, k: Tensor, after_rope: bool) -> None:
-        if self.options.qk_norm and self.options.qk_norm.after_rope == after_rope:
-            for norm, heads in zip(self.norms, (q, k), strict=True):
-                norm.forward(step, heads, out=heads)
+    def _pages(self, kv_heads: int, value_dim: int, site: Site) -> tuple[Array, Array]:
+        """For the keys and the values: new ones, which later layers may share, or an earlier layer's."""
+        options, shared = self.options, site.inventory.shared
+        kind, sizes = (Attention, options.window, options.chunk), (kv_heads, self.head_dim, value_dim)
+        if not options.shared_kv:
+            shared[kind] = sizes, self.core.pages(kv_heads, self.head_dim), self.core.pages(kv_heads, value_dim)
+        elif kind not in shared or shared[kind][0] != sizes:
+            raise OptionError("no earlier layer has keys and values of this kind to share", "shared_kv")
+        _, keys, values = shared[kind]
+        return keys, values
+
+    def _store(self, step: Step, k: Tensor, v: Tensor | None) -> None:
+        if v is None:
+            v = step.new(*k.shape)
+            step.run(ops.Add(k, None, v))
+        k = self._positioned(step, "k", k)
+        self._clip(step, v)
+        if self.value_norm:
+            self.value_norm.forward(step, v, out=v)
+        if self.options.values.scale != 1:
+            step.run(ops.Add(v, None, v, x_scale=self.options.values.scale))
+        self.core.write(step, k, self.keys)
+        self.core.write(step, v.unflatten(1, (k.shape[1], -1)), self.values)
+
+    def _positioned(self, step: Step, role: str, x: Tensor) -> Tensor:
+        """Queries or keys, normalised, clipped and rotated in place, as [tokens, heads, head_dim]."""
+        heads, norm = x.unflatten(1, (-1, self.head_dim)), self.norms.get(role)
+        after_rope = self.options.qk_norm and self.options.qk_norm.after_rope
+        if norm and not after_rope:
+            norm.forward(step, heads, out=heads)
+        self._clip(step, x)
+        if self.rope:
+            self.rope.rotate(step, heads)
+        if norm and after_rope:
+            norm.forward(step, heads, out=heads)
+        return heads
+
+    def _clip(self, step: Step, x: Tensor) -> None:
+        if self.options.clip:
+            step.run(ops.Limit(x, self.options.clip, soft=False))

@@ -5,8 +5,9 @@ from typing import Annotated, Literal
 import torch.nn.functional as F
 from torch import Tensor
 
-from specloom.blocks.options import Draw, Options
+from specloom.blocks.options import Draw, Flag, Options
 from specloom.blocks.parameters import Axis
+from specloom.blocks.site import Site
 from specloom.kernels import ops
 from specloom.kernels.step import Step
 
@@ -22,11 +23,25 @@ class OutputGateOptions(Options):
     """What the projection goes through."""
     bias: Annotated[bool | None, Draw(False, True)] = None
     """Whether the projection has a bias. Left out, as the queries'."""
+    head_bias: Flag = False
+    """A learned term for each head, added to the projection. Its tensor is `gate_bias`."""
 
     def rows(self, heads: Axis) -> Axis:
         return heads if self.over == "per_channel" else Axis("heads", heads.count)
 
-    def apply(self, step: Step, gate: Tensor, mixed: Tensor) -> Tensor:
+
+class OutputGate:
+    def __init__(self, options: OutputGateOptions, heads: int, site: Site) -> None:
+        self.function = options.function
+        self.head_bias = site.vector("gate_bias", Axis("heads", heads)) if options.head_bias else None
+
+    def forward(self, step: Step, gate: Tensor, mixed: Tensor) -> Tensor:
+        if self.head_bias:
+            gate = step.formula("GateBias", _add_per_head, gate, self.head_bias.data)
         if self.function == "softplus":
             return step.activate(ops.Activation(), step.formula("Softplus", F.softplus, gate), mixed)
         return step.activate(ops.Activation("sigmoid"), gate, mixed)
+
+
+def _add_per_head(x: Tensor, bias: Tensor) -> Tensor:
+    return (x.unflatten(1, (len(bias), -1)) + bias[:, None]).flatten(1)

@@ -1,6 +1,6 @@
 """The core that every kind of attention shares: which keys are visible, and how they are scored."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import torch
 from torch import Tensor
@@ -39,8 +39,12 @@ class TemperatureOptions(Options):
     """Positions between its steps."""
     offset: Annotated[Offset, Draw(0, 1)] = 0
     """Added to the position."""
+    form: Annotated[Literal["log", "power"], Draw("log", "power")] = "log"
+    """`power` multiplies by (1 + (position + offset) / period) ** gain instead, which has no steps."""
 
     def applied(self, q: Tensor, positions: Tensor) -> Tensor:
+        if self.form == "power":
+            return q * ((1 + (positions + self.offset) / self.period) ** self.gain)[:, None, None]
         return q * (1 + self.gain * ((positions + self.offset) // self.period).float().log1p())[:, None, None]
 
 

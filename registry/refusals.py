@@ -30,7 +30,7 @@ def refuse_unimplemented(scope: Scope) -> None:
     rules = scope.rules
     for key in {**_FIXED_FOR_ALL, **rules.fixed}:
         value = scope.given(key)
-        if value is ABSENT:
+        if value is ABSENT or (key == "per_layer_config" and rules.layer_overrides):
             continue
         held = scope.rule("fixed", key) if key in rules.fixed else _FIXED_FOR_ALL[key]
         allowed = held if isinstance(held, list) else [held]

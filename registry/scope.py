@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 from specloom.errors import ConfigError, SpecError, SpecloomError
 from specloom.registry.document import scalar
 from specloom.registry.expressions import ExpressionError, evaluate, is_expression
+from specloom.registry.layer_overrides import KEY, layer_overrides
 from specloom.registry.problems import shown
 from specloom.registry.rope_keys import rope_parameters
 from specloom.registry.schema import ConfigRules
@@ -95,6 +97,11 @@ class Scope:
                 raise ExpressionError(f"${name} is not declared under config")
             whole = self.outer if outer == "outer" else self.read(outer)
             return whole.get(last) if isinstance(whole, Mapping) else None
+        if not derived and name in self.rules.layer_overrides:
+            own = self._overrides.get(self.read("layer"), {})
+            if name in own:
+                self._reads.add(KEY)
+                return own[name]
         known = self._known.get((name, derived, None)) or self._known.get((name, derived, self.layer))
         value, reads = known or self._work_out(name, derived)
         self._reads |= reads
@@ -173,6 +180,11 @@ class Scope:
     def rule(self, kind: str, name: str) -> Any:
         rules = self.spec.tree["config"][kind]
         return self.bind(rules[name], rules.where[name])
+
+    @cached_property
+    def _overrides(self) -> dict[int, Mapping[str, Any]]:
+        given = self.given(KEY)
+        return {} if given is ABSENT or given is None else layer_overrides(self, given)
 
     def _work_out(self, name: str, derived: bool) -> tuple[Any, frozenset[str]]:
         if (name, derived) in self._pending:

@@ -11,6 +11,7 @@ config:
   per_layer:
     layer_types: sliding_attention if ($layer + 1) % $sliding_window_pattern else full_attention
   rope_by_kind:
+    full_attention: {partial_rotary_factor: $partial_rotary_factor}
     sliding_attention: {rope_theta: $rope_local_base_freq}
 
 layer:

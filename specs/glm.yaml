@@ -19,4 +19,6 @@ weights:
       ffn: {gate+up: mlp.gate_up_proj}
 
 fuzz:
-  values: {num_key_value_heads: [1, 2, 3, 4, 6]}  # transformers cannot run with null
+  values:  # transformers cannot run with null
+    num_key_value_heads: [1, 2, 3, 4, 6]
+    head_dim: [8, 16, 12, 24, 40]

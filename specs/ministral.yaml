@@ -2,10 +2,11 @@
 spec_version: 1
 model_type: ministral
 architectures: [MinistralForCausalLM]
-extends: [mistral, parts/windows]
+extends: mistral
 
 fuzz:
   always: [head_dim]  # transformers does not work it out
   values: {head_dim: [8, 16, 12, 24]}
   assume:
     $sliding_window: transformers makes a sliding mask even where no layer slides
+    $layer_types[$layer] == (sliding_attention if $sliding_window else full_attention): $remove

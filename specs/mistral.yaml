@@ -1,13 +1,18 @@
-# Mistral: llama with one sliding window for every layer.
+# Mistral: llama with a sliding window, in every layer unless the config lists their kinds.
 spec_version: 1
 model_type: mistral
 architectures: [MistralForCausalLM]
-extends: llama
+extends: [llama, parts/windows]
 
 config:
-  defaults: {num_key_value_heads: 8, sliding_window: 4096, max_position_embeddings: 131072}
+  defaults: {num_key_value_heads: 8, max_position_embeddings: 131072}
   constraints: $remove
 
 layer:
-  mixer: {bias: false, window: $sliding_window}
+  mixer: {bias: false}
   ffn: {bias: false}
+
+fuzz:
+  assume:
+    $layer_types[$layer] == (sliding_attention if $sliding_window else full_attention):
+      transformers opens a config that lists the kinds as ministral, where the list is proved

@@ -1,0 +1,80 @@
+# Gemma 4's text model in its plain form. Global layers have heads of their own shape and may use keys as
+# values; the last layers may read the keys and values of earlier ones.
+spec_version: 1
+model_type: gemma4_unified_text
+architectures: [Gemma4UnifiedForCausalLM]
+extends: [llama, parts/post_norms, parts/qk_norm]
+
+config:
+  defaults: {num_key_value_heads: 4, head_dim: 256, global_head_dim: 512, num_global_key_value_heads: null,
+             per_layer_config: null, attention_k_eq_v: false, num_kv_shared_layers: 0,
+             use_double_wide_mlp: false, hidden_activation: gelu_pytorch_tanh, sliding_window: 1024,
+             final_logit_softcapping: null, tie_word_embeddings: true, max_position_embeddings: 262144}
+  if_null:
+    rope_parameters:
+      full_attention: {rope_type: proportional, partial_rotary_factor: 0.25, rope_theta: 1000000.0}
+      sliding_attention: {rope_theta: 10000.0}
+  rope_by_kind: {full_attention: {}, sliding_attention: {}}
+  per_layer:
+    layer_types: sliding_attention if ($layer + 1) % 6 else full_attention
+  layer_overrides: [head_dim, num_key_value_heads]
+  derived:
+    kind: full_attention if $layer == $num_hidden_layers - 1 else $layer_types[$layer]
+    shares: $layer >= $num_hidden_layers - $num_kv_shared_layers
+  fixed: {use_bidirectional_attention: [null, vision]}  # among image tokens only
+  constraints: $remove
+
+embedding: {scale: sqrt($hidden_size)}
+
+layer:
+  mixer:
+    norm: [before, after]
+    scores: {scale: 1.0}
+    values: {norm: {weight: false}}
+    shared_kv: $shares
+    rope:
+      settings: $rope_parameters[$kind]
+    match: $kind
+    cases:
+      sliding_attention: {window: $sliding_window}
+      full_attention:
+        values: {from_keys: $attention_k_eq_v}
+        match: $per_layer_config == null  # it replaces the two older keys
+        cases:
+          true:
+            head_dim: $global_head_dim
+            kv_heads: ($attention_k_eq_v and $num_global_key_value_heads) or $num_key_value_heads
+  ffn:
+    norm: [before, after]
+    width: $intermediate_size * 2 if $use_double_wide_mlp and $shares else $intermediate_size
+    activation: $hidden_activation
+    bias: false
+    learned_scale: buffer
+
+head: {soft_cap: $final_logit_softcapping}
+
+weights:
+  safetensors:
+    layer:
+      ffn: {norm: pre_feedforward_layernorm, learned_scale: layer_scalar}
+    skip:  # layers that share still have these in published checkpoints
+      - ('*.self_attn.[kv]_*' if $num_kv_shared_layers else null)
+
+fuzz:
+  always: [global_head_dim, num_kv_shared_layers]
+  values:
+    num_hidden_layers: [4, 7, 8, 5, 2]  # enough for some to share
+    num_kv_shared_layers: [2, 1, 0, 3, 4]
+    num_global_key_value_heads: [1, 2, null]
+    per_layer_config:
+      - {"01": {head_dim: 10}, "03": {head_dim: 10}}
+      - {"1": {head_dim: 10, num_key_value_heads: 1}}
+    rope_parameters:  # this model has no old keys
+      - null
+      - {full_attention: {rope_type: proportional, partial_rotary_factor: 0.6, factor: 2.0, rope_theta: 50.0},
+         sliding_attention: {rope_type: default, rope_theta: 100.0}}
+      - {full_attention: {rope_type: linear, factor: 8.0, rope_theta: 500.0},
+         sliding_attention: {rope_type: proportional, rope_theta: 100.0}}
+  assume:
+    not $per_layer_config or ($head_dim == 10) == ($kind == full_attention):
+      transformers needs all layers of a kind to be alike
