@@ -9,10 +9,11 @@ from torch import Tensor
 from specloom.blocks.activation import ActivationField
 from specloom.blocks.base import Block
 from specloom.blocks.mlp import GatedMlp, Mlp, MlpOptions
+from specloom.blocks.norm import OptionalNorm
 from specloom.blocks.options import Count, Draw, Flag, Options, Width
 from specloom.blocks.parameters import Axis
 from specloom.blocks.router import Router, RouterOptions
-from specloom.blocks.site import Site
+from specloom.blocks.site import Site, whole
 from specloom.kernels import ops
 from specloom.kernels.step import Step
 
@@ -22,6 +23,8 @@ class SharedExpertOptions(Options):
 
     width: Width
     """Size of its inner layer."""
+    activation: ActivationField | None = None
+    """Its activation, where that differs from the routed experts'."""
     bias: Flag = False
     """Whether its projections have biases."""
     output_gate: Flag = False
@@ -52,6 +55,8 @@ class MoeOptions(Options):
     """Whether the routed experts have biases."""
     weight_input: Flag = False
     """The router's weight multiplies an expert's input, not its output."""
+    input_norm: OptionalNorm = None
+    """A norm on what the experts read, which the router does not see."""
     shared: SharedExpertOptions | None = None
     """An expert for every token, added to the routed ones."""
     latent: LatentOptions | None = None
@@ -61,8 +66,8 @@ class MoeOptions(Options):
 class MixtureOfExperts(Block[MoeOptions]):
     """The weighted sum of the MLPs that a router picks for each token.
 
-    Tensors: `router`, `choice_bias`, `shared_gate`, `latent_in`, `latent_out`; and `gate`, `up` and `down`
-    within `experts` and `shared`.
+    Tensors: `router`, `router_norm`, `choice_bias`, `expert_gains`, `input_norm`, `shared_gate`, `latent_in`,
+    `latent_out`; and `gate`, `up` and `down` within `experts` and `shared`.
     """
 
     options_type = MoeOptions
@@ -72,6 +77,7 @@ class MixtureOfExperts(Block[MoeOptions]):
         experts, width = Axis("experts", options.experts), Axis("width", options.width)
         mlp = GatedMlp if options.gated else Mlp
         self.router = Router(options.router, experts, site)
+        self.norm = options.input_norm and site.norm("input_norm", whole(site.hidden), options.input_norm)
 
         space, self.latent = site.hidden, None
         if (latent := options.latent) and latent.width:
@@ -89,13 +95,16 @@ class MixtureOfExperts(Block[MoeOptions]):
 
         self.shared = self.shared_gate = None
         if shared := options.shared:
-            shared_options = MlpOptions(width=shared.width, activation=options.activation, bias=shared.bias)
+            activation = shared.activation or options.activation
+            shared_options = MlpOptions(width=shared.width, activation=activation, bias=shared.bias)
             self.shared = mlp(shared_options, site.within("shared"))
             if shared.output_gate:
                 self.shared_gate = site.matrix({"shared_gate": Axis("gate", 1)}, site.hidden)
 
     def forward(self, step: Step, x: Tensor) -> Tensor:
         ids, weights = self.router.forward(step, x)
+        if self.norm:
+            x = self.norm.forward(step, x)
         shared = self._shared(step, x) if self.shared else None
         if not self.latent:
             return self._routed(step, x, ids, weights, onto=shared)

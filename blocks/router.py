@@ -6,9 +6,10 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from specloom.blocks.norm import OptionalNorm
 from specloom.blocks.options import Cap, Count, Draw, Flag, OptionError, Options, Real, Scale
 from specloom.blocks.parameters import Axis
-from specloom.blocks.site import Site
+from specloom.blocks.site import Site, whole
 from specloom.kernels import ops
 from specloom.kernels.step import Step
 
@@ -37,8 +38,14 @@ class RouterOptions(Options):
     """Added to that sum."""
     scale: Scale = 1.0
     """Multiplies the weights, last."""
+    expert_gains: Flag = False
+    """A learned factor for each expert, on its final weight."""
+    norm: OptionalNorm = None
+    """A norm on the router's input alone."""
     bias: Flag = False
     """Whether the projection has a bias."""
+    logit_scale: Scale = 1.0
+    """Multiplies the logits, first."""
     soft_cap: Cap = None
     """Logits become cap * tanh(logits / cap)."""
     choice_bias: Annotated[Literal[False, "buffer", "parameter"], Draw(False, "buffer")] = False
@@ -92,6 +99,8 @@ class Router:
         if options.softmax_band is not None and options.scoring != "softmax":
             raise OptionError("a band needs softmax scoring", "router.softmax_band", "router.scoring")
         site.inventory.selects |= options.top_k < experts.count or options.softmax_band is not None
+        self.norm = options.norm and site.norm("router_norm", whole(site.hidden), options.norm)
+        self.gains = site.vector("expert_gains", experts) if options.expert_gains else None
         self.projection = site.matrix({"router": experts}, site.hidden, options.bias)
         trained = options.choice_bias == "parameter"
         self.choice_bias = site.vector("choice_bias", experts, trained=trained) if options.choice_bias else None
@@ -99,7 +108,9 @@ class Router:
     def forward(self, step: Step, x: Tensor) -> tuple[Tensor, Tensor]:
         """The ids and weights of each row's experts, both [tokens, top_k]."""
         options, groups = self.options, self.groups
-        logits = step.linear(x, self.projection)
+        logits = step.linear(self.norm.forward(step, x) if self.norm else x, self.projection)
+        if options.logit_scale != 1:
+            step.run(ops.Add(logits, None, logits, x_scale=options.logit_scale))
         if options.soft_cap is not None:
             step.run(ops.Limit(logits, options.soft_cap, soft=True))
         ids = step.new(len(x), options.top_k, dtype=torch.int32)
@@ -125,4 +136,8 @@ class Router:
         step.run(route)
         if ranked is not logits or options.softmax_band is not None:
             step.run(ops.Formula("RouterWeights", options.weights, (logits, ids), weights))
+        if self.gains:
+            gains = step.new(*ids.shape, dtype=torch.float32)
+            step.run(ops.Gather(self.gains.data.view(-1, 1), ids.view(-1), gains.view(-1, 1)))
+            step.run(ops.Activate(ops.Activation(), gains, weights, weights))
         return ids, weights

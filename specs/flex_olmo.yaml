@@ -2,20 +2,13 @@
 spec_version: 1
 model_type: flex_olmo
 architectures: [FlexOlmoForCausalLM]
-extends: olmoe
+extends: [olmoe, parts/post_norms]
 
 config:
   defaults: {rms_norm_eps: 1e-6, rope_theta: 500000.0, num_experts: 7, num_experts_per_tok: 5}
   constraints: $remove
 
 layer:
-  mixer: {norm: after, clip: $remove}
-  ffn: {norm: after}
-
-weights:
-  safetensors:
-    layer:
-      mixer: {post_norm: post_attention_layernorm}
-      ffn: {post_norm: post_feedforward_layernorm}
+  mixer: {clip: $remove}
 
 fuzz: $remove

@@ -1,27 +1,19 @@
-# Granite 3 MoE and PowerMoE: experts in every layer, and fixed multipliers throughout.
+# Granite 3 MoE and PowerMoE: granite with experts in every layer.
 spec_version: 1
 model_type: granitemoe
 architectures: [GraniteMoeForCausalLM]
-extends: llama
+extends: granite
 
 config:
-  defaults: {embedding_multiplier: 1.0, attention_multiplier: 1.0, residual_multiplier: 1.0,
-             logits_scaling: 1.0, num_local_experts: 8, num_experts_per_tok: 2}
-  constraints: $remove
-
-embedding: {scale: $embedding_multiplier}
+  defaults: {num_local_experts: 8, num_experts_per_tok: 2}
 
 layer:
-  mixer: {branch_scale: $residual_multiplier, scores: {scale: $attention_multiplier}}
   ffn:
-    branch_scale: $residual_multiplier
     block: moe
     experts: $num_local_experts
     width: $intermediate_size
     activation: $hidden_act
     router: {top_k: $num_experts_per_tok, renormalize: true}
-
-head: {scale: 1 / $logits_scaling}
 
 weights:
   safetensors:

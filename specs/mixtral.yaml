@@ -1,15 +1,17 @@
-# Mixtral: mistral with a mixture of experts in every layer.
+# Mixtral: llama with one sliding window, and a mixture of experts in every layer.
 spec_version: 1
 model_type: mixtral
 architectures: [MixtralForCausalLM]
-extends: mistral
+extends: llama
 
 config:
-  defaults: {sliding_window: null, rms_norm_eps: 1e-5, rope_theta: 1000000.0,
-             num_local_experts: 8, num_experts_per_tok: 2}
+  defaults: {num_key_value_heads: 8, sliding_window: null, rms_norm_eps: 1e-5, rope_theta: 1000000.0,
+             max_position_embeddings: 131072, num_local_experts: 8, num_experts_per_tok: 2}
   aliases: {num_local_experts: num_experts}
+  constraints: $remove
 
 layer:
+  mixer: {bias: false, window: $sliding_window}
   ffn:
     block: moe
     experts: $num_local_experts

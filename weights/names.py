@@ -39,11 +39,12 @@ class WeightMap:
 class Candidate:
     """One way in which a parameter may be stored."""
 
-    name: str  # holds {expert} where a stack is stored one by one
+    name: str  # holds {expert} or {head} where those are stored one by one
     roles: tuple[str, ...]  # all that share the tensor, in order of rows
     transpose: bool = False
     ungroup: str | int | None = None
     where: object = field(default="", compare=False)  # the line of the spec
+    further: tuple[str, ...] = ()  # tensors that hold the rest of its rows, where a map names `a + b`
 
 
 class _BlockName(str):
@@ -66,9 +67,10 @@ def candidates(weights: WeightMap, parameter: Parameter, siblings: Collection[st
                 where = getattr(group, "where", {}).get(key, "")
                 for node in alternatives(group[key]):
                     entry = node if isinstance(node, Mapping) else {"name": node}
-                    for name in _spellings(entry, parameter.kind):
-                        name = _join(prefix, name).replace("{layer}", str(place.layer))
-                        yield Candidate(name, roles, bool(entry.get("transpose")), entry.get("ungroup"), where)
+                    transpose, ungroup = bool(entry.get("transpose")), entry.get("ungroup")
+                    for pieces in _spellings(entry, parameter.kind):
+                        names = [_join(prefix, piece).replace("{layer}", str(place.layer)) for piece in pieces]
+                        yield Candidate(names[0], roles, transpose, ungroup, where, tuple(names[1:]))
                 break
 
 
@@ -90,13 +92,15 @@ def _groups(node: Any, path: Sequence[str], outer: str) -> Iterator[tuple[Any, s
                 yield group, _join(outer, own)
 
 
-def _spellings(entry: Mapping[str, Any], kind: str) -> list[str]:
+def _spellings(entry: Mapping[str, Any], kind: str) -> list[list[str]]:
+    """Each is the names of the pieces, of which most tensors have one."""
     name = entry.get("name")
     if not isinstance(name, str):
         return []
-    if kind == "bias":
-        return [entry.get("bias") or f"{name}.bias"]
-    return [f"{name}.weight", name]
+    pieces = [piece.strip() for piece in name.split("+")]
+    if kind == "bias" and entry.get("bias"):
+        return [[entry["bias"]]]
+    return [[f"{piece}.{kind}" for piece in pieces], *[pieces] * (kind == "weight")]
 
 
 def _join(prefix: str, name: str) -> str:

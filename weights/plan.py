@@ -2,8 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
+
+from torch import Tensor
 
 from specloom.blocks.parameters import Parameter, Place
 from specloom.errors import CheckpointError, SpecError
@@ -83,7 +85,7 @@ class Planner:
             if parameter not in found and (way := self._stored_way(parameter, tensors)):
                 own = self.fills(parameter, way)
                 found.update(dict.fromkeys(own[0].parts, own))
-                fills += own
+                fills += [piece for fill in own for piece in _pieces(fill, way, tensors)]
         used = {fill.name for fill in fills}
         rest = [name for name in tensors.stored if name not in used]
         skipped = [name for name in rest if self.weights.skips(name)]
@@ -108,15 +110,45 @@ class Planner:
     def _stored_way(self, parameter: Parameter, tensors: Tensors) -> Candidate | None:
         # Either of the first two experts shows the layout, so that a missing first one is named as such.
         for way in self.ways(parameter):
-            if any(way.name.replace("{expert}", index) in tensors.stored for index in "01"):
+            if any(_numbered(way.name, index) in tensors.stored for index in (0, 1)):
                 return way
         return None
 
     def _likeliest(self, parameter: Parameter, used: set[str]) -> str:
         """The name of a missing tensor, under the prefix that the others have."""
-        names = [way.name.replace("{expert}", "0") for way in self.ways(parameter)]
+        names = [_numbered(way.name, 0) for way in self.ways(parameter)]
         stems = {name.rsplit(".", 3)[0] for name in used}
         return next((name for name in names if name.rsplit(".", 3)[0] in stems), names[0])
+
+
+def _pieces(whole: Fill, way: Candidate, tensors: Tensors) -> list[Fill]:
+    """The tensors through which one parameter's rows run: one for each head, or those of `a + b`."""
+    if not way.further and "{head}" not in way.name:
+        return [whole]
+    parameter, *others = whole.parts
+    rows = parameter.rows
+    if others or parameter.stack or way.transpose or way.ungroup or (way.further and rows.unit > 1):
+        raise SpecError(f"{way.where}: {'+'.join(way.roles)} cannot be stored in pieces.")
+
+    def piece(name: str, start: int, units: int) -> Fill:
+        def write(index: int, first: int, values: Tensor) -> None:
+            parameter.write(index, start * rows.unit + first, values)
+
+        return replace(whole, name=name, parts=(replace(parameter, rows=replace(rows, count=units), write=write),))
+
+    if not way.further:
+        return [piece(way.name.replace("{head}", str(head)), head, 1) for head in range(rows.count)]
+    # No config gives the heights, so each piece has what it has, and the last must have the rest.
+    fills, start = [], 0
+    for name in (way.name, *way.further[:-1]):
+        shape = tensors.stored[name].shape if name in tensors.stored else ()
+        fills.append(piece(name, start, min(shape[0] if shape else 0, rows.count - start)))
+        start += fills[-1].rows
+    return [*fills, piece(way.further[-1], start, rows.count - start)]
+
+
+def _numbered(name: str, index: int) -> str:
+    return name.replace("{expert}", str(index)).replace("{head}", str(index))
 
 
 def _groups(way: Candidate, parts: Sequence[Parameter], siblings: Iterable[Parameter]) -> int:
