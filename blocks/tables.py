@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from specloom.blocks.activation import ActivationField
+from specloom.blocks.layer_inputs import LayerInputsOptions
 from specloom.blocks.norm import OptionalNorm
 from specloom.blocks.options import Cap, Count, Draw, Flag, Offset, Options, Positive, Scale, part
 from specloom.blocks.parameters import Axis
@@ -56,6 +57,8 @@ class EmbeddingOptions(Options):
     """Adds a fixed vector for the position."""
     norm: OptionalNorm = None
     """A norm on the result."""
+    per_layer: LayerInputsOptions | None = None
+    """A further input for each layer, which a `gated_layer_input` step takes in."""
 
 
 class TransformOptions(Options):
