@@ -1,0 +1,22 @@
+# BLOOM and BLOOMZ: ALiBi, and a norm on the embedding.
+spec_version: 1
+model_type: bloom
+architectures: [BloomForCausalLM]
+extends: [parts/plain_decoder, parts/megatron_names]
+
+config:
+  defaults: {apply_residual_connection_post_layernorm: false, slow_but_exact: false, pretraining_tp: 1}
+  aliases: {hidden_size: n_embed, num_hidden_layers: n_layer, num_attention_heads: n_head}
+
+embedding: {norm: true}
+
+layer:
+  mixer: {scores: {alibi: true}, skip_from_norm: $apply_residual_connection_post_layernorm}
+  ffn: {activation: gelu_new, skip_from_norm: $apply_residual_connection_post_layernorm}
+
+weights:
+  safetensors: {embedding: word_embeddings, embedding_norm: word_embeddings_layernorm}
+
+fuzz:
+  assume:
+    $pretraining_tp == 1 or not $slow_but_exact: transformers forgets two biases when it sums in slices

@@ -1,0 +1,8 @@
+# Jais 2: LayerNorm, biases, and an ungated MLP with squared ReLU.
+spec_version: 1
+model_type: jais2
+architectures: [Jais2ForCausalLM]
+extends: [llama, parts/layer_norm_mlp]
+
+config:
+  defaults: {hidden_act: relu2, attention_bias: true, mlp_bias: true, max_position_embeddings: 8192}

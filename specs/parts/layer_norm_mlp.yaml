@@ -1,0 +1,10 @@
+# LayerNorm and an ungated MLP, in place of llama's RMSNorm and gated one.
+spec_version: 1
+
+config:
+  defaults: {layer_norm_eps: 1e-5}
+
+norm: {block: layer_norm, eps: $layer_norm_eps}
+
+layer:
+  ffn: {block: mlp, width: $intermediate_size, activation: $hidden_act, bias: $mlp_bias}
