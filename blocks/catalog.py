@@ -7,16 +7,26 @@ from typing import Any
 from specloom.blocks.attention import Attention
 from specloom.blocks.base import Block
 from specloom.blocks.gated_delta_net import GatedDeltaNet
+from specloom.blocks.latent_attention import LatentAttention
+from specloom.blocks.layer_inputs import GatedLayerInput
 from specloom.blocks.mlp import GatedMlp, Mlp
 from specloom.blocks.moe import MixtureOfExperts
+from specloom.blocks.short_convolution import ShortConvolution
+from specloom.blocks.state_space import StateSpace
+from specloom.blocks.xielu import XieluMlp
 from specloom.errors import SpecError
 
 BUILT_IN: dict[str, type[Block[Any]]] = {
     "attention": Attention,
     "gated_delta_net": GatedDeltaNet,
+    "gated_layer_input": GatedLayerInput,
     "gated_mlp": GatedMlp,
+    "latent_attention": LatentAttention,
     "mlp": Mlp,
     "moe": MixtureOfExperts,
+    "short_convolution": ShortConvolution,
+    "state_space": StateSpace,
+    "xielu_mlp": XieluMlp,
 }
 
 

@@ -8,7 +8,7 @@ from specloom.blocks.activation import SILU, ActivationField
 from specloom.blocks.base import Block
 from specloom.blocks.convolution import Convolution, Taps
 from specloom.blocks.norm import NormOverride
-from specloom.blocks.options import Count, Draw, OptionError, Options
+from specloom.blocks.options import Count, Draw, OptionError, Options, Positive
 from specloom.blocks.parameters import Axis
 from specloom.blocks.site import Site
 from specloom.kernels import ops
@@ -28,6 +28,8 @@ class GatedDeltaNetOptions(Options):
     """Length of the causal convolution over q, k and v."""
     activation: ActivationField = SILU
     """Applied after the convolution."""
+    beta_scale: Annotated[Positive, Draw(1.0, 2.0)] = 1.0
+    """The most that one token corrects the state by. Past 1, a correction can overshoot."""
     out_norm: NormOverride = NormOverride()
     """The gated norm on each head's output."""
 
@@ -67,7 +69,7 @@ class GatedDeltaNet(Block[GatedDeltaNetOptions]):
         q, k = (heads.unflatten(1, (-1, self.options.key_dim)) for heads in (q, k))
         v = v.unflatten(1, (-1, self.options.value_dim))
         mixed = step.new(*v.shape)
-        rates = self.log_rate.data, self.decay_bias.data
-        step.run(ops.DeltaRule(step.batch, q, k, v, decay, beta, *rates, self.state.data, mixed))
+        rates, beta_scale = (self.log_rate.data, self.decay_bias.data), self.options.beta_scale
+        step.run(ops.DeltaRule(step.batch, q, k, v, decay, beta, *rates, self.state.data, mixed, beta_scale))
         self.norm.forward(step, mixed, out=mixed, gate=gate)
         return step.linear(mixed.flatten(1), self.out)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -74,6 +74,7 @@ class Inventory:
     pages: list[tuple[Array, PageGroup]] = field(default_factory=list)  # shapes are those of one page
     slots: list[Array] = field(default_factory=list)  # shapes are those of one slot
     thresholds: set[int] = field(default_factory=set)  # a sequence that outgrows one is computed anew
+    shared: dict[Hashable, Any] = field(default_factory=dict)  # what one part leaves for later ones to find
     selects: bool = False  # whether some block picks a few of many by score, which rounding can flip
 
     @property

@@ -49,6 +49,19 @@ class Site:
             first += axis.size
         return matrix
 
+    def per_head(self, role: str, rows: Axis, columns: Axis, transposed: bool = False) -> Matrix:
+        """A weight kept as a stack, with a matrix for each unit of its rows. `transposed` maps them to `columns`."""
+        height, width = (columns.size, rows.unit) if transposed else (rows.unit, columns.size)
+        matrix = Matrix(height, width, rows.count)
+        self.inventory.matrices[matrix] = False
+
+        def write(index: int, first: int, values: Tensor) -> None:
+            for head, block in enumerate(values.split(rows.unit), first // rows.unit):
+                matrix.layout.write(head, 0, block.T if transposed else block)
+
+        self.declare(role, "weight", rows, columns, None, write)
+        return matrix
+
     def vector(
         self,
         role: str,

@@ -1,0 +1,109 @@
+"""A selective state space with one decay a head, as in Mamba-2."""
+
+import math
+from typing import Annotated
+
+from torch import Tensor
+
+from specloom.blocks.activation import SILU, ActivationField
+from specloom.blocks.base import Block
+from specloom.blocks.convolution import Convolution, Taps
+from specloom.blocks.norm import NormOverride
+from specloom.blocks.options import Count, Draw, Flag, OptionError, Options, Real, part
+from specloom.blocks.parameters import Axis
+from specloom.blocks.site import Site
+from specloom.kernels import ops
+from specloom.kernels.step import Step
+
+
+class GatedNormOptions(NormOverride):
+    """A norm over each group of heads, next to the gate."""
+
+    before_gate: Flag = False
+    """Normalise and then gate, and not the other way round."""
+
+
+class StateSpaceOptions(Options):
+    heads: Annotated[Count, Draw(4, 2, 6, 3, 12)]
+    """Heads, each with a state of [state_size, head_dim]."""
+    head_dim: Annotated[Count, Draw(8, 5, 16, 19)]
+    """Width of a head."""
+    state_size: Annotated[Count, Draw(7, 10, 16, 3)]
+    """Width of `b`, which writes to the state, and of `c`, which reads it."""
+    groups: Annotated[Count, Draw(1, 2, 3)] = 1
+    """Groups of heads that share a `b` and a `c`; they must divide `heads`."""
+    conv_taps: Taps
+    """Length of the causal convolution over x, b and c."""
+    conv_bias: Flag = False
+    """Whether the convolution has a bias."""
+    activation: ActivationField = SILU
+    """Applied after the convolution."""
+    bias: Flag = False
+    """Whether the projections have biases."""
+    out_bias: Annotated[bool | None, Draw(False, True)] = None
+    """Whether `out` has one, where that differs."""
+    projection_scales: Annotated[
+        tuple[Real, Real, Real, Real, Real] | None, Draw([0.6, 1.3, 0.8, 1.7, 0.4], [1.4, 1.0, 1.2, 0.5, 0.9])
+    ] = None
+    """Multiply `gate`, `x`, `b`, `c` and `step`, in that order, as they leave the projection."""
+    step_range: Annotated[tuple[Real, float] | None, Draw([0.0, math.inf], [0.4, 0.9], [0.6, math.inf])] = None
+    """The least and the greatest step in time."""
+    out_norm: Annotated[GatedNormOptions | None, part(), Draw(True, False)] = GatedNormOptions()
+    """A norm over each group of heads, next to the gate."""
+
+
+class StateSpace(Block[StateSpaceOptions]):
+    """A selective scan, after a short convolution and before a SiLU gate and a norm.
+
+    Tensors: `gate`, `x`, `b`, `c`, `step`, `conv`, `log_rate`, `step_bias`, `feedthrough`, `out_norm`, `out`.
+    """
+
+    options_type = StateSpaceOptions
+
+    def __init__(self, options: StateSpaceOptions, site: Site) -> None:
+        self.options = options
+        if options.heads % options.groups:
+            raise OptionError(f"{options.groups} groups do not divide {options.heads} heads", "groups", "heads")
+        self.step_range = options.step_range or (0.0, math.inf)
+        if not self.step_range[0] <= self.step_range[1]:
+            raise OptionError("the least step must come first, and then the greatest", "step_range")
+        heads = Axis("heads", options.heads)
+        inner = Axis("heads", options.heads, options.head_dim, ("head_dim",))
+        groups = Axis("groups", options.groups, options.state_size, ("state_size",))
+        channels = Axis("channels", inner.size + 2 * groups.size, options=("heads", "head_dim", "groups", "state_size"))
+        rows = {"gate": inner, "x": inner, "b": groups, "c": groups, "step": heads}
+        self.widths = [axis.size for axis in rows.values()]
+
+        self.inputs = site.matrix(rows, site.hidden, options.bias)
+        self.convolution = Convolution(channels, options.conv_taps, options.conv_bias, options.activation.kernel, site)
+        self.per_head = [site.vector(role, heads) for role in ("log_rate", "step_bias", "feedthrough")]
+        span = Axis("groups", options.groups, inner.size // options.groups, ("heads", "head_dim"))
+        self.norm = options.out_norm and site.norm("out_norm", span, options.out_norm)
+        out_bias = options.bias if options.out_bias is None else options.out_bias
+        self.out = site.matrix({"out": site.hidden}, inner, out_bias)
+        self.state = site.slot(options.heads, options.state_size, options.head_dim)
+
+    def forward(self, step: Step, x: Tensor) -> Tensor:
+        projected = step.linear(x, self.inputs)
+        gate, *_, time_step = parts = projected.split(self.widths, dim=-1)
+        for columns, scale in zip(parts, self.options.projection_scales or (), strict=False):
+            if scale != 1:
+                step.run(ops.Add(columns, None, columns, x_scale=scale))
+        convolved = self.convolution.forward(step, projected[:, self.widths[0] : -self.widths[-1]])
+        mixed = self._scan(step, convolved, time_step)
+        if self.norm and self.options.out_norm:
+            self.norm.forward(step, mixed, out=mixed, gate=gate, gate_first=not self.options.out_norm.before_gate)
+        else:
+            mixed = step.activate(SILU.kernel, gate, mixed)
+        return step.linear(mixed, self.out)
+
+    def _scan(self, step: Step, convolved: Tensor, time_step: Tensor) -> Tensor:
+        x, b, c = convolved.split(self.widths[1:-1], dim=-1)
+        x = x.unflatten(1, (self.options.heads, -1))
+        b, c = (groups.unflatten(1, (self.options.groups, -1)) for groups in (b, c))
+        log_rate, step_bias, feedthrough = (vector.data for vector in self.per_head)
+        out, state = step.new(*x.shape), self.state.data
+        step.run(
+            ops.Scan(step.batch, x, b, c, time_step, log_rate, step_bias, feedthrough, state, out, self.step_range)
+        )
+        return out.flatten(1)

@@ -1,0 +1,21 @@
+# Bamba: Mamba-2 layers, with attention in the few that the config lists.
+spec_version: 1
+model_type: bamba
+architectures: [BambaForCausalLM]
+extends: [llama, parts/state_space]
+
+config:
+  defaults: {num_key_value_heads: 8, rms_norm_eps: 1e-5, max_position_embeddings: 262144}
+  if_null: {attn_layer_indices: []}
+  derived: {recurrent: $layer not in $attn_layer_indices, partial_rotary_factor: 0.5}
+  constraints: {$hidden_size % $num_attention_heads == 0: $remove}
+
+layer:
+  mixer: {rope: {partial: true}}
+
+weights:
+  safetensors:
+    final_norm: final_layernorm
+    layer:
+      ffn: {norm: pre_ff_layernorm, gate: feed_forward.gate_proj, up: feed_forward.up_proj,
+            down: feed_forward.down_proj}

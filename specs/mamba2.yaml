@@ -1,0 +1,45 @@
+# Mamba-2 and Codestral Mamba: state-space layers and nothing else.
+spec_version: 1
+model_type: mamba2
+architectures: [Mamba2ForCausalLM]
+
+config:
+  defaults: {num_heads: 128, head_dim: 64, expand: 2, state_size: 128, n_groups: 8, conv_kernel: 4,
+             use_conv_bias: true, use_bias: false, hidden_act: silu, time_step_limit: [0.0, .inf],
+             layer_norm_epsilon: 1e-5,
+             max_position_embeddings: 262144}  # the model has no limit; this is what Codestral was tested to
+  constraints:
+    $num_heads * $head_dim == $expand * $hidden_size: the heads must fill the expanded width
+
+norm: {block: rms_norm, eps: $layer_norm_epsilon}
+
+layer:
+  mixer:
+    norm: before
+    block: state_space
+    heads: $num_heads
+    head_dim: $head_dim
+    state_size: $state_size
+    groups: $n_groups
+    conv_taps: $conv_kernel
+    conv_bias: $use_conv_bias
+    activation: $hidden_act
+    bias: $use_bias
+    step_range: $time_step_limit
+
+weights:
+  safetensors:
+    prefix: [backbone, ""]
+    embedding: [embeddings, embedding]
+    final_norm: norm_f
+    head: /lm_head
+    layer:
+      prefix: layers.{layer}
+      mixer:
+        norm: norm
+        state_space: {prefix: mixer, gate+x+b+c+step: in_proj, conv: conv1d, log_rate: A_log,
+                      step_bias: dt_bias, feedthrough: D, out_norm: norm, out: out_proj}
+
+fuzz:
+  values: {head_dim: [$expand * $hidden_size // $num_heads]}
+  always: [head_dim, num_heads]
