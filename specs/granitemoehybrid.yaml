@@ -32,3 +32,5 @@ fuzz:
     layer_types: [linear_attention, full_attention, mamba, attention]
     position_embedding_type: [rope, nope]
   always: [layer_types, position_embedding_type]  # or few models would rotate
+  assume:
+    $attention_multiplier != null: transformers declares that it may be null, and then cannot run

@@ -1,4 +1,4 @@
-# Lara Mini: Gated DeltaNet, sliding attention with rotary positions, and full attention without, over experts.
+# Lara Mini: Gated DeltaNet, rotary sliding attention, and full attention with no positions, with experts.
 spec_version: 1
 model_type: lara_mini
 architectures: [LaraMiniForCausalLM]

@@ -1,0 +1,52 @@
+# Beam: gated attention and experts between pairs of norms, in a stream that keeps its size at every depth.
+spec_version: 1
+model_type: beam
+architectures: [BeamForCausalLM]
+extends: [llama, parts/qk_norm, parts/windows, parts/post_norms, parts/balanced_experts,
+          parts/mlp_layer_types]
+
+config:
+  defaults: {num_key_value_heads: 8, head_dim: 128, sliding_window: 512, max_position_embeddings: 8192,
+             num_experts: 256, num_experts_per_tok: 8, moe_intermediate_size: 2560, n_group: 8, topk_group: 4,
+             routed_scaling_factor: 2.5, final_logit_softcapping: 30.0,
+             rope_parameters.sliding_attention: {}, rope_parameters.full_attention: null}
+  rope_by_kind: {sliding_attention: {}, full_attention: {}}
+  per_layer:
+    layer_types: full_attention if $layer % 6 == 5 or $layer == $num_hidden_layers - 1 else sliding_attention
+  derived:
+    first_k_dense_replace: 3
+    rotary: ($rope_parameters.full_attention if $layer_types[$layer] == full_attention
+             else $rope_parameters.sliding_attention) != null
+    terms: 2 * $layer + 2  # in the stream once this layer's attention has joined it, the embedding included
+  fixed: {rope_scaling: null}  # rotary settings go by kind only
+  constraints: $remove
+
+layer:
+  mixer:
+    norm: [before, after]
+    branch_scale: 1 / sqrt($terms)
+    skip_scale: sqrt(1 - 1 / $terms)
+    output_gate: {bias: false, head_bias: true}
+    match: $rotary
+    cases:
+      true: {rope: {settings: "$rope_parameters[$layer_types[$layer]]"}}
+      false: {rope: null, scores: {temperature: {form: power, gain: 0.1, period: 2048, offset: 1}}}
+  ffn:
+    norm: [before, after]
+    branch_scale: 1 / sqrt($terms + 1)
+    skip_scale: sqrt(1 - 1 / ($terms + 1))
+    bias: false
+    cases:
+      true: {shared: $remove}
+
+head: {soft_cap: $final_logit_softcapping}
+
+weights:
+  safetensors:
+    layer:
+      mixer: {gate: self_attn.gate_proj, gate_bias: self_attn.gate_bias}
+      ffn: {norm: pre_feedforward_layernorm}
+
+fuzz:
+  assume:
+    $rope_parameters[$layer_types[$layer]][truncate] != false: transformers does not look for it under a kind
