@@ -1,6 +1,7 @@
 """specloom bench"""
 
-from typing import Annotated
+from dataclasses import asdict
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -8,41 +9,46 @@ from specloom.cli import options
 from specloom.errors import RequestError
 
 DECODE_PROMPT = 32  # tokens
+MAX_CONCURRENCY = 4096
+
+_COLUMNS = {
+    "concurrency": ("concurrency", "{:,}"),
+    "output_tokens_per_second": ("output tokens/s", "{:,.1f}"),
+    "total_tokens_per_second": ("all tokens/s", "{:,.1f}"),
+    "first_token_ms": ("first token ms", "{:,.1f}"),
+    "first_token_ms_p99": ("p99", "{:,.1f}"),
+    "between_tokens_ms": ("between tokens ms", "{:,.1f}"),
+    "between_tokens_ms_p99": ("p99", "{:,.1f}"),
+    "request_ms": ("request ms", "{:,.1f}"),
+}
 
 
+@options.loads_a_model
 def bench(
     model: options.ModelArgument,
-    input_len: Annotated[int, Option(min=1, help="Tokens in the prefill.")] = 512,
-    output_len: Annotated[int, Option(min=1, help="Tokens to decode.")] = 32,
+    concurrency: Annotated[
+        str, Option(metavar="N,N,...", help="Requests at once, for each row. 1,2,...,256 doubles up to 256.")
+    ] = "1",
+    input_len: Annotated[int, Option(min=1, help="Tokens in each prompt.")] = 512,
+    output_len: Annotated[int, Option(min=1, help="Tokens in each answer.")] = 32,
     repeats: Annotated[int, Option(min=1, help="Runs, of which the median is reported.")] = 3,
     json: options.Json = False,
-    dtype: options.Dtype = "auto",
-    device: options.Device = "auto",
-    backend: options.Backend = "auto",
-    spec: options.Spec = None,
-    revision: options.Revision = None,
-    overrides: options.Overrides = None,
-    max_batch_tokens: options.MaxBatchTokens = None,
+    *,
+    loading: dict[str, Any],
 ) -> None:
-    """Tokens a second for prefill and decode, on random prompts."""
+    """Throughput and latency on random prompts, at each concurrency."""
     import torch
 
     from specloom.engine.loading import prepare
-    from specloom.engine.speed import Stopwatch, median_of
+    from specloom.engine.scheduler import longest_sequence
+    from specloom.engine.speed import Stopwatch, median_of, under_load
 
-    loaded, read_weights = prepare(
-        model,
-        dtype,
-        device,
-        backend,
-        spec,
-        revision=revision,
-        config_overrides=options.assignments(overrides),
-        max_batch_tokens=max_batch_tokens,
-    )
+    levels = _levels(concurrency)
+    loaded, read_weights = prepare(model, **loading)
     bounds = loaded._engine.runner.bounds
-    if max(input_len, DECODE_PROMPT + output_len) >= bounds.positions:
-        raise RequestError(f"the context is {bounds.positions:,} tokens. Lower --input-len or --output-len.")
+    if max(input_len, DECODE_PROMPT + 1) + output_len > (longest := longest_sequence(bounds)):
+        limit = "the context is" if longest == bounds.positions else "the memory budget holds"
+        raise RequestError(f"{limit} {longest:,} tokens. Lower --input-len or --output-len.")
     read_weights()
     watch = Stopwatch(
         lambda prompts, count: loaded.generate_batch(prompts, count, 0, ignore_eos=True), bounds.vocabulary
@@ -51,8 +57,32 @@ def bench(
     prefill = median_of(repeats, lambda: watch.prefill(input_len))
     decode = median_of(repeats, lambda: watch.decode(output_len, DECODE_PROMPT))
     setup = {"model_type": loaded.model_type, "backend": loaded.backend, "threads": torch.get_num_threads()}
+    rows = (
+        asdict(under_load(loaded, [watch.prompts(level, input_len) for _ in range(repeats)], output_len))
+        for level in levels
+    )
     if json:
-        options.print_json({**setup, "prefill_tokens_per_second": prefill, "decode_tokens_per_second": decode})
+        rates = {"prefill_tokens_per_second": prefill, "decode_tokens_per_second": decode}
+        options.print_json({**setup, **rates, "levels": list(rows)})
         return
-    rates = [("prefill", f"{prefill:,.1f} tokens a second"), ("decode", f"{decode:,.1f} tokens a second")]
-    options.print_rows([*((name.replace("_", " "), value) for name, value in setup.items()), *rates])
+    alone = [("prefill", f"{prefill:,.1f} tokens a second"), ("decode", f"{decode:,.1f} tokens a second")]
+    options.print_rows([*((name.replace("_", " "), value) for name, value in setup.items()), *alone])
+    print("\n" + "  ".join(title.rjust(9) for title, _ in _COLUMNS.values()), flush=True)
+    for row in rows:
+        cells = (form.format(row[key]).rjust(max(9, len(title))) for key, (title, form) in _COLUMNS.items())
+        print("  ".join(cells), flush=True)
+
+
+def _levels(text: str) -> list[int]:
+    """An ellipsis doubles the number before it until the one after it."""
+    levels: list[int] = []
+    words = [word.strip() for word in text.split(",")]
+    for before, word in zip(["", *words], words, strict=False):
+        if word == "..." and levels and words[-1] != word:
+            continue
+        if not (word.isascii() and word.isdigit() and len(word) < 9 and 1 <= int(word) <= MAX_CONCURRENCY):
+            raise RequestError(f'--concurrency takes numbers from 1 to {MAX_CONCURRENCY}, as in 1,4,16, not "{text}".')
+        while before == "..." and 2 * levels[-1] < int(word):
+            levels.append(2 * levels[-1])
+        levels.append(int(word))
+    return levels

@@ -2,6 +2,7 @@
 
 import sys
 import time
+from dataclasses import asdict
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -14,6 +15,11 @@ def sampling(help: str, *names: str) -> Any:
     return Option(*names, help=help, rich_help_panel="Sampling (defaults come from the checkpoint)")
 
 
+def scoring(help: str) -> Any:
+    return Option(metavar="N", help=help, rich_help_panel="Log-probabilities")
+
+
+@options.loads_a_model
 def generate(
     model: options.ModelArgument,
     prompt: Annotated[str, Argument(metavar="PROMPT", help="The user's message, or - to read standard input.")],
@@ -30,17 +36,14 @@ def generate(
     seed: Annotated[int | None, sampling("Makes sampling repeatable.")] = None,
     stop: Annotated[list[str] | None, sampling("End before this text. It may be repeated.")] = None,
     ignore_eos: Annotated[bool, sampling("Go on past end tokens.", "--ignore-eos")] = False,
-    dtype: options.Dtype = "auto",
-    device: options.Device = "auto",
-    backend: options.Backend = "auto",
-    spec: options.Spec = None,
-    revision: options.Revision = None,
-    trust_remote_code: options.TrustRemoteCode = False,
-    overrides: options.Overrides = None,
-    max_context: options.MaxContext = None,
-    max_batch_tokens: options.MaxBatchTokens = None,
+    logprobs: Annotated[int | None, scoring("Report each new token's log-probability and N alternatives.")] = None,
+    prompt_logprobs: Annotated[int | None, scoring("The same for the prompt's tokens.")] = None,
+    json: Annotated[bool, Option("--json", help="Print the whole answer as JSON, once it is complete.")] = False,
+    *,
+    loading: dict[str, Any],
 ) -> None:
     """Stream an answer to standard output, and its speed to standard error."""
+    from specloom.engine.jobs import Completion
     from specloom.engine.loading import prepare
     from specloom.engine.sampling import SamplingOptions
 
@@ -51,28 +54,27 @@ def generate(
     text = _standard_input() if prompt == "-" else prompt
     if not text:
         raise RequestError("the prompt is empty.")
-    loaded, read_weights = prepare(
-        model,
-        dtype,
-        device,
-        backend,
-        spec,
-        revision=revision,
-        trust_remote_code=trust_remote_code,
-        config_overrides=options.assignments(overrides),
-        max_context=max_context,
-        max_batch_tokens=max_batch_tokens,
-    )
+    loaded, read_weights = prepare(model, **loading)
     if loaded.tokenizer is None:
         raise RequestError(f"{model} has no tokenizer, so it cannot take text.")
     chat = not raw and loaded.tokenizer.chat_template
     pieces = loaded.stream([{"role": "user", "content": text}] if chat else text, **settings)
     read_weights()
-    times = [time.perf_counter()]
+    times, kept = [time.perf_counter()], []
     for piece in pieces:
-        print(piece.text, end="", flush=True)
+        kept.append(piece)
         times += [time.perf_counter()] * len(piece.token_ids)
-    print(flush=True)
+        if not json:
+            print(piece.text, end="", flush=True)
+    done = Completion.of(kept)
+    if json:
+        options.print_json(asdict(done))
+    else:
+        print(flush=True)
+        for entry in filter(None, [*(done.prompt_logprobs or ()), *(done.logprobs or ())]):
+            scores = [(entry.token_id, entry.logprob), *entry.top.items()]
+            own, *top = (f"{loaded.tokenizer.decode([token])!r} {score:.3f}" for token, score in scores)
+            print(f"{own:<24}  {', '.join(top)}".rstrip(), file=sys.stderr)
     figures = [f"{len(times) - 1} tokens"]
     if len(times) > 2:
         figures += [

@@ -1,7 +1,9 @@
 """Arguments and options that several commands share."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import wraps
+from inspect import Parameter, Signature, signature
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -18,16 +20,52 @@ def loading(*names: str, help: str, metavar: str | None = None) -> Any:
 ModelArgument = Annotated[str, Argument(metavar="MODEL", help="A folder, or a hub id.")]
 Dtype = Annotated[str, loading(help="float32, bfloat16 or float16; auto follows the checkpoint.")]
 Device = Annotated[str, loading(help="cpu, cuda or cuda:N; auto takes a GPU if there is one.")]
-Backend = Annotated[str, loading(help="reference or cpu; auto takes the fastest.")]
+Backend = Annotated[str, loading(help="reference, cpu or triton; auto takes the fastest.")]
 Spec = Annotated[str | None, loading(help="A spec file or model type, in place of the one that the config finds.")]
 Revision = Annotated[str | None, loading(help="A branch, tag or commit of a hub model.")]
 TrustRemoteCode = Annotated[bool, loading("--trust-remote-code", help="Let the checkpoint's own Python code run.")]
 Overrides = Annotated[
     list[str] | None, loading("--set", metavar="KEY=VALUE", help="Change a config value. It may be repeated.")
 ]
-MaxContext = Annotated[int | None, loading(help="The longest sequence, in tokens.")]
-MaxBatchTokens = Annotated[int | None, loading(help="The most tokens in one step.")]
 Json = Annotated[bool, Option("--json", help="Print the report as JSON.")]
+
+# The flags of a command that loads a model, by the name of the option of `load`, with their defaults.
+_LOADING: dict[str, tuple[Any, Any]] = {
+    "dtype": (Dtype, "auto"),
+    "device": (Device, "auto"),
+    "backend": (Backend, "auto"),
+    "spec": (Spec, None),
+    "revision": (Revision, None),
+    "trust_remote_code": (TrustRemoteCode, False),
+    "config_overrides": (Overrides, None),
+    "max_context": (Annotated[int | None, loading(help="The longest sequence, in tokens.")], None),
+    "max_batch_tokens": (Annotated[int | None, loading(help="The most tokens in one step.")], None),
+    "memory": (
+        Annotated[str | None, loading(metavar="SIZE", help="For weights, workspace and caches together, as in 10GiB.")],
+        None,
+    ),
+    "kv_dtype": (Annotated[str, loading(help="int8 about halves the pages; auto is the model's type.")], "auto"),
+    "prefix_cache": (Annotated[bool, loading(help="Reuse what earlier prompts computed.")], True),
+    "speculate": (Annotated[int, loading(metavar="K", help="Guess up to K tokens ahead of each step.")], 0),
+    "cuda_graphs": (Annotated[bool, loading(help="Replay decoding steps on a GPU as CUDA graphs.")], True),
+    "embedding_device": (Annotated[str | None, loading(help="cpu keeps a GPU's embedding table on the host.")], None),
+}
+
+
+def loads_a_model(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command the flags of `load`. Its last parameter, `loading`, receives them as keyword arguments."""
+
+    @wraps(command)
+    def run(**arguments: Any) -> None:
+        chosen = {name: arguments.pop(name) for name in _LOADING}
+        command(**arguments, loading=chosen | {"config_overrides": assignments(chosen["config_overrides"])})
+
+    parameters = [*signature(command).parameters.values()][:-1]
+    for name, (annotation, default) in _LOADING.items():
+        parameters.append(Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation))
+    run.__dict__["__signature__"] = Signature(parameters)
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run
 
 
 def assignments(pairs: Iterable[str] | None) -> dict[str, Any]:

@@ -1,40 +1,51 @@
 """The tensors behind pages and slots."""
 
 import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from specloom.blocks.decoder import Decoder
-from specloom.blocks.parameters import Inventory
-from specloom.engine.placement import Placement
-from specloom.kernels.batch import PAGE_SIZE, Bounds
-
-MAX_SEQUENCES = 64  # that run at once; more wait their turn
+from specloom.kernels.batch import Bounds, PageGroup
 
 
 @dataclass(frozen=True)
 class CacheCost:
     """In bytes."""
 
-    page: int  # one page of every layer
+    pages: dict[PageGroup, int]  # one page of every layer in the group
     slot: int
 
     @staticmethod
-    def of(inventory: Inventory, dtype: torch.dtype) -> "CacheCost":
-        page = sum(math.prod(array.shape) for array, _ in inventory.pages) * dtype.itemsize
-        return CacheCost(page, sum(math.prod(array.shape) for array in inventory.slots) * 4)
+    def of(stacks: Sequence[Decoder], dtype: torch.dtype) -> "CacheCost":
+        """`dtype` is that of the pages."""
+        pages: dict[PageGroup, int] = defaultdict(int)
+        for array, group in (entry for stack in stacks for entry in stack.inventory.pages):
+            *vectors, width = array.shape
+            pages[group] += math.prod(vectors) * (width * dtype.itemsize + 4 * (dtype == torch.int8))
+        slot = sum(4 * math.prod(array.shape) for stack in stacks for array in stack.inventory.slots)
+        return CacheCost(dict(pages), slot)
+
+    def total(self, bounds: Bounds) -> int:
+        return bounds.slots * self.slot + sum(count * self.pages[group] for group, count in bounds.pages.items())
 
 
-def allocate_cache(decoder: Decoder, placement: Placement, context: int, budget: int) -> Bounds:
-    """Reserve up to `budget` bytes. The system commits host memory only as pages are first written."""
-    inventory = decoder.inventory
-    cost = CacheCost.of(inventory, placement.dtype)
-    slots = max(1, min(MAX_SEQUENCES, budget // 2 // max(cost.slot, 1)))
-    wanted = slots * math.ceil(context / PAGE_SIZE)
-    pages = max(1, min(wanted, (budget - slots * cost.slot) // max(cost.page, 1), 2**31 - 1))
-    for array, _ in inventory.pages:
-        array.data = torch.empty(pages, *array.shape, dtype=placement.dtype, device=placement.device)
-    for array in inventory.slots:
-        array.data = torch.empty(slots, *array.shape, dtype=torch.float32, device=placement.device)
-    return Bounds(decoder.vocabulary, context, {group: pages for _, group in inventory.pages}, slots)
+class Cache:
+    """Reserves all that `bounds` allows. The system commits host memory only as it is first written."""
+
+    def __init__(self, stacks: Sequence[Decoder], bounds: Bounds, dtype: torch.dtype, device: torch.device) -> None:
+        self._paged: dict[PageGroup, list[Tensor]] = defaultdict(list)
+        for inventory in (stack.inventory for stack in stacks):
+            for pages, group in inventory.pages:
+                pages.data = torch.empty(bounds.pages[group], *pages.shape, dtype=dtype, device=device)
+                self._paged[group].append(pages.data)
+            for state in inventory.slots:
+                state.data = torch.empty(bounds.slots, *state.shape, dtype=torch.float32, device=device)
+
+    def copy(self, copies: Iterable[tuple[PageGroup, int, int]]) -> None:
+        for group, source, target in copies:
+            for tensor in self._paged[group]:
+                tensor[target] = tensor[source]

@@ -1,17 +1,23 @@
 """What can be said of a model without reading its weights."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from specloom.engine.cache import CacheCost
-from specloom.engine.loading import declared_dtype, start_engine
+from specloom.blocks.decoder import Decoder
+from specloom.engine.assembly import assemble_engine
+from specloom.engine.budget import plan_memory, shortfall
+from specloom.engine.loading import declared_dtype
 from specloom.engine.placement import Placement, choose_backend, choose_device, choose_dtype, dtype_name
+from specloom.engine.scheduler import MAX_SEQUENCES, longest_sequence, pages_at_once
+from specloom.engine.settings import Settings
 from specloom.engine.sources import Source
 from specloom.kernels.batch import PAGE_SIZE, Shape
+from specloom.registry.draft import build_draft
 from specloom.registry.factory import Blueprint
+from specloom.weights.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True)
@@ -22,39 +28,84 @@ class Inspection:
     dtype: str
     context: int
     blocks: dict[str, int]
+    download_bytes: int | None  # None where neither this machine nor the hub can say
     weight_bytes: int
     bytes_per_token: int
-    bytes_per_sequence: int
+    bytes_per_sequence: int  # whatever its length
+    bytes_at_context: int  # all that one sequence of the whole context holds
+    workspace_bytes: int
+    max_batch_tokens: int
+    memory: int
+    longest_sequence: int  # that the memory holds
+    sequences: int  # that can run at once
+    shortfall: str | None  # why the model would not load
+    drafter: str | None
     tensors: dict[str, int] | None  # None where there are no weights on this machine to check
     operations: dict[str, list[str]]  # by backend, with the reason where one was declined
 
 
-def inspect(source: Source, blueprint: Blueprint, dtype: Any, device: Any, backend: str) -> Inspection:
-    tensors = None
+def inspect(source: Source, blueprint: Blueprint, dtype: Any, device: Any, backend: str, **options: Any) -> Inspection:
+    settings, counts = Settings.of(options), None
+    draft = build_draft(blueprint) if settings.speculate else None
     if source.checkpoint and source.checkpoint.has_weights():
-        _, plan = source.match(blueprint)
-        tensors = {"used": len(plan.fills) + len(plan.copies), "skipped": len(plan.skipped)}
-    kernels = choose_backend(backend, choose_device(device, backend))
+        tensors, plan = source.match(blueprint)
+        extra = draft.plan(tensors) if draft else None
+        draft, drafted = (draft, len(extra.fills)) if extra else (None, 0)
+        counts = {"used": len(plan.fills) + len(plan.copies) + drafted, "skipped": len(plan.skipped) - drafted}
+    where = choose_device(device, backend)
     chosen = choose_dtype(dtype) or declared_dtype(blueprint) or torch.float32
-    decoder = blueprint.decoder
-    engine = start_engine(blueprint, Placement(chosen, torch.device("meta"), kernels), decoder.context, 1)
-    step, _, _ = engine.runner.trace(Shape(tokens=1, sequences=1, outputs=1, table_width=1))
-    operations: dict[str, set[str]] = {}
-    for op in step.ops:
-        reason = kernels.declines(op)
-        runner, name = ("reference", f"{op.name} ({reason})") if reason else (kernels.name, op.name)
-        operations.setdefault(runner, set()).add(name)
-    cost = CacheCost.of(decoder.inventory, chosen)
+    placement = settings.placed(Placement(chosen, where, choose_backend(backend, where)), blueprint.decoder)
+    stacks = [blueprint.decoder, *([draft.decoder] if draft else [])]
+    memory = plan_memory(stacks, placement, settings)
+    cost, context = memory.cost, memory.bounds.positions
     return Inspection(
         model_type=blueprint.model_type,
         spec=str(blueprint.spec.path),
-        parameters=decoder.inventory.num_parameters,
+        parameters=blueprint.decoder.inventory.num_parameters,
         dtype=dtype_name(chosen),
-        context=decoder.context,
+        context=context,
         blocks=dict(Counter(node["block"] for layer in blueprint.layers for node in layer.values() if node)),
-        weight_bytes=decoder.inventory.weight_bytes(chosen),
-        bytes_per_token=cost.page // PAGE_SIZE,
+        download_bytes=_download_bytes(source.checkpoint) if source.checkpoint else None,
+        weight_bytes=memory.weights,
+        bytes_per_token=sum(cost.pages.values()) // PAGE_SIZE,
         bytes_per_sequence=cost.slot,
-        tensors=tensors,
-        operations={runner: sorted(names) for runner, names in operations.items()},
+        bytes_at_context=cost.slot + sum(size * pages_at_once(group, context) for group, size in cost.pages.items()),
+        workspace_bytes=memory.workspace,
+        max_batch_tokens=memory.max_batch_tokens,
+        memory=memory.budget,
+        longest_sequence=longest_sequence(memory.bounds),
+        sequences=min(MAX_SEQUENCES, memory.bounds.slots),
+        shortfall=shortfall(memory, placement, settings),
+        drafter="the draft head" if draft else "n-gram look-up" if settings.speculate else None,
+        tensors=counts,
+        operations=_operations(stacks, replace(placement, device=torch.device("meta"), host_embedding=False), settings),
     )
+
+
+def _operations(stacks: list[Decoder], meta: Placement, settings: Settings) -> dict[str, list[str]]:
+    engine = assemble_engine(stacks, meta, settings, plan_memory(stacks, meta, settings))
+    step, _, _ = engine.runner.trace(Shape(tokens=1, sequences=1, outputs=1, table_width=1))
+    operations: dict[str, set[str]] = {}
+    for op in step.ops:
+        reason = meta.backend.declines(op)
+        runner, name = ("reference", f"{op.name} ({reason})") if reason else (meta.backend.name, op.name)
+        operations.setdefault(runner, set()).add(name)
+    return {runner: sorted(names) for runner, names in operations.items()}
+
+
+def _download_bytes(checkpoint: Checkpoint) -> int | None:
+    """From the index of shards, or for a lone file, from the hub's headers."""
+    if checkpoint.has_weights():
+        return 0
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        metadata = checkpoint.optional_json(f"{name}.index.json").get("metadata")
+        if isinstance(metadata, dict) and isinstance(size := metadata.get("total_size"), int | float):
+            return int(size)
+    if not checkpoint.on_hub:
+        return None
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    try:
+        return get_hf_file_metadata(hf_hub_url(checkpoint.name, "model.safetensors", revision=checkpoint.revision)).size
+    except Exception:  # the client's transport raises errors of many kinds, and the plan is of use without this
+        return None

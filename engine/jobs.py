@@ -3,7 +3,8 @@
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Collection, Container
-from dataclasses import dataclass
+from collections.abc import Sequence as Listed
+from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
@@ -11,19 +12,23 @@ from torch import Tensor
 
 from specloom.blocks.decoder import Tap
 from specloom.engine.detokenizer import Detokenizer
+from specloom.engine.logprobs import Logprob, logprobs_of
 from specloom.engine.sampling import Sampler
-from specloom.engine.scheduler import Sequence
+from specloom.engine.sequence import Sequence
 
 FinishReason = Literal["stop", "length"]
 
 
 @dataclass(frozen=True)
 class Piece:
-    """Part of a streamed answer. Only the last has a `finish_reason`."""
+    """Part of a streamed answer. Only the first has `prompt_logprobs`, and only the last a `finish_reason`."""
 
     text: str
     token_ids: list[int]
     finish_reason: FinishReason | None = None
+    cached_tokens: int = field(default=0, compare=False)
+    logprobs: list[Logprob] | None = None
+    prompt_logprobs: list[Logprob | None] | None = None
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,32 @@ class Completion:
     text: str
     token_ids: list[int]
     finish_reason: FinishReason
+    cached_tokens: int = field(default=0, compare=False)  # of the prompt, supplied by the prefix cache
+    logprobs: list[Logprob] | None = None
+    prompt_logprobs: list[Logprob | None] | None = None  # nothing predicts the first token, whose entry is None
+
+    @staticmethod
+    def of(pieces: Listed[Piece]) -> "Completion":
+        first, reason = pieces[0], pieces[-1].finish_reason
+        assert reason
+        return Completion(
+            "".join(piece.text for piece in pieces),
+            [token for piece in pieces for token in piece.token_ids],
+            reason,
+            first.cached_tokens,
+            None if first.logprobs is None else [entry for piece in pieces for entry in piece.logprobs or ()],
+            first.prompt_logprobs,
+        )
+
+
+@dataclass(frozen=True)
+class Results:
+    """One run's share of a step. The tensors are valid only until the next."""
+
+    position: int  # that the first row of logits belongs to
+    logits: Tensor
+    best: list[int] | None  # each row's largest, where the device has found them for the whole batch
+    taps: dict[Tap, Tensor]
 
 
 class Job(ABC):
@@ -44,54 +75,73 @@ class Job(ABC):
         self.error: BaseException | None = None
 
     @abstractmethod
-    def consume(self, position: int, logits: Tensor | None, taps: dict[Tap, Tensor]) -> None:
-        """Take the results of a run that began at `position`. They are valid only during the call."""
+    def consume(self, results: Results) -> None: ...
 
 
 class Generation(Job):
     def __init__(
-        self, prompt: list[int], limit: int, sampler: Sampler, text: Detokenizer, ends: Container[int]
+        self,
+        prompt: list[int],
+        limit: int,
+        sampler: Sampler,
+        text: Detokenizer,
+        ends: Container[int],
+        boundaries: Collection[int] = (),
     ) -> None:
-        super().__init__(Sequence(list(prompt)))
+        super().__init__(Sequence(list(prompt), len(prompt) + limit, shares=True, boundaries=boundaries))
         self.pieces: deque[Piece] = deque()
-        self._last, self._sampler, self._text, self._ends = len(prompt) + limit, sampler, text, ends
-        if limit == 0:
-            self.pieces.append(Piece("", [], "length"))
-            self.done = True
+        self._sampler, self._text, self._ends = sampler, text, ends
+        self._scored: list[Logprob | None] | None = None  # the prompt's, until a piece takes them
+        if sampler.options.prompt_logprobs is not None:
+            self._scored, self.sequence.outputs_from = [None], 0
+        elif limit == 0:
+            self._emit("", [], "length", None)
 
-    def consume(self, position: int, logits: Tensor | None, taps: dict[Tap, Tensor]) -> None:
-        if logits is None:
-            return
-        token = self._sampler.draw(logits[-1])
+    def consume(self, results: Results) -> None:
+        sequence, alternatives = self.sequence, self._sampler.options.prompt_logprobs
+        last = len(sequence.tokens) - 1 - results.position  # the row that predicts a new token
+        if self._scored is not None and alternatives is not None:
+            following = sequence.tokens[results.position + 1 : results.position + 1 + len(results.logits)]
+            self._scored += logprobs_of(results.logits, following, alternatives)
+            sequence.outputs_from = len(self._scored) - 1 if last >= len(results.logits) else None
+        if last < len(results.logits) and len(sequence.tokens) == sequence.limit:
+            self._emit("", [], "length", None)
+        for row, guess in zip(range(last, len(results.logits)), (*sequence.draft, None), strict=False):
+            if self.done or self._add(results.logits[row], results.best[row] if results.best else None) != guess:
+                break
+
+    def _add(self, logits: Tensor, best: int | None) -> int:
+        token = self._sampler.draw(logits, best)
         self.sequence.tokens.append(token)
         text = "" if token in self._ends else self._text.add(token)
         reason: FinishReason | None = None
-        if token in self._ends or self._text.stopped or len(self.sequence.tokens) == self._last:
+        if token in self._ends or self._text.stopped or len(self.sequence.tokens) == self.sequence.limit:
             text += self._text.finish()
             reason = "stop" if token in self._ends or self._text.stopped else "length"
-        self.pieces.append(Piece(text, [token], reason))
-        self.done = reason is not None
+        self._emit(text, [token], reason, logits)
+        return token
 
-    def completion(self) -> Completion:
-        reason = self.pieces[-1].finish_reason
-        assert reason
-        tokens = [token for piece in self.pieces for token in piece.token_ids]
-        return Completion("".join(piece.text for piece in self.pieces), tokens, reason)
+    def _emit(self, text: str, tokens: list[int], reason: FinishReason | None, logits: Tensor | None) -> None:
+        logprobs = None
+        if (alternatives := self._sampler.options.logprobs) is not None:
+            logprobs = [] if logits is None else logprobs_of(logits[None], tokens, alternatives)
+        self.pieces.append(Piece(text, tokens, reason, self.sequence.cached or 0, logprobs, self._scored))
+        self._scored, self.done = None, reason is not None
 
 
 class Reading(Job):
     """Collects the logits, and the taps asked for, at every position."""
 
     def __init__(self, tokens: list[int], taps: Container[Tap] = (), cuts: Collection[int] = ()) -> None:
-        super().__init__(Sequence(tokens, all_outputs=True, cuts=cuts))
+        super().__init__(Sequence(tokens, outputs_from=0, cuts=cuts))
         self.taps = taps
         self.logits = torch.empty(0)
         self.tapped: dict[Tap, Tensor] = {}
 
-    def consume(self, position: int, logits: Tensor | None, taps: dict[Tap, Tensor]) -> None:
-        assert logits is not None
-        length, rows = len(self.sequence.tokens), slice(position, position + len(logits))
-        if position == 0:
+    def consume(self, results: Results) -> None:
+        logits, taps = results.logits, results.taps
+        length, rows = len(self.sequence.tokens), slice(results.position, results.position + len(logits))
+        if rows.start == 0:
             self.logits = logits.new_empty(length, logits.shape[1], dtype=torch.float32)
             self.tapped = {tap: x.new_empty(length, x.shape[1]) for tap, x in taps.items() if tap in self.taps}
         self.logits[rows] = logits

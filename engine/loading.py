@@ -1,7 +1,8 @@
 """From a source to a running model. Whatever can be refused is refused before a weight is read."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,33 +10,24 @@ import torch
 from rich.console import Console
 from rich.progress import Progress
 
-from specloom.engine.cache import CacheCost, allocate_cache
+from specloom.blocks.decoder import Decoder
+from specloom.engine.assembly import assemble_engine
+from specloom.engine.budget import require_memory, weight_bytes
 from specloom.engine.loop import Engine
-from specloom.engine.model import Model, TextSettings
+from specloom.engine.model import Loaded, Model, TextSettings
 from specloom.engine.modes import plain_torch
-from specloom.engine.placement import (
-    DTYPES,
-    Placement,
-    available_memory,
-    choose_backend,
-    choose_device,
-    choose_dtype,
-    dtype_name,
-    in_units,
-)
+from specloom.engine.placement import DTYPES, Placement, choose_backend, choose_device, choose_dtype, dtype_name
 from specloom.engine.prompts import end_tokens, load_tokenizer
-from specloom.engine.runner import Runner
 from specloom.engine.sampling import checkpoint_defaults
+from specloom.engine.settings import Settings
 from specloom.engine.sources import Source, config_source, open_source
-from specloom.errors import RequestError, ResourceError
-from specloom.registry.factory import Blueprint
+from specloom.errors import RequestError
+from specloom.registry.draft import build_draft
+from specloom.registry.factory import Blueprint, build
 from specloom.registry.spec import SpecLike
 from specloom.weights.plan import Plan
 from specloom.weights.tensors import FLOAT_TYPES, Tensors
 from specloom.weights.transfer import randomize, transfer
-
-MAX_BATCH_TOKENS = 512
-CACHE_SHARE = 0.8  # of the memory that the weights leave; the rest is for the workspace and the caller
 
 
 def load(
@@ -51,24 +43,22 @@ def load(
     config_overrides: Mapping[str, Any] | None = None,
     max_context: int | None = None,
     max_batch_tokens: int | None = None,
+    memory: str | int | None = None,
+    kv_dtype: str = "auto",
+    prefix_cache: bool = True,
+    speculate: int = 0,
+    cuda_graphs: bool = True,
+    embedding_device: str | torch.device | None = None,
 ) -> Model:
     """Load a folder, a hub id, a transformers model, or a state dict with its `config`.
 
+    Given a loaded Model, it starts a second engine over the same weights.
+
     `spec`, a model type or a file, takes the place of the one that the config's `model_type` finds.
+    `memory`, such as "10GiB", bounds the weights, workspace and caches together. `kv_dtype="int8"`
+    about halves the pages. `speculate` is the number of tokens to guess ahead of each step.
     """
-    model, read_weights = prepare(
-        source,
-        dtype,
-        device,
-        backend,
-        spec,
-        config=config,
-        revision=revision,
-        trust_remote_code=trust_remote_code,
-        config_overrides=config_overrides,
-        max_context=max_context,
-        max_batch_tokens=max_batch_tokens,
-    )
+    model, read_weights = prepare(**locals())
     read_weights()
     return model
 
@@ -76,34 +66,45 @@ def load(
 @plain_torch()
 def prepare(
     source: Any,
-    dtype: str | torch.dtype,
-    device: str | torch.device,
-    backend: str,
-    spec: SpecLike | None,
+    dtype: str | torch.dtype = "auto",
+    device: str | torch.device = "auto",
+    backend: str = "auto",
+    spec: SpecLike | None = None,
     *,
     config: Any = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
     config_overrides: Mapping[str, Any] | None = None,
-    max_context: int | None = None,
-    max_batch_tokens: int | None = None,
+    **options: Any,
 ) -> tuple[Model, Callable[[], None]]:
     """`load` in two halves: a model that can already refuse a request, and the call that lets it run one."""
+    settings = Settings.of(options)
+    if isinstance(source, Model):
+        fixed = {"spec": spec, "config": config, "revision": revision, "config_overrides": config_overrides or None}
+        _require_same_weights(source, dtype, device, backend, [name for name in fixed if fixed[name] is not None])
+        return _second_engine(source._loaded, settings)
     wanted, where = choose_dtype(dtype), choose_device(device, backend)
     if where.type == "meta":
         raise RequestError("weights cannot be loaded onto the meta device. Use from_config.")
     kernels = choose_backend(backend, where)
     opened = open_source(source, config, revision, trust_remote_code)
     blueprint = opened.blueprint(spec, config_overrides)
-    limits = _limits(blueprint, max_context, max_batch_tokens)
     wanted = wanted or declared_dtype(blueprint)
-    _spare_memory(blueprint, wanted or torch.bfloat16, where)  # before a download
+    stacks, placement = [blueprint.decoder], Placement(wanted or torch.bfloat16, where, kernels)
+    placement = settings.placed(placement, blueprint.decoder)
+    memory = require_memory(stacks, placement, settings)  # before a download
 
     tensors, plan = opened.match(blueprint)
-    placement = Placement(wanted or _stored_dtype(tensors, plan), where, kernels)
+    plans = [plan]
+    if (draft := build_draft(blueprint) if settings.speculate else None) and (found := draft.plan(tensors)):
+        stacks, plans = [*stacks, draft.decoder], [plan, found]
+    if wanted is None or len(stacks) > 1:
+        placement = replace(placement, dtype=wanted or _stored_dtype(tensors, plan))
+        memory = require_memory(stacks, placement, settings)
     text = _text_settings(opened, blueprint, trust_remote_code)
-    engine = start_engine(blueprint, placement, *limits)
-    return Model(blueprint.model_type, engine, text), partial(_read_weights, plan, tensors)
+    engine = assemble_engine(stacks, placement, settings, memory)
+    loaded = Loaded(blueprint, stacks, placement, text, checkpoint=opened.checkpoint)
+    return Model(loaded, engine), partial(_read_weights, plans, tensors)
 
 
 @plain_torch()
@@ -116,28 +117,31 @@ def from_config(
     spec: SpecLike | None = None,
     seed: int = 0,
     config_overrides: Mapping[str, Any] | None = None,
-    max_context: int | None = None,
-    max_batch_tokens: int | None = None,
+    **options: Any,
 ) -> Model:
-    """Build a model from a config, a dict or a path, alone. Off the meta device its weights are random."""
+    """Build a model from a config, a dict or a path, alone. Off the meta device its weights are random.
+
+    The other options are those of `load`, from `max_context` on.
+    """
     if type(seed) is not int or not 0 <= seed < 2**63:
         raise RequestError(f"seed must be a whole number from 0, not {seed!r}.")
-    wanted, where = choose_dtype(dtype), choose_device(device, backend)
+    settings, wanted, where = Settings.of(options), choose_dtype(dtype), choose_device(device, backend)
     opened = config_source(config)
     blueprint = opened.blueprint(spec, config_overrides)
     placement = Placement(wanted or declared_dtype(blueprint) or torch.float32, where, choose_backend(backend, where))
-    engine = start_engine(blueprint, placement, *_limits(blueprint, max_context, max_batch_tokens))
+    placement = settings.placed(placement, blueprint.decoder)
+    draft = build_draft(blueprint) if settings.speculate else None
+    stacks = [blueprint.decoder, *([draft.decoder] if draft else [])]
+    engine = assemble_engine(stacks, placement, settings, require_memory(stacks, placement, settings))
     if where.type != "meta":
-        randomize(blueprint.decoder.inventory.parameters, seed)
-    return Model(blueprint.model_type, engine, _text_settings(opened, blueprint, False))
+        _randomize(stacks, seed)
+    return Model(Loaded(blueprint, stacks, placement, _text_settings(opened, blueprint, False), seed=seed), engine)
 
 
 def start_engine(blueprint: Blueprint, placement: Placement, context: int, max_batch_tokens: int) -> Engine:
-    """Allocate the weights, which are then still to be filled, and the cache."""
-    spare = _spare_memory(blueprint, placement.dtype, placement.device)
-    blueprint.decoder.inventory.allocate(placement.backend, placement.dtype, placement.device)
-    bounds = allocate_cache(blueprint.decoder, placement, context, int(spare * CACHE_SHARE))
-    return Engine(Runner(blueprint.decoder, placement, bounds), max_batch_tokens)
+    """A plain engine, whose weights are allocated and still to be filled."""
+    stacks, settings = [replace(blueprint.decoder, context=context)], Settings(max_batch_tokens=max_batch_tokens)
+    return assemble_engine(stacks, placement, settings, require_memory(stacks, placement, settings))
 
 
 def declared_dtype(blueprint: Blueprint) -> torch.dtype | None:
@@ -146,47 +150,62 @@ def declared_dtype(blueprint: Blueprint) -> torch.dtype | None:
     return next((DTYPES[name] for name in names if name in DTYPES), None)
 
 
-def _read_weights(plan: Plan, tensors: Tensors) -> None:
+def _require_same_weights(model: Model, dtype: Any, device: Any, backend: str, changes: list[str]) -> None:
+    if choose_dtype(dtype) not in (None, model.dtype):
+        changes.append("dtype")
+    if device != "auto":
+        asked, own = choose_device(device, backend), model.device
+        changes += ["device"] * ((asked.type, asked.index or 0) != (own.type, own.index or 0))
+    if backend not in ("auto", model.backend):
+        changes.append("backend")
+    if changes:
+        raise _cannot_change(changes[0])
+
+
+def _cannot_change(option: str) -> RequestError:
+    return RequestError(
+        f"a second engine shares the model's weights, so it cannot have another {option}. Load the checkpoint again."
+    )
+
+
+def _second_engine(first: Loaded, settings: Settings) -> tuple[Model, Callable[[], None]]:
+    """Blocks hold the handles of their pages, so it has blocks of its own. It reads a draft that `first` skipped."""
+    scope, placement = first.blueprint.scope, settings.placed(first.placement, first.stacks[0])
+    if placement.host_embedding != first.placement.host_embedding:
+        raise _cannot_change("embedding_device")
+    blueprint = build(scope.spec, scope.outer, scope.origin)
+    stacks, fill = [blueprint.decoder], lambda: None
+    if draft := build_draft(blueprint) if settings.speculate else None:
+        if len(first.stacks) > 1:
+            stacks.append(draft.decoder)
+        elif first.seed is not None and placement.device.type != "meta":
+            stacks, fill = [*stacks, draft.decoder], partial(_randomize, [draft.decoder], first.seed + 1)
+        elif first.checkpoint and (plan := draft.plan(tensors := first.checkpoint.open())):
+            stacks, fill = [*stacks, draft.decoder], partial(_read_weights, [plan], tensors)
+    shared = first.stacks[: len(stacks)]
+    memory = require_memory(stacks, placement, settings, weight_bytes(shared, placement))
+    engine = assemble_engine(stacks, placement, settings, memory, shared)
+    return Model(replace(first, blueprint=blueprint, stacks=stacks, placement=placement), engine), fill
+
+
+@plain_torch()
+def _randomize(stacks: Sequence[Decoder], seed: int) -> None:
+    for index, stack in enumerate(stacks):
+        randomize(stack.inventory.parameters, seed + index)
+
+
+def _read_weights(plans: Sequence[Plan], tensors: Tensors) -> None:
     console = Console(stderr=True)
     progress = Progress(console=console, transient=True, disable=not console.is_terminal)
     with plain_torch(), progress:
-        task = progress.add_task("Loading", total=sum(math.prod(fill.shape) for fill in plan.fills))
-        transfer(plan, tensors, lambda count: progress.advance(task, count))
+        task = progress.add_task("Loading", total=sum(math.prod(fill.shape) for plan in plans for fill in plan.fills))
+        for plan in plans:
+            transfer(plan, tensors, lambda count: progress.advance(task, count))
 
 
 def _stored_dtype(tensors: Tensors, plan: Plan) -> torch.dtype:
     largest = max(plan.fills, key=lambda fill: math.prod(fill.shape))
     return DTYPES.get(dtype_name(FLOAT_TYPES[tensors.stored[largest.name].dtype]), torch.float32)
-
-
-def _limits(blueprint: Blueprint, max_context: int | None, max_batch_tokens: int | None) -> tuple[int, int]:
-    for name, value in (("max_context", max_context), ("max_batch_tokens", max_batch_tokens)):
-        if value is not None and (type(value) is not int or value < 1):
-            raise RequestError(f"{name} must be a whole number from 1, not {value!r}.")
-    context = blueprint.decoder.context
-    if max_context is not None and max_context > context:
-        raise RequestError(
-            f"max_context is {max_context:,}, but the model's config allows {context:,}. "
-            f"To go further, pass --set max_position_embeddings={max_context}."
-        )
-    return max_context or context, max_batch_tokens or MAX_BATCH_TOKENS
-
-
-def _spare_memory(blueprint: Blueprint, dtype: torch.dtype, device: torch.device) -> int:
-    """What the weights would leave."""
-    if device.type == "meta":
-        return 0
-    inventory = blueprint.decoder.inventory
-    weights, cost = inventory.weight_bytes(dtype), CacheCost.of(inventory, dtype)
-    available = available_memory(device)
-    if weights + cost.page + cost.slot > available:
-        remedy = "--dtype bfloat16, which halves that, " * (dtype == torch.float32)
-        raise ResourceError(
-            f"the model is too large for this machine's memory: its weights take {in_units(weights)} in "
-            f"{dtype_name(dtype)} and one sequence {in_units(cost.page + cost.slot)} or more, but {device} has "
-            f"{in_units(available)} free. Use {remedy}a smaller model or a larger machine."
-        )
-    return available - weights
 
 
 def _text_settings(source: Source, blueprint: Blueprint, trust_remote_code: bool) -> TextSettings:

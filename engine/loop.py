@@ -1,101 +1,141 @@
-"""The loop that joins scheduler, runner and jobs. Whichever caller is waiting turns it."""
+"""Who runs the steps. A lone caller runs them itself; callers in several threads share one worker."""
 
 import threading
 from collections import deque
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator
 from collections.abc import Sequence as Listed
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
 
-from specloom.blocks.decoder import Tap
+from specloom.engine.interrupts import Shield
 from specloom.engine.jobs import Job
 from specloom.engine.modes import plain_torch
-from specloom.engine.runner import Runner
-from specloom.engine.scheduler import Scheduler, Sequence
+from specloom.engine.scheduler import Scheduler
+from specloom.engine.stepper import Stepper
 
-
-@dataclass(frozen=True)
-class _AnyOf:
-    wanted: frozenset[Container[Tap]]
-
-    def __contains__(self, tap: object) -> bool:
-        return any(tap in taps for taps in self.wanted)
+LINGER = 0.1  # seconds for which the worker outlives its callers, since a stream leaves after each piece
 
 
 class Engine:
-    def __init__(self, runner: Runner, max_batch_tokens: int) -> None:
-        self.runner = runner
-        self.scheduler = Scheduler(runner.bounds, max_batch_tokens)
-        self._jobs: dict[Sequence, Job] = {}
-        self._lock = threading.Lock()
+    def __init__(self, stepper: Stepper) -> None:
+        self.stepper, self.runner = stepper, stepper.runner
+        self._changed = threading.Condition()
+        self._turn: int | None = None  # the thread that may use the stepper
+        # Each thread that runs kernels gets its own team of threads, so steps should not hop between callers.
+        self._worker: threading.Thread | None = None
+        self._waiters: list[Callable[[], object]] = []
         # Jobs join and leave through queues: the collector may close a stream in the middle of a step.
         self._arrived: deque[Job] = deque()
         self._left: deque[Job] = deque()
 
+    @property
+    def scheduler(self) -> Scheduler:
+        return self.stepper.scheduler
+
+    def submit(self, jobs: Listed[Job]) -> None:
+        self._arrived.extend([job for job in jobs if not job.done])
+
+    def cancel(self, jobs: Listed[Job]) -> None:
+        """Free the jobs' memory: now, or when the step in progress ends."""
+        with Shield(), self._changed:
+            self._left.extend(jobs)
+            if self._turn is None:
+                self._turn = threading.get_ident()
+                self._end_turn()
+
     @contextmanager
     def running(self, jobs: Listed[Job]) -> Iterator[None]:
         """However it is left, the jobs' memory is freed."""
-        self._arrived.extend(job for job in jobs if not job.done)
         try:
+            self.submit(jobs)
             yield
         finally:
-            self._left.extend(jobs)
-            if self._lock.acquire(blocking=False):
-                try:
-                    self._settle()
-                finally:
-                    self._lock.release()
+            self.cancel(jobs)
 
     def run(self, jobs: Listed[Job]) -> None:
         with self.running(jobs):
             for job in jobs:
                 self.wait(job)
 
+    def step(self) -> None:
+        """Run one step, for a caller that drives the engine from a single thread."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._turn is None)
+            self._turn = threading.get_ident()
+        self._take_turn()
+
     def wait(self, job: Job, ready: Callable[[], object] = bool) -> None:
-        """Run steps until `job` is done, or `ready` says that its caller has enough."""
-        while not (job.done or ready()):
-            with self._lock, plain_torch():
-                if not (job.done or ready()):
-                    self._settle()
-                    self._step()
+        """Have steps run until `job` is done, or `ready` says that its caller has enough."""
+
+        def satisfied() -> object:
+            return job.done or ready()
+
+        try:
+            self._waiters.append(satisfied)
+            while self._await_turn(satisfied):
+                self._take_turn()
+        finally:
+            with self._changed, suppress(ValueError):
+                if self._turn == threading.get_ident():  # interrupted as its turn began
+                    self._end_turn()
+                self._waiters.remove(satisfied)
         if job.error:
             raise job.error
 
-    def _settle(self) -> None:
-        leaving = len(self._left)  # counted first, so that none is seen to leave before it has arrived
-        while self._arrived:
-            job = self._arrived.popleft()
-            self._jobs[job.sequence] = job
-            self.scheduler.add(job.sequence)
-        for _ in range(leaving):
-            self._drop(self._left.popleft())
+    def _await_turn(self, satisfied: Callable[[], object]) -> bool:
+        with self._changed:
+            if self._worker and not satisfied():
+                self._changed.notify_all()
+            while not satisfied():
+                if self._worker is None and self._turn is None:
+                    self._turn = threading.get_ident()
+                    return True
+                if self._worker is None and threading.main_thread().is_alive():
+                    with Shield():
+                        worker = threading.Thread(target=self._work, name="specloom-engine")
+                        worker.start()
+                        self._worker = worker
+                self._changed.wait()
+        return False
 
-    def _drop(self, job: Job) -> None:
-        if self._jobs.pop(job.sequence, None):
-            self.scheduler.remove(job.sequence)
+    def _work(self) -> None:
+        def wanted() -> bool:
+            return self._turn is None and not all(satisfied() for satisfied in list(self._waiters))
 
-    def _step(self) -> None:
-        batch = self.scheduler.plan()
-        jobs = [self._jobs[sequence] for sequence, _ in batch]
         try:
-            result = self.runner.run([span for _, span in batch], _AnyOf(frozenset(job.taps for job in jobs)))
-            row = output = 0
-            for job, (sequence, span) in zip(jobs, batch, strict=True):
-                self.scheduler.advance(sequence, span)
-                taps = {tap: x[row : row + len(span.tokens)] for tap, x in result.taps.items()}
-                logits = result.logits[output : output + span.outputs] if result.logits is not None else None
-                row, output = row + len(span.tokens), output + span.outputs
-                try:
-                    job.consume(span.position, logits if span.outputs else None, taps)
-                except Exception as error:
-                    job.error, job.done = error, True
-                if job.done:
-                    self._drop(job)
-                elif any(span.horizon <= n < len(sequence.tokens) for n in self.runner.decoder.inventory.thresholds):
-                    self.scheduler.restart(sequence)  # it has entered another rotary regime
-        except BaseException:
-            # Recurrent state may be half updated, so the batch's other callers start afresh.
-            for job in reversed(jobs):
-                if not job.done:
-                    self.scheduler.restart(job.sequence)
-            raise
+            while threading.main_thread().is_alive():
+                with self._changed:
+                    if not self._changed.wait_for(wanted, LINGER):
+                        if self._turn is None:
+                            return
+                        continue
+                    self._turn = threading.get_ident()
+                self._take_turn()
+        finally:
+            with self._changed:
+                self._worker = None
+                self._changed.notify_all()
+
+    def _take_turn(self) -> None:
+        with Shield() as shield:
+            try:
+                self._settle()
+                with plain_torch():
+                    self.stepper.step(shield)
+            finally:
+                with self._changed:
+                    self._end_turn()
+
+    def _end_turn(self) -> None:
+        try:
+            self._settle()
+        finally:
+            self._turn = None
+            self._changed.notify_all()
+
+    def _settle(self) -> None:
+        while self._arrived or self._left:
+            leaving = len(self._left)  # counted first, so that none is seen to leave before it has arrived
+            while self._arrived:
+                self.stepper.add(self._arrived.popleft())
+            for _ in range(leaving):
+                self.stepper.drop(self._left.popleft())

@@ -6,15 +6,18 @@ from typing import Any, Self
 
 import torch
 
-from specloom.blocks.decoder import Tap
+from specloom.blocks.decoder import Decoder, Tap
 from specloom.engine.detokenizer import Detokenizer
 from specloom.engine.jobs import Completion, Generation, Piece, Reading
 from specloom.engine.loop import Engine
 from specloom.engine.padded import Output, pad, unpad
-from specloom.engine.prompts import Prompt, check_ids, encode
+from specloom.engine.placement import Placement
+from specloom.engine.prompts import Prompt, boundaries, check_ids, encode
 from specloom.engine.sampling import Sampler, SamplingOptions
+from specloom.engine.scheduler import longest_sequence
 from specloom.errors import RequestError
-from specloom.kernels.batch import PAGE_SIZE
+from specloom.registry.factory import Blueprint
+from specloom.weights.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True)
@@ -24,19 +27,32 @@ class TextSettings:
     defaults: SamplingOptions
 
 
-class Model:
-    """Made by `specloom.load` or `specloom.from_config`. For inference only."""
+@dataclass(frozen=True)
+class Loaded:
+    """All that a second engine over the same weights needs."""
 
-    def __init__(self, model_type: str, engine: Engine, text: TextSettings) -> None:
-        placement = engine.runner.placement
-        self.model_type = model_type
+    blueprint: Blueprint
+    stacks: Sequence[Decoder]  # the main one, and the draft if that is loaded
+    placement: Placement
+    text: TextSettings
+    # Where a draft that was skipped can still be had.
+    checkpoint: Checkpoint | None = None
+    seed: int | None = None
+
+
+class Model:
+    """Made by `specloom.load` or `specloom.from_config`. For inference only; any number of threads may call it."""
+
+    def __init__(self, loaded: Loaded, engine: Engine) -> None:
+        placement, text = loaded.placement, loaded.text
+        self.model_type = loaded.blueprint.model_type
         self.backend: str = placement.backend.name
         self.dtype: torch.dtype = placement.dtype
         self.device: torch.device = placement.device
         self.tokenizer: Any = text.tokenizer
         self.num_parameters: int = engine.runner.decoder.inventory.num_parameters
         self._text = text
-        self._open: Engine | None = engine
+        self._open: tuple[Loaded, Engine] | None = loaded, engine
 
     def __repr__(self) -> str:
         return f"<specloom.Model {self.model_type}, {self.num_parameters:,} parameters, {self.dtype}, {self.backend}>"
@@ -97,9 +113,9 @@ class Model:
         """Continue text, token ids or chat messages.
 
         The other options are top_k, top_p, min_p, repetition_penalty, presence_penalty,
-        frequency_penalty, seed, stop, ignore_eos and chat_template_kwargs. One left at None comes
-        from the checkpoint's generation_config.json; failing that, decoding is greedy, to the end
-        of the context.
+        frequency_penalty, seed, stop, ignore_eos, logprobs, prompt_logprobs and chat_template_kwargs.
+        One left at None comes from the checkpoint's generation_config.json; failing that, decoding
+        is greedy, to the end of the context.
         """
         return self.generate_batch([prompt], max_new_tokens, temperature, **options)[0]
 
@@ -118,7 +134,7 @@ class Model:
         )
         jobs = [self._generation(prompt, settings) for prompt in prompts]
         self._engine.run(jobs)
-        return [job.completion() for job in jobs]
+        return [Completion.of(job.pieces) for job in jobs]
 
     def stream(
         self,
@@ -133,32 +149,45 @@ class Model:
         )
         return _pieces(self._engine, self._generation(prompt, settings))
 
+    def _opened(self) -> tuple[Loaded, Engine]:
+        if (opened := self._open) is None:
+            raise RequestError("this model is closed.")
+        return opened
+
+    @property
+    def _loaded(self) -> Loaded:
+        return self._opened()[0]
+
     @property
     def _engine(self) -> Engine:
-        if self._open is None:
-            raise RequestError("this model is closed.")
+        _, engine = self._opened()
         if self.device.type == "meta":
             raise RequestError('this model is on the meta device and has no weights. Build it with device="cpu".')
-        return self._open
+        return engine
 
     def _generation(self, prompt: Prompt, options: SamplingOptions) -> Generation:
         if options.stop and self.tokenizer is None:
             raise RequestError("this model has no tokenizer, so it cannot look for stop strings.")
         ids = encode(prompt, self.tokenizer, options.chat_template_kwargs)
-        room = self._room_after(ids, needed=1)
+        room = self._room_after(ids, needed=int(options.max_new_tokens != 0))
         limit = room if options.max_new_tokens is None else min(room, options.max_new_tokens)
         text = Detokenizer(self.tokenizer, ids, options.stop)
-        return Generation(ids, limit, Sampler(options, ids), text, () if options.ignore_eos else self._text.end_tokens)
+        ends = () if options.ignore_eos else self._text.end_tokens
+        caches = self._engine.scheduler.policy.prefix_cache
+        marks = boundaries(prompt, ids, self.tokenizer, options.chat_template_kwargs) if caches else ()
+        return Generation(ids, limit, Sampler(options, ids), text, ends, marks)
 
     def _room_after(self, ids: Sequence[int], needed: int) -> int:
         bounds = self._engine.runner.bounds
         check_ids(ids, bounds.vocabulary)
-        longest = min([bounds.positions, *(pages * PAGE_SIZE for pages in bounds.pages.values())])
+        longest = longest_sequence(bounds)
         if len(ids) + needed > longest:
-            limit = "the context is" if longest == bounds.positions else "this machine's free memory holds"
+            limit, remedy = "the context is", ""
+            if longest < bounds.positions:
+                limit, remedy = "the memory budget holds", ", raise --memory or use --kv-dtype int8"
             raise RequestError(
                 f"the prompt has {len(ids):,} tokens, but {limit} {longest:,}"
-                f"{', the answer included' * needed}. Shorten the prompt."
+                f"{', the answer included' * needed}. Shorten the prompt{remedy}."
             )
         return longest - len(ids)
 

@@ -2,15 +2,21 @@
 
 import operator
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+from specloom.engine.sequence import common_length
 from specloom.errors import CheckpointError, ConfigError, RequestError
 from specloom.weights.text_files import read_json, refuse_pointer
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "*.tiktoken", "sp*.model")
+_TAIL = 16  # tokens: longer than the opening of an answer in any template
+_SHORTEST = 8  # tokens that are worth a snapshot
+_LATER = [{"role": "assistant", "content": "a"}, {"role": "user", "content": "b"}]
 
 
 def load_tokenizer(folder: Path, name: str, trust_remote_code: bool) -> Any:
@@ -73,6 +79,20 @@ def encode(prompt: Any, tokenizer: Any, template_options: Mapping[str, Any]) -> 
         raise RequestError("the prompt is not valid Unicode.") from None
     # A template writes its own start token.
     return tokenizer.encode(text, add_special_tokens=isinstance(prompt, str), verbose=False)
+
+
+def boundaries(prompt: Any, ids: list[int], tokenizer: Any, template_options: Mapping[str, Any]) -> set[int]:
+    """The lengths of the prefixes of `ids`, the encoded `prompt`, that later prompts are likely to repeat."""
+    if not (isinstance(prompt, Sequence) and isinstance(prompt[0], Mapping)):
+        # It may be a chat that the caller has templated, whose last few tokens the next turn rewrites.
+        return {len(ids), len(ids) - _TAIL} if len(ids) >= 4 * _TAIL else {len(ids)}
+    # The template itself shows what survives in another conversation, and in this one's next turn.
+    system = list(takewhile(lambda message: message["role"] in ("system", "developer"), prompt))
+    lengths = {len(ids)}
+    for messages in ([*system, {"role": "user", "content": "\N{PILCROW SIGN}"}], [*prompt, *_LATER]):
+        with suppress(RequestError):  # some templates insist on an order of roles
+            lengths.add(common_length(ids, encode(messages, tokenizer, template_options)))
+    return {length for length in lengths if length >= _SHORTEST or length == len(ids)}
 
 
 def token_ids(values: Sequence[Any]) -> list[int]:

@@ -15,7 +15,9 @@ from specloom.registry.problems import dotted, first_of, sentence
 from specloom.registry.schema import listed
 
 MAX_PENALTY = 10_000  # far past any use, and far from overflowing a logit
+MAX_ALTERNATIVES = 100
 
+Alternatives = Annotated[Offset, Field(le=MAX_ALTERNATIVES)]
 Penalty = Annotated[Real, Field(ge=-MAX_PENALTY, le=MAX_PENALTY)]
 Share = Annotated[Real, Field(ge=0, le=1)]
 Stops = Annotated[list[Annotated[str, Field(min_length=1, max_length=1000)]], Field(max_length=64)]
@@ -37,6 +39,8 @@ class SamplingOptions(BaseModel):
     seed: int | None = None
     stop: Annotated[Stops, BeforeValidator(listed)] = []
     ignore_eos: bool = False
+    logprobs: Alternatives | None = None
+    prompt_logprobs: Alternatives | None = None
     chat_template_kwargs: dict[str, Any] = {}
 
     def updated(self, changes: Mapping[str, Any]) -> "SamplingOptions":
@@ -70,12 +74,17 @@ class Sampler:
         self._seen = set(prompt)
         self._generated: Counter[int] = Counter()
 
-    def draw(self, logits: Tensor) -> int:
+    def draw(self, logits: Tensor, best: int | None = None) -> int:
+        """`best` is the place of the largest logit, if that is known and finite."""
+        options = self.options
+        penalized = options.repetition_penalty != 1 or options.presence_penalty or options.frequency_penalty
+        if best is not None and options.temperature == 0 and not penalized:
+            return best
         logits = self._penalized(logits.float().cpu())
         best = int(logits.numpy().argmax())  # a NaN counts as the largest
         if not logits[best].isfinite():
             raise RequestError("the model's logits are not finite. Its weights are damaged, or overflow this dtype.")
-        token = best if self.options.temperature == 0 else self._sample(logits - logits[best])
+        token = best if options.temperature == 0 else self._sample(logits - logits[best])
         self._seen.add(token)
         self._generated[token] += 1
         return token
@@ -84,6 +93,7 @@ class Sampler:
         options = self.options
         if options.repetition_penalty != 1:
             seen = torch.tensor(list(self._seen))
+            seen = seen[seen < len(logits)]  # a head may have fewer rows than the vocabulary
             scores, penalty = logits[seen], options.repetition_penalty
             logits = logits.index_put((seen,), torch.where(scores > 0, scores / penalty, scores * penalty))
         if self._generated and (options.presence_penalty or options.frequency_penalty):
@@ -99,12 +109,16 @@ class Sampler:
             (kept,) = (logits >= logits.topk(options.top_k).values[-1]).nonzero().T  # with any that tie
             logits, order = logits[kept].sort(descending=True)
             tokens = kept[order]
-        elif options.top_p < 1:
-            logits, tokens = logits.sort(descending=True)
         weights = (logits.double() / options.temperature).exp()
         if options.top_p < 1:
+            total = weights.sum()
+            if tokens is None:
+                # Those below this weigh less than 1 - top_p all together, so only the rest need sorting.
+                (kept,) = (weights >= ((1 - options.top_p) * total / len(weights)).clamp(max=1)).nonzero().T
+                weights, order = weights[kept].sort(descending=True)
+                tokens = kept[order]
             before = weights.cumsum(0) - weights
-            weights = weights[: max(1, int((before < options.top_p * weights.sum()).sum()))]
+            weights = weights[: max(1, int((before < options.top_p * total).sum()))]
         totals = weights.masked_fill(weights < options.min_p, 0).cumsum(0)
         index = int(torch.searchsorted(totals, totals[-1] * (1 - self._random.random())))
         return index if tokens is None else int(tokens[index])

@@ -10,7 +10,7 @@ import sys
 import pytest
 import torch
 
-from specloom.engine import loading
+from specloom.engine import budget
 from support import tiny
 
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 269060552\n"
@@ -146,7 +146,7 @@ def test_damaged_shards(refusal, llama_folder, llama_reference):
 
 
 def test_too_little_memory(refusal, monkeypatch):
-    monkeypatch.setattr(loading, "available_memory", lambda device: 150_000)
+    monkeypatch.setattr(budget, "available_memory", lambda device: 150_000)
     message = refusal()
     assert "too large" in message and "146.5 KiB free" in message and "--dtype bfloat16" in message
 

@@ -1,0 +1,56 @@
+"""From built stacks and a memory plan to an engine."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from specloom.blocks.decoder import Decoder
+from specloom.blocks.draft import DraftDecoder
+from specloom.blocks.parameters import Inventory
+from specloom.engine.budget import MemoryPlan
+from specloom.engine.cache import Cache
+from specloom.engine.drafting import Drafter, HeadDrafter, LookupDrafter
+from specloom.engine.loop import Engine
+from specloom.engine.placement import Placement, in_units, out_of_memory
+from specloom.engine.runner import Runner
+from specloom.engine.scheduler import Policy
+from specloom.engine.settings import Settings
+from specloom.engine.stepper import Stepper
+
+
+def assemble_engine(
+    stacks: Sequence[Decoder],
+    placement: Placement,
+    settings: Settings,
+    plan: MemoryPlan,
+    shared: Sequence[Decoder] = (),
+) -> Engine:
+    """`stacks` are the main one and any draft. Each takes the weights of its twin in `shared`, or room for its own."""
+    for index, stack in enumerate(stacks):
+        if index < len(shared):
+            _share(stack.inventory, shared[index].inventory)
+        else:  # a draft has no table of its own
+            replace(placement, host_embedding=placement.host_embedding and not index).allocate_weights(stack)
+    what = f"{in_units(plan.cost.total(plan.bounds))} of cache"
+    with out_of_memory(placement.device, what, "a smaller memory or max_context, or kv_dtype int8"):
+        cache = Cache(stacks, plan.bounds, plan.page_dtype, placement.device)
+    drafter: Drafter | None = LookupDrafter(settings.speculate) if settings.speculate else None
+    if isinstance(draft := stacks[-1], DraftDecoder):
+        inputs = draft.join.allocate(plan.max_batch_tokens, placement.activation_dtype, placement.device)
+        drafter = HeadDrafter(settings.speculate, Runner(draft, placement, plan.bounds), inputs)
+    policy = Policy(
+        plan.max_batch_tokens,
+        recurrent=plan.cost.slot > 0,
+        prefix_cache=settings.prefix_cache,
+        lookahead=int(isinstance(drafter, HeadDrafter)),
+        thresholds=frozenset(length for stack in stacks for length in stack.inventory.thresholds),
+    )
+    return Engine(Stepper(Runner(stacks[0], placement, plan.bounds), cache, policy, drafter))
+
+
+def _share(own: Inventory, twin: Inventory) -> None:
+    for matrix, loaded in zip(own.matrices, twin.matrices, strict=True):
+        matrix.segments, matrix.bias = loaded.segments, loaded.bias
+    for vector, filled in zip(own.vectors, twin.vectors, strict=True):
+        vector.data = filled.data
+    for (constant, _), (placed, _) in zip(own.constants.values(), twin.constants.values(), strict=True):
+        constant.data = placed.data

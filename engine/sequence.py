@@ -1,0 +1,44 @@
+"""A request as the scheduler sees it."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+
+from specloom.kernels.batch import NONE, PageGroup
+
+
+@dataclass(eq=False)
+class Sequence:
+    # Set by its job.
+    tokens: list[int]
+    limit: int = 0  # the length that it may grow to
+    outputs_from: int | None = None  # logits are wanted from this position on, and not only at the last
+    cuts: Collection[int] = ()  # positions at which a run must end
+    shares: bool = False  # whether it reads and feeds the prefix cache
+    boundaries: Collection[int] = ()  # lengths of prefixes that later prompts are likely to repeat
+
+    draft: list[int] = field(default_factory=list)  # guesses at the tokens that follow
+    alone_until: int = 0  # it was in a step that failed, and shares none until it is this far
+
+    # Set by the scheduler.
+    computed: int = 0
+    cached: int | None = None  # tokens that the prefix cache supplied when it first ran
+    regime: int = 0
+    marks: set[int] = field(default_factory=set)  # lengths at which its state goes to the prefix cache
+    pages: dict[PageGroup, list[int]] = field(default_factory=dict)
+    slot: int = NONE
+    snapshot: int = NONE  # the slot that its first run starts from
+    saved: dict[int, int] = field(default_factory=dict)  # by length: slots that the current run fills
+
+    @property
+    def first_output(self) -> int:
+        last = len(self.tokens) - 1
+        return last if self.outputs_from is None else min(last, self.outputs_from)
+
+
+def common_length(first: Iterable[int], second: Iterable[int]) -> int:
+    length = 0
+    for a, b in zip(first, second, strict=False):
+        if a != b:
+            break
+        length += 1
+    return length

@@ -1,0 +1,129 @@
+"""One step: plan it, run it, hand out its results, and mend what a failure leaves. For one thread at a time."""
+
+from collections.abc import Container
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from specloom.blocks.decoder import Tap
+from specloom.engine.cache import Cache
+from specloom.engine.drafting import Drafter, Progress
+from specloom.engine.interrupts import Shield
+from specloom.engine.jobs import Job, Results
+from specloom.engine.runner import Runner
+from specloom.engine.scheduler import Plan, Policy, Scheduler
+from specloom.engine.sequence import Sequence
+
+
+@dataclass(frozen=True)
+class _AnyOf:
+    wanted: frozenset[Container[Tap]]
+
+    def __contains__(self, tap: object) -> bool:
+        return any(tap in taps for taps in self.wanted)
+
+
+@dataclass
+class Counts:
+    """Since the engine started."""
+
+    steps: int = 0
+    guessed: int = 0
+    accepted: int = 0
+
+
+class Stepper:
+    def __init__(self, runner: Runner, cache: Cache, policy: Policy, drafter: Drafter | None) -> None:
+        self.runner, self.cache, self.drafter = runner, cache, drafter
+        self.scheduler = Scheduler(runner.bounds, policy)
+        self.counts = Counts()
+        self._jobs: dict[Sequence, Job] = {}
+
+    def add(self, job: Job) -> None:
+        self._jobs[job.sequence] = job
+        self.scheduler.add(job.sequence)
+
+    def drop(self, job: Job) -> None:
+        if self._jobs.pop(job.sequence, None):
+            self.scheduler.remove(job.sequence, intact=job.error is None)
+
+    def step(self, shield: Shield) -> None:
+        """An error goes to the job at fault. Only an interrupt is raised."""
+        try:
+            self._step(shield)
+        except Exception as error:  # from the scheduler itself, whose books can no longer be trusted
+            for job in self._jobs.values():
+                job.error, job.done = error, True
+            self._jobs, self.scheduler = {}, Scheduler(self.runner.bounds, self.scheduler.policy)
+
+    def _step(self, shield: Shield) -> None:
+        if not self._jobs:
+            return
+        plan = self.scheduler.plan()
+        assert plan.runs, "no sequence can run"
+        try:
+            batch = self._run(plan, shield)
+        except BaseException as error:
+            self._recover(plan, error)
+            if isinstance(error, Exception):
+                return
+            raise
+        self.counts.steps += 1
+        for progress in batch:
+            job = self._jobs[progress.sequence]
+            if not job.error:
+                self.scheduler.advance(job.sequence, progress.span, progress.end)
+            if job.done:
+                self.drop(job)
+            elif self.scheduler.outgrew_regime(job.sequence):
+                self.scheduler.restart(job.sequence)
+
+    def _run(self, plan: Plan, shield: Shield) -> list[Progress]:
+        jobs = [self._jobs[sequence] for sequence, _ in plan.runs]
+        wanted = frozenset(taps for asker in (*jobs, self.drafter) if asker and (taps := asker.taps))
+        with shield.lifted():
+            self.cache.copy(plan.copies)
+            result = self.runner.run([span for _, span in plan.runs], _AnyOf(wanted) if wanted else ())
+            best = _best(result.logits, plan.outputs)
+        batch, row, output = [], 0, 0
+        for job, (sequence, span) in zip(jobs, plan.runs, strict=True):
+            end, length = span.position + len(span.tokens), len(sequence.tokens)
+            if span.outputs and result.logits is not None:
+                taps = {tap: x[row : row + len(span.tokens)] for tap, x in result.taps.items()}
+                outputs = slice(output, output + span.outputs)
+                try:
+                    job.consume(Results(end - span.outputs, result.logits[outputs], best and best[outputs], taps))
+                except Exception as error:
+                    job.error, job.done = error, True
+            if sequence.draft:
+                end = len(sequence.tokens) - 1
+                self.counts.guessed += len(sequence.draft)
+                self.counts.accepted += max(0, end - length)
+                sequence.draft = []
+            batch.append(Progress(sequence, span, row, end, len(sequence.tokens) > length and not job.done))
+            row, output = row + len(span.tokens), output + span.outputs
+        if self.drafter:
+            with shield.lifted():
+                self.drafter.propose(self.scheduler, batch, result.taps)
+        return batch
+
+    def _recover(self, plan: Plan, error: BaseException) -> None:
+        """Recurrent state may be half updated, so the batch starts afresh: after an error, one at a time."""
+        for sequence, span in reversed(plan.runs):
+            job = self._jobs[sequence]
+            if isinstance(error, Exception) and not job.done:
+                sequence.alone_until = min(span.position + len(span.tokens), len(sequence.tokens))
+                if len(plan.runs) == 1:
+                    job.error, job.done = error, True
+            self.scheduler.restart(sequence, intact=False)
+            if job.done:
+                self.drop(job)
+
+
+def _best(logits: Tensor | None, rows: int) -> list[int] | None:
+    """One transfer from an accelerator then serves every greedy request. None if some row is not finite."""
+    if logits is None or logits.is_cpu:
+        return None
+    values, tokens = logits[:rows].max(1)
+    best = tokens.masked_fill(~values.isfinite(), -1).tolist()
+    return None if -1 in best else best
