@@ -1,21 +1,27 @@
 """Choosing the type, device and backend of a model, and knowing how much memory there is."""
 
 import logging
-from dataclasses import dataclass
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
 
+from specloom.blocks.decoder import Decoder
 from specloom.errors import RequestError, ResourceError, did_you_mean
 from specloom.kernels.backend import Backend
 from specloom.kernels.cpu import CpuBackend, instruction_sets
+from specloom.kernels.layouts import HostRows
 from specloom.kernels.reference import ReferenceBackend
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-BACKENDS = ("reference", "cpu")
+BACKENDS = ("reference", "cpu", "triton")
 
 _CGROUP = Path("/sys/fs/cgroup")
 
@@ -25,11 +31,67 @@ class Placement:
     dtype: torch.dtype
     device: torch.device
     backend: Backend
+    cuda_graphs: bool = True
+    host_embedding: bool = False  # whether a GPU's embedding table stays in host memory
 
     @property
     def activation_dtype(self) -> torch.dtype:
-        """A CPU's time goes to reading weights, so wide activations cost it nothing."""
-        return self.dtype if self.device.type == "cuda" else torch.float32
+        return self.backend.activation_dtype(self.dtype, self.device)
+
+    def allocate_weights(self, decoder: Decoder) -> None:
+        inventory, table = decoder.inventory, decoder.embedding.table
+        if self.host_embedding:
+            try:
+                data = torch.empty(1, table.rows, table.columns, dtype=self.dtype, pin_memory=True)
+            except RuntimeError as error:
+                raise ResourceError(
+                    f"{in_units(table_bytes(decoder, self.dtype))} of host memory could not be pinned for the "
+                    "embedding table. Leave embedding_device out to keep the table on the GPU."
+                ) from error
+            table.segments = [HostRows(data)]
+            inventory = replace(
+                inventory, matrices={m: bias for m, bias in inventory.matrices.items() if m is not table}
+            )
+        remedies = "a 16-bit dtype, embedding_device cpu or a smaller model"
+        with out_of_memory(self.device, f"{in_units(inventory.weight_bytes(self.dtype))} of weights", remedies):
+            inventory.allocate(self.backend, self.dtype, self.device)
+
+
+def table_bytes(decoder: Decoder, dtype: torch.dtype) -> int:
+    return decoder.embedding.table.rows * decoder.embedding.table.columns * dtype.itemsize
+
+
+def choose_graphs(cuda_graphs: bool) -> bool:
+    if type(cuda_graphs) is not bool:
+        raise RequestError(f"cuda_graphs must be True or False, not {cuda_graphs!r}.")
+    return cuda_graphs
+
+
+def choose_host_embedding(embedding_device: str | torch.device | None, device: torch.device, decoder: Decoder) -> bool:
+    """Whether the embedding table is to lie apart from the rest of the model."""
+    if embedding_device is None or str(embedding_device) in (str(device), device.type):
+        return False
+    if str(embedding_device) != "cpu":
+        raise RequestError(f'embedding_device must be cpu or the model\'s own device, not "{embedding_device}".')
+    if device.type == "cuda" and decoder.head.options.tied:
+        raise RequestError(
+            "this model's head is tied to its embedding table, so every step reads all of the table "
+            "and it must be on the GPU. Leave embedding_device out."
+        )
+    return device.type == "cuda"
+
+
+@contextmanager
+def out_of_memory(device: torch.device, what: str, remedies: str) -> Iterator[None]:
+    """Turns a GPU's lack of memory for `what` into an error that gives the sizes."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        free, total = torch.cuda.mem_get_info(device)
+        raise ResourceError(
+            f"{device} has no room for {what}: of its {in_units(total)}, this process holds "
+            f"{in_units(torch.cuda.memory_reserved(device))} and {in_units(free)} is free. Use {remedies}."
+        ) from None
 
 
 def dtype_name(dtype: Any) -> str:
@@ -47,7 +109,7 @@ def choose_dtype(dtype: str | torch.dtype) -> torch.dtype | None:
 
 def choose_device(device: str | torch.device, backend: str) -> torch.device:
     if device == "auto":
-        return torch.device("cuda" if backend != "cpu" and torch.cuda.is_available() else "cpu")
+        device = "cuda" if backend != "cpu" and torch.cuda.is_available() else "cpu"
     try:
         chosen = torch.device(device)
     except (RuntimeError, TypeError):
@@ -56,19 +118,44 @@ def choose_device(device: str | torch.device, backend: str) -> torch.device:
         raise RequestError(f'device must be auto, cpu, cuda or cuda:N, not "{device}".')
     if chosen.type == "cuda" and (chosen.index or 0) >= torch.cuda.device_count():
         raise ResourceError(f"there is no device {device}: torch finds {torch.cuda.device_count()} GPUs. Use cpu.")
+    if chosen.type == "cuda" and chosen.index is None:  # each thread has a current device of its own
+        return torch.device("cuda", torch.cuda.current_device())
     return chosen
 
 
 def choose_backend(name: str, device: torch.device) -> Backend:
     if name not in ("auto", *BACKENDS):
-        raise RequestError(f'backend must be auto, {" or ".join(BACKENDS)}, not "{name}".')
+        raise RequestError(f'backend must be auto, {", ".join(BACKENDS[:-1])} or {BACKENDS[-1]}, not "{name}".')
+    if name == "triton" or (name == "auto" and device.type == "cuda"):
+        return _triton_backend(device, strict=name == "triton")
     if name == "cpu" and device.type == "cuda":
         raise ResourceError(f"the cpu backend cannot run on {device}. Use device cpu.")
-    if name == "auto" and device.type != "cuda" and not instruction_sets():
+    if name == "auto" and not instruction_sets():
         _say_not_built()
-    elif name == "cpu" or (name == "auto" and device.type != "cuda"):
+    elif name != "reference":
         return CpuBackend()
     return ReferenceBackend()
+
+
+def _triton_backend(device: torch.device, strict: bool) -> Backend:
+    if find_spec("triton") is None:
+        missing = "the triton backend needs the triton package, which is not installed. It exists for Linux only"
+        if strict:
+            raise ResourceError(f"{missing}: run pip install triton there, or use backend auto.")
+        logging.getLogger("specloom").warning("The slower reference backend is in use: %s.", missing)
+        return ReferenceBackend()
+    from specloom.kernels.triton import TritonBackend, interpreting
+
+    if device.type == "cpu" and not interpreting():
+        if "TRITON_INTERPRET" in os.environ:
+            remedy = "set TRITON_INTERPRET=1 before triton is first imported"
+        else:
+            remedy = "set TRITON_INTERPRET=1 to test its kernels, slowly, on the CPU"
+        if torch.cuda.is_available():
+            raise ResourceError(f"the triton backend does not run on the CPU. Use device cuda, or {remedy}.")
+        cause = "torch finds none" if torch.version.cuda else "this build of torch has no CUDA"
+        raise ResourceError(f"the triton backend needs an NVIDIA GPU, and {cause}. Use backend auto, or {remedy}.")
+    return TritonBackend(strict)
 
 
 @cache

@@ -2,21 +2,25 @@
 
 from collections import OrderedDict
 from collections.abc import Container, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
 from specloom.blocks.decoder import Decoder, Tap
-from specloom.engine.placement import Placement
-from specloom.kernels.backend import Program
+from specloom.engine.graphs import Capturer, graph_shape, run_and_capture
+from specloom.engine.placement import Placement, out_of_memory
+from specloom.kernels.backend import Launch, Program
 from specloom.kernels.batch import Batch, Bounds, Shape, Span
 from specloom.kernels.reference import ReferenceBackend
 from specloom.kernels.step import Step, Workspace
 
 KEPT_RECORDINGS = 32
+KEPT_GRAPHS = 128
+
+Key = tuple[Shape, Container[Tap]]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Recording:
     """Its outputs are views of the workspace, valid until the next step of any shape."""
 
@@ -24,13 +28,23 @@ class Recording:
     program: Program
     logits: Tensor | None
     taps: dict[Tap, Tensor]
+    replays: list[Launch] | None = None  # the program's launches, once they are captured
+
+    def without_fillers(self, shape: Shape) -> "Recording":
+        logits = None if self.logits is None else self.logits[: shape.outputs]
+        return replace(self, logits=logits, taps={tap: x[: shape.tokens] for tap, x in self.taps.items()})
 
 
 class Runner:
     def __init__(self, decoder: Decoder, placement: Placement, bounds: Bounds) -> None:
         self.decoder, self.placement, self.bounds = decoder, placement, bounds
         self.workspace = Workspace(placement.device)
-        self._recordings: OrderedDict[tuple[Shape, Container[Tap]], Recording] = OrderedDict()
+        self.backend = placement.backend.using(self.workspace)
+        graphs = placement.cuda_graphs and placement.device.type == "cuda" and self.backend.name == "triton"
+        self.capturer = Capturer(placement.device) if graphs else None
+        # Kept apart, so that prompts of many lengths do not push out the graphs.
+        self._recordings: OrderedDict[Key, Recording] = OrderedDict()
+        self._graphs: OrderedDict[Key, Recording] = OrderedDict()
 
     def trace(self, shape: Shape, taps: Container[Tap] = ()) -> tuple[Step, Tensor | None, dict[Tap, Tensor]]:
         batch = Batch(shape, self.bounds, self.placement.device)
@@ -38,18 +52,33 @@ class Runner:
         return step, *self.decoder.forward(step, taps)
 
     def run(self, spans: Sequence[Span], taps: Container[Tap] = ()) -> Recording:
-        key = (Shape.of(spans), taps)
-        if key not in self._recordings:
+        shape = Shape.of(spans)
+        what = f"a step of {shape.tokens:,} tokens, {shape.outputs:,} of them with logits"
+        with out_of_memory(self.placement.device, what, "a smaller max_batch_tokens, max_context or memory"):
+            if self.capturer and (padded := graph_shape(spans)):
+                recording = self._recording((padded, taps), self._graphs, KEPT_GRAPHS)
+                recording.batch.fill(spans, fillers=padded.sequences - len(spans))
+                if recording.replays is None:
+                    recording.replays = run_and_capture(recording.program, self.backend, self.capturer)
+                else:
+                    for replay in recording.replays:
+                        replay()
+                return recording.without_fillers(shape)
+            recording = self._recording((shape, taps), self._recordings, KEPT_RECORDINGS)
+            recording.batch.fill(spans)
+            recording.program.run()
+            return recording
+
+    def _recording(self, key: Key, kept: OrderedDict[Key, Recording], most: int) -> Recording:
+        if key not in kept:
             size = self.workspace.nbytes
             step, logits, tapped = self.trace(*key)
+            program = Program(step.ops, self.backend, ReferenceBackend())
             if self.workspace.nbytes > size:  # the others would keep the outgrown buffers alive
                 self._recordings.clear()
-            program = Program(step.ops, self.placement.backend, ReferenceBackend())
-            self._recordings[key] = Recording(step.batch, program, logits, tapped)
-            if len(self._recordings) > KEPT_RECORDINGS:
-                self._recordings.popitem(last=False)
-        self._recordings.move_to_end(key)
-        recording = self._recordings[key]
-        recording.batch.fill(spans)
-        recording.program.run()
-        return recording
+                self._graphs.clear()
+            kept[key] = Recording(step.batch, program, logits, tapped)
+            if len(kept) > most:
+                kept.popitem(last=False)
+        kept.move_to_end(key)
+        return kept[key]

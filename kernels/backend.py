@@ -3,11 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from itertools import groupby
+from typing import Self
 
 import torch
 
 from specloom.kernels.layouts import Dense, Layout
 from specloom.kernels.ops import Op
+from specloom.kernels.step import Workspace
 
 Launch = Callable[[], None]
 
@@ -18,6 +20,18 @@ class Backend(ABC):
     def allocate(self, count: int, rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> Layout:
         """Room for a stack of matrices, in the layout that this backend multiplies fastest."""
         return Dense(torch.empty(count, rows, columns, dtype=dtype, device=device))
+
+    def activation_dtype(self, dtype: torch.dtype, device: torch.device) -> torch.dtype:
+        """A CPU's time goes to reading weights, so wide activations cost it nothing."""
+        return dtype if device.type == "cuda" else torch.float32
+
+    def using(self, workspace: Workspace) -> Self:
+        """This backend, taking any scratch memory that its launches need from `workspace`."""
+        return self
+
+    def can_capture(self, launch: Launch) -> bool:
+        """Whether one of its launches only queues work on the device, so that a graph can replay it."""
+        return False
 
     @abstractmethod
     def declines(self, op: Op) -> str | None:
@@ -34,8 +48,8 @@ class Program:
     def __init__(self, ops: Sequence[Op], backend: Backend, fallback: Backend) -> None:
         self.ops = ops  # they keep the buffers alive
         runs = groupby(ops, lambda op: fallback if backend.declines(op) else backend)
-        self._launches = [runner.lower(list(run)) for runner, run in runs]
+        self.launches = [runner.lower(list(run)) for runner, run in runs]
 
     def run(self) -> None:
-        for launch in self._launches:
+        for launch in self.launches:
             launch()

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -43,6 +44,11 @@ class Shape:
         tokens = sum(len(span.tokens) for span in spans)
         return Shape(tokens, len(spans), sum(span.outputs for span in spans), width)
 
+    def padded(self, sequences: int) -> "Shape":
+        """Room for `sequences` runs, where this shape's runs are all alike."""
+        tokens, outputs = (count // self.sequences * sequences for count in (self.tokens, self.outputs))
+        return Shape(tokens, sequences, outputs, self.table_width)
+
 
 @dataclass(frozen=True)
 class Bounds:
@@ -62,25 +68,36 @@ class Batch:
         rows, sequences = shape.tokens, shape.sequences
         sizes = [rows] * 5 + [sequences + 1, sequences, sequences, shape.outputs]
         sizes += [sequences * shape.table_width] * len(bounds.pages)
-        self._buffer = torch.zeros(sum(sizes), dtype=torch.int32, device=device)
-        parts = self._buffer.split(sizes)
+        # Each part starts on 16 bytes, or a GPU kernel would be compiled again for each alignment.
+        *offsets, total = accumulate((size + -size % 4 for size in sizes), initial=0)
+        places = [slice(offset, offset + size) for offset, size in zip(offsets, sizes, strict=True)]
+        self._buffer = torch.zeros(total, dtype=torch.int32, device=device)
+        parts = [self._buffer[place] for place in places]
         self.tokens, self.positions, self.horizons, self.sequence_of, self.save_slots = parts[:5]
         self.starts, self.source_slots, self.target_slots, self.output_rows = parts[5:9]
         self.page_tables: dict[PageGroup, Tensor] = {
             group: table.view(sequences, -1) for group, table in zip(bounds.pages, parts[9:], strict=True)
         }
-        self._staged = np.empty(sum(sizes), np.int32)
-        self._fields = np.split(self._staged, np.cumsum(sizes)[:-1])
+        self._staged = np.empty(total, np.int32)
+        self._fields = [self._staged[place] for place in places]
 
-    def fill(self, spans: Sequence[Span]) -> None:
-        """Check every index in `spans`, then copy them to the device in one transfer."""
+    def fill(self, spans: Sequence[Span], fillers: int = 0) -> None:
+        """Check every index in `spans`, then copy them to the device in one transfer.
+
+        `fillers` more runs follow, as long as the last. Their pages and slots are all NONE, so they store nothing.
+        """
+        filler = Span(
+            [0] * len(spans[-1].tokens), 0, 0, dict.fromkeys(self.bounds.pages, ()), outputs=spans[-1].outputs
+        )
+        real, spans = len(spans), [*spans, *[filler] * fillers]
         if Shape.of(spans) != self.shape:
             raise ValueError(f"these spans do not make a batch of {self.shape}")
         tokens, positions, horizons, sequence_of, saves, starts, sources, targets, outputs = self._fields[:9]
         self._staged.fill(NONE)
         row = output = starts[0] = 0
         for index, span in enumerate(spans):
-            self._check(span)
+            if index < real:
+                self._check(span)
             end = row + len(span.tokens)
             tokens[row:end] = span.tokens
             positions[row:end] = range(span.position, span.position + len(span.tokens))

@@ -44,6 +44,13 @@ class Dense(Layout):
         return self.data[index]
 
 
+class HostRows(Dense):
+    """A table of a GPU's model that stays in pinned host memory. Only the rows looked up cross the bus."""
+
+    def take(self, rows: Tensor) -> Tensor:
+        return self.data[0, rows.cpu()].to(rows.device)
+
+
 @dataclass(eq=False)
 class Matrix:
     """Handle to a weight: row segments, each with a layout of its own. Empty until loaded."""

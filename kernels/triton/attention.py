@@ -1,0 +1,189 @@
+"""Causal attention over pages, with a running softmax.
+
+A tile's rows are the (token, query head) pairs of one sequence that share a key head, so that they share each
+read of the cache. Short runs would leave most of a GPU idle, so their keys are split among several programs,
+whose results a second launch merges in a fixed order.
+"""
+
+import triton.language as tl
+
+from specloom.kernels import ops
+from specloom.kernels.batch import PAGE_SIZE as PAGE_TOKENS
+from specloom.kernels.triton.calls import Call, Calls, Target, block, blocks, kernel, ragged_tiles, short_runs, view
+from specloom.kernels.triton.common import (
+    NONE,
+    PAGE_SIZE,
+    at,
+    at2,
+    at3,
+    dot,
+    find_tile,
+    get,
+    inline,
+    narrow,
+    put,
+    tanh,
+)
+
+MOST_SPLITS = 32
+WIDEST_HEAD = 3072  # bytes of a padded key and value: the smallest tile must fit in shared memory
+LOWEST = tl.constexpr(-1e30)  # finite, so that a row with no visible key yet gives 0 and not inf - inf
+
+
+@inline
+def _oldest_key(position, WINDOW: tl.constexpr, CHUNK: tl.constexpr):
+    oldest = position * 0
+    if WINDOW is not None:
+        oldest = tl.maximum(oldest, position - WINDOW + 1)
+    if CHUNK is not None:
+        oldest = tl.maximum(oldest, position // CHUNK * CHUNK)
+    return oldest
+
+
+@inline
+def _normalized(mixed, highest, total, sinks, head):
+    """`total` is the sum of exp(score - highest). It is 0 only in a filler row, which has no keys."""
+    if sinks is not None:
+        total += tl.exp(tl.load(sinks + head) - highest)
+    return mixed / tl.where(total == 0, 1.0, total)
+
+
+@kernel
+def _attend(
+    out, parts, weights, q, keys, key_scales, values, value_scales, table, starts, positions, sequences, splits,
+    scale, soft_cap, slopes, slope_scale, sinks,
+    GROUP: tl.constexpr, KEY_WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, WINDOW: tl.constexpr, CHUNK: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, KEY_COLUMNS: tl.constexpr, VALUE_COLUMNS: tl.constexpr,
+):  # fmt: skip
+    tile = tl.num_programs(0) - 1 - tl.program_id(0)  # the last rows have the most keys, so they start first
+    kv_head, split = tl.program_id(1), tl.program_id(2)
+    sequence, start, end, first_row = find_tile(starts, sequences, tile, ROWS, GROUP)
+    if first_row < (end - start) * GROUP:
+        row = first_row + tl.arange(0, ROWS)[:, None]
+        token, head = start + row // GROUP, kv_head * GROUP + row % GROUP
+        depth, column = tl.arange(0, KEY_COLUMNS)[None, :], tl.arange(0, VALUE_COLUMNS)[None, :]
+        queries = tl.load(at2(q, token, head) + depth, (token < end) & (depth < KEY_WIDTH), other=0.0)
+        origin = tl.load(positions + start)
+        position = origin + row // GROUP
+        oldest = _oldest_key(position, WINDOW, CHUNK)
+
+        # Every key in this range is seen by some row, so none of them is garbage.
+        begin = _oldest_key(origin + first_row // GROUP, WINDOW, CHUNK)
+        stop = origin + tl.minimum((first_row + ROWS - 1) // GROUP + 1, end - start)
+        if parts is not None:
+            share = (stop - begin + splits * KEYS - 1) // (splits * KEYS) * KEYS
+            begin += split * share
+            stop = tl.minimum(stop, begin + share)
+
+        highest = tl.full((ROWS, 1), LOWEST, tl.float32)
+        total = tl.full((ROWS, 1), 0.0, tl.float32)
+        mixed = tl.full((ROWS, VALUE_COLUMNS), 0.0, tl.float32)
+        for first in range(begin, stop, KEYS):
+            key = first + tl.arange(0, KEYS)
+            page = tl.load(at(table, sequence) + key // PAGE_SIZE, key < stop, other=NONE)
+            offset, held = key % PAGE_SIZE, page != NONE
+            k = tl.load(at3(keys, page, kv_head, offset)[:, None] + depth, held[:, None] & (depth < KEY_WIDTH), other=0.0)
+            v = tl.load(
+                at3(values, page, kv_head, offset)[:, None] + column, held[:, None] & (column < VALUE_WIDTH), other=0.0
+            )
+            if k.dtype != queries.dtype:
+                k = narrow(k.to(tl.float32), queries.dtype)
+            scores = scale * dot(queries, tl.trans(k), tl.full((ROWS, KEYS), 0.0, tl.float32))
+            if key_scales is not None:
+                scores *= get(at2(key_scales, page, kv_head) + offset, held)[None, :]
+                v = v.to(tl.float32) * get(at2(value_scales, page, kv_head) + offset, held)[:, None]
+            if v.dtype != queries.dtype:
+                v = narrow(v.to(tl.float32), queries.dtype)
+            if soft_cap is not None:
+                scores = soft_cap * tanh(scores / soft_cap)
+            if slope_scale is not None:
+                slope = narrow(tl.load(slopes + head), tl.bfloat16).to(tl.float32)
+                place = narrow(key.to(tl.float32), tl.bfloat16).to(tl.float32)
+                scores += slope_scale * narrow(slope * place[None, :], tl.bfloat16).to(tl.float32)
+            elif slopes is not None:
+                scores += tl.load(slopes + head) * (key[None, :] - position).to(tl.float32)
+            visible = held[None, :] & (key[None, :] <= position) & (key[None, :] >= oldest)
+            scores = tl.where(visible, scores, -float("inf"))
+
+            higher = tl.maximum(highest, tl.max(scores, 1, keep_dims=True))
+            shares, kept = tl.exp(scores - higher), tl.exp(highest - higher)
+            total = total * kept + tl.sum(shares, 1, keep_dims=True)
+            mixed = dot(narrow(shares, queries.dtype), v, mixed * kept)
+            highest = higher
+
+        inside = (token < end) & (column < VALUE_WIDTH)
+        if parts is None:
+            put(at2(out, token, head) + column, _normalized(mixed, highest, total, sinks, head), inside)
+        else:
+            tl.store(at3(parts, token, head, split) + column, mixed, inside & (total != 0))
+            tl.store(at2(weights, token, head) + 2 * split, highest, token < end)
+            tl.store(at2(weights, token, head) + 2 * split + 1, total, token < end)
+
+
+@kernel
+def _merge(out, parts, weights, splits, sinks, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, SPLITS: tl.constexpr):
+    token, head = tl.program_id(0), tl.program_id(1)
+    split, column = tl.arange(0, SPLITS), tl.arange(0, COLUMNS)
+    each_highest = tl.load(at2(weights, token, head) + 2 * split, split < splits, other=LOWEST)
+    each_total = get(at2(weights, token, head) + 2 * split + 1, split < splits)
+    highest = tl.max(each_highest, 0)
+    kept = tl.exp(each_highest - highest)
+    stored = (each_total != 0)[:, None] & (column < WIDTH)[None, :]
+    mixed = tl.sum(kept[:, None] * get(at3(parts, token, head, split)[:, None] + column[None, :], stored), 0)
+    mixed = _normalized(mixed, highest, tl.sum(kept * each_total, 0), sinks, head)
+    put(at2(out, token, head) + column, mixed, column < WIDTH)
+
+
+def head_bytes(op: ops.Attend) -> int:
+    return (block(op.keys.shape[3], 16) + block(op.values.shape[3], 16)) * op.q.element_size()
+
+
+def attend(op: ops.Attend, target: Target) -> Calls:
+    shape, (tokens, heads, key_width), (_, kv_heads, _, value_width) = op.batch.shape, op.q.shape, op.values.shape
+    split, size, group = short_runs(shape), head_bytes(op), heads // kv_heads
+    # The tiles stay within the 99 KiB of shared memory that the smaller GPUs have.
+    height = 16 if split or size > 1024 else 32 if op.q.element_size() == 4 else 64
+    keys = 64 if size <= 512 else 32 if size <= 1024 else 16
+    tiles = ragged_tiles(shape, height, group)
+    splits, parts, weights = 1, None, None
+    if split:
+        most = min(MOST_SPLITS, blocks(min(op.window or 2**31, shape.table_width * PAGE_TOKENS), keys))
+        splits = min(most, blocks(2 * target.processors, tiles * kv_heads))
+        parts = view(target.scratch(0, tokens, heads, splits, value_width))
+        weights = view(target.scratch(1, tokens, heads, 2 * MOST_SPLITS))
+    rounded = isinstance(op, ops.AttendRounded) and op.slopes is not None
+    calls: Calls = [
+        Call(
+            _attend,
+            (tiles, kv_heads, splits),
+            None if split else view(op.out),
+            parts,
+            weights,
+            *map(view, (op.q, op.keys, op.key_scales, op.values, op.value_scales, op.table)),
+            op.batch.starts,
+            op.batch.positions,
+            shape.sequences,
+            splits,
+            float(op.scale),
+            None if op.soft_cap is None else float(op.soft_cap),
+            op.slopes,
+            float(vars(op)["slope_scale"]) if rounded else None,
+            op.sinks,
+            GROUP=group,
+            KEY_WIDTH=key_width,
+            VALUE_WIDTH=value_width,
+            WINDOW=op.window,
+            CHUNK=op.chunk,
+            ROWS=height,
+            KEYS=keys,
+            KEY_COLUMNS=block(key_width, 16),
+            VALUE_COLUMNS=block(value_width, 16),
+            num_warps=4 if size <= 512 or split else 8,
+            num_stages=3 if size <= 1024 else 1,
+            enable_fp_fusion=True,
+        )
+    ]
+    if split:
+        sizes = {"WIDTH": value_width, "COLUMNS": block(value_width), "SPLITS": MOST_SPLITS}
+        calls.append(Call(_merge, (tokens, heads), view(op.out), parts, weights, splits, op.sinks, **sizes))
+    return calls

@@ -1,0 +1,80 @@
+"""The host's side of a kernel: its arguments, its grid and its scratch memory."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from specloom.kernels.batch import Shape
+from specloom.kernels.ops import Activation
+from specloom.kernels.step import Workspace
+
+# Triton compiles anew for an integer that is 1 or a multiple of 16. These vary from step to step.
+kernel = triton.jit(do_not_specialize=["rows", "sequences", "splits", "pairs"])
+
+View = tuple[Any, ...]  # a tensor, then the strides of all its axes but the last
+
+
+def interpreting() -> bool:
+    """Triton settles this for its own library when it is imported, whatever the environment says later."""
+    return not isinstance(tl.sum, triton.JITFunction)
+
+
+class Call:
+    """One launch of one kernel. Constants and compiler options go by name."""
+
+    def __init__(self, function: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+        self.function, self.grid, self.arguments = function, grid, arguments
+        # Whether a product and a sum fuse depends on how threads share a tile, and so on strides.
+        self.constants = {"enable_fp_fusion": False, **constants}
+
+    def __call__(self) -> None:
+        if all(self.grid):
+            self.function[self.grid](*self.arguments, **self.constants)
+
+
+Calls = list[Callable[[], object]]
+
+
+@dataclass(frozen=True)
+class Target:
+    """What launches are planned for."""
+
+    workspace: Workspace
+    processors: int  # how many programs it takes to occupy the device
+
+    def scratch(self, index: int, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Valid until the next operation, which may be given the same memory."""
+        return self.workspace.view(("scratch", index), shape, dtype)
+
+
+def view(tensor: Tensor | None) -> View | None:
+    return None if tensor is None else (tensor, *tensor.stride()[:-1])
+
+
+def block(size: int, least: int = 1) -> int:
+    """The power of two that holds `size`."""
+    return max(least, 1 << (size - 1).bit_length())
+
+
+def blocks(size: int, step: int) -> int:
+    return -(-size // step)
+
+
+def ragged_tiles(shape: Shape, height: int, rows_per_token: int = 1) -> int:
+    """How many tiles `find_tile` may number, however the tokens are shared among the sequences."""
+    return (shape.tokens * rows_per_token - 1) // height + shape.sequences
+
+
+def short_runs(shape: Shape) -> bool:
+    """Whether the step decodes or verifies, as far as its shape tells. Kernels of either kind take any step."""
+    return shape.tokens <= (16 if shape.outputs == shape.tokens else 4) * shape.sequences
+
+
+def activation_constants(activation: Activation) -> dict[str, Any]:
+    limit = None if activation.limit is None else float(activation.limit)
+    return {"FUNCTION": activation.function, "SLOPE": float(activation.slope), "LIMIT": limit}

@@ -1,0 +1,157 @@
+"""The products of the chosen experts, grouped on the device.
+
+A pair is one of a token's choices, numbered token * k + choice. Pairs are sorted into tiles that each have one
+expert. Each pair has a row of its own in the scratch buffers, and a last launch sums a token's rows in order,
+so there are no atomic additions and results are repeatable.
+"""
+
+import torch
+import triton.language as tl
+
+from specloom.kernels import ops
+from specloom.kernels.layouts import Dense
+from specloom.kernels.triton.calls import Call, Calls, Target, activation_constants, block, blocks, kernel, view
+from specloom.kernels.triton.common import NONE, activated, at, at2, dot, gated, get, inline, put, unless_none
+
+
+@inline
+def _slot_of(pair, live, ids, slots, K: tl.constexpr):
+    return tl.load(slots + tl.load(at(ids, pair // K) + pair % K, live, other=0), live, other=NONE)
+
+
+@kernel
+def _sort(
+    order, tiles, used, pairs, ids, slots, K: tl.constexpr, ROWS: tl.constexpr, BINS: tl.constexpr, STEP: tl.constexpr
+):
+    """Each program lists the pairs of one slot. All count every slot's pairs, so none waits for another."""
+    own, each = tl.program_id(0), tl.arange(0, BINS)
+    counts = tl.full((BINS,), 0, tl.int32)
+    for first in range(0, pairs, STEP):
+        pair = first + tl.arange(0, STEP)
+        slot = _slot_of(pair, pair < pairs, ids, slots, K)
+        counts += tl.histogram(tl.maximum(slot, 0), BINS, mask=slot != NONE)
+    needed = (counts + ROWS - 1) // ROWS
+    if own == 0:
+        tl.store(used, tl.sum(needed, 0))
+
+    count = tl.sum(tl.where(each == own, counts, 0), 0)
+    if count > 0:
+        first_tile = tl.sum(tl.where(each < own, needed, 0), 0)
+        placed = first_tile * ROWS
+        for first in range(0, pairs, STEP):
+            pair = first + tl.arange(0, STEP)
+            mine = _slot_of(pair, pair < pairs, ids, slots, K) == own
+            place = placed + tl.cumsum(mine.to(tl.int32), 0) - 1
+            tl.store(order + place, pair, mine)
+            tl.store(tiles + place // ROWS, own, mine & (place % ROWS == 0))
+            placed += tl.sum(mine.to(tl.int32), 0)
+        padding = placed + tl.arange(0, ROWS)
+        tl.store(order + padding, NONE, padding < (placed + ROWS - 1) // ROWS * ROWS)
+
+
+@kernel
+def _product(
+    out, x, weight, bias, pair_weights, ids, slots, sorting, offset,
+    K: tl.constexpr, PAIRS_PER_INPUT: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr, GATED: tl.constexpr,
+    FUNCTION: tl.constexpr, SLOPE: tl.constexpr, LIMIT: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
+):  # fmt: skip
+    """One block of columns of one tile. Neighbouring programs share the tile's inputs in the cache."""
+    across: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    tile, row = tl.program_id(0) // across, tl.arange(0, ROWS)
+    if sorting is None:
+        slot = _slot_of(tile, tile >= 0, ids, slots, K)
+    else:
+        slot = tl.load(sorting[1] + tile, tile < tl.load(sorting[2]), other=NONE)
+    if slot != NONE:
+        pair = tl.where(row == 0, tile, NONE) if sorting is None else tl.load(sorting[0] + tile * ROWS + row)
+        live = (pair != NONE)[:, None]
+        column = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+        step = tl.arange(0, STEP)
+        inputs = at(x, pair // PAIRS_PER_INPUT)[:, None] + step[None, :]
+        firsts = at2(weight, slot, column) + step[:, None]
+        seconds = at2(weight, slot, column + WIDTH) + step[:, None]
+
+        first, second = tl.full((ROWS, COLUMNS), 0.0, tl.float32), tl.full((ROWS, COLUMNS), 0.0, tl.float32)
+        for done in range(0, DEPTH, STEP):
+            within = done + step < DEPTH
+            values = tl.load(inputs + done, live & within[None, :], other=0.0)
+            first = dot(values, tl.load(firsts + done, within[:, None] & (column < WIDTH), other=0.0), first)
+            if GATED:
+                second = dot(values, tl.load(seconds + done, within[:, None] & (column < WIDTH), other=0.0), second)
+
+        if pair_weights is not None:
+            factor = get((at(pair_weights, pair // K) + pair % K)[:, None], live)
+            first, second = first * factor, second * factor
+        if bias is not None:
+            first += get(at(bias, slot) + column, column < WIDTH)
+            if GATED:
+                second += get(at(bias, slot) + WIDTH + column, column < WIDTH)
+        if GATED:
+            first = gated(first, second, offset, FUNCTION, SLOPE, LIMIT)
+        else:
+            first = activated(first, FUNCTION, SLOPE, LIMIT)
+        put(at(out, pair)[:, None] + column, first, live & (column < WIDTH))
+
+
+@kernel
+def _combine(
+    out, outer, pair_weights, ids, slots,
+    K: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ACCUMULATE: tl.constexpr,
+):  # fmt: skip
+    token, column = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    total = get(at(out, token) + column, column < WIDTH) if ACCUMULATE else tl.full((COLUMNS,), 0.0, tl.float32)
+    for choice in tl.static_range(K):
+        slot = tl.load(slots + tl.load(at(ids, token) + choice))
+        term = get(at(outer, token * K + choice) + column, unless_none(slot, column < WIDTH))
+        if pair_weights is not None:
+            term *= get(at(pair_weights, token) + choice, slot != NONE)
+        total += term
+    put(at(out, token) + column, total, column < WIDTH)
+
+
+def experts(op: ops.Experts, target: Target) -> Calls:
+    assert isinstance(op.up, Dense) and isinstance(op.down, Dense)
+    (tokens, k), count, hidden, width = op.ids.shape, op.up.count, op.down.rows, op.down.columns
+    pairs, routing, calls = tokens * k, (view(op.ids), op.slots), Calls()
+    height = 64 if pairs > 16 * count else 16
+    tiles, sorting = pairs, None
+    if 4 * pairs > count:  # below that, few pairs share an expert, and a tile each saves the sorting
+        tiles = min(pairs, pairs // height + count)
+        sorting = tuple(target.scratch(i, size, dtype=torch.int32) for i, size in enumerate((tiles * height, tiles, 1)))
+        sizes = {"K": k, "ROWS": height, "BINS": block(count, 32), "STEP": 512}
+        calls.append(Call(_sort, (count,), *sorting, pairs, *routing, **sizes))
+
+    # Short tiles are bound by reading the weights, which takes many narrow programs.
+    columns, step = (32, 256) if height == 16 else (64, 128)  # step is in bytes
+    before, after = (view(op.weights), None) if op.weight_input else (None, view(op.weights))
+    stages = (
+        (op.inner, op.x, op.up.data, op.up_bias, before, k, width, op.gated, op.activation),
+        (op.outer, op.inner, op.down.data, op.down_bias, None, 1, hidden, False, ops.Activation()),
+    )
+    for out, x, weight, bias, pair_weights, pairs_per_input, out_width, is_gated, activation in stages:
+        across = min(block(out_width, 16), columns if is_gated else 2 * columns)
+        call = Call(
+            _product,
+            (tiles * blocks(out_width, across),),
+            *map(view, (out, x, weight, bias)),
+            pair_weights,
+            *routing,
+            sorting,
+            float(activation.offset),
+            K=k,
+            PAIRS_PER_INPUT=pairs_per_input,
+            WIDTH=out_width,
+            DEPTH=weight.shape[2],
+            GATED=is_gated,
+            **activation_constants(activation),
+            ROWS=height,
+            COLUMNS=across,
+            STEP=min(block(weight.shape[2], 16), step // x.element_size()),
+            num_stages=4,
+            enable_fp_fusion=True,
+        )
+        calls.append(call)
+    across = min(block(hidden), 512)
+    sizes = {"K": k, "WIDTH": hidden, "COLUMNS": across, "ACCUMULATE": op.accumulate}
+    return [*calls, Call(_combine, (tokens, blocks(hidden, across)), view(op.out), view(op.outer), after, *routing, **sizes)]

@@ -1,0 +1,114 @@
+"""Dividing a list of operations into the groups that are launched together.
+
+A fused kernel has no barrier between its programs. So operations fuse only where each element that one of them
+writes is touched by the others through the same row of the same view, or not at all.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import combinations
+from typing import Any
+
+from specloom.kernels import ops
+from specloom.kernels.triton import attention, convolution, delta_rule, experts, heads, linear, norm, pointwise
+from specloom.kernels.triton import recurrent, routing
+from specloom.kernels.triton.aliasing import apart, same
+from specloom.kernels.triton.calls import Calls, Target
+
+PLANNERS: dict[type[ops.Op], Callable[[Any, Target], Calls]] = {
+    ops.Activate: pointwise.activate,
+    ops.Add: pointwise.add,
+    ops.Angles: heads.angles,
+    ops.Attend: attention.attend,
+    ops.AttendRounded: attention.attend,
+    ops.Convolve: convolution.convolve,
+    ops.DeltaRule: delta_rule.delta_rule,
+    ops.Embed: pointwise.embed,
+    ops.Experts: experts.experts,
+    ops.Gather: pointwise.gather,
+    ops.Limit: pointwise.limit,
+    ops.Linear: linear.linear,
+    ops.Norm: norm.norm,
+    ops.Rotate: heads.rotate,
+    ops.Route: routing.route,
+    ops.Scan: recurrent.scan,
+    ops.WritePages: heads.write_pages,
+}
+_LONGEST = 6  # operations in a group
+
+
+@dataclass(frozen=True)
+class Group:
+    ops: Sequence[ops.Op]
+    plan: Callable[[Target], Calls]
+
+    @property
+    def name(self) -> str:
+        return " + ".join(dict.fromkeys(op.name for op in self.ops))
+
+
+def groups(listed: Sequence[ops.Op]) -> Iterator[Group]:
+    listed, done = _angles_first(listed), 0
+    while done < len(listed):
+        op, ahead = listed[done], listed[done : done + _LONGEST]
+        group = _residual_norm(ahead) or _preparation(ahead) or Group([op], partial(PLANNERS[type(op)], op))
+        yield group
+        done += len(group.ops)
+
+
+def _angles_first(listed: Sequence[ops.Op]) -> list[ops.Op]:
+    """The first layer to rotate asks for the angles after its QK norm, where they would part it from the rest."""
+    ordered: list[ops.Op] = []
+    for op in listed:
+        place = len(ordered)
+        while isinstance(op, ops.Angles) and place and isinstance(before := ordered[place - 1], ops.Norm):
+            if not (_plain(before) and apart(before.x, op.out)):
+                break
+            place -= 1
+        ordered.insert(place, op)
+    return ordered
+
+
+def _residual_norm(ahead: Sequence[ops.Op]) -> Group | None:
+    match ahead:
+        case [ops.Add() as add, ops.Norm(gate=None) as after, *_] if add.y is not None and same(add.out, after.x):
+            # A pooled buffer may have held the branch's output, in rows of another length.
+            safe = all(same(after.out, x) or apart(after.out, x) for x in (add.x, add.y, add.out))
+            if safe and after.out.dtype == add.out.dtype:
+                return Group([add, after], partial(norm.norm, after, residual=add))
+    return None
+
+
+def _plain(op: ops.Norm) -> bool:
+    return op.weight is not None and op.bias is None and op.gate is None and not op.center and same(op.x, op.out)
+
+
+def _preparation(ahead: Sequence[ops.Op]) -> Group | None:
+    pairs: dict[type[ops.Op], list[Any]] = {}
+    for kind in (ops.Norm, ops.Rotate, ops.WritePages):
+        pair = list(ahead[2 * len(pairs) :][:2])
+        if [type(op) for op in pair] == [kind, kind]:
+            pairs[kind] = pair
+    if ops.WritePages not in pairs or len(pairs) == 1:
+        return None
+    fused = heads.Preparation(pairs.get(ops.Norm, []), pairs.get(ops.Rotate, []), *pairs[ops.WritePages])
+    return Group(ahead[: 2 * len(pairs)], partial(heads.prepare, fused)) if _can_fuse(fused) else None
+
+
+def _can_fuse(fused: heads.Preparation) -> bool:
+    q, k, v, keys, values = fused.q, fused.keys.x, fused.values.x, fused.keys, fused.values
+    if fused.norms:
+        of_q, of_k = fused.norms
+        alike = of_q.eps == of_k.eps and of_k.x.shape == k.shape and q.shape[2] == k.shape[2]
+        if not (alike and _plain(of_q) and _plain(of_k) and same(of_k.x, k)):
+            return False
+    if fused.rotations:
+        first, second = fused.rotations
+        width = first.x.shape[2]
+        if not (same(first.angles, second.angles) and first.interleaved == second.interleaved):
+            return False
+        if not all(op.x.shape[1] == x.shape[1] and same(op.x, x[..., :width]) for op, x in ((first, q), (second, k))):
+            return False
+    one_table = keys.batch is values.batch and same(keys.table, values.table) and keys.pages is not values.pages
+    return one_table and k.shape[1] == v.shape[1] and all(apart(a, b) for a, b in combinations((q, k, v), 2))

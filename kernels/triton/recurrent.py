@@ -1,0 +1,117 @@
+"""The gated delta rule and the state-space scan, a row at a time.
+
+A state's columns evolve independently. Each program holds some columns of one head in registers from the first
+row to the last, and no other touches them, so the source, saved and target slots may be one.
+"""
+
+from typing import Any
+
+import triton.language as tl
+
+from specloom.kernels import ops
+from specloom.kernels.batch import Batch
+from specloom.kernels.triton.calls import Call, Calls, Target, block, blocks, kernel, view
+from specloom.kernels.triton.common import NONE, at, at2, at3, clamp, get, inline, put, row_sums, sigmoid, softplus, unless_none
+
+DEEPEST = 256  # rows of a state
+COLUMNS = 32  # of a state, for each program
+
+
+@inline
+def load_state(state, slot, head, depth, column, inside):
+    return get(at3(state, slot, head, depth) + column, unless_none(slot, inside))
+
+
+@inline
+def store_state(state, slot, head, depth, column, inside, values):
+    if slot != NONE:
+        tl.debug_barrier()  # after every thread's reads of the source, and its earlier writes to this slot
+        tl.store(at3(state, slot, head, depth) + column, values, inside)
+
+
+@inline
+def inverse_length(x):
+    return tl.rsqrt(row_sums(x * x) + 1e-6)
+
+
+@inline
+def _times(x, state):
+    """[depth] @ [depth, columns], in an order that does not depend on the strides of x."""
+    return tl.reshape(row_sums(tl.trans(tl.reshape(x, (state.shape[0], 1)) * state)), (1, state.shape[1]))
+
+
+@kernel
+def _delta_rows(
+    out, q, k, v, decay, beta, log_rate, decay_bias, beta_scale, state, runs,
+    GROUP: tl.constexpr, DEPTH: tl.constexpr, WIDTH: tl.constexpr, DEPTHS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    starts, source_slots, target_slots, save_slots = runs
+    sequence, head = tl.program_id(0), tl.program_id(1)
+    along, column = tl.arange(0, DEPTHS)[None, :], tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    depth = tl.arange(0, DEPTHS)[:, None]
+    inside = (depth < DEPTH) & (column < WIDTH)
+    rate, shift = tl.exp(tl.load(log_rate + head)), tl.load(decay_bias + head)
+
+    held = load_state(state, tl.load(source_slots + sequence), head, depth, column, inside)
+    row, end = tl.load(starts + sequence), tl.load(starts + sequence + 1)
+    while row < end:
+        query = get(at2(q, row, head // GROUP) + along, along < DEPTH)
+        key = get(at2(k, row, head // GROUP) + along, along < DEPTH)
+        query, key = query * (inverse_length(query) * DEPTH**-0.5), key * inverse_length(key)
+        held *= tl.exp(-rate * softplus(tl.load(at(decay, row) + head).to(tl.float32) + shift))
+        strength = beta_scale * sigmoid(tl.load(at(beta, row) + head).to(tl.float32))
+        correction = strength * (get(at2(v, row, head) + column, column < WIDTH) - _times(key, held))
+        held += tl.reshape(key, (DEPTHS, 1)) * correction
+        put(at2(out, row, head) + column, _times(query, held), column < WIDTH)
+        store_state(state, tl.load(save_slots + row), head, depth, column, inside, held)
+        row += 1
+    store_state(state, tl.load(target_slots + sequence), head, depth, column, inside, held)
+
+
+@kernel
+def _scan(
+    out, x, b, c, step, log_rate, step_bias, skip, shortest, longest, state, runs,
+    GROUP: tl.constexpr, DEPTH: tl.constexpr, WIDTH: tl.constexpr, DEPTHS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    starts, source_slots, target_slots, save_slots = runs
+    sequence, head = tl.program_id(0), tl.program_id(1)
+    depth, column = tl.arange(0, DEPTHS)[:, None], tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    inside = (depth < DEPTH) & (column < WIDTH)
+    rate, shift, passed = tl.exp(tl.load(log_rate + head)), tl.load(step_bias + head), tl.load(skip + head)
+
+    held = load_state(state, tl.load(source_slots + sequence), head, depth, column, inside)
+    row, end = tl.load(starts + sequence), tl.load(starts + sequence + 1)
+    while row < end:
+        dt = clamp(softplus(tl.load(at(step, row) + head).to(tl.float32) + shift), shortest, longest)
+        values = get(at2(x, row, head) + column, column < WIDTH)
+        held = held * tl.exp(-rate * dt) + get(at2(b, row, head // GROUP) + depth, depth < DEPTH) * (dt * values)
+        read = _times(get(at2(c, row, head // GROUP) + depth, depth < DEPTH), held)
+        put(at2(out, row, head) + column, read + passed * values, column < WIDTH)
+        store_state(state, tl.load(save_slots + row), head, depth, column, inside, held)
+        row += 1
+    store_state(state, tl.load(target_slots + sequence), head, depth, column, inside, held)
+
+
+def runs_of(batch: Batch) -> tuple[Any, ...]:
+    return batch.starts, batch.source_slots, batch.target_slots, batch.save_slots
+
+
+def over_states(function: Any, op: ops.DeltaRule | ops.Scan, *arguments: Any, **constants: Any) -> Call:
+    _, heads, depth, width = op.state.shape
+    shared = op.q if isinstance(op, ops.DeltaRule) else op.b
+    columns = min(COLUMNS, block(width, 16))
+    sizes = {"GROUP": heads // shared.shape[1], "DEPTH": depth, "WIDTH": width, "DEPTHS": block(depth, 16)}
+    grid = (op.batch.shape.sequences, heads, blocks(width, columns))
+    arguments = (view(op.out), *arguments, view(op.state), runs_of(op.batch))
+    return Call(function, grid, *arguments, **sizes, COLUMNS=columns, **constants)
+
+
+def delta_rule_by_rows(op: ops.DeltaRule) -> Calls:
+    inputs = map(view, (op.q, op.k, op.v, op.decay, op.beta))
+    return [over_states(_delta_rows, op, *inputs, op.log_rate, op.decay_bias, float(op.beta_scale))]
+
+
+def scan(op: ops.Scan, target: Target) -> Calls:
+    inputs = map(view, (op.x, op.b, op.c, op.step))
+    limits = (float(min(limit, 3e38)) for limit in op.step_range)
+    return [over_states(_scan, op, *inputs, op.log_rate, op.step_bias, op.skip, *limits)]

@@ -1,0 +1,106 @@
+"""Small random cases with the widths, types and options of a model's own operations."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from specloom.kernels import ops
+from specloom.kernels.batch import NONE, PAGE_SIZE, Batch, Bounds, Shape, Span
+from specloom.kernels.triton.aliasing import row_extent
+
+Runs = Sequence[tuple[int, int]]  # (position, length) of each sequence
+
+# Decoding, verifying and a prompt: they take different kernels.
+STEPS: tuple[Runs, ...] = ([(150, 1)], [(70, 3), (0, 1), (17, 3)], [(0, 70), (45, 1), (20, 9)])
+
+# The fields that have a row for each token. Other tensors are weights, or the memory that follows.
+PER_TOKEN = {"x", "y", "out", "gate", "angles", "q", "k", "v", "decay", "beta", "b", "c", "step", "logits", "weights"}
+INDICES = {"ids", "rows"}
+PER_PAIR = {"inner", "outer"}
+MEMORY = {"pages", "scales", "keys", "values", "key_scales", "value_scales", "state"}
+
+
+class Sample:
+    """Two made from the same operations hold the same values. Weights are the model's own, and are only read."""
+
+    def __init__(self, listed: Sequence[ops.Op], runs: Runs, device: torch.device) -> None:
+        self._device, self._generator = device, torch.Generator().manual_seed(0)
+        self._batch = _batch(runs, device)
+        self._rows = self._batch.shape.tokens
+        self._buffers: dict[int, Tensor] = {}
+        self._pitches: dict[int, int] = {}
+        for op in listed:
+            for name in PER_TOKEN & vars(op).keys():
+                if (x := getattr(op, name)) is not None:
+                    key, end = id(x.untyped_storage()), _column(x) + row_extent(x)
+                    self._pitches[key] = max(self._pitches.get(key, 0), end + -end % 16)
+        self.results: list[Tensor] = []  # everything that the operations could write
+        self.ops = [self._small(op) for op in listed]
+
+    def _small(self, op: Any) -> ops.Op:
+        changes: dict[str, Any] = {}
+        for name, value in vars(op).items():
+            if isinstance(value, Batch):
+                changes[name] = self._batch
+            elif not isinstance(value, Tensor):
+                continue
+            elif name == "table":
+                changes[name] = self._batch.page_tables[None]
+            elif name in PER_TOKEN:
+                changes[name] = self._per_token(value)
+            elif name in INDICES:
+                changes[name] = self._indices(op, value)
+            elif name in PER_PAIR:
+                changes[name] = value.new_zeros(self._rows * op.ids.shape[1], value.shape[1])
+            elif name in MEMORY:
+                count = self._batch.bounds.slots if name == "state" else self._batch.bounds.pages[None]
+                changes[name] = self._random(value.dtype, count, *value.shape[1:])
+                if name.endswith("scales"):
+                    changes[name].abs_().div_(127)
+                self.results.append(changes[name])
+        if isinstance(op, ops.Route):  # 16-bit logits would tie, and a tie may fall either way
+            changes["logits"] = self._random(torch.float32, self._rows, op.logits.shape[1])
+        return replace(op, **changes)
+
+    def _random(self, dtype: torch.dtype, *shape: int) -> Tensor:
+        values = torch.rand(shape, generator=self._generator, dtype=torch.float32) * 2 - 1
+        return (values if dtype.is_floating_point else values * 127).to(self._device, dtype)
+
+    def _per_token(self, x: Tensor) -> Tensor:
+        """Views of one buffer stay views of one, so that the operations fuse and overwrite as the model's do."""
+        key = id(x.untyped_storage())
+        if key not in self._buffers:
+            self._buffers[key] = self._random(x.dtype, self._rows, self._pitches[key])
+            self.results.append(self._buffers[key])
+        return self._buffers[key].as_strided((self._rows, *x.shape[1:]), (self._pitches[key], *x.stride()[1:]), _column(x))
+
+    def _indices(self, op: ops.Op, like: Tensor) -> Tensor:
+        match op:
+            case ops.Embed():
+                high = op.table.rows - op.offset
+            case ops.Experts():
+                high = len(op.slots)
+            case _:
+                high = self._rows
+        return torch.randint(high, (self._rows, *like.shape[1:]), generator=self._generator).to(like)
+
+
+def _column(x: Tensor) -> int:
+    return x.storage_offset() % x.stride(0) if len(x) > 1 and x.stride(0) else x.storage_offset()
+
+
+def _batch(runs: Runs, device: torch.device) -> Batch:
+    """Pages are in reverse order. Each sequence saves a state, and continues one in place unless it is new."""
+    width = max(position + length for position, length in runs) // PAGE_SIZE + 1
+    spans = []
+    for index, (position, length) in enumerate(runs):
+        pages, slot = range((index + 1) * width - 1, index * width - 1, -1), 2 * index
+        saves = [(length // 2, slot + 1)]
+        source = slot if position else NONE
+        spans.append(Span([0] * length, position, position + length, {None: pages}, source, slot, saves))
+    batch = Batch(Shape.of(spans), Bounds(1, width * PAGE_SIZE, {None: len(runs) * width}, 2 * len(runs)), device)
+    batch.fill(spans)
+    return batch
