@@ -94,7 +94,7 @@ def _values(spec: Spec, key: str, role: str, form: str, uses: _Uses, theirs: Con
         return plain(spec.schema.fuzz.values[key])
     if role == "fixed":
         held = plain(rules.fixed[key])
-        return held if isinstance(held, list) else [held]
+        return held if isinstance(held, list) else [held] * (held is not None or not theirs or theirs.declared)
     standard = key.removeprefix("outer.")
     if standard in _STANDARD:
         return _STANDARD[standard]
@@ -124,6 +124,8 @@ def _by_type(key: str, default: Any, theirs: ConfigField | None, words: Sequence
         if default and default >= 1000:
             return THETAS
         return (0.1, 0.0) if re.search("drop|initializer|init_std|jitter", key) else (1.0, 0.6, 1.7)
+    if re.search("eps(ilon)?$", key):
+        return DRAWN_EPSILONS.values
     if int in kinds or (theirs and not theirs.declared and default is None and not words):
         if re.search("(_dim|dims)$", key):
             return (8, 16, 12)

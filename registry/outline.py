@@ -33,8 +33,11 @@ class Setting:
 
     @property
     def draw(self) -> Draw | None:
-        marks = [*self.field.metadata, *_marks(self.field.annotation)]
-        return next((mark for mark in marks if isinstance(mark, Draw)), None)
+        return drawn_for(self.field)
+
+
+def drawn_for(field: FieldInfo) -> Draw | None:
+    return next((mark for mark in (*field.metadata, *_marks(field.annotation)) if isinstance(mark, Draw)), None)
 
 
 def settings(spec: Spec) -> Iterator[Setting]:
@@ -99,6 +102,8 @@ def _settings(node: Map, path: KeyPath, option: tuple[str, ...], fields: dict[st
         dotted = ".".join((*option, name))
         if name not in node:
             yield Setting((*path, name), dotted, field, False, field.default)
+            if isinstance(field.default, BaseModel) and "cases" not in path and name not in ("norm", "final_norm"):
+                yield from _settings(Map(), (*path, name), (*option, name), type(field.default).model_fields)
             continue
         inner: list[type[BaseModel]] = models_in(field.annotation)
         for place, value in branches(node[name], (*path, name)):

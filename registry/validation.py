@@ -83,6 +83,8 @@ def steps_of(spec: Spec, layer: Any) -> Iterator[tuple[str, Map]]:
     if not isinstance(layer, Map):
         raise SpecError(f"{spec.tree.where['layer']}: layer must be a map of steps.")
     for name, step in layer.items():
+        if name == next(iter(layer)) and isinstance(step, Map) and step.get("parallel"):
+            raise SpecError(f"{step.where['parallel']}: layer.{name}: the first step has none to be parallel to.")
         if step is not None and not (isinstance(step, Map) and "block" in step):
             raise SpecError(f"{layer.where[name]}: layer.{name} needs a block: one of {', '.join(block_names())}.")
         if step is not None:

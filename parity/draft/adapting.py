@@ -12,7 +12,7 @@ from specloom.registry.editing import at, edited
 from specloom.registry.outline import ROPE_KEYS, keys_under, used_keys
 from specloom.registry.scope import STANDARD_DEFAULTS, STANDARD_REQUIRED, declared_keys
 from specloom.registry.spec import Spec
-from specloom.registry.tree import Map
+from specloom.registry.tree import REMOVE, Map
 
 DRAFT = Path("draft.yaml")
 _NEVER_CONSTANT = {*STANDARD_REQUIRED, *ROPE_KEYS, "max_position_embeddings", "original_max_position_embeddings"}
@@ -50,7 +50,12 @@ def borrow(tree: Map, loan: Loan, replace: bool = False) -> Map:
 class Adapter:
     fields: Fields
     roles: Mapping[str, str]
+    rope: Mapping[str, Any]  # the reference's `rope_parameters` when a config has none
     _rules: dict[str, str | None] = dataclasses.field(default_factory=dict)
+
+    @property
+    def rope_by_kind(self) -> bool:
+        return any(isinstance(value, dict) for value in self.rope.values())
 
     def spelling(self, key: str, tree: Map) -> str | None:
         """The reference's name for a key, if it has the key."""
@@ -65,17 +70,17 @@ class Adapter:
         for key in at(tree, ("config", "fixed"), ()):
             if key not in self.fields.by_key:
                 tree = edited(tree, ("config", "fixed", key))
+        scaled = self.rope.get("rope_type", "default") != "default"
+        tree = edited(tree, ("config", "if_null", "rope_parameters"), dict(self.rope) if scaled else REMOVE)
         for key in at(tree, ("config", "per_layer"), ()):
             tree = self._with_their_rule(tree, key)
         spec = as_spec(tree)
         declared = declared_keys(spec.schema.config)
         for key in used_keys(spec):
-            if name := self.spelling(key, tree):
+            if key in ("rope_theta", "partial_rotary_factor") and self.rope and not self.rope_by_kind:
+                tree = _with_default(tree, key, self.rope.get(key))
+            elif name := self.spelling(key, tree):
                 tree = self._with_their_default(tree, key, name)
-            elif key == "rope_theta" and isinstance(
-                theta := getattr(self.fields.config_class, "default_theta", None), float
-            ):
-                tree = _with_default(tree, key, theta)
             elif key in declared and key not in _NEVER_CONSTANT and not key.startswith("outer."):
                 tree = _as_constant(tree, key)
         return tree

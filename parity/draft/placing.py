@@ -1,5 +1,6 @@
 """Giving a draft's unnamed parameters the tensors that nothing else uses, by shape and then by name."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -62,7 +63,7 @@ def measure_fit(blueprint: Blueprint, shapes: Mapping[str, tuple[int, ...]]) -> 
         for way in () if parameter in filled else planner.ways(parameter):
             with suppress(SpecError):
                 fills = planner.fills(parameter, way)
-                if all(f.name in shapes and _squeezed(shapes[f.name]) == _squeezed(f.shape) for f in fills):
+                if all(f.name in shapes and _fits(shapes[f.name], f.shape, bool(parameter.columns)) for f in fills):
                     used.update(fill.name for fill in fills)
                     filled.update(fills[0].parts)
                     break
@@ -71,13 +72,17 @@ def measure_fit(blueprint: Blueprint, shapes: Mapping[str, tuple[int, ...]]) -> 
     return Fit(unfilled, [name for name in left if not any(fnmatchcase(name, rule) for rule in planner.weights.skip)])
 
 
-def place(tree: Map, fit: Fit, shapes: Mapping[str, tuple[int, ...]], prefix: str, library: Library) -> Map:
+def place(
+    tree: Map, blueprint: Blueprint, fit: Fit, shapes: Mapping[str, tuple[int, ...]], prefix: str, library: Library
+) -> Map:
     """Adds an entry for each unfilled role that some unplaced tensor fits."""
     slots: dict[Slot, list[Parameter]] = defaultdict(list)
     for parameter in fit.unfilled:
         if parameter.kind == "weight":
             slots[slot_of(parameter)].append(parameter)
     free = templates({name: shapes[name] for name in fit.unplaced if not name.endswith(".bias")}, prefix)
+    if any(p.place.layer == 0 and not p.place.block for own in slots.values() for p in own):
+        tree = _norms_in_order(tree, blueprint, shapes, prefix, slots, free)
     offers = []
     for rank, (where, roles) in enumerate(_role_sets(slots, library)):
         for order, template in enumerate(free.values()):
@@ -91,6 +96,26 @@ def place(tree: Map, fit: Fit, shapes: Mapping[str, tuple[int, ...]], prefix: st
             del free[template.name]
             for role in roles:
                 del slots[(*where, role)]
+    return tree
+
+
+def _norms_in_order(
+    tree: Map,
+    blueprint: Blueprint,
+    shapes: Mapping[str, tuple[int, ...]],
+    prefix: str,
+    slots: dict[Slot, list[Parameter]],
+    free: dict[str, Template],
+) -> Map:
+    """One name means different norms in different families, but the order in which they run cannot mislead."""
+    own = [p for p in blueprint.planner.parameters if p.place.layer == 0 and not p.place.block and p.kind == "weight"]
+    weights = templates({name: shape for name, shape in shapes.items() if name.endswith(".weight")}, prefix)
+    named = {split(way.name, prefix)[0].removesuffix(".weight") for p in own for way in blueprint.planner.ways(p)}
+    theirs = [name for name, t in weights.items() if t.shapes.get(0) == (own[0].rows.size,) and name in {*named, *free}]
+    for parameter, name in zip(own, theirs, strict=True) if len(own) == len(theirs) else ():
+        tree = _with_entry(tree, *slot_of(parameter), name, False, prefix)
+        slots.pop(slot_of(parameter), None)
+        free.pop(name, None)
     return tree
 
 
@@ -112,9 +137,9 @@ def _orientation(parts: Sequence[Sequence[Parameter]], template: Template) -> bo
         first = together[0]
         matrix = (sum(part.rows.size for part in together), *([first.columns.size] if first.columns else ()))
         needed[first.place.layer] = (first.stack.size,) if first.stack else (), matrix
-    for transposed in (False, True):
-        shapes = {layer: _squeezed(stack + matrix[:: 1 - 2 * transposed]) for layer, (stack, matrix) in needed.items()}
-        if shapes == {layer: _squeezed(shape) for layer, shape in template.shapes.items()}:
+    for transposed in (False, True) if needed.keys() == template.shapes.keys() else ():
+        wanted = {layer: stack + matrix[:: 1 - 2 * transposed] for layer, (stack, matrix) in needed.items()}
+        if all(_fits(shape, wanted[layer], bool(parts[0][0].columns)) for layer, shape in template.shapes.items()):
             return transposed
     return None
 
@@ -154,5 +179,8 @@ def _with_entry(tree: Map, path: KeyPath, block: str | None, key: str, name: str
     return edited(tree, (*NAMES, *path, key), entry)
 
 
-def _squeezed(shape: Sequence[int]) -> list[int]:
-    return [size for size in shape if size != 1]
+def _fits(stored: Sequence[int], wanted: Sequence[int], is_matrix: bool) -> bool:
+    """A vector may be stored with a row for each head."""
+    if not is_matrix:
+        return math.prod(stored) == math.prod(wanted)
+    return [size for size in stored if size != 1] == [size for size in wanted if size != 1]

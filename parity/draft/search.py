@@ -17,18 +17,19 @@ from specloom.parity.draft.placing import with_prefixes
 from specloom.parity.draft.specimens import MISPLACED, UNBUILT, Score, Specimen
 from specloom.parity.fields import UNKNOWN, read_fields
 from specloom.parity.fuzzing import Fuzzer
-from specloom.parity.reference import Reference, ReferenceUnavailable, brief, logits_of
+from specloom.parity.reference import Reference, ReferenceUnavailable, brief
 from specloom.parity.space import Space, Unusable
 from specloom.registry.editing import at, differences, edited
+from specloom.registry.expressions import is_expression
 from specloom.registry.outline import used_keys
 from specloom.registry.spec import Spec
-from specloom.registry.tree import REMOVE, Map, plain
+from specloom.registry.tree import REMOVE, Map, plain, walk
 
 NEAREST = 10  # specs that are scored as starting points
 STARTS = 3  # of which this many are searched from
 PATIENCE = 40  # edits that are still tried once one has helped
 SHRINK_TRIALS = 40
-CHECK_EXAMPLES = 100  # in each round of fuzzing during the search
+CHECK_EXAMPLES = 60  # in each round of fuzzing during the search
 TEXT_SECTION = "text_config"
 
 
@@ -53,7 +54,10 @@ class Search:
         self._deadline = time.process_time() + seconds  # the processor's time, so a busy machine searches as far
         try:
             fields = read_fields(reference, TEXT_SECTION)
-            self.adapter = Adapter(fields, key_roles(reference, fields, library))
+            rope = (
+                getattr(fields.config_class(), "rope_parameters", None) if "rope_parameters" in fields.by_key else None
+            )
+            self.adapter = Adapter(fields, key_roles(reference, fields, library), rope or {})
         except Exception as cause:
             raise ReferenceUnavailable(f"{reference.name} cannot be built: {brief(cause)}") from cause
 
@@ -81,8 +85,10 @@ class Search:
         while True:
             *earlier, specimen = specimens
             score = self._descend(draft.tree, specimen, earlier)
-            if score.cost and (held := self._refusal(draft.tree, specimen)) and earlier:
-                draft.tree = edited(draft.tree, ("config", "fixed", held[0]), held[1])
+            trees = (draft.tree, score.tree) if score.cost and earlier else ()
+            if refusal := next(((tree, held) for tree in trees if (held := self._refusal(tree, specimen))), None):
+                tree, held = refusal
+                draft.tree = edited(tree, ("config", "fixed", held[0]), held[1])
                 draft.refused.append(held[0])
                 specimens = earlier
                 self.say(f"refusing other values of {held[0]}")
@@ -140,12 +146,9 @@ class Search:
     def _refusal(self, tree: Map, specimen: Specimen) -> tuple[str, Any] | None:
         """An unread key of the case, and the default at which it can be held."""
         given, unread = self._space(tree).flatten(specimen.config), self.adapter.unread(tree)
-        held = [(key, unread[key]) for key in given if key in unread and unread[key] is not UNKNOWN]
-        held = [
-            (key, value)
-            for key, value in held
-            if given[key] != value and isinstance(value, bool | int | float | str | None)
-        ]
+        defaults = {key: None if unread[key] is UNKNOWN else unread[key] for key in given if key in unread}
+        held = [(k, v) for k, v in defaults.items() if given[k] != v and isinstance(v, bool | int | float | str | None)]
+        held = [(key, value) for key, value in held if self._space(tree).domains[key].optional]
         return held[0] if len(held) == 1 and not self.expired else None
 
     def _counterexample(self, tree: Map, seed: int) -> Case | None:
@@ -164,6 +167,10 @@ class Search:
     def _adopt(self, base: Spec) -> Map:
         tree = edited(base.tree, ("model_type",), self.model_type)
         tree = edited(tree, ("architectures",), [self.reference.model_class.__name__])
+        tree = edited(edited(tree, ("draft",)), ("fuzz", "values"))
+        for path, node in walk(tree["layer"], ("layer",)):  # a group of options under a name could not be edited
+            if is_expression(node) and isinstance(named := at(tree, ("config", "derived", node[1:])), Map):
+                tree = edited(tree, path, named)
         section = self.adapter.fields.section
         tree = edited(tree, ("config", "section"), section) if section else edited(tree, ("config", "section"))
         if section and "outer.tie_word_embeddings" in self.adapter.fields.by_key:
@@ -176,7 +183,9 @@ class Search:
         keys = used_keys(base)
         theirs = {self.adapter.spelling(key, base.tree) for key in (*keys, *at(base.tree, ("config", "fixed"), ()))}
         lacking = sum(self.adapter.spelling(key, base.tree) is None for key in keys)
-        return 0.5 * lacking - len(theirs - {None}), len(repr(plain(base.tree)))
+        lacking += 4 * (bool(base.schema.config.rope_by_kind) != self.adapter.rope_by_kind)
+        lacking += 4 * (("rope_parameters" in keys) != bool(self.adapter.rope))
+        return 0.8 * lacking - len(theirs - {None}), len(repr(plain(base.tree)))
 
     def _first_specimen(self, trees: Sequence[Map]) -> Specimen:
         """With sizes that differ, so that shapes tell the tensors apart, and all else as the reference defaults it."""
@@ -185,15 +194,13 @@ class Search:
             space, cases = self._space(tree), []
             for _ in range(12):
                 with suppress(Unusable, SpecloomError):
-                    cases.append(_sizes_alone(space, space.draw(lambda values: draw.choice(values), ["auto"], 0)))
-            for case in sorted(cases, key=lambda case: _sameness(space, case))[:4]:
+                    cases.append(space.draw(draw.choice, ["auto"], 0).changed(lengths=(1,), dtype="float32"))
+            bare = sorted((_sizes_alone(space, case) for case in cases), key=lambda case: _sameness(space, case))
+            for case in (*bare[:4], *cases):
                 try:
-                    specimen = Specimen(self.reference, case, bool(self.adapter.fields.section))
-                    logits_of(specimen.module, [1, 2, 3])
+                    return Specimen(self.reference, case, bool(self.adapter.fields.section))
                 except Exception as cause:
                     problem = brief(cause)
-                else:
-                    return specimen
         raise ReferenceUnavailable(f"{self.reference.name} cannot be built at a small size: {problem}")
 
 
@@ -210,10 +217,11 @@ def _helps(new: float, old: float) -> bool:
 def _sizes_alone(space: Space, case: Case) -> Case:
     needed = {name for domain in space.domains.values() if not domain.optional for name in domain.spellings}
     sizes = {name for domain in space.domains.values() if domain.role == "read" for name in domain.spellings}
+    sizes &= {name for name, field in space.fields.by_key.items() if field.declared} | space.fields.spellings.keys()
     values = space.flatten(case.config)
     kept = {k: v for k, v in values.items() if k in needed or "token_id" in k or (k in sizes and type(v) is int)}
     kept |= {key: 0 for key in space.domains if key.endswith("pad_token_id")}
-    return case.changed(config=space.assemble(kept), lengths=(1,), dtype="float32")
+    return case.changed(config=space.assemble(kept))
 
 
 def _sameness(space: Space, case: Case) -> float:

@@ -19,7 +19,7 @@ from specloom.parity.draft.adapting import as_spec
 from specloom.parity.draft.library import Library
 from specloom.parity.draft.placing import measure_fit, place
 from specloom.parity.draft.templates import layer_prefix, split
-from specloom.parity.reference import Reference
+from specloom.parity.reference import Reference, logits_of
 from specloom.registry.factory import Blueprint, assemble
 from specloom.registry.tree import Map
 from specloom.weights.live import as_saved
@@ -44,7 +44,7 @@ class Specimen:
     def __init__(self, reference: Reference, case: Case, wrapped: bool) -> None:
         self.config, self._case = case.config, case.changed(lengths=(max(TOKENS, *case.lengths),))
         self.module = reference.build(case.config, case.seed)
-        self.tensors = _as_stored(self.module)
+        self.tensors = _as_stored(self.module, _call_order(self.module))
         self.shapes = {name: tuple(tensor.shape) for name, tensor in self.tensors.items()}
         self.prefix = layer_prefix(self.shapes, "language" * wrapped)
         self._traces: dict[tuple[int, int, int], tuple[list[int], Trace]] = {}
@@ -58,7 +58,7 @@ class Specimen:
             if (
                 fit.unfilled
                 and fit.unplaced
-                and (placed := place(tree, fit, self.shapes, self.prefix, library)) is not tree
+                and (placed := place(tree, blueprint, fit, self.shapes, self.prefix, library)) is not tree
             ):
                 tree, blueprint = placed, assemble(as_spec(placed), self.config, "config.json")
                 fit = measure_fit(blueprint, self.shapes)
@@ -103,9 +103,23 @@ def _progress(theirs: Trace, taps: Mapping[Tap, Tensor], logits: Tensor) -> tupl
     return unmatched, "head", min(largest_error(logits, theirs.logits), 1e3)
 
 
-def _as_stored(module: Any) -> dict[str, Tensor]:
-    """As a checkpoint has them: a tied tensor once, and in the order of the modules where the names allow."""
+def _call_order(module: Any) -> list[str]:
+    """The names of the modules, as a forward pass reaches them."""
+    order: list[str] = []
+    names = {inner: name for name, inner in module.named_modules()}
+    hooks = [inner.register_forward_pre_hook(lambda inner, _: order.append(names[inner])) for inner in names]
+    try:
+        logits_of(module, [1, 2, 3])
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return order
+
+
+def _as_stored(module: Any, calls: list[str]) -> dict[str, Tensor]:
+    """As a checkpoint has them, with a tied tensor once; in the order of their use, where the names allow."""
     state = dict({tensor.data_ptr(): (name, tensor) for name, tensor in reversed(module.state_dict().items())}.values())
-    order = {name: index for index, name in enumerate(module.state_dict())}
     saved = as_saved(module, state) if hasattr(module, "save_pretrained") else state
-    return {name: saved[name].contiguous() for name in sorted(saved, key=lambda name: order.get(name, len(order)))}
+    order = {name: index for index, name in reversed(list(enumerate(calls)))}
+    names = sorted(saved, key=lambda name: order.get(name.rpartition(".")[0], len(calls)))
+    return {name: saved[name].contiguous() for name in names}
