@@ -8,6 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from specloom.blocks.layer import Layer
+from specloom.blocks.layer_inputs import LayerInputs
 from specloom.blocks.norm import Norm
 from specloom.blocks.parameters import Inventory
 from specloom.blocks.tables import Embedding, Head
@@ -35,6 +36,7 @@ class Decoder:
     layers: Sequence[Layer]
     final_norm: Norm | None
     head: Head
+    layer_inputs: LayerInputs | None = None
 
     @property
     def vocabulary(self) -> int:
@@ -50,6 +52,8 @@ class Decoder:
 
         stream = self.embedding.forward(step)
         watch(None, "embedding", stream)
+        if self.layer_inputs:
+            self.layer_inputs.forward(step, stream)
         for index, layer in enumerate(self.layers):
             layer.forward(step, stream, partial(watch, index))
             watch(index, "output", stream)

@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from specloom.blocks.decoder import Decoder
 from specloom.blocks.layer import Branch, Layer, StepOptions
+from specloom.blocks.layer_inputs import LayerInputs
 from specloom.blocks.options import OptionError
 from specloom.blocks.parameters import Axis, Inventory, Parameter, Place
 from specloom.blocks.site import Site, whole
@@ -79,6 +80,8 @@ def assemble(spec: Spec, config: Mapping[str, Any], origin: str) -> Blueprint:
     hidden, vocabulary = (Axis(name, scope.size(name)) for name in _SIZES)
     site = Site(Inventory(), hidden, scope.size("max_position_embeddings"), options.norm)
     embedding = Embedding(options.embedding, vocabulary, site)
+    per_layer = options.embedding.per_layer
+    layer_inputs = per_layer and LayerInputs(per_layer, vocabulary, scope.layer_count(), site)
 
     names = spec.tree["weights"]["safetensors"]
     layers, bound_layers, layer_names = [], [], []
@@ -91,7 +94,7 @@ def assemble(spec: Spec, config: Mapping[str, Any], origin: str) -> Blueprint:
 
     final_norm = site.norm("final_norm", whole(hidden), options.final_norm) if options.final_norm else None
     head = Head(options.head, embedding, site)
-    decoder = Decoder(site.inventory, site.context, embedding, layers, final_norm, head)
+    decoder = Decoder(site.inventory, site.context, embedding, layers, final_norm, head, layer_inputs)
 
     outside = scope.bind(names.without("layer"), locate(names, ()))
     skip = [pattern for pattern in alternatives(outside.pop("skip", None)) if pattern]

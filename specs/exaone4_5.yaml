@@ -6,7 +6,7 @@ extends: exaone4
 
 config:
   section: text_config
-  defaults: {outer.tie_word_embeddings: false, model_type: exaone4}
+  defaults: {outer.tie_word_embeddings: false}
   fixed: {model_type: [exaone4, exaone4_5_text]}
 
 head: {tied: $outer.tie_word_embeddings}
@@ -17,4 +17,4 @@ weights:
     skip: [model.visual.*, mtp.*]  # the vision tower and the draft head
 
 fuzz:
-  always: [model_type]
+  always: [model_type]  # transformers needs it

@@ -17,4 +17,6 @@ weights:
     skip: ["*vision_tower.*", "*multi_modal_projector.*"]
 
 fuzz:
-  values: {outer.mm_tokens_per_image: [4]}  # transformers cannot run with null
+  values:  # transformers cannot run with null
+    outer.mm_tokens_per_image: [4]
+    outer.image_token_index: [1, 1000]
