@@ -42,4 +42,7 @@ weights:
         shared: {prefix: [mlp.shared_expert, mlp.shared_experts]}
 
 fuzz:
-  values: {gating: [true, per-element, per-head, false], moe_router_logit_softcapping: [0.0, 0.8, 2.5]}
+  values:
+    gating: [true, per-element, per-head, false]
+    moe_router_logit_softcapping: [0.0, 0.8, 2.5]
+    output_router_logits: [false]  # with no sparse layer, transformers cannot work out its balancing loss

@@ -1,0 +1,34 @@
+# Flint: sigmoid-scored experts beside a shared one, attention sinks, and rotary positions where it slides.
+spec_version: 1
+model_type: flint
+architectures: [FlintForCausalLM]
+extends: [llama, parts/qk_norm, parts/local_rope, parts/experts]
+
+config:
+  defaults: {num_key_value_heads: 4, head_dim: 128, max_position_embeddings: 262144, sliding_window: 513,
+             num_experts: 256, num_experts_per_tok: 6, moe_intermediate_size: 512, norm_topk_prob: true,
+             shared_expert_intermediate_size: 1024, decoder_sparse_step: 1}
+  if_null: {mlp_only_layers: [0, 1]}
+  derived:
+    sparse: $num_experts > 0 and $layer not in $mlp_only_layers and ($layer + 1) % $decoder_sparse_step == 0
+  per_layer:
+    layer_types: full_attention if $layer in [0, $num_hidden_layers - 1] or $layer % 4 == 1
+      else sliding_attention
+  constraints: $remove
+
+layer:
+  mixer: {scores: {sinks: true}}
+  ffn:
+    bias: false
+    cases:
+      true: {router: {scoring: sigmoid}, shared: {width: $shared_expert_intermediate_size}}
+
+weights:
+  safetensors:
+    layer:
+      mixer: {sinks: [self_attn.softmax_offset, self_attn.sinks]}
+      ffn: {shared: {prefix: mlp.shared_expert}}
+
+fuzz:
+  values:
+    output_router_logits: [false]  # with no sparse layer, transformers cannot work out its balancing loss

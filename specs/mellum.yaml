@@ -1,0 +1,20 @@
+# Mellum 2: experts, a norm on queries and keys, and rotary settings for each kind of layer.
+spec_version: 1
+model_type: mellum
+architectures: [MellumForCausalLM]
+extends: [llama, parts/qk_norm, parts/windows, parts/rope_by_kind_only, parts/experts, parts/mlp_layer_types]
+
+config:
+  defaults: {num_key_value_heads: 4, head_dim: 128, sliding_window: 1024, max_position_embeddings: 131072,
+             num_experts: 64, num_experts_per_tok: 8, moe_intermediate_size: 896, norm_topk_prob: true}
+  aliases: {num_experts: num_local_experts}
+  derived: {first_k_dense_replace: 0}
+  per_layer: {layer_types: full_attention}
+  constraints: $remove
+
+layer:
+  ffn: {bias: false}
+
+weights:
+  safetensors:
+    skip: [mtp.*]  # the draft head
