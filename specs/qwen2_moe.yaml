@@ -28,3 +28,6 @@ weights:
   safetensors:
     layer:
       ffn: {shared: {prefix: mlp.shared_expert}, shared_gate: mlp.shared_expert_gate}
+
+fuzz:
+  values: {num_key_value_heads: [1, 2, 3, 4, 6]}  # transformers accepts null, and then cannot run
