@@ -1,8 +1,8 @@
-"""Lowers a list of operations to one call of the native kernels."""
+"""Lowers a list of operations to calls of the native kernels."""
 
 import os
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -12,7 +12,9 @@ from specloom.kernels.cpu import library
 from specloom.kernels.cpu.panels import Panels
 from specloom.kernels.cpu.records import TYPES, Declined, Records
 from specloom.kernels.layouts import Layout
-from specloom.kernels.ops import Op
+from specloom.kernels.ops import Experts, Linear, Op
+
+LONGEST_CALL = 2**33  # multiply-adds: about a tenth of a second on two cores
 
 
 class CpuBackend(Backend):
@@ -46,15 +48,35 @@ class CpuBackend(Backend):
         return None
 
     def lower(self, ops: Sequence[Op]) -> Launch:
-        ops, records = tuple(ops), Records()
-        for op in ops:
-            records.add(op)
-        words, on_meta = array("q", b"".join(records.parts)), records.on_meta
+        calls, on_meta = [], False
+        for piece in _pieces(ops):
+            records = Records()
+            for op in piece:
+                records.add(op)
+            calls.append((array("q", b"".join(records.parts)), piece))
+            on_meta |= records.on_meta
 
-        # The records hold bare addresses. Naming `ops` here keeps their buffers alive.
+        # The records hold bare addresses. Keeping each piece here keeps their buffers alive.
         def launch() -> None:
             if on_meta:
                 raise ValueError("operations on the meta device cannot be run")
-            self._library.run(words, len(ops), torch.get_num_threads(), self.grain)
+            for words, piece in calls:
+                self._library.run(words, len(piece), torch.get_num_threads(), self.grain)
 
         return launch
+
+
+def _pieces(ops: Sequence[Op]) -> Iterator[list[Op]]:
+    """Python hears Ctrl-C only between native calls, so a long step is several."""
+    piece, products = [], 0
+    for op in ops:
+        piece.append(op)
+        if isinstance(op, Linear):
+            products += op.x.numel() * op.weight.rows
+        elif isinstance(op, Experts):
+            products += op.inner.numel() * op.up.columns
+        if products > LONGEST_CALL:
+            yield piece
+            piece, products = [], 0
+    if piece:
+        yield piece

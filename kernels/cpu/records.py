@@ -63,7 +63,9 @@ def _indices(records: Records, tensor: Tensor) -> bytes:
 
 
 def _pages(records: Records, tensor: Tensor) -> bytes:
-    return records.view(tensor, *TYPES) + _INTEGER.pack(TYPES.index(tensor.dtype))
+    """The scales follow, and are what marks pages as int8."""
+    kind = TYPES.index(tensor.dtype) if tensor.dtype in TYPES else 0
+    return records.view(tensor, *TYPES, torch.int8) + _INTEGER.pack(kind)
 
 
 def _weight(records: Records, layout: Layout) -> bytes:
@@ -121,8 +123,10 @@ _FIELDS: dict[type[ops.Op], dict[str, _Pack]] = {
         (_batch, "batch"),
         (_indices, "table"),
         (_floats, "q"),
-        (_pages, "keys values"),
-        (_floats, "out"),
+        (_pages, "keys"),
+        (_floats, "key_scales"),
+        (_pages, "values"),
+        (_floats, "value_scales out"),
         (_real, "scale"),
         (_integer, "window chunk"),
         (_real, "soft_cap"),
@@ -179,6 +183,8 @@ _FIELDS: dict[type[ops.Op], dict[str, _Pack]] = {
     ops.Scan: _fields(
         (_batch, "batch"), (_floats, "x b c step log_rate step_bias skip state out"), (_pair, "step_range")
     ),
-    ops.WritePages: _fields((_batch, "batch"), (_indices, "table"), (_floats, "x"), (_pages, "pages")),
+    ops.WritePages: _fields(
+        (_batch, "batch"), (_indices, "table"), (_floats, "x"), (_pages, "pages"), (_floats, "scales")
+    ),
 }
 _KINDS = {kind: number for number, kind in enumerate(_FIELDS)}

@@ -1,5 +1,6 @@
 """Native attention over pages against the reference."""
 
+import pytest
 import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
@@ -17,11 +18,12 @@ from support.kernels import (
     sizes,
 )
 
-pytestmark = [each_isa, each_dtype]
+pytestmark = each_isa
 runs = st.lists(st.tuples(st.just(0) | sizes(150), st.just(1) | sizes(70)), min_size=1, max_size=3)
 options = st.sets(st.sampled_from(["soft_cap", "slopes", "sinks", "shared"]))
 
 
+@each_dtype
 @given(settings, runs, st.integers(1, 3), sizes(40))
 def test_write_pages(isa, dtype, setting, runs, heads, width):
     batch, count = paged_batch(runs)
@@ -36,6 +38,23 @@ def test_write_pages(isa, dtype, setting, runs, heads, width):
     assert_matches(isa, setting, build, tolerance=0)
 
 
+@given(settings, runs, st.integers(1, 3), sizes(40))
+def test_write_int8_pages(isa, setting, runs, heads, width):
+    batch, count = paged_batch(runs)
+
+    def build(make: Buffers) -> ops.Op:
+        x, pages = (
+            make.randn(batch.shape.tokens, heads, width),
+            make.blank(count, heads, PAGE_SIZE, width, dtype=torch.int8),
+        )
+        x[0, 0] = 0
+        x[-1, -1] = torch.tensor([127, 0.5, 1.5, -2.5, -127]).repeat(8)[:width]  # ties, at a scale of 1
+        return ops.WritePages(batch, batch.page_tables[None], x, pages, make.blank(count, heads, PAGE_SIZE))
+
+    assert_matches(isa, setting, build, tolerance=0)
+
+
+@each_dtype
 def test_write_pages_rounds_as_torch_does(isa, dtype):
     every = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.float16 if dtype.itemsize == 4 else dtype)
     ties = every[:-1].float() / 2 + every[1:].float() / 2
@@ -50,6 +69,7 @@ def test_write_pages_rounds_as_torch_does(isa, dtype):
     assert_matches(isa, Setting(), build, tolerance=0)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.int8], ids=str)
 @given(
     settings,
     runs,
@@ -66,18 +86,24 @@ def test_attend(isa, dtype, setting, runs, heads, widths, window, chunk, options
     batch, count = paged_batch(runs, window)
     (kv_heads, group), (key_width, value_width), table = heads, widths, batch.page_tables[window]
 
-    def written_pages(make: Buffers, width: int) -> torch.Tensor:
+    def written_pages(make: Buffers, width: int) -> tuple[torch.Tensor, torch.Tensor | None]:
         pages = make.blank(count, kv_heads, PAGE_SIZE, width, dtype=dtype)
+        scales = make.blank(count, kv_heads, PAGE_SIZE) if dtype == torch.int8 else None
         for sequence, (position, length) in enumerate(runs):
             oldest = max(0, position - window + 1 if window else 0, position // chunk * chunk if chunk else 0)
             seen = torch.arange(oldest, position + length)
             values = torch.randn(len(seen), kv_heads, width, generator=make.generator)
-            pages[table[sequence, seen // PAGE_SIZE], :, seen % PAGE_SIZE] = values.to(dtype)
-        return pages
+            where = table[sequence, seen // PAGE_SIZE], slice(None), seen % PAGE_SIZE
+            if scales is not None:
+                scales[where] = values.abs().amax(-1) / 127
+                values = (values / scales[where][..., None]).round()
+            pages[where] = values.to(dtype)
+        return pages, scales
 
     def build(make: Buffers) -> ops.Op:
-        rows, keys = batch.shape.tokens, written_pages(make, key_width)
-        values = keys[..., :value_width] if "shared" in options else written_pages(make, value_width)
+        rows, (keys, key_scales) = batch.shape.tokens, written_pages(make, key_width)
+        shared = keys[..., :value_width], key_scales
+        values, value_scales = shared if "shared" in options else written_pages(make, value_width)
         return ops.Attend(
             batch,
             table,
@@ -91,6 +117,8 @@ def test_attend(isa, dtype, setting, runs, heads, widths, window, chunk, options
             1.5 if "soft_cap" in options else None,
             make.randn(kv_heads * group, scale=0.1) if "slopes" in options else None,
             make.maybe("sinks" in options, kv_heads * group),
+            key_scales,
+            value_scales,
         )
 
     assert_matches(isa, setting, build)

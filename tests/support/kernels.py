@@ -58,7 +58,7 @@ class Buffers:
 
     def blank(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         margin = 1 if self.sliced else 0
-        fill = torch.nan if dtype.is_floating_point else -(2**30)
+        fill = torch.nan if dtype.is_floating_point else torch.iinfo(dtype).min // 2
         whole = torch.full([shape[0], *(size + 3 * margin for size in shape[1:])], fill, dtype=dtype)
         self.made.append(whole)
         return whole[(slice(None), *(slice(margin, margin + size) for size in shape[1:]))]
@@ -144,10 +144,13 @@ def paged_batch(runs: Sequence[tuple[int, int]], window: int | None = None) -> t
 @st.composite
 def slotted_batches(draw: st.DrawFn, longest: int = 80) -> Batch:
     """Each sequence has four slots to itself, and may use any for its source, target and saves."""
-    spans = []
+    spans, decoding = [], draw(st.sampled_from([False, False, True]))
     for index in range(draw(st.integers(1, 3))):
         length = draw(st.just(1) | sizes(longest))
         own = st.integers(4 * index, 4 * index + 3)
+        if decoding:
+            spans.append(Span([0], 0, 1, {}, draw(own), draw(own)))
+            continue
         source, target = draw(own | st.just(NONE)), draw(own | st.just(NONE))
         saves = draw(st.dictionaries(st.integers(0, length - 1), own, max_size=3))
         spans.append(Span([0] * length, 0, length, {}, source, target, sorted(saves.items())))

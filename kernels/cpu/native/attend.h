@@ -64,7 +64,7 @@ struct Attend : Attention {
       for (i64 i = 0, query = queries.numbers.begin; i < count; i++, query++)
         deliver(row_of(query), head_of(query, queries.kv_head), kernel.result(i));
     };
-    with_type(keys.type, [&](auto type) {
+    keys.with_entry_type([&](auto type) {
       using T = decltype(type);
       if (first_row == last_row && count < kStrip) return drive(static_cast<FewQueries<T>*>(nullptr));
       drive(static_cast<ManyQueries<T>*>(nullptr));

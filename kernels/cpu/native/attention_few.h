@@ -29,11 +29,11 @@ class FewQueries {
   // while the keys are multiplied, and the keys up to `end` while the values are.
   void absorb(Range block, i64 end) {
     length_ = block.size();
-    for (i64 j = 0; j < length_; j++) {
-      keys_[j] = find(op_.keys, block.begin + j);
-      values_[j] = find(op_.values, block.begin + j);
-      next_keys_[j] = find(op_.keys, std::min(block.end + j, end - 1));
-    }
+    find(op_.keys, block, keys_, key_scales_);
+    find(op_.values, block, values_, value_scales_);
+    const Range next{std::min(block.end, end - 1), std::min(block.end + length_, end)};
+    find(op_.keys, next, next_keys_, nullptr);
+    std::fill(next_keys_ + next.size(), next_keys_ + length_, next_keys_[0]);
     in_bundles([&](i64 first, auto size) { multiply_keys<size()>(first); });
     for (i64 query = 0; query < count_; query++) soften(query, block.begin);
     in_bundles([&](i64 first, auto size) {
@@ -49,8 +49,15 @@ class FewQueries {
   Partial result(i64 query) { return {peaks_[query], totals_[query], sums_ + query * op_.values.width()}; }
 
  private:
-  INLINE const T* find(const Pages& pages, i64 position) const {
-    return pages.at<T>(op_.table, queries_.sequence, queries_.kv_head, position);
+  // The table is read once for each page.
+  INLINE void find(const Pages& pages, Range positions, const T** found, float* scales) const {
+    for (i64 at = positions.begin, j = 0; at < positions.end;) {
+      const Entry<T> first = pages.at<T>(op_.table, queries_.sequence, queries_.kv_head, at);
+      const i64 count = std::min(positions.end - at, kPageSize - at % kPageSize);
+      for (i64 i = 0; i < count; i++) found[j + i] = first.data + i * pages.view.stride[2];
+      if (kScaled<T> && scales) std::copy_n(first.scale, count, scales + j);
+      at += count, j += count;
+    }
   }
 
   // The queries of a bundle share each load and conversion.
@@ -97,15 +104,15 @@ class FewQueries {
     Vec peaks = splat(peaks_[query]), total{};
     for (int j = 0; j < length_; j += kLanes) {
       const Ints key = lane_numbers() + j;
-      const Vec scores =
-          key < int(length_) ? op_.score(load(shares + j), slope, distance - key) : splat(-kInfinity);
+      const Vec products = kScaled<T> ? load(shares + j) * load(key_scales_ + j) : load(shares + j);
+      const Vec scores = key < int(length_) ? op_.score(products, slope, distance - key) : splat(-kInfinity);
       store(shares + j, scores);
       peaks = at_least(peaks, scores);
     }
     const float peak = lane_max(peaks);
     for (int j = 0; j < length_; j += kLanes) {
       const Vec terms = exp(load(shares + j) - peak);
-      store(shares + j, terms);
+      store(shares + j, kScaled<T> ? terms * load(value_scales_ + j) : terms);
       total += terms;
     }
     if (peak != peaks_[query]) {
@@ -149,4 +156,5 @@ class FewQueries {
   float *const peaks_, *const totals_;
   i64 length_ = 0;  // of the current block
   const T *keys_[kKeyBlock], *values_[kKeyBlock], *next_keys_[kKeyBlock];
+  float key_scales_[kKeyBlock] = {}, value_scales_[kKeyBlock] = {};
 };

@@ -58,9 +58,8 @@ class ManyQueries {
   void absorb(Range block, i64) {
     for (i64 j = 0; j < block.size(); j++) {
       const i64 sequence = queries_.sequence, head = queries_.kv_head, position = block.begin + j;
-      convert(keys_ + j * key_width_, op_.keys.at<T>(op_.table, sequence, head, position), key_width_);
-      convert(values_ + j * value_width_, op_.values.at<T>(op_.table, sequence, head, position),
-              value_width_);
+      op_.keys.at<T>(op_.table, sequence, head, position).get(keys_ + j * key_width_, key_width_);
+      op_.values.at<T>(op_.table, sequence, head, position).get(values_ + j * value_width_, value_width_);
     }
     for (i64 s = 0; s < count_; s++) {
       Strip& strip = strips_[s];

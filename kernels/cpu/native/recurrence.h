@@ -56,13 +56,79 @@ INLINE Band update_band(float* state, i64 depth, float decay, const float* key, 
   return out;
 }
 
+// A state as it lies in its slot, [depth, width]. A lone row reads it twice and writes it once, in
+// memory order, which is cheaper than a working copy.
+struct InPlace {
+  const float* source;
+  float* target;
+  i64 depth, width, stride;
+
+  // body(i, Int<rows>()) for runs of rows, which share each load and store of a sum.
+  template <class Body>
+  INLINE void in_runs(Body body) const {
+    i64 i = 0;
+    for (; i + 4 <= depth; i += 4) body(i, Int<4>());
+    for (; i < depth; i++) body(i, Int<1>());
+  }
+
+  // out = key @ S
+  void recall(const float* key, float* out) const {
+    std::fill_n(out, width, 0.0f);
+    in_runs([&, width = width, stride = stride](i64 i, auto rows) INLINED {
+      constexpr int kRows = rows();
+      const float* from = source + i * stride;
+      Vec k[kRows];
+      UNROLLED_FOR (int r = 0; r < kRows; r++) k[r] = splat(key[i + r]);
+      prefetch_bytes(from, 4096, kRows * stride * sizeof(float));
+      for_vectors(width, [&](i64 c, auto lanes) INLINED {
+        Vec sum = load(out + c, lanes);
+        UNROLLED_FOR (int r = 0; r < kRows; r++) add_product(sum, k[r], load(from + r * stride + c, lanes));
+        store(out + c, sum, lanes);
+      });
+    });
+  }
+
+  // S = decay * S + outer(key, update);  out = query @ S
+  void update(float decay, const float* key, const float* update, const float* query, float* out) const {
+    std::fill_n(out, width, 0.0f);
+    in_runs([&, width = width, stride = stride](i64 i, auto rows) INLINED {
+      constexpr int kRows = rows();
+      const float* from = source + i * stride;
+      float* to = target + i * stride;
+      Vec k[kRows], q[kRows];
+      UNROLLED_FOR (int r = 0; r < kRows; r++) k[r] = splat(key[i + r]), q[r] = splat(query[i + r]);
+      // The next head's state, which memory can deliver while this one comes from the cache.
+      prefetch_bytes(from, depth * stride * sizeof(float), kRows * stride * sizeof(float));
+      for_vectors(width, [&](i64 c, auto lanes) INLINED {
+        const Vec change = load(update + c, lanes);
+        Vec sum = load(out + c, lanes);
+        UNROLLED_FOR (int r = 0; r < kRows; r++) {
+          const Vec value = multiply_add(k[r], change, decay * load(from + r * stride + c, lanes));
+          store(to + r * stride + c, value, lanes);
+          add_product(sum, q[r], value);
+        }
+        store(out + c, sum, lanes);
+      });
+    });
+  }
+};
+
 // advance(head, rows, bands) for every head of every sequence, on a working copy of its state that
-// is cut into bands: [bands, depth, kBand].
-template <class Advance>
-void carry_heads(const Batch& batch, const Floats& state, Team& team, Advance advance) {
+// is cut into bands: [bands, depth, kBand]. A batch that only decodes takes decode(head, row, state,
+// scratch) instead, with a row of scratch.
+template <class Advance, class Decode>
+void carry_heads(const Batch& batch, const Floats& state, Team& team, Advance advance, Decode decode) {
   const i64 heads = state.size[1], depth = state.size[2], width = state.size[3];
   const i64 size = depth * round_up(width, kBand);
   float* bands = team.own_scratch(size);
+  if (only_decodes(batch))
+    return team.share(batch.sequences * heads, [&](i64 task) {
+      const i64 row = task / heads, head = task % heads;
+      const auto at = [&](i64 slot) { return state.at(checked("slot", slot, 0, state.size[0]), head); };
+      const InPlace own{at(batch.source_slots[row]), at(batch.target_slots[row]), depth, width,
+                        state.stride[2]};
+      decode(head, row, own, bands);
+    });
   team.share_uneven(batch.sequences * heads, [&](i64 task) {
     const i64 head = task % heads;
     const auto each_piece = [&](i64 slot, auto body) {
@@ -94,22 +160,45 @@ struct DeltaRule {
   i64 work() const { return batch.rows * state.size[1] * state.size[2] * state.size[3] / 2; }
 
   void run(Team& team) const {
-    carry_heads(batch, state, team, [&](i64 head, Range rows, float* bands) { advance(head, rows, bands); });
+    carry_heads(
+        batch, state, team, [&](auto... given) { advance(given...); },
+        [&](auto... given) { decode(given...); });
+  }
+
+  // q and k are read as they are, and their norms folded into these.
+  struct Scalars {
+    float decay, strength, q_scale, k_scale;
+  };
+
+  i64 key_head_of(i64 head) const { return head / (v.size[1] / k.size[1]); }
+
+  INLINE Scalars scalars_of(i64 row, i64 head, float rate) const {
+    const i64 depth = state.size[2], key_head = key_head_of(head);
+    return {std::exp(-rate * softplus(decay.at(row)[head] + decay_bias[head])),
+            float(beta_scale) / (1 + std::exp(-beta.at(row)[head])),
+            1 / std::sqrt((sum_of_squares(q.at(row, key_head), depth) + 1e-6f) * depth),
+            1 / std::sqrt(sum_of_squares(k.at(row, key_head), depth) + 1e-6f)};
+  }
+
+  OUTLINED void decode(i64 head, i64 row, InPlace own, float* update) const {
+    const Scalars s = scalars_of(row, head, std::exp(log_rate[head]));
+    const float *key = k.at(row, key_head_of(head)), *value = v.at(row, head);
+    float* result = out.at(row, head);
+    own.recall(key, update);
+    for_vectors(own.width, [&](i64 c, auto lanes) INLINED {
+      const Vec error = load(value + c, lanes) - s.decay * s.k_scale * load(update + c, lanes);
+      store(update + c, s.k_scale * s.strength * error, lanes);
+    });
+    own.update(s.decay, key, update, q.at(row, key_head_of(head)), result);
+    for_vectors(own.width, [&](i64 c, auto lanes)
+                               INLINED { store(result + c, load(result + c, lanes) * s.q_scale, lanes); });
   }
 
   OUTLINED void advance(i64 head, Range rows, float* bands) const {
-    const i64 depth = state.size[2], width = state.size[3], key_head = head / (v.size[1] / k.size[1]);
-    // q and k are read as they are, and their norms folded into the scalars.
-    struct {
-      float decay, strength, q_scale, k_scale;
-    } scalars[kMostCarried];
+    const i64 depth = state.size[2], width = state.size[3], key_head = key_head_of(head);
+    Scalars scalars[kMostCarried];
     const float rate = std::exp(log_rate[head]);
-    for (i64 row = rows.begin; row < rows.end; row++)
-      scalars[row - rows.begin] = {
-          std::exp(-rate * softplus(decay.at(row)[head] + decay_bias[head])),
-          float(beta_scale) / (1 + std::exp(-beta.at(row)[head])),
-          1 / std::sqrt((sum_of_squares(q.at(row, key_head), depth) + 1e-6f) * depth),
-          1 / std::sqrt(sum_of_squares(k.at(row, key_head), depth) + 1e-6f)};
+    for (i64 row = rows.begin; row < rows.end; row++) scalars[row - rows.begin] = scalars_of(row, head, rate);
 
     for (i64 c = 0; c < width; c += kBand, bands += depth * kBand) {
       Band recalled = zero_band();  // k @ S, before the row's decay
@@ -140,7 +229,26 @@ struct Scan {
   i64 work() const { return batch.rows * state.size[1] * state.size[2] * state.size[3] / 2; }
 
   void run(Team& team) const {
-    carry_heads(batch, state, team, [&](i64 head, Range rows, float* bands) { advance(head, rows, bands); });
+    carry_heads(
+        batch, state, team, [&](auto... given) { advance(given...); },
+        [&](auto... given) { decode(given...); });
+  }
+
+  float step_of(i64 row, i64 head) const {
+    const float dt = softplus(step.at(row)[head] + step_bias[head]);
+    return std::min(std::max(dt, float(step_range[0])), float(step_range[1]));
+  }
+
+  OUTLINED void decode(i64 head, i64 row, InPlace own, float* update) const {
+    const i64 group = head / (x.size[1] / b.size[1]);
+    const float dt = step_of(row, head), *input = x.at(row, head);
+    float* result = out.at(row, head);
+    for_vectors(own.width,
+                [&](i64 i, auto lanes) INLINED { store(update + i, dt * load(input + i, lanes), lanes); });
+    own.update(std::exp(-std::exp(log_rate[head]) * dt), b.at(row, group), update, c.at(row, group), result);
+    for_vectors(own.width, [&](i64 i, auto lanes) INLINED {
+      store(result + i, load(result + i, lanes) + skip[head] * load(input + i, lanes), lanes);
+    });
   }
 
   OUTLINED void advance(i64 head, Range rows, float* bands) const {
@@ -148,8 +256,7 @@ struct Scan {
     float steps[kMostCarried], decays[kMostCarried];
     const float rate = std::exp(log_rate[head]);
     for (i64 i = 0; i < rows.size(); i++) {
-      const float dt = softplus(step.at(rows.begin + i)[head] + step_bias[head]);
-      steps[i] = std::min(std::max(dt, float(step_range[0])), float(step_range[1]));
+      steps[i] = step_of(rows.begin + i, head);
       decays[i] = std::exp(-rate * steps[i]);
     }
     for (i64 column = 0; column < width; column += kBand, bands += depth * kBand) {

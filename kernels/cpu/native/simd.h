@@ -63,6 +63,10 @@ INLINE Vec load(const BFloat16* from, int lanes = kLanes) {
   return Vec(widen(read<Shorts>(from, lanes)) << 16);
 }
 
+INLINE Vec load(const std::int8_t* from, int lanes = kLanes) {
+  return __builtin_convertvector(widen(read<Bytes>(from, lanes)), Vec);
+}
+
 INLINE void store(float* to, Vec x, int lanes = kLanes) { write(to, x, lanes); }
 
 // Both narrow types round to nearest, and ties to even.
@@ -79,6 +83,11 @@ INLINE void store(Float16* to, Vec x, int lanes = kLanes) {
   const Bits special = x == x ? Bits{} + 0x7c00 : Bits{} + 0x7e00;
   const Bits rounded = size < 0x1p-14f ? subnormal : size < 65536.0f ? normal : special;
   write(to, __builtin_convertvector(rounded | (Bits(x) >> 16 & 0x8000), Shorts), lanes);
+}
+
+// For values within its range. Floats near 1.5 * 2^23 are whole, so the sum rounds, and ties to even.
+INLINE void store(std::int8_t* to, Vec x, int lanes = kLanes) {
+  write(to, __builtin_convertvector(Ints(x + 0x1.8p23f), Bytes), lanes);
 }
 
 template <class To, class From>

@@ -5,6 +5,17 @@
 
 constexpr i64 kMostCarried = 32;  // rows
 
+// Whether every sequence is one row, from a slot to a slot, with nothing else to save.
+inline bool only_decodes(const Batch& batch) {
+  if (batch.rows != batch.sequences) return false;
+  for (i64 i = 0; i < batch.rows; i++) {
+    const Range rows = batch.rows_of(i);
+    if (rows.begin != i || rows.size() != 1 || batch.save_slots[i] != kNone) return false;
+    if (batch.source_slots[i] == kNone || batch.target_slots[i] == kNone) return false;
+  }
+  return true;
+}
+
 // Takes one sequence through restore(slot or kNone), advance(rows) and save(slot).
 template <class Restore, class Advance, class Save>
 void carry(const Batch& batch, i64 sequence, i64 slots, Restore restore, Advance advance, Save save) {

@@ -19,6 +19,7 @@ typedef float Vec __attribute__((vector_size(4 * kLanes)));
 typedef std::int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef std::uint32_t Bits __attribute__((vector_size(4 * kLanes)));
 typedef std::uint16_t Shorts __attribute__((vector_size(2 * kLanes)));
+typedef std::int8_t Bytes __attribute__((vector_size(kLanes)));
 
 enum class BFloat16 : std::uint16_t {};
 enum class Float16 : std::uint16_t {};

@@ -12,6 +12,7 @@ INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return a * b + c; }
 INLINE void add_product(Vec& sum, Vec a, Vec b) { sum = multiply_add(a, b, sum); }
 
 INLINE Bits widen(Shorts x) { return __builtin_convertvector(x, Bits); }
+INLINE Ints widen(Bytes x) { return __builtin_convertvector(x, Ints); }
 
 INLINE Vec from_float16(Shorts x) {
   const Bits bits = widen(x), size = bits & 0x7fff;
