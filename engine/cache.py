@@ -37,15 +37,15 @@ class Cache:
     """Reserves all that `bounds` allows. The system commits host memory only as it is first written."""
 
     def __init__(self, stacks: Sequence[Decoder], bounds: Bounds, dtype: torch.dtype, device: torch.device) -> None:
-        self._paged: dict[PageGroup, list[Tensor]] = defaultdict(list)
+        self.paged: dict[PageGroup, list[Tensor]] = defaultdict(list)
         for inventory in (stack.inventory for stack in stacks):
             for pages, group in inventory.pages:
                 pages.data = torch.empty(bounds.pages[group], *pages.shape, dtype=dtype, device=device)
-                self._paged[group].append(pages.data)
+                self.paged[group].append(pages.data)
             for state in inventory.slots:
                 state.data = torch.empty(bounds.slots, *state.shape, dtype=torch.float32, device=device)
 
     def copy(self, copies: Iterable[tuple[PageGroup, int, int]]) -> None:
         for group, source, target in copies:
-            for tensor in self._paged[group]:
+            for tensor in self.paged[group]:
                 tensor[target] = tensor[source]

@@ -1,25 +1,31 @@
 """However requests are cut up, interleaved or interrupted, their answers stay the same and their memory returns."""
 
+import os
+import random
+import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import specloom
-from specloom.engine import loading
-from specloom.engine.cache import allocate_cache
+from specloom.engine.jobs import Generation
 from specloom.engine.runner import Runner
-from specloom.engine.scheduler import Scheduler, Sequence
+from specloom.engine.sampling import Sampler
+from specloom.engine.scheduler import MAX_OUTPUTS, Policy, Scheduler, pages_at_once
+from specloom.engine.sequence import Sequence
 from specloom.kernels.batch import NONE, PAGE_SIZE, Bounds
 from support import tiny
 
 PROMPTS = [tiny.tokens(length, length) for length in (30, 3, 17, 9)]
 
 
-def is_idle(scheduler):
-    pools = [scheduler.slots, *scheduler.pages.values()]
-    return not scheduler.running and not scheduler.waiting and all(pool.free == pool.size for pool in pools)
+def is_idle(model):
+    if worker := model._engine._worker:
+        worker.join()
+    return model._engine.scheduler.idle
 
 
 @pytest.fixture(scope="module")
@@ -32,56 +38,117 @@ def answers(hybrid):
     return [tiny.greedy(hybrid, prompt, 24) for prompt in PROMPTS]
 
 
-@given(
-    requests=st.lists(st.tuples(st.integers(1, 50), st.integers(1, 30)), min_size=1, max_size=8),
-    pages=st.integers(5, 12),
-    slots=st.integers(1, 5),
-    budget=st.integers(1, 70),
-    window=st.integers(1, 40),
-)
-def test_every_sequence_finishes_reading_only_what_it_wrote(requests, pages, slots, budget, window):
-    scheduler = Scheduler(Bounds(1, 80, {None: pages, window: pages}, slots), budget)
-    ends = {Sequence([0] * prompt): prompt + new for prompt, new in requests}
-    for sequence in ends:
-        scheduler.add(sequence)
-    memory, states = {}, {}
-    while ends:
-        batch = scheduler.plan()
-        assert 0 < sum(len(span.tokens) for _, span in batch) <= budget
-        for sequence, span in batch:
-            end = span.position + len(span.tokens)
+class Memory:
+    """Pages and slots that hold, in place of numbers, the tokens on which those would depend."""
+
+    def __init__(self, policy):
+        self.policy, self.cells, self.states = policy, {}, {NONE: ()}
+
+    def run(self, plan):
+        for group, source, target in plan.copies:
+            for offset in range(PAGE_SIZE):
+                self.cells[group, target, offset] = self.cells.get((group, source, offset))
+        written = [slot for _, span in plan.runs for slot in (span.target_slot, *dict(span.saves).values())]
+        assert len(set(written)) == len(written)
+        for sequence, span in plan.runs:
+            tokens, end = (*sequence.tokens, *sequence.draft), span.position + len(span.tokens)
+            assert tuple(span.tokens) == tokens[span.position : end]
+            self.write(span, tokens, range(span.position, end))
+            if self.policy.recurrent:
+                assert span.source_slot == span.target_slot or span.source_slot not in written
+                assert self.states[span.source_slot] == tokens[: span.position]
+                self.states |= {slot: tokens[: span.position + offset + 1] for offset, slot in span.saves}
+                self.states[span.target_slot] = tokens[:end]
+        for sequence, span in plan.runs:
+            tokens = (*sequence.tokens, *sequence.draft)
             for group, table in span.pages.items():
-                for at in range(span.position, end):
-                    memory[group, table[at // PAGE_SIZE], at % PAGE_SIZE] = sequence, at
-                for at in range(0 if group is None else max(0, span.position - group + 1), end):
-                    assert memory[group, table[at // PAGE_SIZE], at % PAGE_SIZE] == (sequence, at)
-            assert states[span.source_slot] == (sequence, span.position) if span.position else span.source_slot == NONE
-            states[span.target_slot] = sequence, end
-        for sequence, span in batch:
-            scheduler.advance(sequence, span)
-            sequence.tokens += [0] * span.outputs
-            if len(sequence.tokens) == ends[sequence]:
-                scheduler.remove(sequence)
-                del ends[sequence]
-    assert is_idle(scheduler)
+                for at in range(0 if group is None else max(0, span.position - group + 1), span.position + 1):
+                    found = self.cells[group, table[at // PAGE_SIZE], at % PAGE_SIZE]
+                    assert found == tokens[: at + 1 + self.policy.lookahead]
+
+    def write(self, span, tokens, positions):
+        for group, table in span.pages.items():
+            for at in positions:
+                self.cells[group, table[at // PAGE_SIZE], at % PAGE_SIZE] = tuple(
+                    tokens[: at + 1 + self.policy.lookahead]
+                )
+
+
+@settings(max_examples=2 * settings().max_examples)
+@given(
+    policy=st.builds(Policy, st.integers(1, 70), st.booleans(), st.just(True), st.integers(0, 1)),
+    groups=st.sets(st.none() | st.integers(1, 40), max_size=2),
+    spare_pages=st.integers(0, 12),
+    slots=st.integers(1, 9),
+    draw=st.integers().map(random.Random),
+)
+def test_every_sequence_finishes_reading_only_what_its_own_tokens_wrote(policy, groups, spare_pages, slots, draw):
+    pages = {group: pages_at_once(group, 120) + spare_pages for group in groups}
+    scheduler, memory, earlier = Scheduler(Bounds(2, 120, pages, slots), policy), Memory(policy), [[0] * 90]
+    for arrivals in range(12, -200, -1):
+        for _ in range(draw.choice([0, 1, 3]) if arrivals > 0 else 0):
+            prompt = draw.choice(earlier)[: draw.choice([90, draw.randint(1, 90)])]
+            earlier.append(prompt := prompt + draw.choices([0, 1], k=draw.choice([0, 1, 9])))
+            boundaries = {len(prompt), draw.randint(1, len(prompt))}
+            scheduler.add(Sequence(prompt, len(prompt) + draw.randint(1, 20), shares=True, boundaries=boundaries))
+        for _ in range(draw.choice([1, 30])):
+            if not scheduler.idle:
+                simulate_step(scheduler, memory, draw)
+        if scheduler.running and draw.random() < 0.1:
+            scheduler.remove(draw.choice(scheduler.running))
+    assert scheduler.idle
+    scheduler.prefixes.clear()
+    assert all(pool.free == pool.size for pool in (scheduler.slots, *scheduler.pages.values()))
+
+
+def simulate_step(scheduler, memory, draw):
+    plan = scheduler.plan()
+    assert 0 < sum(len(span.tokens) for _, span in plan.runs) <= scheduler.policy.max_batch_tokens
+    memory.run(plan)
+    for sequence, span in plan.runs:
+        end = span.position + len(span.tokens)
+        if span.outputs:
+            sequence.tokens += [*sequence.draft[: draw.randint(0, 3)], draw.randint(0, 1)]
+            end, sequence.draft = (
+                len(sequence.tokens) - 1,
+                draw.choices([0, 1], k=min(3, scheduler.draft_room(sequence))),
+            )
+        memory.write(span, sequence.tokens, range(span.position, end))
+        scheduler.advance(sequence, span, end)
+        if len(sequence.tokens) == sequence.limit:
+            scheduler.remove(sequence)
+
+
+def test_decoding_shares_a_step_with_a_chunk_of_prefill():
+    scheduler = Scheduler(Bounds(1, 999, {None: 99}, 9), Policy(32))
+    scheduler.add(first := Sequence([0] * 5))
+    scheduler.advance(*scheduler.plan().runs[0], 5)
+    first.tokens.append(0)
+    scheduler.add(Sequence([0] * 100))
+    assert [(len(span.tokens), span.outputs) for _, span in scheduler.plan().runs] == [(1, 1), (31, 0)]
+
+
+def test_a_step_has_a_bounded_number_of_rows_of_logits():
+    scheduler = Scheduler(Bounds(1, 999, {None: 99}, 9), Policy(1024))
+    scheduler.add(Sequence([0] * 900, outputs_from=100))
+    assert [(len(span.tokens), span.outputs) for _, span in scheduler.plan().runs] == [(100 + MAX_OUTPUTS, MAX_OUTPUTS)]
 
 
 @pytest.mark.parametrize("budget", [1, 7, 512])
 def test_answers_do_not_depend_on_the_size_of_a_step(hybrid, answers, backend, budget):
     model = specloom.load(hybrid, device="cpu", backend=backend, max_batch_tokens=budget)
     assert [done.token_ids for done in model.generate_batch(PROMPTS, 24)] == answers
-    assert is_idle(model._engine.scheduler)
+    assert is_idle(model)
 
 
 def test_sequences_that_lose_their_pages_are_recomputed(hybrid, answers, monkeypatch):
     restarted, restart = [], Scheduler.restart
     monkeypatch.setattr(Scheduler, "restart", lambda self, s: (restarted.append(s.computed), restart(self, s)))
-    monkeypatch.setattr(loading, "allocate_cache", lambda *arguments: allocate_cache(*arguments[:3], 56_000))
-    model = specloom.load(hybrid, device="cpu")
+    model = tiny.cramped(specloom.load(hybrid, device="cpu"), 56_000)
     assert [done.token_ids for done in model.generate_batch(PROMPTS, 24)] == answers
-    assert any(restarted) and is_idle(model._engine.scheduler)
-    with pytest.raises(specloom.SpecloomError, match="free memory holds"):
-        model.generate([1] * 150)
+    assert any(restarted) and is_idle(model)
+    with pytest.raises(specloom.SpecloomError, match=r"has 150 tokens, but the memory budget holds \d+"):
+        model.stream([1] * 150)
 
 
 def test_a_stream_that_is_closed_or_dropped_frees_its_memory(llama):
@@ -92,7 +159,7 @@ def test_a_stream_that_is_closed_or_dropped_frees_its_memory(llama):
     closed.close()
     assert len(scheduler.running) == 1
     del dropped, unstarted
-    assert is_idle(scheduler)
+    assert is_idle(llama)
 
 
 def test_threads_share_one_model(hybrid, answers, backend):
@@ -105,20 +172,98 @@ def test_threads_share_one_model(hybrid, answers, backend):
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(ask, range(8))) == answers * 2
-    assert is_idle(model._engine.scheduler)
+    assert is_idle(model)
 
 
-def test_an_interrupted_step_does_not_harm_other_requests(hybrid, answers, monkeypatch):
-    model, run = specloom.load(hybrid, device="cpu"), Runner.run
-    bystander = model.stream(PROMPTS[0], 24)
+def test_the_requests_of_several_threads_share_steps_on_one_thread(hybrid, answers, monkeypatch):
+    model, run, steps = specloom.load(hybrid, device="cpu"), Runner.run, []
+
+    def watched(self, spans, taps):
+        while not steps and len(model._engine._waiters) < 4:  # the first step lasts until all have asked
+            os.sched_yield()
+        steps.append((threading.get_ident(), len(spans)))
+        return run(self, spans, taps)
+
+    monkeypatch.setattr(Runner, "run", watched)
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lambda prompt: model.generate(prompt, 24).token_ids, PROMPTS)) == answers
+    assert is_idle(model) and len(steps) <= 25 and len({thread for thread, _ in steps[2:]}) == 1
+
+
+def tokens_of(*pieces):
+    return [token for piece in pieces for token in piece.token_ids]
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [(Runner, "run"), (Scheduler, "_take"), (Scheduler, "_store"), (Scheduler, "_release"), (Sampler, "draw")],
+    ids=lambda value: getattr(value, "__name__", value),
+)
+def test_ctrl_c_at_any_point_stops_only_its_own_call(hybrid, answers, monkeypatch, owner, name):
+    model, original = specloom.load(hybrid, device="cpu"), getattr(owner, name)
+    bystander, handler = model.stream(PROMPTS[0], 24), signal.signal(signal.SIGINT, signal.default_int_handler)
     first = next(bystander)
 
     def interrupted(*arguments):
-        run(*arguments)
-        raise KeyboardInterrupt
+        result = original(*arguments)
+        signal.raise_signal(signal.SIGINT)
+        return result
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Runner, "run", interrupted)
+        patch.setattr(owner, name, interrupted)
+        model.generate(PROMPTS[1], 9)
+    assert signal.signal(signal.SIGINT, handler) is signal.default_int_handler
+    assert tokens_of(first, *bystander) == answers[0]
+    assert is_idle(model) and model.generate(PROMPTS[1], 24).token_ids == answers[1]
+
+
+@pytest.mark.parametrize("speculate", [0, 2])
+def test_a_request_that_breaks_every_step_that_it_joins_fails_alone(hybrid, answers, monkeypatch, speculate):
+    model, run = specloom.load(hybrid, device="cpu", speculate=speculate), Runner.run
+
+    def poisoned(self, spans, taps):
+        result = run(self, spans, taps)
+        if any(list(span.tokens[:3]) == [262] * 3 for span in spans):
+            raise RuntimeError("poison")
+        return result
+
+    monkeypatch.setattr(Runner, "run", poisoned)
+    early, late, bad = model.stream(PROMPTS[0], 24), model.stream(PROMPTS[1], 24), model.stream([262] * 5)
+    first = [next(early), next(late)]
+    with pytest.raises(RuntimeError, match="poison"):
+        next(bad)
+    assert [tokens_of(first[0], *early), tokens_of(first[1], *late)] == answers[:2]
+    assert is_idle(model)
+
+
+def test_a_step_that_fails_once_harms_nobody(hybrid, answers, monkeypatch):
+    model, run, steps = specloom.load(hybrid, device="cpu"), Runner.run, iter(range(999))
+
+    def flaky(self, spans, taps):
+        result = run(self, spans, taps)
+        if next(steps) == 5:
+            raise MemoryError
+        return result
+
+    monkeypatch.setattr(Runner, "run", flaky)
+    assert [done.token_ids for done in model.generate_batch(PROMPTS, 24)] == answers
+    assert is_idle(model)
+
+
+@pytest.mark.parametrize(("owner", "name", "spared"), [(Generation, "consume", True), (Scheduler, "advance", False)])
+def test_a_fault_outside_the_forward_leaves_the_model_usable(hybrid, answers, monkeypatch, owner, name, spared):
+    model, original = specloom.load(hybrid, device="cpu"), getattr(owner, name)
+    bystander = model.stream(PROMPTS[0], 24)
+    first = next(bystander)
+
+    def faulty(self, *arguments):
+        if getattr(self, "sequence", arguments[0]).tokens[:3] == PROMPTS[1]:
+            raise ZeroDivisionError
+        return original(self, *arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(owner, name, faulty)
         model.generate(PROMPTS[1], 24)
-    assert [token for piece in (first, *bystander) for token in piece.token_ids] == answers[0]
-    assert is_idle(model._engine.scheduler)
+    if spared:
+        assert tokens_of(first, *bystander) == answers[0]
+    assert is_idle(model) and model.generate(PROMPTS[1], 24).token_ids == answers[1]

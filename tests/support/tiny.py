@@ -8,6 +8,11 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+import specloom
+from specloom.engine.budget import plan_memory
+from specloom.engine.settings import Settings
+from specloom.registry.factory import build
+
 VOCABULARY = 263  # 256 bytes, three special tokens, and rows that the tokenizer does not have
 START, END, OTHER_END = 256, 257, 258
 TEMPLATE = (
@@ -71,6 +76,14 @@ def saved(folder, model_type="llama", **changes):
     model.save_pretrained(folder)
     write_json(folder / "config.json", config(model_type, **changes))
     return model
+
+
+def cramped(model, cache_bytes, max_batch_tokens=64, **options):
+    """A second engine whose budget leaves so much for pages and slots."""
+    scope, placement = model._loaded.blueprint.scope, model._loaded.placement
+    plan = plan_memory([build(scope.spec, scope.outer).decoder], placement, Settings(None, max_batch_tokens))
+    memory = plan.weights + plan.workspace + cache_bytes
+    return specloom.load(model, memory=memory, max_batch_tokens=max_batch_tokens, **options)
 
 
 def tokenizer():
