@@ -35,8 +35,8 @@ def attempt(model_type: str, folder: Path, seconds: float, examples: int) -> tup
             reference = stock_reference(model_type)
         library = Library.registered(without=[model_type])
         drafted = draft_spec(reference, folder / f"{model_type}.yaml", library, examples, seconds)
-    except specloom.SpecloomError as error:
-        return "failed", str(error)
+    except Exception as error:  # one type's crash is its failure, and the others still run
+        return "failed", f"{type(error).__name__}: {error}"
     if drafted.report.failure:
         return "failed", f"from {drafted.base}: {drafted.report.failure.message}"
     hidden = load_spec(model_type)

@@ -22,6 +22,7 @@ class Case(BaseModel):
     batch_tokens: Annotated[int, Field(ge=1)] = 512  # the most in one step
     dtype: Literal["float32", "bfloat16", "float16"] = "float32"
     layout: Layout = "saved"
+    served: bool = False  # also run a schedule of requests through the engine, each against itself alone
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0  # of the weights and the tokens
 
     def changed(self, **changes: Any) -> "Case":

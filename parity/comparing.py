@@ -99,7 +99,14 @@ def _reference(source: Any, opened: Source, reference: Any, blueprint: Blueprint
 def _in_float32(module: torch.nn.Module) -> torch.nn.Module:
     """The caller's module is never changed."""
     ready = all(p.dtype == torch.float32 for p in module.parameters()) and not any(m.training for m in module.modules())
-    return module if ready else copy.deepcopy(module).float().eval()
+    if ready:
+        return module
+    module = copy.deepcopy(module)
+    for inner in module.modules():  # a cast to 16 bits also rounds the rotary frequencies, so they are made anew
+        rounded = any(b.is_floating_point() and b.element_size() == 2 for b in inner.buffers(recurse=False))
+        if rounded and hasattr(inner, "config") and not inner.state_dict():
+            inner._buffers = type(inner)(inner.config).to(next(module.parameters()).device)._buffers
+    return module.float().eval()
 
 
 def _with_weights(module: torch.nn.Module, source: torch.nn.Module) -> torch.nn.Module:

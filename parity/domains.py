@@ -75,7 +75,7 @@ def domains(spec: Spec, fields: Fields) -> dict[str, Domain]:
             values = _acceptable(values, theirs, nullable=role != "fixed" and key not in _STANDARD)
         if role == "unread" and theirs and form == "value":  # its default is tried by leaving it out
             values = [value for value in values if value != theirs.default or value is None] or values
-        taken = tuple(name for name in names if name in fields.by_key or name in fields.spellings)
+        taken = tuple(name for name in names if name in {*fields.by_key, *fields.spellings, *fields.spellings.values()})
         optional = _optional(spec, key, role, theirs)
         found[key] = Domain(_unique(values), role, optional, form, taken or (key,), tuple(uses.out_of[key]))
     return found

@@ -44,7 +44,14 @@ def _size(space: Space, case: Case) -> float:
 
 def _moves(space: Space, case: Case) -> Iterator[Move]:
     """The boldest come first."""
-    plain = {"layout": "saved", "decoded": 0, "batch_tokens": 512, "dtype": "float32", "backends": case.backends[:1]}
+    plain = {
+        "served": False,
+        "layout": "saved",
+        "decoded": 0,
+        "batch_tokens": 512,
+        "dtype": "float32",
+        "backends": case.backends[:1],
+    }
     values = space.flatten(case.config)
     domain_of = {name: domain for domain in space.domains.values() for name in domain.spellings}
 

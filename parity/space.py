@@ -62,6 +62,7 @@ class Space:
             batch_tokens=pick((512, 16, 512, 29, 64)),
             dtype=dtype,
             layout=pick(("saved", "in_memory", "sharded")),
+            served=pick((False,) * 15 + (dtype == "float32",)),
         )
         return case.changed(seed=zlib.crc32(f"{seed}{case.to_json()}".encode()) % 10_000)
 

@@ -19,14 +19,15 @@ from specloom.engine.model import Model
 from specloom.engine.placement import DTYPES
 from specloom.errors import CheckpointError, ConfigError, ResourceError
 from specloom.parity.bounds import FLOAT32_BOUND, HALF_BOUND, ROUTER_TIE, largest_error, rms_error
-from specloom.parity.cases import Case
+from specloom.parity.cases import Case, Layout
 from specloom.parity.reference import Reference, brief, logits_of, save
 from specloom.parity.routing import closest_choice
+from specloom.parity.serving import serving_mismatch
 from specloom.registry.spec import Spec
 
 GENERATED = 2  # tokens at the end of the first sequence that come from `generate`
 
-Kind = Literal["logits", "tokens", "load", "crash", "default"]
+Kind = Literal["logits", "tokens", "serving", "load", "crash"]
 
 
 @dataclass(frozen=True)
@@ -53,12 +54,12 @@ class Trial:
         self._expected: dict[tuple[int, ...], Tensor] = {}
         with _reference_side():
             self.module = reference.build(case.config, case.seed, DTYPES[case.dtype])
-            self.write(folder)
+            self.write(folder, case.layout)
 
-    def write(self, folder: Path) -> None:
+    def write(self, folder: Path, layout: Layout) -> None:
         case = self.case
-        options: dict[str, Any] = {"save_original_format": case.layout != "in_memory"}
-        if case.layout == "sharded":
+        options: dict[str, Any] = {"save_original_format": layout != "in_memory"}
+        if layout == "sharded":
             options["max_shard_size"] = sum(p.numel() for p in self.module.parameters()) * 3 // 2
         save(
             self.module if case.dtype == "float32" else copy.deepcopy(self.module).to(DTYPES[case.dtype]),
@@ -92,6 +93,8 @@ class Trial:
         for backend in self.case.backends:
             try:
                 mismatch = self._check(spec, self.load(spec, backend))
+                if self.case.served and backend == self.case.backends[-1]:
+                    mismatch = mismatch or self._check_serving(spec, backend)
             except ConfigError as error:
                 raise SetAside("the spec refuses it", str(error)) from None
             except (SetAside, ResourceError):
@@ -104,6 +107,12 @@ class Trial:
             if mismatch:
                 return mismatch
         return None
+
+    def _check_serving(self, spec: Spec, backend: str) -> Mismatch | None:
+        with tempfile.TemporaryDirectory(prefix="specloom-") as folder:
+            self.write(Path(folder), "saved")
+            message = serving_mismatch(Path(folder), spec, backend, self.case.seed)
+        return Mismatch("serving", message, backend) if message else None
 
     def sequences(self, model: Model) -> tuple[list[list[int]], int]:
         """The case's tokens, and how many at the end of the first the model chose itself."""

@@ -35,6 +35,9 @@ def spec_schema(installed: bool = True) -> dict[str, Any]:
     models: list[type[BaseModel]] = [Ends, StepOptions, *(block.options_type for block in blocks.values())]
     refs, top = models_json_schema([(model, "validation") for model in dict.fromkeys(models)])
     definitions = top["$defs"]
+    for option in (option for definition in definitions.values() for option in definition["properties"].values()):
+        if "$ref" in option:  # pydantic leaves out a description that repeats that of its type
+            option.setdefault("description", definitions[option["$ref"].rpartition("/")[2]].get("description"))
     ends, step = (definitions.pop(model.__name__)["properties"] for model in (Ends, StepOptions))
     step["block"] = {"enum": sorted(blocks), "description": step["block"]["description"]}
     every, by_block = dict(step), []
@@ -58,6 +61,7 @@ def spec_schema(installed: bool = True) -> dict[str, Any]:
         definition["properties"] = {key: _or_expression(value) for key, value in definition["properties"].items()}
     schema["$defs"]["Weights"]["properties"]["safetensors"]["anyOf"][0] = _ref("Names")
     properties = schema["properties"]
+    properties |= {key: _or_expression(properties[key]) for key in ("config", "fuzz")}
     for key, value in ends.items():
         properties[key] = _loose(value) | {"description": properties[key]["description"]}
     steps = {"anyOf": [_ref("Step"), _EXPRESSION, {"type": "null"}]}

@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Any
 
+from specloom.errors import SpecError
 from specloom.parity.draft.adapting import Adapter, as_spec, borrow
 from specloom.parity.draft.library import Library, Loan
 from specloom.parity.draft.placing import NAMES
@@ -50,7 +52,8 @@ class Editor:
         found = [*self._options(), *self._rules(), *self._steps(), *([] if self.structural else self._tensors())]
         found += [twin for edit in found if (twin := self._in_every_step(edit))]
         for edit in sorted(found, key=lambda edit: edit.doubt):
-            yield self.adapter.fit(edit.applied(self.tree))
+            with suppress(SpecError):
+                yield self.adapter.fit(edit.applied(self.tree))
 
     def _in_every_step(self, edit: Edit) -> Edit | None:
         """Steps mostly agree in how they are normalised and scaled."""

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from specloom.errors import SpecloomError
+from specloom.errors import SpecError, SpecloomError
 from specloom.parity.cases import Case
 from specloom.parity.draft.adapting import Adapter, as_spec
 from specloom.parity.draft.edits import Editor
@@ -24,6 +24,7 @@ from specloom.registry.expressions import is_expression
 from specloom.registry.outline import used_keys
 from specloom.registry.spec import Spec
 from specloom.registry.tree import REMOVE, Map, plain, walk
+from specloom.registry.validation import validate
 
 NEAREST = 10  # specs that are scored as starting points
 STARTS = 3  # of which this many are searched from
@@ -140,6 +141,10 @@ class Search:
         return after
 
     def _keeps(self, tree: Map, specimens: Sequence[Specimen]) -> bool:
+        try:
+            validate(as_spec(tree))
+        except SpecError:
+            return False
         scores = (specimen.score(tree, self.library) for specimen in reversed(specimens))
         return all(score.cost == 0 and score.tree is tree for score in scores)
 

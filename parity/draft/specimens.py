@@ -11,7 +11,6 @@ from specloom.blocks.decoder import EveryTap, Tap
 from specloom.engine.jobs import Reading
 from specloom.engine.loading import start_engine
 from specloom.engine.placement import Placement, choose_backend
-from specloom.errors import SpecloomError
 from specloom.parity.bounds import FLOAT32_BOUND, largest_error
 from specloom.parity.cases import Case
 from specloom.parity.divergence import Trace, trace
@@ -65,7 +64,7 @@ class Specimen:
             if problems := fit.problems(self.prefix):
                 return Score(MISPLACED + problems, tree, None, sorted({split(n, self.prefix)[0] for n in fit.unplaced}))
             return self._run(blueprint, tree)
-        except (SpecloomError, ValueError):  # edits are blind, and some make nonsense
+        except Exception:  # edits are blind and are not validated, so some make nonsense
             return Score(UNBUILT, tree)
 
     def _run(self, blueprint: Blueprint, tree: Map) -> Score:

@@ -16,7 +16,8 @@ CHECKPOINTS = Path(__file__).resolve().parents[3] / "shared" / "checkpoints"
 def cases(quantized):
     if not CHECKPOINTS.is_dir():
         return [pytest.param(None, marks=pytest.mark.skip(reason="../shared/checkpoints is absent"))]
-    types, paths = specloom.architectures(), sorted(CHECKPOINTS.glob("*/config.json"))
+    types = [name for name in specloom.architectures() if name in transformers.CONFIG_MAPPING]  # others: tests/specs
+    paths = sorted(CHECKPOINTS.glob("*/config.json"))
     folders = [path.parent for path in paths if json.loads(path.read_text()).get("model_type") in types]
     return [pytest.param(folder, id=folder.name) for folder in folders if bool(format_of(folder)) == quantized]
 

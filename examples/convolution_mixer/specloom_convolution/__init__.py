@@ -1,0 +1,1 @@
+"""Keep this light: `specloom list` imports it to find the specs."""

@@ -1,0 +1,74 @@
+"""`specloom new`. A type's own spec, and those that extend it, are hidden from the search."""
+
+import pytest
+import torch
+import transformers
+
+import specloom
+from specloom.parity.draft.drafting import draft_spec
+from specloom.parity.draft.layer_rules import learn_rule
+from specloom.parity.draft.library import Library
+from specloom.parity.fields import read_fields
+from specloom.parity.reference import find_reference, stock_reference
+from specloom.registry.spec import load_spec
+from support import tiny
+from support.specs import own_model
+
+SIX = ("llama", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe", "qwen3_next")
+
+
+@pytest.mark.parametrize("model_type", ["mistral", "qwen2", "qwen2_moe", "mixtral"])
+def test_drafts_from_six_specs_alone(tmp_path, model_type):
+    library = Library([load_spec(name) for name in SIX])
+    drafted = draft_spec(stock_reference(model_type), tmp_path / "draft.yaml", library, examples=25)
+    drafted.report.assert_passed()
+    assert drafted.refused == []
+
+
+def test_a_spec_and_its_descendants_are_hidden():
+    left = {spec.model_type for spec in Library.registered(without=["qwen3_5_text"]).specs}
+    assert "qwen3" in left and not left & {"qwen3_5", "qwen3_5_moe", "qwen3_next"}
+
+
+def test_a_model_with_its_own_code_names_and_keys(tmp_path, cli):
+    folder = own_model(tmp_path / "weft")
+    spec = folder / "specloom.yaml"
+    outcome = cli("new", folder, "-o", spec, "--trust-remote-code", "--examples", 25)
+    assert outcome.status == 0, outcome.out
+    aliases = load_spec(spec).schema.config.aliases
+    assert (aliases["num_attention_heads"], aliases["num_key_value_heads"]) == (["readers"], ["writers"])
+    assert cli("fuzz", spec, "--reference", folder, "--trust-remote-code", "--examples", 5, "--seed", 9).status == 0
+    checked = cli("check", folder, "--parity", "--trust-remote-code")
+    assert checked.status == 0 and "passed against modeling_weft.WeftForCausalLM" in checked.out
+
+
+class Adapted(transformers.LlamaForCausalLM):
+    """It has a tensor that no block has."""
+
+    def __init__(self, config):
+
+        super().__init__(config)
+        self.model.adapter = torch.nn.Linear(5, 3, bias=False)
+
+
+def test_the_best_draft_is_left_with_what_it_lacks(tmp_path):
+    path = tmp_path / "draft.yaml"
+    drafted = draft_spec(find_reference(Adapted, ""), path, Library([load_spec("llama")]), examples=5, seconds=2)
+    text = path.read_text()
+    assert not drafted.report.passed
+    assert "# UNFINISHED" in text and "# unplaced tensors:\n#   model.adapter.weight\n" in text
+    assert specloom.from_config(tiny.config(), spec=path).num_parameters == tiny.reference().num_parameters()
+
+
+def test_a_file_is_not_overwritten(tmp_path, refused):
+    path = tmp_path / "mine.yaml"
+    path.write_text("mine")
+    assert "pass --force" in refused("new", "mistral", "-o", path)
+    assert 'no model type "mistrall"' in refused("new", "mistrall", "-o", path, "--force")
+    assert "cannot be written" in refused("new", "mistral", "-o", tmp_path / "absent" / "mine.yaml")
+    assert path.read_text() == "mine"
+
+
+def test_a_rule_on_the_layer_is_learned_from_the_config_class():
+    rule = learn_rule(read_fields(stock_reference("qwen3_next"), None), "layer_types", "num_hidden_layers")
+    assert rule == "linear_attention if ($layer + 1) % $full_attention_interval != 0 else full_attention"

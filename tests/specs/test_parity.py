@@ -1,0 +1,28 @@
+"""Every shipped spec against transformers, on both backends."""
+
+import os
+import statistics
+
+import pytest
+import transformers
+
+import specloom
+from specloom.registry.discovery import SHIPPED
+
+DEEP = os.environ.get("HYPOTHESIS_PROFILE") == "deep"
+MOST_USED = ("llama", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe", "qwen3_next")
+
+
+@pytest.mark.parametrize("model_type", [name for name in specloom.architectures() if name != "qwen"])
+def test_fuzz(model_type):
+    assert model_type in transformers.CONFIG_MAPPING, "a type that transformers lacks needs a test of its own"
+    examples = 200 if DEEP else 25 if model_type in MOST_USED else 5
+    report = specloom.fuzz(model_type, examples=examples)
+    report.assert_passed()
+    assert report.compared == examples
+
+
+def test_specs_are_short_without_being_crammed():
+    texts = [path.read_text().splitlines() for path in SHIPPED.glob("*.yaml")]
+    assert statistics.median(map(len, texts)) <= 40
+    assert max(len(line) for text in texts for line in text) <= 120
