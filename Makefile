@@ -4,9 +4,10 @@ PYTEST_ARGS ?= -n auto --maxprocesses 4 --dist loadfile
 
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+OLD_TRITON := $(abspath $(VENV))/old-triton
 NATIVE := $(shell find kernels/cpu/native -name '*.h' -o -name '*.cpp')
 
-.PHONY: demo install test test-deep lint bench
+.PHONY: demo install test test-deep test-old-triton test-gpu lint bench
 
 demo: $(INSTALLED)
 	$(BIN)/specloom generate HuggingFaceTB/SmolLM2-135M-Instruct "What is the capital of France?"
@@ -19,6 +20,15 @@ test: $(INSTALLED)
 # Many more examples for each property, and fresh ones on every run.
 test-deep: $(INSTALLED)
 	HYPOTHESIS_PROFILE=deep $(BIN)/python -m pytest $(PYTEST_ARGS)
+
+# The oldest Triton that is supported. Its interpreter needs an older numpy too.
+test-old-triton: $(INSTALLED) $(OLD_TRITON)
+	PYTHONPATH=$(OLD_TRITON) $(BIN)/python -c 'import triton; assert triton.__version__.startswith("3.6.")'
+	PYTHONPATH=$(OLD_TRITON) $(BIN)/python -m pytest $(PYTEST_ARGS) tests/gpu/test_gpu_kernels.py tests/gpu/test_gpu_compile.py
+
+# Needs a GPU. GPU_ARGS="--layers 12" suits one with less than 24 GiB.
+test-gpu: $(INSTALLED)
+	$(BIN)/python benchmarks/gpu_report.py $(GPU_ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -34,6 +44,9 @@ bench: $(INSTALLED)
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: set PYTHON=.")'
 	$(PYTHON) -m venv $(VENV)
+
+$(OLD_TRITON): | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-deps --target $@ 'triton==3.6.*' 'numpy<2.4'
 
 # The kernels are optional, so a failed build would otherwise leave the old libraries in use.
 $(INSTALLED): pyproject.toml constraints.txt setup.py $(NATIVE) | $(BIN)/pip

@@ -4,6 +4,10 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+# Triton reads this once, when it is imported, which torch and transformers may do unasked.
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
 pytest.register_assert_rewrite("support")
 pytest_plugins = ["support.fixtures"]
 

@@ -82,7 +82,9 @@ def _attend(
             key = first + tl.arange(0, KEYS)
             page = tl.load(at(table, sequence) + key // PAGE_SIZE, key < stop, other=NONE)
             offset, held = key % PAGE_SIZE, page != NONE
-            k = tl.load(at3(keys, page, kv_head, offset)[:, None] + depth, held[:, None] & (depth < KEY_WIDTH), other=0.0)
+            k = tl.load(
+                at3(keys, page, kv_head, offset)[:, None] + depth, held[:, None] & (depth < KEY_WIDTH), other=0.0
+            )
             v = tl.load(
                 at3(values, page, kv_head, offset)[:, None] + column, held[:, None] & (column < VALUE_WIDTH), other=0.0
             )

@@ -103,7 +103,9 @@ class TritonBackend(Backend):
         fault = self_check.fault(group.ops, device, run)
         if fault is None:
             return True
-        message = f"the Triton kernel for {group.name} failed its self-check on {self_check.device_name(device)}: {fault}"
+        message = (
+            f"the Triton kernel for {group.name} failed its self-check on {self_check.device_name(device)}: {fault}"
+        )
         if self.strict:
             raise ResourceError(f"{message}. Use backend auto, which runs the reference in its place.")
         _warn_once(message)

@@ -60,7 +60,9 @@ def _convolve(
     if PAST > 0:  # noqa: SIM102 (this test is made when compiling, and the next when running)
         if first_row == 0:
             entry = tl.arange(0, ENTRIES)[:, None]
-            stored = get(at2(state, source, entry) + channel, unless_none(source, (entry < PAST) & (channel < CHANNELS)))
+            stored = get(
+                at2(state, source, entry) + channel, unless_none(source, (entry < PAST) & (channel < CHANNELS))
+            )
             saved = next_save(save_slots, start, end)
             while saved < end:
                 slot = tl.load(save_slots + saved)

@@ -59,8 +59,10 @@ def _delta_systems(
         inside = (row < end)[:, None] & (depth < DEPTH)
         queries = tl.load(at2(q, row, head // GROUP)[:, None] + depth, inside, other=0.0)
         keys = tl.load(at2(k, row, head // GROUP)[:, None] + depth, inside, other=0.0)
-        query_scale = inverse_length(queries.to(tl.float32)) * DEPTH**-0.5
-        key_scale = inverse_length(keys.to(tl.float32))
+        zeros = tl.full((ROWS, ROWS), 0.0, tl.float32)
+        of_keys, of_queries = dot(keys, tl.trans(keys), zeros), dot(queries, tl.trans(queries), zeros)
+        key_scale = inverse_length(tl.sum(tl.where(i == j, of_keys, 0.0), 1))
+        query_scale = inverse_length(tl.sum(tl.where(i == j, of_queries, 0.0), 1)) * DEPTH**-0.5
 
         # Rows past the end neither decay the state nor correct it.
         steps = softplus(get(at(decay, row) + head, row < end) + tl.load(decay_bias + head))
@@ -68,16 +70,15 @@ def _delta_systems(
         log_decay = tl.cumsum(steps.to(tl.float64), 0)  # differences of float32 sums would cancel
         strength = tl.where(row < end, beta_scale * sigmoid(get(at(beta, row) + head, row < end)), 0.0)
         between = tl.where(i >= j, tl.exp((log_decay[:, None] - log_decay[None, :]).to(tl.float32)), 0.0)
-        between *= tl.reshape(key_scale, (1, ROWS))
+        between *= key_scale[None, :]
 
-        zeros = tl.full((ROWS, ROWS), 0.0, tl.float32)
-        lower = tl.where(i > j, strength[:, None] * key_scale * between * dot(keys, tl.trans(keys), zeros), 0.0)
+        lower = tl.where(i > j, (strength * key_scale)[:, None] * between * of_keys, 0.0)
         places = at2(matrices, chunk, head) + i * ROWS + j
         tl.store(places, _inverse(lower, i, j, ROWS, PRECISION) * strength[None, :])
-        tl.store(places + ROWS * ROWS, query_scale * between * dot(queries, tl.trans(keys), zeros))
+        tl.store(places + ROWS * ROWS, query_scale[:, None] * between * dot(queries, tl.trans(keys), zeros))
         tl.store(at2(logs, chunk, head) + each, log_decay)
-        tl.store(at2(lengths, chunk, head) + i, query_scale)
-        tl.store(at2(lengths, chunk, head) + ROWS + i, key_scale)
+        tl.store(at2(lengths, chunk, head) + each, query_scale)
+        tl.store(at2(lengths, chunk, head) + ROWS + each, key_scale)
 
 
 @inline

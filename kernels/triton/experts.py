@@ -13,6 +13,8 @@ from specloom.kernels.layouts import Dense
 from specloom.kernels.triton.calls import Call, Calls, Target, activation_constants, block, blocks, kernel, view
 from specloom.kernels.triton.common import NONE, activated, at, at2, dot, gated, get, inline, put, unless_none
 
+SHORT_TILE, TALL_TILE = 16, 64  # pairs
+
 
 @inline
 def _slot_of(pair, live, ids, slots, K: tl.constexpr):
@@ -114,7 +116,7 @@ def experts(op: ops.Experts, target: Target) -> Calls:
     assert isinstance(op.up, Dense) and isinstance(op.down, Dense)
     (tokens, k), count, hidden, width = op.ids.shape, op.up.count, op.down.rows, op.down.columns
     pairs, routing, calls = tokens * k, (view(op.ids), op.slots), Calls()
-    height = 64 if pairs > 16 * count else 16
+    height = TALL_TILE if pairs > SHORT_TILE * count else SHORT_TILE
     tiles, sorting = pairs, None
     if 4 * pairs > count:  # below that, few pairs share an expert, and a tile each saves the sorting
         tiles = min(pairs, pairs // height + count)
@@ -123,7 +125,7 @@ def experts(op: ops.Experts, target: Target) -> Calls:
         calls.append(Call(_sort, (count,), *sorting, pairs, *routing, **sizes))
 
     # Short tiles are bound by reading the weights, which takes many narrow programs.
-    columns, step = (32, 256) if height == 16 else (64, 128)  # step is in bytes
+    columns, step = (32, 256) if height == SHORT_TILE else (64, 128)  # step is in bytes
     before, after = (view(op.weights), None) if op.weight_input else (None, view(op.weights))
     stages = (
         (op.inner, op.x, op.up.data, op.up_bias, before, k, width, op.gated, op.activation),
@@ -154,4 +156,7 @@ def experts(op: ops.Experts, target: Target) -> Calls:
         calls.append(call)
     across = min(block(hidden), 512)
     sizes = {"K": k, "WIDTH": hidden, "COLUMNS": across, "ACCUMULATE": op.accumulate}
-    return [*calls, Call(_combine, (tokens, blocks(hidden, across)), view(op.out), view(op.outer), after, *routing, **sizes)]
+    return [
+        *calls,
+        Call(_combine, (tokens, blocks(hidden, across)), view(op.out), view(op.outer), after, *routing, **sizes),
+    ]

@@ -7,12 +7,22 @@ writes is touched by the others through the same row of the same view, or not at
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import combinations
+from itertools import combinations, takewhile
 from typing import Any
 
 from specloom.kernels import ops
-from specloom.kernels.triton import attention, convolution, delta_rule, experts, heads, linear, norm, pointwise
-from specloom.kernels.triton import recurrent, routing
+from specloom.kernels.triton import (
+    attention,
+    convolution,
+    delta_rule,
+    experts,
+    heads,
+    linear,
+    norm,
+    pointwise,
+    recurrent,
+    routing,
+)
 from specloom.kernels.triton.aliasing import apart, same
 from specloom.kernels.triton.calls import Calls, Target
 
@@ -36,6 +46,7 @@ PLANNERS: dict[type[ops.Op], Callable[[Any, Target], Calls]] = {
     ops.WritePages: heads.write_pages,
 }
 _LONGEST = 6  # operations in a group
+_STAGES = ([ops.Norm], [ops.Rotate], [ops.Norm, ops.Rotate])
 
 
 @dataclass(frozen=True)
@@ -85,15 +96,20 @@ def _plain(op: ops.Norm) -> bool:
 
 
 def _preparation(ahead: Sequence[ops.Op]) -> Group | None:
-    pairs: dict[type[ops.Op], list[Any]] = {}
-    for kind in (ops.Norm, ops.Rotate, ops.WritePages):
-        pair = list(ahead[2 * len(pairs) :][:2])
-        if [type(op) for op in pair] == [kind, kind]:
-            pairs[kind] = pair
-    if ops.WritePages not in pairs or len(pairs) == 1:
+    """The queries' operations and the keys' touch different columns, so they may come interleaved in any way."""
+    run: list[Any] = list(takewhile(lambda op: isinstance(op, ops.Norm | ops.Rotate | ops.WritePages), ahead))
+    writes = [op for op in run if isinstance(op, ops.WritePages)]
+    if len(writes) != 2:
         return None
-    fused = heads.Preparation(pairs.get(ops.Norm, []), pairs.get(ops.Rotate, []), *pairs[ops.WritePages])
-    return Group(ahead[: 2 * len(pairs)], partial(heads.prepare, fused)) if _can_fuse(fused) else None
+    keys, values = writes
+    of_keys = [op for op in run if op is not values and not apart(op.x, keys.x)]
+    of_queries = [op for op in run if op is not values and op not in of_keys]
+    kinds = [type(op) for op in of_queries]
+    if kinds not in _STAGES or [type(op) for op in of_keys] != [*kinds, ops.WritePages]:
+        return None
+    pairs = {type(op): [op, twin] for op, twin in zip(of_queries, of_keys, strict=False)}
+    fused = heads.Preparation(pairs.get(ops.Norm, []), pairs.get(ops.Rotate, []), keys, values)
+    return Group(run, partial(heads.prepare, fused)) if _can_fuse(fused) else None
 
 
 def _can_fuse(fused: heads.Preparation) -> bool:

@@ -11,7 +11,7 @@ import triton.language as tl
 from specloom.kernels import ops
 from specloom.kernels.batch import Batch
 from specloom.kernels.triton.calls import Call, Calls, Target, block, blocks, kernel, view
-from specloom.kernels.triton.common import NONE, at, at2, at3, clamp, get, inline, put, row_sums, sigmoid, softplus, unless_none
+from specloom.kernels.triton.common import NONE, at, at2, at3, clamp, get, inline, put, sigmoid, softplus, unless_none
 
 DEEPEST = 256  # rows of a state
 COLUMNS = 32  # of a state, for each program
@@ -30,14 +30,14 @@ def store_state(state, slot, head, depth, column, inside, values):
 
 
 @inline
-def inverse_length(x):
-    return tl.rsqrt(row_sums(x * x) + 1e-6)
+def inverse_length(square):
+    return tl.rsqrt(square + 1e-6)
 
 
 @inline
-def _times(x, state):
-    """[depth] @ [depth, columns], in an order that does not depend on the strides of x."""
-    return tl.reshape(row_sums(tl.trans(tl.reshape(x, (state.shape[0], 1)) * state)), (1, state.shape[1]))
+def _times(x, held):
+    """x @ held. A vector has one axis until here, or its way of sharing among threads would be forced on the state."""
+    return tl.sum(x[:, None] * held, 0, keep_dims=True)
 
 
 @kernel
@@ -47,8 +47,8 @@ def _delta_rows(
 ):  # fmt: skip
     starts, source_slots, target_slots, save_slots = runs
     sequence, head = tl.program_id(0), tl.program_id(1)
-    along, column = tl.arange(0, DEPTHS)[None, :], tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    depth = tl.arange(0, DEPTHS)[:, None]
+    along, column = tl.arange(0, DEPTHS), tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    depth = along[:, None]
     inside = (depth < DEPTH) & (column < WIDTH)
     rate, shift = tl.exp(tl.load(log_rate + head)), tl.load(decay_bias + head)
 
@@ -57,11 +57,12 @@ def _delta_rows(
     while row < end:
         query = get(at2(q, row, head // GROUP) + along, along < DEPTH)
         key = get(at2(k, row, head // GROUP) + along, along < DEPTH)
-        query, key = query * (inverse_length(query) * DEPTH**-0.5), key * inverse_length(key)
+        query *= inverse_length(tl.sum(query * query, 0)) * DEPTH**-0.5
+        key *= inverse_length(tl.sum(key * key, 0))
         held *= tl.exp(-rate * softplus(tl.load(at(decay, row) + head).to(tl.float32) + shift))
         strength = beta_scale * sigmoid(tl.load(at(beta, row) + head).to(tl.float32))
         correction = strength * (get(at2(v, row, head) + column, column < WIDTH) - _times(key, held))
-        held += tl.reshape(key, (DEPTHS, 1)) * correction
+        held += key[:, None] * correction
         put(at2(out, row, head) + column, _times(query, held), column < WIDTH)
         store_state(state, tl.load(save_slots + row), head, depth, column, inside, held)
         row += 1
@@ -75,7 +76,8 @@ def _scan(
 ):  # fmt: skip
     starts, source_slots, target_slots, save_slots = runs
     sequence, head = tl.program_id(0), tl.program_id(1)
-    depth, column = tl.arange(0, DEPTHS)[:, None], tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    along, column = tl.arange(0, DEPTHS), tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    depth = along[:, None]
     inside = (depth < DEPTH) & (column < WIDTH)
     rate, shift, passed = tl.exp(tl.load(log_rate + head)), tl.load(step_bias + head), tl.load(skip + head)
 
@@ -84,8 +86,9 @@ def _scan(
     while row < end:
         dt = clamp(softplus(tl.load(at(step, row) + head).to(tl.float32) + shift), shortest, longest)
         values = get(at2(x, row, head) + column, column < WIDTH)
-        held = held * tl.exp(-rate * dt) + get(at2(b, row, head // GROUP) + depth, depth < DEPTH) * (dt * values)
-        read = _times(get(at2(c, row, head // GROUP) + depth, depth < DEPTH), held)
+        written = get(at2(b, row, head // GROUP) + along, along < DEPTH)
+        held = held * tl.exp(-rate * dt) + written[:, None] * (dt * values)
+        read = _times(get(at2(c, row, head // GROUP) + along, along < DEPTH), held)
         put(at2(out, row, head) + column, read + passed * values, column < WIDTH)
         store_state(state, tl.load(save_slots + row), head, depth, column, inside, held)
         row += 1
@@ -103,7 +106,11 @@ def over_states(function: Any, op: ops.DeltaRule | ops.Scan, *arguments: Any, **
     sizes = {"GROUP": heads // shared.shape[1], "DEPTH": depth, "WIDTH": width, "DEPTHS": block(depth, 16)}
     grid = (op.batch.shape.sequences, heads, blocks(width, columns))
     arguments = (view(op.out), *arguments, view(op.state), runs_of(op.batch))
-    return Call(function, grid, *arguments, **sizes, COLUMNS=columns, **constants)
+    # With a thread for each entry of a key, loading one cannot use wider accesses where strides would allow them.
+    # So threads share the state, and sum over it, in one way only.
+    return Call(
+        function, grid, *arguments, **sizes, COLUMNS=columns, **{"num_warps": max(4, block(depth) // 32)} | constants
+    )
 
 
 def delta_rule_by_rows(op: ops.DeltaRule) -> Calls:

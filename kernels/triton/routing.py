@@ -18,7 +18,9 @@ def _best(choices, free, expert):
 
 
 @inline
-def _in_best_groups(choices, real, expert, GROUPS: tl.constexpr, SIZE: tl.constexpr, TOP: tl.constexpr, BEST: tl.constexpr):
+def _in_best_groups(
+    choices, real, expert, GROUPS: tl.constexpr, SIZE: tl.constexpr, TOP: tl.constexpr, BEST: tl.constexpr
+):
     ranks = tl.full(choices.shape, 0.0, tl.float32)  # each expert holds its group's
     for group in range(GROUPS):
         free = real & (expert // SIZE == group)

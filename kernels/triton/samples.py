@@ -10,6 +10,7 @@ from torch import Tensor
 from specloom.kernels import ops
 from specloom.kernels.batch import NONE, PAGE_SIZE, Batch, Bounds, Shape, Span
 from specloom.kernels.triton.aliasing import row_extent
+from specloom.kernels.triton.experts import SHORT_TILE
 
 Runs = Sequence[tuple[int, int]]  # (position, length) of each sequence
 
@@ -21,6 +22,12 @@ PER_TOKEN = {"x", "y", "out", "gate", "angles", "q", "k", "v", "decay", "beta", 
 INDICES = {"ids", "rows"}
 PER_PAIR = {"inner", "outer"}
 MEMORY = {"pages", "scales", "keys", "values", "key_scales", "value_scales", "state"}
+
+
+def steps_for(op: ops.Op) -> Sequence[Runs]:
+    if isinstance(op, ops.Experts):  # tall tiles take many tokens for each expert
+        return (*STEPS, [(0, SHORT_TILE * op.up.count // op.ids.shape[1] + 1)])
+    return STEPS
 
 
 class Sample:
@@ -75,7 +82,9 @@ class Sample:
         if key not in self._buffers:
             self._buffers[key] = self._random(x.dtype, self._rows, self._pitches[key])
             self.results.append(self._buffers[key])
-        return self._buffers[key].as_strided((self._rows, *x.shape[1:]), (self._pitches[key], *x.stride()[1:]), _column(x))
+        return self._buffers[key].as_strided(
+            (self._rows, *x.shape[1:]), (self._pitches[key], *x.stride()[1:]), _column(x)
+        )
 
     def _indices(self, op: ops.Op, like: Tensor) -> Tensor:
         match op:

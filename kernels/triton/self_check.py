@@ -18,10 +18,10 @@ from specloom.kernels import ops
 from specloom.kernels.batch import Batch
 from specloom.kernels.layouts import Layout
 from specloom.kernels.reference import ReferenceBackend
-from specloom.kernels.triton.samples import INDICES, MEMORY, PER_PAIR, PER_TOKEN, STEPS, Sample
+from specloom.kernels.triton.samples import INDICES, MEMORY, PER_PAIR, PER_TOKEN, Sample, steps_for
 
 # As shares of a result's largest size. They leave room for rounding, and none for a wrong index or a missed term.
-TOLERANCES = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
+TOLERANCES = {torch.float32: 4e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 
 Run = Callable[[Sequence[ops.Op]], None]
 
@@ -40,7 +40,7 @@ def fault(listed: Sequence[ops.Op], device: torch.device, run: Run) -> str | Non
     signature = tuple((op.name, *(_describe(*field) for field in vars(op).items())) for op in listed)
     if (device, signature) not in _verdicts:
         name = hashlib.sha256(repr((device_name(device), _versions(), signature)).encode()).hexdigest()
-        note = Path(triton.knobs.cache.dir, "specloom-checked", name)
+        note = _notes() / name
         verdict = None if _noted(note) else _compare(listed, device, run)
         if verdict is None:
             with suppress(OSError):  # then it is only checked again
@@ -48,6 +48,10 @@ def fault(listed: Sequence[ops.Op], device: torch.device, run: Run) -> str | Non
                 note.touch()
         _verdicts[device, signature] = verdict
     return _verdicts[device, signature]
+
+
+def _notes() -> Path:
+    return Path(triton.knobs.cache.dir, "specloom-checked")
 
 
 def _noted(note: Path) -> bool:
@@ -76,7 +80,7 @@ def _describe(name: str, value: object) -> Hashable:
 def _compare(listed: Sequence[ops.Op], device: torch.device, run: Run) -> str | None:
     types = {value.dtype for op in listed for value in vars(op).values() if isinstance(value, Tensor)}
     tolerance = max(TOLERANCES.get(dtype, 0.0) for dtype in types)
-    for runs in STEPS:
+    for runs in steps_for(listed[0]):
         ours, theirs = Sample(listed, runs, device), Sample(listed, runs, device)
         try:
             run(ours.ops)

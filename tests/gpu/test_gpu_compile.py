@@ -1,0 +1,47 @@
+"""The published models' kernels, compiled ahead of time. This catches what the interpreter lets through."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+pytest.importorskip("triton")
+
+# The most that any chip of the family may use. sm_86 and sm_89 run sm_80's code, with 99 KiB to its 163.
+SHARED_MEMORY = {"80": 99 * 1024, "90": 227 * 1024}
+ON_TENSOR_CORES = {"_attend", "_product", "_delta_systems", "_delta_chunks"}
+OTHERS = {"_look_up", "_norm", "_angles", "_prepare", "_merge", "_activate", "_route", "_sort", "_combine"}
+RECURRENT = {"_convolve", "_delta_rows"}
+
+
+@pytest.fixture(scope="module")
+def report():
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    paths = [*filter(None, [os.environ.get("PYTHONPATH")]), str(Path(__file__).parents[1])]
+    command = [sys.executable, "-m", "support.gpu_compile", str(settings().max_examples // 10), *SHARED_MEMORY]
+    done = subprocess.run(
+        command, env=environment | {"PYTHONPATH": os.pathsep.join(paths)}, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-4000:]
+    return json.loads(done.stdout)
+
+
+@pytest.mark.parametrize("capability", SHARED_MEMORY)
+def test_every_variant_suits_the_chip(report, capability):
+    variants = report[capability]
+    assert {variant["kernel"] for variant in variants} == ON_TENSOR_CORES | OTHERS | RECURRENT
+    for variant in variants:
+        assert variant["shared"] <= SHARED_MEMORY[capability], variant
+        assert variant["stack"] <= 256, variant
+        assert variant["tensor_cores"] == (variant["kernel"] in ON_TENSOR_CORES), variant
+        assert not variant["atomics"], variant  # their order would vary from run to run
+        assert not variant["fast_trigonometry"], variant  # it is wrong at the angles of a long context
+
+
+def test_other_options_and_types_compile(report):
+    assert {variant["kernel"] for variant in report["drawn"]} >= {"_add", "_limit", "_rotate", "_write_pages", "_scan"}
+    assert max(variant["shared"] for variant in report["drawn"]) <= min(SHARED_MEMORY.values())

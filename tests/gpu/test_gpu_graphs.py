@@ -1,0 +1,166 @@
+"""Steps replayed as graphs against the same steps run one launch at a time.
+
+Without a GPU, a stand-in captures each launch by keeping it. Padding, filler rows and the keeping of recordings are
+then as on a GPU; only CUDA's own part goes untested.
+"""
+
+import gc
+from contextlib import nullcontext
+
+import pytest
+import torch
+
+import specloom
+from specloom.engine.graphs import BUCKETS, LONGEST_RUN, Capturer, graph_shape
+from specloom.kernels.batch import Shape, Span
+from support import tiny
+from support.gpu import DEVICE, needs_gpu
+
+SMALL = {"num_attention_heads": 2, "num_key_value_heads": 1, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
+
+
+class KeepingCapturer:
+    aside = nullcontext
+
+    def capture(self, launch):
+        return launch
+
+
+class Counted:
+    def __init__(self, capturer):
+        self.capturer, self.aside, self.captures, self.replays = capturer, capturer.aside, 0, 0
+
+    def capture(self, launch):
+        self.captures += 1
+        replay = self.capturer.capture(launch)
+
+        def counted():
+            self.replays += 1
+            replay()
+
+        return counted
+
+
+def model_of(cuda_graphs, family="qwen3_5_moe_text", **options):
+    config = tiny.config(family, **SMALL)
+    model = specloom.from_config(config, DEVICE, backend="triton", cuda_graphs=cuda_graphs, memory="64MiB", **options)
+    runner = model._engine.runner
+    assert (runner.capturer is not None) == (cuda_graphs and DEVICE.type == "cuda")
+    if cuda_graphs:
+        runner.capturer = Counted(runner.capturer or KeepingCapturer())
+    return model, runner
+
+
+def spans_of(count, length=1, position=0, outputs=None):
+    """Each has page and slot 2i + 1, and saves its first row in the slot after. Page and slot 0 are no one's."""
+    outputs = length if outputs is None else outputs
+    return [
+        Span(
+            tiny.tokens(length, seed=i + position),
+            position,
+            position + length,
+            {None: [2 * i + 1]},
+            2 * i + 1 if position else -1,
+            2 * i + 1,
+            [(0, 2 * i + 2)],
+            outputs,
+        )
+        for i in range(count)
+    ]
+
+
+def test_each_count_of_sequences_takes_the_least_bucket_that_holds_it():
+    for count in range(1, 65):
+        size = min(size for size in BUCKETS if size >= count)
+        assert graph_shape(spans_of(count)) == Shape(size, size, size, 64)
+        assert graph_shape(spans_of(count, 4)) == Shape(4 * size, size, 4 * size, 64)
+
+
+@pytest.mark.parametrize(
+    "spans",
+    [spans_of(65), spans_of(1, LONGEST_RUN + 1), spans_of(2, 4, outputs=1), spans_of(1, 1) + spans_of(1, 3)],
+    ids=["many", "long", "prompts", "ragged"],
+)
+def test_other_steps_are_not_captured(spans):
+    assert graph_shape(spans) is None
+
+
+@pytest.mark.parametrize("length", [1, 3], ids=["decode", "verification"])
+def test_filler_rows_change_no_result_and_no_memory(length):
+    outcomes = []
+    for cuda_graphs in (True, False):
+        _, runner = model_of(cuda_graphs)
+        inventory = runner.decoder.inventory
+        memory = [array.data for array in (*inventory.slots, *(array for array, _ in inventory.pages))]
+        for tensor in memory:
+            tensor.fill_(torch.nan)
+        # The bucket is first full, so that the filler's row holds what a sequence left there.
+        steps = [spans_of(4, length), spans_of(3, length, length), spans_of(3, length, 2 * length)]
+        outcomes.append([runner.run(spans).logits.clone() for spans in steps] + memory)
+        if cuda_graphs:
+            assert (runner.capturer.captures, runner.capturer.replays) == (1, 2)
+            assert all(logits.isfinite().all() for logits in outcomes[0][:3])
+    for graphed, eager in zip(*outcomes, strict=True):
+        torch.testing.assert_close(graphed, eager, rtol=1e-4, atol=1e-4, equal_nan=True)
+
+
+@pytest.mark.parametrize("speculate", [0, 2])
+def test_graphs_generate_what_single_launches_do(speculate):
+    prompts = [[7, 8, 7, 8, 7], tiny.tokens(2), tiny.tokens(4, seed=1)]
+    (graphed, runner), (eager, _) = (model_of(wanted, "qwen3", speculate=speculate) for wanted in (True, False))
+    ours, theirs = ([done.token_ids for done in model.generate_batch(prompts, 5)] for model in (graphed, eager))
+    assert ours == theirs
+    assert runner.capturer.replays > 0
+
+
+def test_a_declined_operation_runs_between_graphs(monkeypatch):
+    _, eager = model_of(False)
+    _, runner = model_of(True)
+    monkeypatch.setattr(runner.backend, "declines", lambda op: "for this test" if op.name == "Route" else None)
+    for spans in (spans_of(1), spans_of(1, 1, 1)):
+        torch.testing.assert_close(runner.run(spans).logits, eager.run(spans).logits, rtol=1e-4, atol=1e-4)
+    assert (runner.capturer.captures, runner.capturer.replays) == (3, 3)
+
+
+def test_capture_keeps_the_collector_off_and_always_ends(monkeypatch):
+    events = []
+
+    class Graph:
+        def capture_begin(self, capture_error_mode):
+            events.append("begin")
+
+        def capture_end(self):
+            events.append("end")
+
+    def launch():
+        events.append(gc.isenabled())
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(torch.cuda, "Stream", lambda device: None)
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+    with pytest.raises(KeyboardInterrupt):
+        Capturer(DEVICE).capture(launch)
+    assert events == ["begin", False, "end"]
+    assert gc.isenabled()
+
+
+@needs_gpu
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_capture_takes_no_memory_and_a_replay_gives_the_same_bits(dtype):
+    (_, runner), (_, eager) = (model_of(wanted, dtype=dtype) for wanted in (True, False))
+    for position in range(4):
+        spans = spans_of(4, 1, position)
+        assert torch.equal(runner.run(spans).logits, eager.run(spans).logits)
+    launches = runner.run(spans_of(4)).program.launches
+    with runner.capturer.aside():
+        before = torch.cuda.memory_stats()["allocation.all.allocated"]
+        runner.run(spans_of(4)).program.run()
+        assert torch.cuda.memory_stats()["allocation.all.allocated"] == before
+    assert all(map(runner.backend.can_capture, launches))
+
+
+@needs_gpu
+def test_the_embedding_table_can_stay_on_the_host():
+    (host, runner), (device, _) = model_of(True, embedding_device="cpu"), model_of(True)
+    assert runner.decoder.embedding.table.layout.data.is_pinned()
+    assert host.generate(tiny.tokens(20), 8).token_ids == device.generate(tiny.tokens(20), 8).token_ids
