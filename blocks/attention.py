@@ -9,12 +9,11 @@ from specloom.blocks.base import Block
 from specloom.blocks.norm import Norm, NormOverride, OptionalNorm
 from specloom.blocks.options import Cap, Count, Draw, Flag, OptionError, Options, Scale, part
 from specloom.blocks.output_gate import GateSpan, OutputGate, OutputGateOptions
-from specloom.blocks.parameters import Axis
+from specloom.blocks.parameters import Axis, Pages
 from specloom.blocks.rope import Rope, RopeOptions
 from specloom.blocks.scores import Core, CoreOptions
 from specloom.blocks.site import Site, whole
 from specloom.kernels import ops
-from specloom.kernels.layouts import Array
 from specloom.kernels.step import Step
 
 NormSpan = Literal["per_head", "per_head_unshared", "all_heads"]
@@ -125,14 +124,14 @@ class Attention(Block[AttentionOptions]):
         if not options.shared_kv:
             self._store(step, parts["k"], parts.get("v"))
         q = self._positioned(step, "q", parts["q"])
-        mixed = self.core.attend(step, q, self.keys.data, self.values.data).flatten(1)
+        mixed = self.core.attend(step, q, self.keys, self.values).flatten(1)
         if self.gate:
             mixed = self.gate.forward(step, parts["gate"], mixed)
         if self.out_norm:
             self.out_norm.forward(step, mixed, out=mixed)
         return step.linear(mixed, self.out)
 
-    def _pages(self, kv_heads: int, value_dim: int, site: Site) -> tuple[Array, Array]:
+    def _pages(self, kv_heads: int, value_dim: int, site: Site) -> tuple[Pages, Pages]:
         """For the keys and the values: new ones, which later layers may share, or an earlier layer's."""
         options, shared = self.options, site.inventory.shared
         kind, sizes = (Attention, options.window, options.chunk), (kv_heads, self.head_dim, value_dim)

@@ -42,6 +42,9 @@ class Decoder:
     def vocabulary(self) -> int:
         return self.embedding.vocabulary.size
 
+    def inputs(self, step: Step) -> Tensor:
+        return self.embedding.forward(step)
+
     def forward(self, step: Step, taps: Container[Tap] = ()) -> tuple[Tensor | None, dict[Tap, Tensor]]:
         """The logits of the batch's output rows, if it has any, and the taps asked for, in order."""
         tapped: dict[Tap, Tensor] = {}
@@ -50,7 +53,7 @@ class Decoder:
             if (tap := Tap(layer, part)) in taps:
                 tapped[tap] = step.keep(tap, tuple(x.shape), lambda out: ops.Add(x, None, out))
 
-        stream = self.embedding.forward(step)
+        stream = self.inputs(step)
         watch(None, "embedding", stream)
         if self.layer_inputs:
             self.layer_inputs.forward(step, stream)

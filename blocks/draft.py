@@ -1,7 +1,6 @@
 """A draft stack: a few layers that predict the token after the next, for the main stack to verify."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
 from torch import Tensor
@@ -12,14 +11,11 @@ from specloom.blocks.site import Site, whole
 from specloom.kernels.layouts import Array
 from specloom.kernels.step import Step
 
-Order = Literal["token_first", "hidden_first"]
-
 
 class Join:
     """join(concat(token_norm(the next token's vector), hidden_norm(the main stack's output)))."""
 
-    def __init__(self, order: Order, site: Site) -> None:
-        self.order = order
+    def __init__(self, site: Site) -> None:
         self.token_norm = site.norm("token_norm", whole(site.hidden))
         self.hidden_norm = site.norm("hidden_norm", whole(site.hidden))
         self.weight = site.matrix({"join": site.hidden}, Axis("hidden_size", 2, site.hidden.size))
@@ -32,7 +28,7 @@ class Join:
 
     def forward(self, step: Step, embedded: Tensor) -> Tensor:
         both = step.new(len(embedded), self.weight.columns)
-        token, hidden = both.chunk(2, dim=1)[:: 1 if self.order == "token_first" else -1]
+        token, hidden = both.chunk(2, dim=1)
         self.token_norm.forward(step, embedded, out=token)
         self.hidden_norm.forward(step, self.hidden.data[: len(embedded)], out=hidden)
         return step.linear(both, self.weight, out=embedded)

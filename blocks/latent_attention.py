@@ -82,8 +82,7 @@ class LatentAttention(Block[LatentAttentionOptions]):
         self.core.write(step, entry, self.entries)
 
         source = self.q_norm.forward(step, projected[:, self.entry_width :]) if self.q_norm else x
-        pages = self.entries.data
-        mixed = self.core.attend(step, self._queries(step, source), pages, pages[..., :rank])
+        mixed = self.core.attend(step, self._queries(step, source), self.entries, self.entries, rank)
         return step.linear(step.linear(mixed, self.v).flatten(1), self.out)
 
     def _queries(self, step: Step, source: Tensor) -> Tensor:

@@ -63,6 +63,11 @@ class Parameter:
         return math.prod(axis.size for axis in self.axes)
 
 
+@dataclass(eq=False)
+class Pages(Array):
+    scales: Tensor | None = field(default=None, repr=False)  # float32 [pages, heads, PAGE_SIZE], if they are int8
+
+
 @dataclass
 class Inventory:
     """Everything that the blocks of one model have declared."""
@@ -71,7 +76,7 @@ class Inventory:
     matrices: dict[Matrix, bool] = field(default_factory=dict)  # whether each has a bias
     vectors: list[Array] = field(default_factory=list)
     constants: dict[Hashable, tuple[Array, Tensor]] = field(default_factory=dict)
-    pages: list[tuple[Array, PageGroup]] = field(default_factory=list)  # shapes are those of one page
+    pages: list[tuple[Pages, PageGroup]] = field(default_factory=list)  # shapes are those of one page
     slots: list[Array] = field(default_factory=list)  # shapes are those of one slot
     thresholds: set[int] = field(default_factory=set)  # a sequence that outgrows one is computed anew
     shared: dict[Hashable, Any] = field(default_factory=dict)  # what one part leaves for later ones to find

@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from specloom.blocks.options import Cap, Count, Draw, Flag, Offset, Options, Positive, Real, Scale, part
-from specloom.blocks.parameters import Axis
+from specloom.blocks.parameters import Axis, Pages
 from specloom.blocks.site import Site
 from specloom.kernels import ops
-from specloom.kernels.layouts import Array
 from specloom.kernels.step import Step
 
 
@@ -86,23 +85,24 @@ class Core:
             folded = 1.0 if alibi.bfloat16 else self.slope_scale  # rounding comes before the scale
             self.slopes = site.constant((alibi, heads, folded), lambda: alibi.slopes(heads) * folded)
 
-    def pages(self, heads: int, width: int) -> Array:
+    def pages(self, heads: int, width: int) -> Pages:
         return self.site.pages(heads, width, self.group)
 
-    def write(self, step: Step, x: Tensor, pages: Array) -> None:
-        step.run(ops.WritePages(step.batch, step.batch.page_tables[self.group], x, pages.data))
+    def write(self, step: Step, x: Tensor, pages: Pages) -> None:
+        step.run(ops.WritePages(step.batch, step.batch.page_tables[self.group], x, pages.data, pages.scales))
 
-    def attend(self, step: Step, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    def attend(self, step: Step, q: Tensor, keys: Pages, values: Pages, width: int | None = None) -> Tensor:
+        """With a `width`, only so many channels of each value count."""
         scores = self.options.scores
         if scores.temperature:
             q = step.formula("Temperature", scores.temperature.applied, q, step.batch.positions)
-        out = step.new(*q.shape[:2], values.shape[-1])
+        out = step.new(*q.shape[:2], width or values.shape[-1])
         attend = ops.Attend(
             step.batch,
             step.batch.page_tables[self.group],
             q,
-            keys,
-            values,
+            keys.data,
+            values.data[..., :width],
             out,
             self.scale,
             window=self.options.window,
@@ -110,6 +110,8 @@ class Core:
             soft_cap=scores.soft_cap,
             slopes=self.slopes.data if self.slopes else None,
             sinks=self.sinks.data if self.sinks else None,
+            key_scales=keys.scales,
+            value_scales=values.scales,
         )
         if scores.alibi and scores.alibi.bfloat16:
             attend = ops.AttendRounded(**vars(attend), slope_scale=self.slope_scale)

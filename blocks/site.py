@@ -8,7 +8,7 @@ from typing import Literal
 from torch import Tensor
 
 from specloom.blocks.norm import Norm, NormOptions, NormOverride
-from specloom.blocks.parameters import Axis, Inventory, Parameter, Place
+from specloom.blocks.parameters import Axis, Inventory, Pages, Parameter, Place
 from specloom.kernels.batch import PAGE_SIZE, PageGroup
 from specloom.kernels.layouts import Array, Matrix
 from specloom.kernels.protocols import Collective, ExpertSource, ResidentExperts, SingleRank
@@ -110,9 +110,9 @@ class Site:
             self.inventory.constants[key] = Array(tuple(values.shape)), values
         return self.inventory.constants[key][0]
 
-    def pages(self, heads: int, width: int, window: PageGroup = None) -> Array:
+    def pages(self, heads: int, width: int, window: PageGroup = None) -> Pages:
         """Memory that grows with the context: [heads, width] a token, needed for `window` tokens or all."""
-        array = Array((heads, PAGE_SIZE, width))
+        array = Pages((heads, PAGE_SIZE, width))
         self.inventory.pages.append((array, window))
         return array
 

@@ -41,7 +41,10 @@ class Cache:
         for inventory in (stack.inventory for stack in stacks):
             for pages, group in inventory.pages:
                 pages.data = torch.empty(bounds.pages[group], *pages.shape, dtype=dtype, device=device)
-                self.paged[group].append(pages.data)
+                pages.scales = None
+                if dtype == torch.int8:
+                    pages.scales = torch.empty(pages.data.shape[:3], dtype=torch.float32, device=device)
+                self.paged[group] += [tensor for tensor in (pages.data, pages.scales) if tensor is not None]
             for state in inventory.slots:
                 state.data = torch.empty(bounds.slots, *state.shape, dtype=torch.float32, device=device)
 

@@ -17,7 +17,10 @@ from specloom.registry.schema import listed
 MAX_PENALTY = 10_000  # far past any use, and far from overflowing a logit
 MAX_ALTERNATIVES = 100
 
-Alternatives = Annotated[Offset, Field(le=MAX_ALTERNATIVES)]
+Alternatives = Annotated[
+    Annotated[Offset, Field(le=MAX_ALTERNATIVES)] | None,
+    BeforeValidator(lambda count: (0 if count else None) if isinstance(count, bool) else count),
+]
 Penalty = Annotated[Real, Field(ge=-MAX_PENALTY, le=MAX_PENALTY)]
 Share = Annotated[Real, Field(ge=0, le=1)]
 Stops = Annotated[list[Annotated[str, Field(min_length=1, max_length=1000)]], Field(max_length=64)]
@@ -39,8 +42,8 @@ class SamplingOptions(BaseModel):
     seed: int | None = None
     stop: Annotated[Stops, BeforeValidator(listed)] = []
     ignore_eos: bool = False
-    logprobs: Alternatives | None = None
-    prompt_logprobs: Alternatives | None = None
+    logprobs: Alternatives = None
+    prompt_logprobs: Alternatives = None
     chat_template_kwargs: dict[str, Any] = {}
 
     def updated(self, changes: Mapping[str, Any]) -> "SamplingOptions":

@@ -13,6 +13,7 @@ from specloom.engine.jobs import Job, Results
 from specloom.engine.runner import Runner
 from specloom.engine.scheduler import Plan, Policy, Scheduler
 from specloom.engine.sequence import Sequence
+from specloom.errors import RequestError
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ class Stepper:
     def drop(self, job: Job) -> None:
         if self._jobs.pop(job.sequence, None):
             self.scheduler.remove(job.sequence, intact=job.error is None)
+            if not job.done:  # another thread may still be waiting for it
+                job.error, job.done = RequestError("the request was cancelled."), True
 
     def step(self, shield: Shield) -> None:
         """An error goes to the job at fault. Only an interrupt is raised."""

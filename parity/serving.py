@@ -63,8 +63,8 @@ class Rehearsal:
         self.engine.submit([job])
 
     def cancel(self, job: Generation) -> None:
-        self.engine.cancel([job])
         self._check(job)
+        self.engine.cancel([job])
 
     def step(self) -> None:
         self.engine.step()

@@ -1,20 +1,66 @@
 """Building the draft stack that a spec declares."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from specloom.blocks.draft import DraftDecoder
-from specloom.registry.factory import Blueprint
-from specloom.weights.plan import Plan
+from specloom.blocks.draft import DraftDecoder, Join
+from specloom.blocks.parameters import Inventory
+from specloom.blocks.site import whole
+from specloom.errors import CheckpointError, SpecError
+from specloom.registry.factory import Blueprint, build_layers
+from specloom.registry.scope import Scope
+from specloom.registry.tree import locate, merge
+from specloom.weights.names import WeightMap, alternatives
+from specloom.weights.plan import Plan, Planner
 from specloom.weights.tensors import Tensors
 
 
 @dataclass(eq=False)
 class Draft:
     decoder: DraftDecoder
+    blueprint: Blueprint
+    prefixes: tuple[str, ...]  # of the tensors that belong to it
 
     def plan(self, tensors: Tensors) -> Plan | None:
-        return None
+        """None where the checkpoint has none of its tensors, as many fine-tunes do not."""
+        planner = self.blueprint.planner
+        names = (way.name for parameter in planner.parameters for way in planner.ways(parameter))
+        if not any(name in tensors.stored for name in names):
+            return None
+        plan = self.blueprint.plan(tensors)
+        for name in (name for name in plan.skipped if name.startswith(self.prefixes)):
+            raise CheckpointError(
+                f"{tensors.stored[name].file}: no part of the draft head uses {name}. Load it without speculate."
+            )
+        return plan
 
 
 def build_draft(main: Blueprint) -> Draft | None:
-    return None
+    spec = main.spec
+    if not spec.schema.draft:
+        return None
+    scope, site = _scope(main), replace(main.site, inventory=Inventory())
+    weights = spec.tree["weights"]["safetensors"]
+    names = merge(weights.only(["layer"]), weights["draft"])
+    join = Join(site)
+    layers, bound_layers, layer_names = build_layers(scope, site, names)
+    final_norm = site.norm("final_norm", whole(site.hidden))
+    if site.inventory.slots or main.decoder.layer_inputs:
+        where = spec.tree.where["draft"]
+        raise SpecError(f"{where}: draft: its layers can have no recurrent state, and no inputs of their own.")
+    ends = main.decoder
+    decoder = DraftDecoder(site.inventory, site.context, ends.embedding, layers, final_norm, ends.head, join=join)
+
+    outside = scope.bind(names.without("layer"), locate(names, ()))
+    planner = Planner(site.inventory.parameters, WeightMap(outside, layer_names, skip=["*"]))
+    planner.require_names(f"{weights.where['draft']}: draft")
+    prefixes = tuple(f"{prefix}." for prefix in alternatives(outside.get("prefix")))
+    return Draft(decoder, Blueprint(scope, decoder, planner, main.ends, bound_layers, site), prefixes)
+
+
+def _scope(main: Blueprint) -> Scope:
+    scope, node = main.scope, main.spec.tree["draft"]
+    changes = scope.bind(node["config"], node.where["config"]) if "config" in node else {}
+    config = {**scope.inner, "num_hidden_layers": 1, **changes}
+    if scope.inner is not scope.outer:
+        config = {**scope.outer, str(scope.rules.section): config}
+    return Scope(scope.spec, config, scope.origin)

@@ -37,6 +37,7 @@ class Blueprint:
     planner: Planner
     ends: Map  # the spec outside its layers, bound to the config
     layers: list[Map]  # its `layer` node, as each layer binds it
+    site: Site
 
     @property
     def spec(self) -> Spec:
@@ -84,6 +85,20 @@ def assemble(spec: Spec, config: Mapping[str, Any], origin: str) -> Blueprint:
     layer_inputs = per_layer and LayerInputs(per_layer, vocabulary, scope.layer_count(), site)
 
     names = spec.tree["weights"]["safetensors"]
+    layers, bound_layers, layer_names = build_layers(scope, site, names)
+    final_norm = site.norm("final_norm", whole(hidden), options.final_norm) if options.final_norm else None
+    head = Head(options.head, embedding, site)
+    decoder = Decoder(site.inventory, site.context, embedding, layers, final_norm, head, layer_inputs)
+
+    outside = scope.bind(names.without("layer", "draft"), locate(names, ()))
+    skip = [pattern for pattern in alternatives(outside.pop("skip", None)) if pattern]
+    planner = Planner(site.inventory.parameters, WeightMap(outside, layer_names, skip))
+    return Blueprint(scope, decoder, planner, ends, bound_layers, site)
+
+
+def build_layers(scope: Scope, site: Site, names: Map) -> tuple[list[Layer], list[Map], list[Any]]:
+    """The layers, with the spec's `layer` node and that of the weight map `names` as each one binds them."""
+    spec = scope.spec
     layers, bound_layers, layer_names = [], [], []
     for index in range(scope.layer_count()):
         with scope.in_layer(index):
@@ -91,15 +106,7 @@ def assemble(spec: Spec, config: Mapping[str, Any], origin: str) -> Blueprint:
             layer_names.append(scope.bind(names.get("layer"), locate(names, ["layer"])))
         layer_site = replace(site, place=Place(index))
         layers.append(Layer([_branch(scope, *step, layer_site) for step in steps_of(spec, bound_layers[-1])]))
-
-    final_norm = site.norm("final_norm", whole(hidden), options.final_norm) if options.final_norm else None
-    head = Head(options.head, embedding, site)
-    decoder = Decoder(site.inventory, site.context, embedding, layers, final_norm, head, layer_inputs)
-
-    outside = scope.bind(names.without("layer"), locate(names, ()))
-    skip = [pattern for pattern in alternatives(outside.pop("skip", None)) if pattern]
-    planner = Planner(site.inventory.parameters, WeightMap(outside, layer_names, skip))
-    return Blueprint(scope, decoder, planner, ends, bound_layers)
+    return layers, bound_layers, layer_names
 
 
 def _with_default_head(ends: Map) -> Map:

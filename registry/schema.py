@@ -56,6 +56,17 @@ class Weights(Section):
     """For safetensors and PyTorch files."""
 
 
+class DraftRules(Section):
+    """A multi-token-prediction head, which `speculate` loads. It shares the embedding and the output head.
+
+    A row is `join` of two normalised vectors: the next token's, then the main stack's output. The spec's
+    own `layer` and a final norm follow. A weight map names the tensors under `draft`.
+    """
+
+    config: dict[Name, Any] = {}
+    """Values that keys of the config take within the draft, such as its kind of layer. It has one layer by default."""
+
+
 class FuzzRules(Section):
     """Steers the fuzzer where the blocks' own ranges would make configs that the reference cannot run."""
 
@@ -95,6 +106,8 @@ class SpecFile(Header):
     """The norm after the last layer: true, false, or how it differs from the default."""
     head: dict[str, Any] = {}
     """Turns the residual stream into logits."""
+    draft: DraftRules | None = None
+    """A head that guesses tokens ahead, for speculation."""
     weights: Weights
     """The names of the tensors."""
     fuzz: FuzzRules = FuzzRules()

@@ -59,6 +59,7 @@ def validate(spec: Spec) -> None:
     _check_expressions(spec)
     for variant in variants(spec):
         _check_options(spec, variant)
+    _check_draft(spec)
     for weights in _expand(spec.tree["weights"]["safetensors"]):
         _check_weights(spec, weights)
     _valid.add(spec)
@@ -161,6 +162,16 @@ def _check_options(spec: Spec, variant: Variant) -> None:
 
 def _awaits_config(value: Any) -> bool:
     return any(isinstance(item, Unbound) for item in (value if isinstance(value, list) else [value]))
+
+
+def _check_draft(spec: Spec) -> None:
+    if not spec.schema.draft:
+        return
+    declared = declared_keys(spec.schema.config)
+    for key in spec.schema.draft.config.keys() - declared:
+        raise _error(spec, ("draft", "config", key), f"{key} is not declared.{did_you_mean(key, declared)}")
+    if not isinstance(spec.tree["weights"]["safetensors"].get("draft"), Map):
+        raise _error(spec, ("draft",), "its tensors need a map of names, under weights.safetensors.draft.")
 
 
 def _check_weights(spec: Spec, weights: Any) -> None:

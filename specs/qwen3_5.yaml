@@ -45,6 +45,9 @@ layer:
 
 head: {tied: $outer.tie_word_embeddings}
 
+draft:
+  config: {layer_types: [full_attention]}
+
 weights:
   safetensors:
     prefix: [model.language_model, model]
@@ -61,4 +64,6 @@ weights:
         attention: {prefix: self_attn, q+gate: {name: q_proj, ungroup: heads}, k: k_proj, v: v_proj,
                     q_norm: q_norm, k_norm: k_norm, out: o_proj}
       ffn: {norm: post_attention_layernorm, gate: mlp.gate_proj, up: mlp.up_proj, down: mlp.down_proj}
-    skip: [model.visual.*, mtp.*]  # the vision tower and the draft head
+    draft: {prefix: mtp, token_norm: pre_fc_norm_embedding, hidden_norm: pre_fc_norm_hidden, join: fc,
+            final_norm: norm}
+    skip: [model.visual.*, mtp.*]  # the vision tower; the draft head, unless speculating

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import specloom
 from specloom.engine.jobs import Generation
 from specloom.engine.runner import Runner
-from specloom.engine.sampling import Sampler
+from specloom.engine.sampling import Sampler, SamplingOptions
 from specloom.engine.scheduler import MAX_OUTPUTS, Policy, Scheduler, pages_at_once
 from specloom.engine.sequence import Sequence
 from specloom.kernels.batch import NONE, PAGE_SIZE, Bounds
@@ -267,3 +267,11 @@ def test_a_fault_outside_the_forward_leaves_the_model_usable(hybrid, answers, mo
     if spared:
         assert tokens_of(first, *bystander) == answers[0]
     assert is_idle(model) and model.generate(PROMPTS[1], 24).token_ids == answers[1]
+
+
+def test_cancelling_wakes_a_thread_that_waits(llama):
+    engine, job = llama._engine, llama._generation("a", SamplingOptions())
+    engine.submit([job])
+    engine.cancel([job])
+    with pytest.raises(specloom.SpecloomError, match="cancelled"):
+        engine.wait(job)
