@@ -16,5 +16,7 @@ def largest_error(ours: Tensor, theirs: Tensor) -> float:
 
 
 def rms_error(ours: Tensor, theirs: Tensor) -> float:
+    if ours.shape != theirs.shape:
+        return float("inf")
     error = (ours.double() - theirs.double()).square().mean().sqrt()
     return float(error) if error.isfinite() else float("inf")

@@ -19,6 +19,7 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.models.auto import modeling_auto
 
 from specloom.errors import ConfigError, SpecloomError, did_you_mean
+from specloom.registry.unknown import out_of_scope
 from specloom.weights.checkpoint import Checkpoint
 from specloom.weights.text_files import read_json
 
@@ -105,6 +106,8 @@ def stock_reference(model_type: str) -> Reference:
             f"{did_you_mean(model_type, modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)} "
             "Upgrade it, or name a model that has its own code with --reference."
         )
+    if reason := out_of_scope(model_type, {}):
+        raise ReferenceUnavailable(reason)
     config_class = transformers.CONFIG_MAPPING[model_type]
     # For a wrapper type the causal class may be the text model alone, which saves other names.
     for names in (
@@ -170,16 +173,18 @@ def brief(error: BaseException) -> str:
 @contextmanager
 def quietly() -> Iterator[None]:
     """Tiny random configs make transformers warn at length."""
-    log, bars = logging.getLogger("transformers"), transformers.logging.is_progress_bar_enabled()
-    level = log.level
+    levels = {log: log.level for log in map(logging.getLogger, ("transformers", "specloom.loading"))}
+    bars = transformers.logging.is_progress_bar_enabled()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        log.setLevel(logging.CRITICAL)
+        for log in levels:
+            log.setLevel(logging.CRITICAL)
         transformers.logging.disable_progress_bar()
         try:
             yield
         finally:
-            log.setLevel(level)
+            for log, level in levels.items():
+                log.setLevel(level)
             if bars:
                 transformers.logging.enable_progress_bar()
 

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -26,6 +27,7 @@ from specloom.parity.serving import serving_mismatch
 from specloom.registry.spec import Spec
 
 GENERATED = 2  # tokens at the end of the first sequence that come from `generate`
+MORE_SEQUENCES = 32
 
 Kind = Literal["logits", "tokens", "serving", "load", "crash"]
 
@@ -130,12 +132,12 @@ class Trial:
 
     def _check(self, spec: Spec, model: Model) -> Mismatch | None:
         sequences, generated = self.sequences(model)
+        if self.case.dtype != "float32":
+            return self._check_half(model, sequences)
         theirs = [self.expected(tokens) for tokens in sequences]
         ours = [job.logits.cpu() for job in self.read(model, sequences)]
         if ours[0].shape != theirs[0].shape:
             return Mismatch("logits", f"there are {ours[0].shape[1]} logits a token, not {theirs[0].shape[1]}")
-        if self.case.dtype != "float32":
-            return self._check_half(model, sequences, torch.cat(ours), torch.cat(theirs))
         for tokens, our_logits, their_logits in zip(sequences, ours, theirs, strict=True):
             if (error := largest_error(our_logits, their_logits)) > FLOAT32_BOUND:
                 self._excuse(spec, tokens, error)
@@ -153,20 +155,31 @@ class Trial:
                 return Mismatch("tokens", message, model.backend)
         return None
 
-    def _check_half(self, model: Model, sequences: list[list[int]], ours: Tensor, exact: Tensor) -> Mismatch | None:
-        with _reference_side():
-            if hasattr(self.module, "save_pretrained"):
-                half = self.reference.load(self.folder, model.dtype)
-            else:
-                half = copy.deepcopy(self.module).to(model.dtype)
-            own = rms_error(torch.cat([logits_of(half, tokens) for tokens in sequences]), exact)
-        if own == float("inf"):
-            raise SetAside("the reference's logits are not finite")
-        ratio = rms_error(ours, exact) / max(own, 1e-30)
+    def _check_half(self, model: Model, sequences: list[list[int]]) -> Mismatch | None:
+        ratio = self._half_ratio(model, sequences)
+        if ratio > HALF_BOUND:
+            # One sensitive token can outweigh all others in either error, so the verdict rests on many more.
+            more = self.case.changed(lengths=(48,) * MORE_SEQUENCES, seed=self.case.seed + 1)
+            ratio = self._half_ratio(model, sequences + more.prompts(model._engine.runner.bounds.vocabulary))
         if ratio <= HALF_BOUND:
             return None
         message = f"in {self.case.dtype} the RMS error is {ratio:.2f} times the reference's, not {HALF_BOUND} or less"
         return Mismatch("logits", message, model.backend, ratio / HALF_BOUND)
+
+    def _half_ratio(self, model: Model, sequences: list[list[int]]) -> float:
+        exact = torch.cat([self.expected(tokens) for tokens in sequences])
+        with _reference_side():
+            own = rms_error(torch.cat([logits_of(self._half, tokens) for tokens in sequences]), exact)
+        if own == float("inf"):
+            raise SetAside("the reference's logits are not finite")
+        return rms_error(torch.cat([job.logits.cpu() for job in self.read(model, sequences)]), exact) / max(own, 1e-30)
+
+    @cached_property
+    def _half(self) -> Any:
+        """The reference in the case's own type."""
+        if hasattr(self.module, "save_pretrained"):
+            return self.reference.load(self.folder, DTYPES[self.case.dtype])
+        return copy.deepcopy(self.module).to(DTYPES[self.case.dtype])
 
     def _excuse(self, spec: Spec, tokens: list[int], error: float) -> None:
         """Raises SetAside if rounding alone explains an error."""

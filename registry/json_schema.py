@@ -17,6 +17,7 @@ from specloom.registry.validation import Ends
 
 _EXPRESSION = {"type": "string", "pattern": r"\$", "description": "An expression on the config's keys, or $remove."}
 _MATCH = {"type": "string", "pattern": r"\$", "description": "An expression whose value picks one of `cases`."}
+_CHOICE = {"type": "object", "anyOf": [{"required": ["match"]}, {"required": ["cases"]}]}
 _CASES = "What to merge over this node for each value: `a | b` for several, and `else` for the rest."
 _TENSOR = {
     "name": {"type": "string", "description": "The tensor, with or without `.weight`. A leading / drops the prefixes."},
@@ -54,6 +55,7 @@ def spec_schema(installed: bool = True) -> dict[str, Any]:
         {"type": ["object", "string", "array", "null"], "properties": _TENSOR}, "Names"
     )
     definitions["Names"] |= {"additionalProperties": _ref("Names"), "items": _ref("Names")}
+    definitions["Deferred"] = {"anyOf": [_EXPRESSION, _CHOICE]}
 
     schema = SpecFile.model_json_schema()
     for definition in schema["$defs"].values():
@@ -96,12 +98,7 @@ def _loose(schema: dict[str, Any]) -> dict[str, Any]:
     about, rules = _split(schema)
     # Groups of options have shorthands: a flag, a name or a list of names.
     shorthand = [{"type": ["boolean", "string", "array", "null"]}] * ("$ref" in str(rules))
-    choice = {
-        "type": "object",
-        "properties": {"match": _MATCH},
-        "anyOf": [{"required": [k]} for k in ("match", "cases")],
-    }
-    return about | {"anyOf": [rules, *shorthand, _EXPRESSION, choice]}
+    return about | {"anyOf": [rules, *shorthand, _ref("Deferred")]}
 
 
 def _loose_object(schema: dict[str, Any], name: str) -> dict[str, Any]:

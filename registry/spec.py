@@ -12,6 +12,7 @@ from specloom.registry.document import to_yaml
 from specloom.registry.files import SpecSource, read_source, validated
 from specloom.registry.schema import Header, SpecFile
 from specloom.registry.tree import Map, merge, settled
+from specloom.registry.unknown import no_spec_for
 from specloom.weights.text_files import user_path
 
 MAX_EXTENDS_DEPTH = 16
@@ -70,7 +71,7 @@ def spec_for(config: Mapping[str, Any], origin: str, spec: SpecLike | None, fold
             raise ConfigError(f"{origin}: model_type must be text.")
         if source := discovery.find(model_type):
             return resolve(source)
-        raise SpecError(f"{origin}: {discovery.unknown_type(model_type)}")
+        raise no_spec_for(model_type, config, origin)
     for name in classes if isinstance(classes, list) else []:
         if source := discovery.find(str(name), by="architectures"):
             return resolve(source)

@@ -137,7 +137,7 @@ def test_a_class_or_a_module_is_the_reference(tmp_path):
 
 def test_no_reference_is_never_a_pass(tmp_path, refused):
     assert 'has no model type "qwen"' in refused("fuzz", "qwen")
-    assert "no decoder-only language model" in refused("fuzz", "llama", "--reference", "t5")
+    assert "out of scope" in refused("fuzz", "llama", "--reference", "t5")
     assert "--trust-remote-code" in refused("fuzz", "llama", "--reference", own_model(tmp_path))
 
     class Broken(transformers.LlamaForCausalLM):

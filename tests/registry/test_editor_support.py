@@ -50,7 +50,7 @@ def test_every_option_is_described(cli):
     bare = [
         f"{name}.{key}"
         for name, own in definitions.items()
-        for key, value in own["properties"].items()
+        for key, value in own.get("properties", {}).items()
         if not value.get("description")
     ]
     assert bare == []

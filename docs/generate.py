@@ -1,0 +1,125 @@
+"""Writes the pages that follow from the code and the specs."""
+
+import inspect
+import json
+import statistics
+import typing
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+
+from specloom.blocks.catalog import BUILT_IN
+from specloom.blocks.layer import StepOptions
+from specloom.registry.discovery import SHIPPED
+from specloom.registry.files import read_source
+from specloom.registry.json_schema import spec_schema
+from specloom.registry.problems import models_in
+from specloom.registry.schema import SpecFile
+from specloom.registry.spec import resolve
+from specloom.registry.tree import Map, walk
+from specloom.registry.validation import Ends
+
+DOCS = Path(__file__).parent
+NOTICE = "<!-- Written by docs/generate.py: run `make docs`. -->\n"
+_WORDS = {int: "whole number", float: "number", bool: "flag", str: "text", type(None): "null", Any: "any"}
+
+
+def title(model: type[BaseModel]) -> str:
+    name = model.__name__.removesuffix("Options")
+    return "".join(f" {c.lower()}" if c.isupper() else c for c in name).strip().capitalize()
+
+
+def type_of(annotation: Any) -> str:
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is typing.Annotated:
+        return type_of(arguments[0])
+    if origin is typing.Literal:
+        return ", ".join(f"`{json.dumps(value).strip(chr(34))}`" for value in arguments)
+    if origin in (list, tuple, dict):
+        return "map" if origin is dict else "list"
+    if arguments:
+        return " or ".join(dict.fromkeys(map(type_of, arguments)))
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return f"[{title(annotation).lower()}](#{title(annotation).lower().replace(' ', '-')})"
+    return _WORDS[annotation]
+
+
+def table(fields: dict[str, FieldInfo]) -> Iterator[str]:
+    yield "\n| Key | Takes | Default | Meaning |\n| --- | --- | --- | --- |"
+    for name, field in sorted(fields.items(), key=lambda item: not item[1].is_required()):
+        simple = isinstance(field.default, int | float | str)
+        default = (
+            "required" if field.is_required() else f"`{json.dumps(field.default).strip(chr(34))}`" if simple else ""
+        )
+        yield f"| `{name}` | {type_of(field.annotation)} | {default} | {field.description} |"
+
+
+def reference() -> Iterator[str]:
+    yield "# Reference: the keys of a spec\n"
+    yield "[The spec language](spec-language.md) says how they combine. Any value under `norm`, `embedding`, `layer`,"
+    yield "`final_norm` and `head` may be an expression or a `match`. A group that may be null also takes `true`,"
+    yield "for its defaults, and `false`.\n\n## The file"
+    top = {
+        name: FieldInfo.merge_field_infos(field, annotation=Ends.model_fields[name].annotation)
+        if name in Ends.model_fields
+        else field
+        for name, field in SpecFile.model_fields.items()
+    }
+    yield from table(top)
+    yield f"\n## Every step\n\n{inspect.getdoc(StepOptions)}"
+    yield from table(StepOptions.model_fields)
+    yield "\n## Blocks"
+    for name, block in BUILT_IN.items():
+        yield f"\n### `{name}`\n\n{inspect.getdoc(block)}"
+        yield from table(block.options_type.model_fields)
+    yield "\n## Groups of keys"
+    tables = [top, StepOptions.model_fields, *(block.options_type.model_fields for block in BUILT_IN.values())]
+    groups: list[type[BaseModel]] = []
+    for fields in tables:  # it grows as groups are found
+        for model in (model for field in fields.values() for model in models_in(field.annotation)):
+            if model not in groups:
+                groups.append(model)
+                tables.append(model.model_fields)
+    for model in sorted(groups, key=title):
+        yield f"\n### {title(model)}\n\n{inspect.cleandoc(model.__doc__ or '')}".rstrip()
+        yield from table(model.model_fields)
+
+
+def architectures() -> Iterator[str]:
+    rows, lengths = [], []
+    for path in sorted(SHIPPED.glob("*.yaml")):
+        source = read_source(path)
+        spec, lines = resolve(source), len(path.read_text().splitlines())
+        blocks = sorted(
+            {node["block"] for _, node in walk(spec.tree["layer"]) if isinstance(node, Map) and "block" in node}
+        )
+        cells = [spec.schema.model_type, source.header.extends, blocks, list(spec.tree["weights"])]
+        types, parents, used, formats = (", ".join(cell) for cell in cells)
+        rows.append(f"| [{types}](../specs/{path.name}) | {parents} | {used} | {formats} | {lines} |")
+        lengths.append(lines)
+    count = sum(len(read_source(path).header.model_type) for path in SHIPPED.glob("*.yaml"))
+    yield "# Supported architectures\n"
+    yield f"{count} model types in {len(rows)} specs. The median spec has {statistics.median_high(lengths)} lines."
+    yield "The `safetensors` names also serve `pytorch_model.bin`. [Coverage](coverage.md) says what is proved.\n"
+    yield "| Model type | Extends | Blocks | Formats | Lines |\n| --- | --- | --- | --- | --- |"
+    yield from rows
+
+
+def pages() -> dict[Path, str]:
+    return {
+        DOCS / "reference.md": NOTICE + "\n".join(reference()) + "\n",
+        DOCS / "architectures.md": NOTICE + "\n".join(architectures()) + "\n",
+        DOCS / "spec.schema.json": json.dumps(spec_schema(installed=False), indent=1) + "\n",
+    }
+
+
+def main() -> None:
+    for path, text in pages().items():
+        path.write_text(text, encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()

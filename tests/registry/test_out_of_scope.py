@@ -1,0 +1,20 @@
+import pytest
+
+import specloom
+
+
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        ({"model_type": "bert"}, '"bert" is an encoder, which is out of scope'),
+        ({"model_type": "t5"}, '"t5" is an encoder-decoder, which is out of scope'),
+        ({"model_type": "bart"}, '"bart" is an encoder-decoder, which is out of scope'),
+        ({"model_type": "mine", "is_encoder_decoder": True}, '"mine" is an encoder-decoder, which is out of scope'),
+        ({"model_type": "vit"}, '"vit" is no causal language model, which is out of scope'),
+        ({"model_type": "rwkv"}, 'no spec has the model_type "rwkv"'),
+        ({"model_type": "llava", "text_config": {"model_type": "llama"}}, "Its text model is a llama"),
+    ],
+)
+def test_a_type_with_no_spec_is_told_why(config, words):
+    with pytest.raises(specloom.SpecloomError, match=words):
+        specloom.from_config(config)
