@@ -82,7 +82,7 @@ def assemble(spec: Spec, config: Mapping[str, Any], origin: str) -> Blueprint:
     site = Site(Inventory(), hidden, scope.size("max_position_embeddings"), options.norm)
     embedding = Embedding(options.embedding, vocabulary, site)
     per_layer = options.embedding.per_layer
-    layer_inputs = per_layer and LayerInputs(per_layer, vocabulary, scope.layer_count(), site)
+    layer_inputs = LayerInputs(per_layer, vocabulary, scope.layer_count(), site) if per_layer else None
 
     names = spec.tree["weights"]["safetensors"]
     layers, bound_layers, layer_names = build_layers(scope, site, names)

@@ -125,3 +125,12 @@ def test_a_second_engine_has_the_same_weights_and_its_own_memory(llama_folder, b
     )
     with pytest.raises(SpecloomError, match="closed"):
         specloom.load(first)
+
+
+def test_int8_pages_of_latent_attention_whose_values_are_part_of_its_keys(backend):
+    config = tiny.config() | {"model_type": "deepseek_v3", "num_key_value_heads": 6, "first_k_dense_replace": 2}
+    config |= {"kv_lora_rank": 20, "q_lora_rank": 14, "qk_rope_head_dim": 8, "qk_nope_head_dim": 10, "v_head_dim": 12}
+    del config["head_dim"]
+    exact, ids = specloom.from_config(config, "cpu", backend=backend), tiny.tokens(40)
+    small = specloom.load(exact, kv_dtype="int8", max_batch_tokens=1)
+    assert 0 < tiny.distance(tiny.logits(small, ids), tiny.logits(exact, ids)) < 0.03
