@@ -1,13 +1,13 @@
 PYTHON ?= python3
 VENV ?= .venv
-PYTEST_ARGS ?= -n auto --maxprocesses 4 --dist loadfile
+PYTEST_ARGS ?= -n auto --maxprocesses 4 --dist worksteal
 
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 OLD_TRITON := $(abspath $(VENV))/old-triton
 NATIVE := $(shell find kernels/cpu/native -name '*.h' -o -name '*.cpp')
 
-.PHONY: demo install test test-deep test-old-triton test-gpu lint bench
+.PHONY: demo install test test-deep test-old-triton test-gpu lint docs bench
 
 demo: $(INSTALLED)
 	$(BIN)/specloom generate HuggingFaceTB/SmolLM2-135M-Instruct "What is the capital of France?"
@@ -24,7 +24,8 @@ test-deep: $(INSTALLED)
 # The oldest Triton that is supported. Its interpreter needs an older numpy too.
 test-old-triton: $(INSTALLED) $(OLD_TRITON)
 	PYTHONPATH=$(OLD_TRITON) $(BIN)/python -c 'import triton; assert triton.__version__.startswith("3.6.")'
-	PYTHONPATH=$(OLD_TRITON) $(BIN)/python -m pytest $(PYTEST_ARGS) tests/gpu/test_gpu_kernels.py tests/gpu/test_gpu_compile.py
+	PYTHONPATH=$(OLD_TRITON) $(BIN)/python -m pytest $(PYTEST_ARGS) -W ignore::DeprecationWarning \
+		tests/gpu/test_gpu_compile.py tests/gpu/test_gpu_kernels.py
 
 # Needs a GPU. GPU_ARGS="--layers 12" suits one with less than 24 GiB.
 test-gpu: $(INSTALLED)
@@ -35,6 +36,9 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(INSTALLED)
+	$(BIN)/python docs/generate.py
 
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/startup.py

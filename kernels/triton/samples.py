@@ -98,7 +98,8 @@ class Sample:
 
 
 def _column(x: Tensor) -> int:
-    return x.storage_offset() % x.stride(0) if len(x) > 1 and x.stride(0) else x.storage_offset()
+    offset = int(x.storage_offset())
+    return offset % x.stride(0) if len(x) > 1 and x.stride(0) else offset
 
 
 def _batch(runs: Runs, device: torch.device) -> Batch:

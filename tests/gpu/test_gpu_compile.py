@@ -18,8 +18,7 @@ OTHERS = {"_look_up", "_norm", "_angles", "_prepare", "_merge", "_activate", "_r
 RECURRENT = {"_convolve", "_delta_rows"}
 
 
-@pytest.fixture(scope="module")
-def report():
+def compile_all():
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     paths = [*filter(None, [os.environ.get("PYTHONPATH")]), str(Path(__file__).parents[1])]
     command = [sys.executable, "-m", "support.gpu_compile", str(settings().max_examples // 10), *SHARED_MEMORY]
@@ -30,18 +29,16 @@ def report():
     return json.loads(done.stdout)
 
 
-@pytest.mark.parametrize("capability", SHARED_MEMORY)
-def test_every_variant_suits_the_chip(report, capability):
-    variants = report[capability]
-    assert {variant["kernel"] for variant in variants} == ON_TENSOR_CORES | OTHERS | RECURRENT
-    for variant in variants:
-        assert variant["shared"] <= SHARED_MEMORY[capability], variant
-        assert variant["stack"] <= 256, variant
-        assert variant["tensor_cores"] == (variant["kernel"] in ON_TENSOR_CORES), variant
-        assert not variant["atomics"], variant  # their order would vary from run to run
-        assert not variant["fast_trigonometry"], variant  # it is wrong at the angles of a long context
-
-
-def test_other_options_and_types_compile(report):
+def test_every_variant_suits_the_chip():
+    """One test, so that parallel workers do not each compile everything."""
+    report = compile_all()
+    for capability, shared_memory in SHARED_MEMORY.items():
+        assert {variant["kernel"] for variant in report[capability]} == ON_TENSOR_CORES | OTHERS | RECURRENT
+        for variant in report[capability]:
+            assert variant["shared"] <= shared_memory, (capability, variant)
+            assert variant["stack"] <= 256, (capability, variant)
+            assert variant["tensor_cores"] == (variant["kernel"] in ON_TENSOR_CORES), (capability, variant)
+            assert not variant["atomics"], (capability, variant)  # their order would vary from run to run
+            assert not variant["fast_trigonometry"], (capability, variant)  # it is wrong at a long context's angles
     assert {variant["kernel"] for variant in report["drawn"]} >= {"_add", "_limit", "_rotate", "_write_pages", "_scan"}
     assert max(variant["shared"] for variant in report["drawn"]) <= min(SHARED_MEMORY.values())

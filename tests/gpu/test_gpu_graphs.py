@@ -13,6 +13,7 @@ import torch
 import specloom
 from specloom.engine.graphs import BUCKETS, LONGEST_RUN, Capturer, graph_shape
 from specloom.kernels.batch import Shape, Span
+from specloom.parity.serving import serving_mismatch
 from support import tiny
 from support.gpu import DEVICE, needs_gpu
 
@@ -42,7 +43,7 @@ class Counted:
 
 
 def model_of(cuda_graphs, family="qwen3_5_moe_text", **options):
-    config = tiny.config(family, **SMALL)
+    config = tiny.config(family, **SMALL, **{"mtp_num_hidden_layers": 1} if family == "qwen3_5_text" else {})
     model = specloom.from_config(config, DEVICE, backend="triton", cuda_graphs=cuda_graphs, memory="64MiB", **options)
     runner = model._engine.runner
     assert (runner.capturer is not None) == (cuda_graphs and DEVICE.type == "cuda")
@@ -111,6 +112,21 @@ def test_graphs_generate_what_single_launches_do(speculate):
     ours, theirs = ([done.token_ids for done in model.generate_batch(prompts, 5)] for model in (graphed, eager))
     assert ours == theirs
     assert runner.capturer.replays > 0
+
+
+def test_a_draft_stack_over_int8_pages_changes_no_token():
+    (plain, _), (guessing, runner) = (model_of(True, "qwen3_5_text", speculate=k, kv_dtype="int8") for k in (0, 3))
+    draft = guessing._engine.stepper.drafter.runner
+    draft.capturer = Counted(draft.capturer or KeepingCapturer())
+    assert guessing.generate([5, 9], 7).token_ids == plain.generate([5, 9], 7).token_ids
+    assert runner.capturer.replays and draft.capturer.replays
+
+
+@needs_gpu
+@pytest.mark.parametrize("seed", range(3))
+def test_batching_caching_and_speculation_change_no_answer(tmp_path, seed):
+    tiny.saved(tmp_path, "qwen3_5_text", **SMALL)
+    assert serving_mismatch(tmp_path, None, "triton", seed) is None
 
 
 def test_a_declined_operation_runs_between_graphs(monkeypatch):
