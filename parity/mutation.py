@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from specloom.engine.loading import start_engine
 from specloom.engine.placement import Placement
 from specloom.errors import ConfigError, SpecError
 from specloom.kernels.batch import Batch, Shape
@@ -17,6 +16,7 @@ from specloom.kernels.layouts import Layout
 from specloom.kernels.reference import ReferenceBackend
 from specloom.parity.examples import explore
 from specloom.parity.fuzzing import Fuzzer
+from specloom.parity.lone import lone_runner
 from specloom.parity.mutants import Mutant, mutants
 from specloom.parity.reference import quietly
 from specloom.parity.reports import Report
@@ -118,8 +118,8 @@ def _equivalent(mutant: Spec, samples: Sequence[Blueprint]) -> bool:
 def _program(blueprint: Blueprint) -> Any:
     """The stored tensor behind each parameter, the constants, and every operation with its operands."""
     decoder, planner, seen = blueprint.decoder, blueprint.planner, dict[int, int]()
-    engine = start_engine(blueprint, Placement(torch.float32, torch.device("meta"), ReferenceBackend()), 64, 64)
-    step, _, _ = engine.runner.trace(Shape(tokens=3, sequences=1, outputs=3, table_width=4))
+    runner, span = lone_runner(decoder, Placement(torch.float32, torch.device("meta"), ReferenceBackend()), [0, 1, 2])
+    step, _, _ = runner.trace(Shape.of([span]))
 
     def described(value: Any) -> Any:
         if isinstance(value, Tensor):

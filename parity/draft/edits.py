@@ -73,6 +73,7 @@ class Editor:
             for loan in self.library.options.get((step, setting.option), {}).values():
                 yield from self._loans(distance, path, loan)
             yield from (Edit(distance + 1, {path: value}) for value in self._values(setting))
+            yield from (Edit(distance + 1.1, {path: group}) for group in _spelt_out(setting))
             samples = setting.draw.values if setting.draw else ()
             yield from self._readings(distance, path, samples)
             for key in (key for key, value in self.unread.items() if type(value) is bool):
@@ -207,3 +208,13 @@ def _shorthands(setting: Setting) -> list[str]:
         if name == "over"
     )
     return [word for draw in draws if draw for word in draw.values]
+
+
+def _spelt_out(setting: Setting) -> Iterator[dict[str, Any]]:
+    """A group that is given by its shorthand, with each of its flags set in turn."""
+    if setting.given and (setting.value is True or setting.value in _shorthands(setting)):
+        short = {} if setting.value is True else {"over": setting.value}
+        for model in models_in(setting.field.annotation):
+            for name, field in model.model_fields.items():
+                if (draw := drawn_for(field)) and draw.values == (False, True):
+                    yield from ({**short, name: flag} for flag in draw.values if flag != field.default)

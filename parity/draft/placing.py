@@ -76,6 +76,8 @@ def place(
     tree: Map, blueprint: Blueprint, fit: Fit, shapes: Mapping[str, tuple[int, ...]], prefix: str, library: Library
 ) -> Map:
     """Adds an entry for each unfilled role that some unplaced tensor fits."""
+    if not (fit.unfilled and fit.unplaced):
+        return tree
     slots: dict[Slot, list[Parameter]] = defaultdict(list)
     for parameter in fit.unfilled:
         if parameter.kind == "weight":

@@ -1,15 +1,13 @@
 """A tiny reference model with its inner values, and how far a draft is from it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from specloom.blocks.decoder import EveryTap, Tap
-from specloom.engine.jobs import Reading
-from specloom.engine.loading import start_engine
 from specloom.engine.placement import Placement, choose_backend
 from specloom.parity.bounds import FLOAT32_BOUND, largest_error
 from specloom.parity.cases import Case
@@ -18,6 +16,7 @@ from specloom.parity.draft.adapting import as_spec
 from specloom.parity.draft.library import Library
 from specloom.parity.draft.placing import measure_fit, place
 from specloom.parity.draft.templates import layer_prefix, split
+from specloom.parity.lone import lone_runner
 from specloom.parity.reference import Reference, logits_of
 from specloom.registry.factory import Blueprint, assemble
 from specloom.registry.tree import Map
@@ -47,25 +46,29 @@ class Specimen:
         self.shapes = {name: tuple(tensor.shape) for name, tensor in self.tensors.items()}
         self.prefix = layer_prefix(self.shapes, "language" * wrapped)
         self._traces: dict[tuple[int, int, int], tuple[list[int], Trace]] = {}
+        self._scores: dict[str, Score] = {}
         self._placement = Placement(torch.float32, torch.device("cpu"), choose_backend("auto", torch.device("cpu")))
 
     def score(self, tree: Map, library: Library) -> Score:
         """The model is run only if its tensors fit."""
         try:
             blueprint = assemble(as_spec(tree), self.config, "config.json")
+            bound = repr((blueprint.ends, blueprint.layers, blueprint.planner.weights))
+            if bound in self._scores:  # many edits change nothing for this config
+                return replace(self._scores[bound], tree=tree)
             fit = measure_fit(blueprint, self.shapes)
-            if (
-                fit.unfilled
-                and fit.unplaced
-                and (placed := place(tree, blueprint, fit, self.shapes, self.prefix, library)) is not tree
-            ):
-                tree, blueprint = placed, assemble(as_spec(placed), self.config, "config.json")
+            placed = place(tree, blueprint, fit, self.shapes, self.prefix, library)
+            if placed is not tree:
+                blueprint = assemble(as_spec(placed), self.config, "config.json")
                 fit = measure_fit(blueprint, self.shapes)
-            if problems := fit.problems(self.prefix):
-                return Score(MISPLACED + problems, tree, None, sorted({split(n, self.prefix)[0] for n in fit.unplaced}))
-            return self._run(blueprint, tree)
+            unplaced = sorted({split(name, self.prefix)[0] for name in fit.unplaced})
+            problems = fit.problems(self.prefix)
+            score = Score(MISPLACED + problems, placed, None, unplaced) if problems else self._run(blueprint, placed)
         except Exception:  # edits are blind and are not validated, so some make nonsense
             return Score(UNBUILT, tree)
+        if placed is tree:
+            self._scores[bound] = score
+        return score
 
     def _run(self, blueprint: Blueprint, tree: Map) -> Score:
         sizes = blueprint.decoder.vocabulary, len(blueprint.layers), blueprint.scope.size("hidden_size")
@@ -74,13 +77,13 @@ class Specimen:
             self._traces[sizes] = tokens, trace(self.module, tokens, *sizes[1:])
         tokens, theirs = self._traces[sizes]
         tensors = TensorDict(self.tensors, "the reference")
-        plan = blueprint.plan(tensors)
-        engine = start_engine(blueprint, self._placement, len(tokens), len(tokens))
-        transfer(plan, tensors, lambda count: None)
-        engine.run([ours := Reading(tokens, EveryTap())])
+        runner, span = lone_runner(blueprint.decoder, self._placement, tokens)
+        transfer(blueprint.plan(tensors), tensors, lambda count: None)
+        ours = runner.run([span], EveryTap())
+        assert ours.logits is not None
         if largest_error(ours.logits, theirs.logits) <= FLOAT32_BOUND:
             return Score(0.0, tree)
-        unmatched, first, error = _progress(theirs, ours.tapped, ours.logits)
+        unmatched, first, error = _progress(theirs, ours.taps, ours.logits)
         return Score(1 + unmatched + error / (1 + error), tree, first)
 
 

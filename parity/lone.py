@@ -1,0 +1,17 @@
+"""Running one sequence in one step, with no engine around it."""
+
+from specloom.blocks.decoder import Decoder
+from specloom.engine.cache import Cache
+from specloom.engine.placement import Placement
+from specloom.engine.prefixes import pages_for
+from specloom.engine.runner import Runner
+from specloom.kernels.batch import Bounds, Span
+
+
+def lone_runner(decoder: Decoder, placement: Placement, tokens: list[int]) -> tuple[Runner, Span]:
+    """The weights are allocated, and still to be filled."""
+    pages = {group: range(pages_for(len(tokens))) for _, group in decoder.inventory.pages}
+    bounds = Bounds(decoder.vocabulary, len(tokens), {group: len(own) for group, own in pages.items()}, 1)
+    placement.allocate_weights(decoder)
+    Cache([decoder], bounds, placement.dtype, placement.device)
+    return Runner(decoder, placement, bounds), Span(tokens, 0, len(tokens), pages, outputs=len(tokens))
