@@ -16,7 +16,15 @@ from specloom.engine.budget import require_memory, weight_bytes
 from specloom.engine.loop import Engine
 from specloom.engine.model import Loaded, Model, TextSettings
 from specloom.engine.modes import plain_torch
-from specloom.engine.placement import DTYPES, Placement, choose_backend, choose_device, choose_dtype, dtype_name
+from specloom.engine.placement import (
+    DTYPES,
+    Placement,
+    available_memory,
+    choose_backend,
+    choose_device,
+    choose_dtype,
+    dtype_name,
+)
 from specloom.engine.prompts import end_tokens, load_tokenizer
 from specloom.engine.sampling import checkpoint_defaults
 from specloom.engine.settings import Settings
@@ -92,15 +100,16 @@ def prepare(
     wanted = wanted or declared_dtype(blueprint)
     stacks, placement = [blueprint.decoder], Placement(wanted or torch.bfloat16, where, kernels)
     placement = settings.placed(placement, blueprint.decoder)
-    memory = require_memory(stacks, placement, settings)  # before a download
+    memory = None
+    if wanted or weight_bytes(stacks, placement) > available_memory(where):  # no stored type is smaller
+        memory = require_memory(stacks, placement, settings)  # before a download
 
     tensors, plan = opened.match(blueprint)
     plans = [plan]
     if (draft := build_draft(blueprint) if settings.speculate else None) and (found := draft.plan(tensors)):
-        stacks, plans = [*stacks, draft.decoder], [plan, found]
-    if wanted is None or len(stacks) > 1:
-        placement = replace(placement, dtype=wanted or _stored_dtype(tensors, plan))
-        memory = require_memory(stacks, placement, settings)
+        stacks, plans, memory = [*stacks, draft.decoder], [plan, found], None
+    placement = replace(placement, dtype=wanted or _stored_dtype(tensors, plan))
+    memory = memory or require_memory(stacks, placement, settings)
     text = _text_settings(opened, blueprint, trust_remote_code)
     engine = assemble_engine(stacks, placement, settings, memory)
     loaded = Loaded(blueprint, stacks, placement, text, checkpoint=opened.checkpoint)
