@@ -15,6 +15,7 @@ import torch
 
 ROOT = Path(__file__).resolve().parents[1]
 PYTEST = ["-m", "pytest", "-q", "--tb=short", "--no-header", "-p", "no:cacheprovider"]
+FUZZ = ["-m", "specloom", "fuzz", "--backend", "triton", "--examples", "4"]
 SPECS = ["qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe", "qwen3_next"]
 WORKERS = str(min(8, max(1, (os.cpu_count() or 1) // 2)))
 
@@ -23,7 +24,7 @@ CHECKS = {
     "Kernels": [*PYTEST, "-n", WORKERS, "tests/gpu/test_gpu_kernels.py"],
     "Graphs against single launches": [*PYTEST, "tests/gpu/test_gpu_graphs.py"],
     "Self-check and placement": [*PYTEST, "tests/gpu/test_gpu_backend.py", "-k", "not agrees_with_transformers"],
-    "Fuzzer": ["-m", "specloom", "fuzz", *SPECS, "--backend", "triton", "--examples", "2", "--seed", "0"],
+    **{f"Fuzzing {spec}": [*FUZZ, spec] for spec in SPECS},
 }
 CHECK_SECONDS, TOTAL_SECONDS = 330, 580
 
