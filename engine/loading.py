@@ -1,5 +1,6 @@
 """From a source to a running model. Whatever can be refused is refused before a weight is read."""
 
+import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -112,6 +113,9 @@ def prepare(
     memory = memory or require_memory(stacks, placement, settings)
     text = _text_settings(opened, blueprint, trust_remote_code)
     engine = assemble_engine(stacks, placement, settings, memory)
+    if blueprint.scope.inner is not blueprint.scope.outer:
+        name = opened.checkpoint.name if opened.checkpoint else "The model"
+        logging.getLogger("specloom.loading").warning("%s is multimodal: only its text model is loaded.", name)
     loaded = Loaded(blueprint, stacks, placement, text, checkpoint=opened.checkpoint)
     return Model(loaded, engine), partial(_read_weights, plans, tensors)
 

@@ -134,3 +134,13 @@ def test_the_callers_torch_modes_change_nothing(tmp_path, backend, mode):
     tiny.assert_same(logits[0], tiny.logits(reference, [1, 2, 3]))
     later = run(model)
     assert torch.equal(later[0], logits) and later[1] == done
+
+
+def test_a_multimodal_checkpoint_is_said_once_to_load_as_text(tmp_path, caplog):
+    caplog.set_level("WARNING", "specloom.loading")
+    tiny.saved(tmp_path, "qwen3_5_text")
+    specloom.load(tmp_path)
+    assert "multimodal" not in caplog.text
+    tiny.write_json(tmp_path / "config.json", {"model_type": "qwen3_5", "text_config": tiny.config("qwen3_5_text")})
+    specloom.load(specloom.load(tmp_path))
+    assert caplog.text.count(f"{tmp_path} is multimodal: only its text model is loaded.") == 1

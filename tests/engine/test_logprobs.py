@@ -76,3 +76,13 @@ def test_the_head_runs_only_on_the_rows_asked_for(llama, monkeypatch):
 def test_taps_leave_the_logits_bit_identical(family, backend):
     model, ids = specloom.from_config(tiny.config(family), "cpu", backend=backend), [tiny.tokens(21)]
     assert torch.equal(model(ids, taps=[1, 0], output_hidden_states=True).logits, model(ids).logits)
+
+
+def test_a_prompt_may_hold_tokens_that_the_head_has_no_row_for(tmp_path):
+    (spec := tmp_path / "narrow.yaml").write_text(
+        "spec_version: 1\nmodel_type: narrow\nextends: llama\nhead: {rows: 99}"
+    )
+    model = specloom.from_config(tiny.config(), "cpu", spec=spec)
+    done = model.generate([1, 200, 98], 3, repetition_penalty=1.5, prompt_logprobs=100)
+    assert [entry.logprob == -torch.inf for entry in done.prompt_logprobs[1:]] == [True, False]
+    assert len(done.prompt_logprobs[1].top) == 99 and max(done.token_ids) < 99

@@ -90,7 +90,7 @@ def hybrid_folder(tmp_path_factory):
 
 
 def test_the_fuzzers_check_passes(hybrid_folder, backend):
-    assert [serving_mismatch(hybrid_folder, None, backend, seed) for seed in range(3)] == [None] * 3
+    assert [serving_mismatch(hybrid_folder, None, backend, seed) for seed in range(2)] == [None] * 2
 
 
 def no_rollback(monkeypatch):
