@@ -55,7 +55,10 @@ def fuzz(
         if not json:
             print(reports[-1], flush=True)
         if save and fuzzer.failing:
-            fuzzer.save(save)
+            try:
+                fuzzer.save(save)
+            except OSError as cause:
+                raise RequestError(f"{save} cannot be written: {cause.strerror}.") from None
             print(f"The failing case is in {save}.", file=sys.stderr)
             save = None
     failed = [report.model_type for report in reports if not report.passed]

@@ -14,7 +14,6 @@ from rich.progress import Progress
 from specloom.blocks.decoder import Decoder
 from specloom.engine.assembly import assemble_engine
 from specloom.engine.budget import require_memory, weight_bytes
-from specloom.engine.loop import Engine
 from specloom.engine.model import Loaded, Model, TextSettings
 from specloom.engine.modes import plain_torch
 from specloom.engine.placement import (
@@ -149,12 +148,6 @@ def from_config(
     if where.type != "meta":
         _randomize(stacks, seed)
     return Model(Loaded(blueprint, stacks, placement, _text_settings(opened, blueprint, False), seed=seed), engine)
-
-
-def start_engine(blueprint: Blueprint, placement: Placement, context: int, max_batch_tokens: int) -> Engine:
-    """A plain engine, whose weights are allocated and still to be filled."""
-    stacks, settings = [replace(blueprint.decoder, context=context)], Settings(max_batch_tokens=max_batch_tokens)
-    return assemble_engine(stacks, placement, settings, require_memory(stacks, placement, settings))
 
 
 def declared_dtype(blueprint: Blueprint) -> torch.dtype | None:

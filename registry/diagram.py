@@ -11,7 +11,7 @@ from specloom.registry.spec import Spec
 from specloom.registry.tree import Map, settled
 from specloom.weights.names import alternatives
 
-_NORMS = {"before": "norm", "after": "post_norm", "after_sum": "sum_norm"}
+_NORMS = {"before": "norm", "after": "post_norm", "joint": "joint_norm", "after_sum": "sum_norm"}
 _MLP_ROLES = {"gate", "up", "down", "gate+up", "out_norm"}
 
 
@@ -29,7 +29,7 @@ class Node:
 
 def draw(spec: Spec) -> str:
     tree, names = spec.tree, spec.tree["weights"]["safetensors"]
-    outside = names.without("layer", "prefix", "skip", "draft_layers")
+    outside = names.without("layer", "prefix", "skip", "draft", "draft_layers")
     last = [role for role in outside if role.startswith("head") or role.endswith("_out")]
     first = [role for role in outside if role not in (*last, "final_norm")]
     layer_names: Any = next(iter(alternatives(names.get("layer"))), {})
@@ -40,6 +40,10 @@ def draw(spec: Spec) -> str:
         layer,
         *[Node(f"final norm{_from(outside.get('final_norm'))}")] * (tree.get("final_norm", True) is not False),
         Node(f"head {_text(tree.get('head', ''))}".strip(), list(_tensors(outside.only(last)))),
+        *(
+            Node(f"draft head{_under(own)}", list(_tensors(own.without("prefix"))))
+            for own in alternatives(names.get("draft"))
+        ),
         *[Node(f"skipped: {_text(names.get('skip'))}")] * ("skip" in names),
     ]
     return "\n".join(Node(", ".join(spec.schema.model_type) + _under(names), children).lines())
@@ -83,6 +87,7 @@ def _step(step: Any, names: Any) -> Iterator[Node]:
     yield from norm("before")
     yield Node(f"{block}{_under(own)}", [*options, *_tensors(own.without("prefix"))])
     yield from norm("after")
+    yield from norm("joint")
     yield Node("add to the residual stream")
     yield from norm("after_sum")
 

@@ -65,7 +65,7 @@ class Adapter:
 
     def fit(self, tree: Map) -> Map:
         if "rope_parameters" not in self.fields.by_key and "rope_parameters" in used_keys(as_spec(tree)):
-            theta = STANDARD_DEFAULTS["rope_theta"]
+            theta: Any = STANDARD_DEFAULTS["rope_theta"]
             if name := self.spelling("rope_theta", tree):
                 tree, theta = _with_default(tree, name, self.fields.by_key[name].default), f"${name}"
             tree = edited(tree, ("config", "derived", "rope_parameters"), {"rope_theta": theta})

@@ -13,7 +13,7 @@ from specloom.parity.draft.adapting import Adapter, as_spec
 from specloom.parity.draft.edits import Editor
 from specloom.parity.draft.key_roles import key_roles
 from specloom.parity.draft.library import Library
-from specloom.parity.draft.placing import with_prefixes
+from specloom.parity.draft.placing import NAMES, with_prefixes
 from specloom.parity.draft.specimens import MISPLACED, UNBUILT, Score, Specimen
 from specloom.parity.fields import UNKNOWN, read_fields
 from specloom.parity.fuzzing import Fuzzer
@@ -172,7 +172,8 @@ class Search:
     def _adopt(self, base: Spec) -> Map:
         tree = edited(base.tree, ("model_type",), self.model_type)
         tree = edited(tree, ("architectures",), [self.reference.model_class.__name__])
-        tree = edited(edited(tree, ("draft",)), ("fuzz", "values"))
+        for particular in (("draft",), (*NAMES, "draft"), ("fuzz", "values")):
+            tree = edited(tree, particular)
         for path, node in walk(tree["layer"], ("layer",)):  # a group of options under a name could not be edited
             if is_expression(node) and isinstance(named := at(tree, ("config", "derived", node[1:])), Map):
                 tree = edited(tree, path, named)
