@@ -153,7 +153,8 @@ class Search:
         given, unread = self._space(tree).flatten(specimen.config), self.adapter.unread(tree)
         defaults = {key: None if unread[key] is UNKNOWN else unread[key] for key in given if key in unread}
         held = [(k, v) for k, v in defaults.items() if given[k] != v and isinstance(v, bool | int | float | str | None)]
-        held = [(key, value) for key, value in held if self._space(tree).domains[key].optional]
+        optional = {key for key, domain in self._space(tree).domains.items() if domain.optional}
+        held = [(key, value) for key, value in held if key in optional]
         return held[0] if len(held) == 1 and not self.expired else None
 
     def _counterexample(self, tree: Map, seed: int) -> Case | None:
