@@ -35,7 +35,7 @@ def test_the_tutorial_runs_and_prints_what_it_shows(tmp_path, monkeypatch, cli):
 
 def test_the_readme_shows_a_shipped_spec():
     shown = [text for language, text in blocks(ROOT / "README.md") if language == "yaml"]
-    assert shown == [(SHIPPED / name).read_text() for name in ("qwen3.yaml", "granite.yaml")]
+    assert shown == [(SHIPPED / name).read_text() for name in ("granite.yaml", "qwen3.yaml")]
 
 
 def test_links_lead_somewhere():

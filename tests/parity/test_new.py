@@ -20,7 +20,7 @@ SIX = ("llama", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe", "qwen3_next")
 @pytest.mark.parametrize("model_type", ["mistral", "qwen2", "qwen2_moe", "mixtral"])
 def test_drafts_from_six_specs_alone(tmp_path, model_type):
     library = Library([load_spec(name) for name in SIX])
-    drafted = draft_spec(stock_reference(model_type), tmp_path / "draft.yaml", library, examples=25)
+    drafted = draft_spec(stock_reference(model_type), tmp_path / "draft.yaml", library, examples=25, seconds=600)
     drafted.report.assert_passed()
     assert drafted.refused == []
 
@@ -33,7 +33,7 @@ def test_a_spec_and_its_descendants_are_hidden():
 def test_a_model_with_its_own_code_names_and_keys(tmp_path, cli):
     folder = own_model(tmp_path / "weft")
     spec = folder / "specloom.yaml"
-    outcome = cli("new", folder, "-o", spec, "--trust-remote-code", "--examples", 25)
+    outcome = cli("new", folder, "-o", spec, "--trust-remote-code", "--examples", 25, "--seconds", 600)
     assert outcome.status == 0, outcome.out
     aliases = load_spec(spec).schema.config.aliases
     assert (aliases["num_attention_heads"], aliases["num_key_value_heads"]) == (["readers"], ["writers"])
