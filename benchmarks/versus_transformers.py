@@ -41,8 +41,10 @@ def load_theirs(folder: Path) -> Generate:
 def compare(name: str, folder: Path, workloads: dict[str, Workload], repeats: int) -> None:
     # With one seed, the two get the same prompts.
     watches = [Stopwatch(load(folder), GEOMETRIES[name]["vocab_size"]) for load in (load_ours, load_theirs)]
+    for watch in watches:  # warms up, and brings mapped weights into memory
+        watch.seconds(1, 64, 4)
     for label, workload in workloads.items():
-        turns = [[workload(watch) for watch in watches] for _ in range(repeats + 1)][1:]  # the first warms up
+        turns = [[workload(watch) for watch in watches] for _ in range(repeats)]
         ours, theirs = map(statistics.median, zip(*turns, strict=True))
         ratios = sorted(a / b for a, b in turns)
         ratio = f"{statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
@@ -54,7 +56,7 @@ def main() -> None:
     add_arguments(parser)
     parser.add_argument("--prefill", type=int, default=512, help="tokens")
     parser.add_argument("--decode", type=int, default=32, help="tokens, after a prompt of 32")
-    parser.add_argument("--batch", type=int, default=16, help="sequences")
+    parser.add_argument("--batch", type=int, default=16, help="sequences; 0 leaves this workload out")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     arguments = parser.parse_args()
@@ -63,8 +65,9 @@ def main() -> None:
     workloads: dict[str, Workload] = {
         "prefill": lambda watch: watch.prefill(arguments.prefill),
         "decode": lambda watch: watch.decode(arguments.decode),
-        f"batch {arguments.batch}": lambda watch: watch.decode(arguments.decode, sequences=arguments.batch),
     }
+    if arguments.batch:
+        workloads[f"batch {arguments.batch}"] = lambda watch: watch.decode(arguments.decode, sequences=arguments.batch)
     versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
     print(f"Tokens a second on {arguments.threads} threads; {versions}.\n")
     print("| Geometry | Workload | specloom | transformers | Ratio |\n| --- | --- | --- | --- | --- |")
