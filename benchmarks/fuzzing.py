@@ -1,4 +1,4 @@
-"""Examples a second that the fuzzer compares, and the share of that time which is transformers' own.
+"""Examples a second that the fuzzer compares, and its time as a ratio to that of transformers alone on one core.
 
 python benchmarks/fuzzing.py [TYPE...] [--examples 200]
 """

@@ -5,9 +5,10 @@ import shlex
 import shutil
 import tempfile
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,18 +22,19 @@ from specloom.parity.bounds import largest_error
 from specloom.parity.cases import Case
 from specloom.parity.defaults import wrong_defaults
 from specloom.parity.divergence import lines_behind, locate_divergence, quoted, trace
-from specloom.parity.examples import explore
+from specloom.parity.examples import choice_strings, picker
 from specloom.parity.reference import ReferenceUnavailable, find_reference, quietly
 from specloom.parity.reports import Failure, FuzzReport
-from specloom.parity.rope_draws import Pick
 from specloom.parity.shrinking import MAX_TRIALS, shrink
 from specloom.parity.space import Space, Unusable
 from specloom.parity.trial import Mismatch, SetAside, Trial, run_case, trial_of
+from specloom.parity.workers import in_order, worker_count
 from specloom.registry.factory import build
 from specloom.registry.outline import ROPE_KEYS
 from specloom.registry.spec import SpecLike, load_spec
 from specloom.registry.validation import validate
 
+HOPELESS = 20  # examples set aside, before any was compared
 _CANNOT_RUN = ("the reference cannot run it", "the reference refuses it")
 
 
@@ -89,7 +91,7 @@ class Fuzzer:
             words += ["--reference", f"{found.model_class.__module__}:{found.model_class.__qualname__}"]
         return Fuzzer(space, backends, shlex.join(map(str, words)))
 
-    def run(self, examples: int, seed: int, explain: bool = True, tick: Callable[[], object] = bool) -> FuzzReport:
+    def run(self, examples: int, seed: int, explain: bool = True) -> FuzzReport:
         """Without `explain`, a failure is reported as found."""
         for name, value, least in (("examples", examples, 1), ("seed", seed, 0)):
             if type(value) is not int or value < least:
@@ -105,28 +107,27 @@ class Fuzzer:
         seen: dict[str, set[str]] = defaultdict(set)
         aside: Counter[str] = Counter()
 
-        def attempt(pick: Pick) -> bool | None:
-            try:
-                case = space.draw(pick, self.backends, seed)
-                mismatch = run_case(space.spec, space.reference, case)
-            except (Unusable, SetAside) as why:
-                reason = str(why).partition(":")[0]
-                aside[reason] += 1
-                report.set_aside_examples.setdefault(reason, str(why))
-                return None
-            if mismatch:
-                self.mismatch = mismatch
-                self.failing, report.failure = case, Failure(mismatch.message, mismatch.backend, config=case.config)
-                if explain:
-                    report.failure = self._explain(self.shrunk(case, mismatch))
-                return False
-            report.compared += 1
-            self._note_values(case, seen)
-            tick()
-            return True
-
+        outcomes = in_order(partial(self._attempt, seed), choice_strings(examples, seed), worker_count(examples))
         with quietly(), one_thread():
-            explore(attempt, examples, seed)
+            with closing(outcomes):
+                for outcome in outcomes:
+                    if isinstance(outcome, str):
+                        aside[outcome.partition(":")[0]] += 1
+                        report.set_aside_examples.setdefault(outcome.partition(":")[0], outcome)
+                    elif outcome[1]:
+                        self.failing, self.mismatch = outcome
+                    else:
+                        report.compared += 1
+                        self._note_values(outcome[0], seen)
+                    if (
+                        self.failing
+                        or report.compared == examples
+                        or (not report.compared and aside.total() > HOPELESS)
+                    ):
+                        break
+            if (case := self.failing) and (mismatch := self.mismatch):
+                found = Failure(mismatch.message, mismatch.backend, config=case.config)
+                report.failure = self._explain(self.shrunk(case, mismatch)) if explain else found
         report.set_aside, report.fields = dict(aside), self._statuses(seen)
         if report.passed and not report.compared:
             commonest = report.set_aside_examples[aside.most_common(1)[0][0]]
@@ -134,6 +135,14 @@ class Fuzzer:
                 raise ReferenceUnavailable(f"{report.reference} cannot be built at a small size: {commonest}")
             report.failure = Failure("every example was set aside, so nothing was compared")
         return report
+
+    def _attempt(self, seed: int, choices: bytes) -> tuple[Case, Mismatch | None] | str:
+        """A case and its result, or why it was set aside."""
+        try:
+            case = self.space.draw(picker(choices), self.backends, seed)
+            return case, run_case(self.space.spec, self.space.reference, case)
+        except (Unusable, SetAside) as why:
+            return str(why)
 
     def replay(self, case: Case) -> FuzzReport:
         space = self.space

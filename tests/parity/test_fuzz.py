@@ -1,7 +1,9 @@
 """The fuzzer finds what is wrong with a spec, and says where."""
 
 import json
+import multiprocessing
 import shlex
+import sys
 
 import pytest
 import transformers
@@ -93,8 +95,22 @@ def test_the_same_seed_gives_the_same_run(monkeypatch):
     assert cases(3)[1] != cases(4)[1]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="workers are forked only on Linux")
+@pytest.mark.parametrize("body", ["", "layer: {ffn: {bias: false}}"])
+def test_workers_change_nothing(tmp_path, monkeypatch, body):
+    def run(workers):
+        monkeypatch.setattr("specloom.parity.fuzzing.worker_count", lambda examples: workers)
+        return specloom.fuzz(relative(tmp_path, "llama", body), examples=12).to_dict()
+
+    alone = run(1)
+    assert alone["passed"] == (not body) and alone["compared"] > 0
+    assert run(2) == alone
+    assert multiprocessing.active_children() == []
+
+
 def test_examples_cover_every_way_of_running(monkeypatch):
     seen = []
+    monkeypatch.setattr("specloom.parity.fuzzing.worker_count", lambda examples: 1)
     monkeypatch.setattr("specloom.parity.fuzzing.run_case", lambda spec, reference, case: seen.append(case))
     specloom.fuzz("qwen3_moe", examples=100)
     assert {case.dtype for case in seen} == {"float32", "bfloat16", "float16"}
