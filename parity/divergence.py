@@ -42,10 +42,6 @@ class Divergence:
     part: str | None  # None where nothing does
     errors: dict[str, float]  # of the embedding, each layer's output, the final norm and the head
 
-    def place(self) -> str:
-        part = "the residual sum" if self.part == "output" else str(self.part)
-        return part if self.layer is None else f"layer {self.layer}, {part}"
-
 
 def trace(module: Any, tokens: Sequence[int], layers: int, hidden: int) -> Trace:
     seen: list[tuple[Any, bool, Tensor]] = []
