@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any, Literal
 
 import torch
@@ -10,7 +11,8 @@ from torch import Tensor
 
 from specloom.kernels.backend import Backend
 from specloom.kernels.batch import PageGroup
-from specloom.kernels.layouts import Array, Matrix
+from specloom.kernels.layouts import Array, Joined, Layout, Matrix, Reordered
+from specloom.kernels.schemes import Scheme
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,34 @@ class Place:
         return ".".join(self.path if self.layer is None else ("layer", *self.path))
 
 
+Storage = Scheme | torch.dtype | None  # None is the model's own type
+
+
+@dataclass(eq=False)
+class Band:
+    """The rows of a matrix that one role has. How they are stored is chosen before they are allocated."""
+
+    matrix: Matrix
+    first: int
+    rows: int
+    storage: Storage = None
+    reordered: bool = False  # whether its columns keep an order of their own, which `reorder` is then told
+
+    def write(self, index: int, first: int, values: Tensor) -> None:
+        """Packed rows if its storage is a scheme, and otherwise plain ones."""
+        self.matrix.layout.write(index, self.first + first, values)
+
+    def reorder(self, index: int, order: Tensor) -> None:
+        layout, _ = Joined(self.matrix.segments).locate(self.first)
+        assert isinstance(layout, Reordered)
+        layout.order[index].copy_(order)
+
+    def nbytes(self, dtype: torch.dtype) -> int:
+        storage, columns = self.storage or dtype, self.matrix.columns
+        row = storage.row_bytes(columns) if isinstance(storage, Scheme) else columns * storage.itemsize
+        return self.matrix.count * (self.rows * row + 4 * columns * self.reordered)
+
+
 @dataclass(eq=False)
 class Parameter:
     """One tensor as the mathematics sees it, however a checkpoint stores it or a block fuses it."""
@@ -53,6 +83,12 @@ class Parameter:
     plus: float = 0.0  # what `write` adds to each value
     trained: bool = True  # false for a buffer, which is not counted among the parameters
     tied_to: "Parameter | None" = None
+    band: Band | None = None  # only a parameter that has one can stay quantised
+
+    @property
+    def scheme(self) -> Scheme | None:
+        """That of the packed rows which `write` takes, if it takes those."""
+        return self.band.storage if self.band and isinstance(self.band.storage, Scheme) else None
 
     @property
     def axes(self) -> tuple[Axis, ...]:
@@ -74,6 +110,7 @@ class Inventory:
 
     parameters: list[Parameter] = field(default_factory=list)
     matrices: dict[Matrix, bool] = field(default_factory=dict)  # whether each has a bias
+    bands: dict[Matrix, list[Band]] = field(default_factory=dict)
     vectors: list[Array] = field(default_factory=list)
     constants: dict[Hashable, tuple[Array, Tensor]] = field(default_factory=dict)
     pages: list[tuple[Pages, PageGroup]] = field(default_factory=list)  # shapes are those of one page
@@ -87,17 +124,36 @@ class Inventory:
         return sum(p.numel for p in self.parameters if p.trained and p.tied_to is None)
 
     def weight_bytes(self, dtype: torch.dtype) -> int:
-        large = sum(m.count * m.rows * m.columns for m in self.matrices)
+        large = sum(band.nbytes(dtype) for matrix in self.matrices for band in self.bands[matrix])
         small = sum(m.count * m.rows for m, bias in self.matrices.items() if bias)
-        return large * dtype.itemsize + 4 * (small + sum(math.prod(v.shape) for v in self.vectors))
+        return large + 4 * (small + sum(math.prod(v.shape) for v in self.vectors))
+
+    def store_like(self, twin: "Inventory") -> None:
+        """Choose the storage that the same model, built apart, has chosen."""
+        for own, others in zip(self.bands.values(), twin.bands.values(), strict=True):
+            for band, other in zip(own, others, strict=True):
+                band.storage, band.reordered = other.storage, other.reordered
 
     def allocate(self, backend: Backend, dtype: torch.dtype, device: torch.device) -> None:
         """Give every weight handle its storage, for `Parameter.write` to fill."""
         for matrix, bias in self.matrices.items():
-            matrix.segments = [backend.allocate(matrix.count, matrix.rows, matrix.columns, dtype, device)]
+            runs = groupby(self.bands[matrix], lambda band: band if band.reordered else band.storage or dtype)
+            matrix.segments = [_segment(list(run), backend, dtype, device) for _, run in runs]
             if bias:
                 matrix.bias = torch.zeros(matrix.count, matrix.rows, dtype=torch.float32, device=device)
         for vector in self.vectors:
             vector.data = torch.zeros(vector.shape, dtype=torch.float32, device=device)
         for array, values in self.constants.values():
             array.data = values.to(device)
+
+
+def _segment(bands: list[Band], backend: Backend, dtype: torch.dtype, device: torch.device) -> Layout:
+    first = bands[0]
+    count, rows, columns = first.matrix.count, sum(band.rows for band in bands), first.matrix.columns
+    if isinstance(first.storage, Scheme):
+        layout = backend.allocate_packed(count, rows, columns, first.storage, dtype, device)
+    else:
+        layout = backend.allocate(count, rows, columns, first.storage or dtype, device)
+    if first.reordered:
+        return Reordered(layout, torch.arange(columns, dtype=torch.int32, device=device).repeat(count, 1))
+    return layout

@@ -8,7 +8,7 @@ from typing import Literal
 from torch import Tensor
 
 from specloom.blocks.norm import Norm, NormOptions, NormOverride
-from specloom.blocks.parameters import Axis, Inventory, Pages, Parameter, Place
+from specloom.blocks.parameters import Axis, Band, Inventory, Pages, Parameter, Place
 from specloom.kernels.batch import PAGE_SIZE, PageGroup
 from specloom.kernels.layouts import Array, Matrix
 from specloom.kernels.protocols import Collective, ExpertSource, ResidentExperts, SingleRank
@@ -40,10 +40,11 @@ class Site:
         """One product for several roles, fused in the order given. `bias` may name those that have one."""
         biased = (rows if bias else ()) if isinstance(bias, bool) else bias
         matrix = Matrix(sum(axis.size for axis in rows.values()), columns.size, stack.size if stack else 1)
-        self.inventory.matrices[matrix] = bool(biased)
+        self.inventory.matrices[matrix], self.inventory.bands[matrix] = bool(biased), []
         first = 0
         for role, axis in rows.items():
-            self.declare(role, "weight", axis, columns, stack, partial(_write_rows, matrix, first))
+            self.inventory.bands[matrix].append(band := Band(matrix, first, axis.size))
+            self.declare(role, "weight", axis, columns, stack, band.write).band = band
             if role in biased:
                 self.declare(role, "bias", axis, None, stack, partial(_write_bias, matrix, first))
             first += axis.size
@@ -53,7 +54,7 @@ class Site:
         """A weight kept as a stack, with a matrix for each unit of its rows. `transposed` maps them to `columns`."""
         height, width = (columns.size, rows.unit) if transposed else (rows.unit, columns.size)
         matrix = Matrix(height, width, rows.count)
-        self.inventory.matrices[matrix] = False
+        self.inventory.matrices[matrix], self.inventory.bands[matrix] = False, [Band(matrix, 0, height)]
 
         def write(index: int, first: int, values: Tensor) -> None:
             for head, block in enumerate(values.split(rows.unit), first // rows.unit):
@@ -127,10 +128,6 @@ class Site:
 def whole(axis: Axis) -> Axis:
     """`axis` as a single unit, for a norm that spans it."""
     return replace(axis, count=1, unit=axis.size)
-
-
-def _write_rows(matrix: Matrix, offset: int, index: int, first: int, values: Tensor) -> None:
-    matrix.layout.write(index, offset + first, values)
 
 
 def _write_bias(matrix: Matrix, offset: int, index: int, first: int, values: Tensor) -> None:

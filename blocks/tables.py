@@ -138,7 +138,7 @@ class Head:
         if options.tied:
             self.weight = embedding.table
             parameter = site.declare("head", "weight", vocabulary, columns, None, embedding.parameter.write)
-            parameter.tied_to = embedding.parameter
+            parameter.tied_to, parameter.band = embedding.parameter, embedding.parameter.band
         else:
             self.weight = site.matrix({"head": self.rows}, columns)
         self.bias = site.vector("head", self.rows, kind="bias") if options.bias else None

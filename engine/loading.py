@@ -34,8 +34,11 @@ from specloom.registry.draft import build_draft
 from specloom.registry.factory import Blueprint, build
 from specloom.registry.spec import SpecLike
 from specloom.weights.plan import Plan
+from specloom.weights.storage import keep_packed
 from specloom.weights.tensors import FLOAT_TYPES, Tensors
 from specloom.weights.transfer import randomize, transfer
+
+_log = logging.getLogger("specloom.loading")
 
 
 def load(
@@ -108,13 +111,20 @@ def prepare(
     plans = [plan]
     if (draft := build_draft(blueprint) if settings.speculate else None) and (found := draft.plan(tensors)):
         stacks, plans, memory = [*stacks, draft.decoder], [plan, found], None
+    if decoded := [name for each in plans for name in keep_packed(each, tensors)]:
+        kinds = ", ".join(sorted({tensors.stored[name].dtype for name in decoded}))
+        _log.warning(
+            "%d tensors (%s) cannot stay packed, so they are decoded, and take more memory.", len(decoded), kinds
+        )
+    if any(band.storage for stack in stacks for bands in stack.inventory.bands.values() for band in bands):
+        memory = None
     placement = replace(placement, dtype=wanted or _stored_dtype(tensors, plan))
     memory = memory or require_memory(stacks, placement, settings)
     text = _text_settings(opened, blueprint, trust_remote_code)
     engine = assemble_engine(stacks, placement, settings, memory)
     if blueprint.scope.inner is not blueprint.scope.outer:
         name = opened.checkpoint.name if opened.checkpoint else "The model"
-        logging.getLogger("specloom.loading").warning("%s is multimodal: only its text model is loaded.", name)
+        _log.warning("%s is multimodal: only its text model is loaded.", name)
     loaded = Loaded(blueprint, stacks, placement, text, checkpoint=opened.checkpoint)
     return Model(loaded, engine), partial(_read_weights, plans, tensors)
 
@@ -189,6 +199,8 @@ def _second_engine(first: Loaded, settings: Settings) -> tuple[Model, Callable[[
         elif first.checkpoint and (plan := draft.plan(tensors := first.checkpoint.open())):
             stacks, fill = [*stacks, draft.decoder], partial(_read_weights, [plan], tensors)
     shared = first.stacks[: len(stacks)]
+    for stack, twin in zip(stacks, shared, strict=False):
+        stack.inventory.store_like(twin.inventory)
     memory = require_memory(stacks, placement, settings, weight_bytes(shared, placement))
     engine = assemble_engine(stacks, placement, settings, memory, shared)
     return Model(replace(first, blueprint=blueprint, stacks=stacks, placement=placement), engine), fill
@@ -211,7 +223,7 @@ def _read_weights(plans: Sequence[Plan], tensors: Tensors) -> None:
 
 def _stored_dtype(tensors: Tensors, plan: Plan) -> torch.dtype:
     largest = max(plan.fills, key=lambda fill: math.prod(fill.shape))
-    return DTYPES.get(dtype_name(FLOAT_TYPES[tensors.stored[largest.name].dtype]), torch.float32)
+    return DTYPES.get(dtype_name(FLOAT_TYPES.get(tensors.stored[largest.name].dtype, torch.bfloat16)), torch.float32)
 
 
 def _text_settings(source: Source, blueprint: Blueprint, trust_remote_code: bool) -> TextSettings:

@@ -7,8 +7,9 @@ from typing import Self
 
 import torch
 
-from specloom.kernels.layouts import Dense, Layout
+from specloom.kernels.layouts import Dense, Layout, Packed
 from specloom.kernels.ops import Op
+from specloom.kernels.schemes import Scheme
 from specloom.kernels.step import Workspace
 
 Launch = Callable[[], None]
@@ -20,6 +21,13 @@ class Backend(ABC):
     def allocate(self, count: int, rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> Layout:
         """Room for a stack of matrices, in the layout that this backend multiplies fastest."""
         return Dense(torch.empty(count, rows, columns, dtype=dtype, device=device))
+
+    def allocate_packed(
+        self, count: int, rows: int, columns: int, scheme: Scheme, dtype: torch.dtype, device: torch.device
+    ) -> Layout:
+        """The same for quantised matrices, in a model of type `dtype`."""
+        data = torch.empty(count, rows, scheme.row_bytes(columns), dtype=torch.uint8, device=device)
+        return Packed(data, columns, scheme, dtype)
 
     def activation_dtype(self, dtype: torch.dtype, device: torch.device) -> torch.dtype:
         """A CPU's time goes to reading weights, so wide activations cost it nothing."""

@@ -78,6 +78,20 @@ class Gather(Op):
 
 
 @dataclass(eq=False)
+class Reorder(Op):
+    """out = x[:, columns]."""
+
+    x: Tensor  # [T, width]
+    columns: Tensor  # [width]
+    out: Tensor  # as x; not x
+
+    def __post_init__(self) -> None:
+        self._expect(self.columns, self.x.shape[-1])
+        for tensor in (self.x, self.out):
+            self._expect(tensor, len(self.x), len(self.columns))
+
+
+@dataclass(eq=False)
 class Linear(Op):
     """out[:, g] = x[:, g] @ weight[g].T + bias[g], for each matrix g of the stack (mostly one)."""
 

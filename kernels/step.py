@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from specloom.kernels.batch import Batch
-from specloom.kernels.layouts import Matrix
-from specloom.kernels.ops import Activate, Activation, Formula, Linear, Op
+from specloom.kernels.layouts import Matrix, Reordered
+from specloom.kernels.ops import Activate, Activation, Formula, Linear, Op, Reorder
 
 
 class Workspace:
@@ -80,7 +80,13 @@ class Step:
         for segment in weight.segments:
             rows = slice(first, first + segment.rows)
             bias = None if weight.bias is None else weight.bias[:, rows]
-            self.run(Linear(stacked_x, segment, bias, stacked_out[..., rows]))
+            with self.scope():
+                inputs = stacked_x
+                if isinstance(segment, Reordered) and segment.count == 1:
+                    inputs = self.new(*stacked_x.shape)
+                    self.run(Reorder(stacked_x[:, 0], segment.order[0], inputs[:, 0]))
+                    segment = segment.inner
+                self.run(Linear(inputs, segment, bias, stacked_out[..., rows]))
             first = rows.stop
         return out
 

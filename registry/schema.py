@@ -67,6 +67,15 @@ class DraftRules(Section):
     """Values that keys of the config take within the draft, such as its kind of layer. It has one layer by default."""
 
 
+class ChatRules(Section):
+    """How the family's answers mark tool calls and thinking."""
+
+    tool_format: Literal["json", "xml"] | None = None
+    """Within `<tool_call>`: a JSON object with `name` and `arguments`, or `<function=>` and `<parameter=>` tags."""
+    thinking: Annotated[list[Annotated[str, Field(min_length=1)]], Field(min_length=2, max_length=2)] | None = None
+    """The texts that open and close the thinking."""
+
+
 class FuzzRules(Section):
     """Steers the fuzzer where the blocks' own ranges would make configs that the reference cannot run."""
 
@@ -108,6 +117,8 @@ class SpecFile(Header):
     """Turns the residual stream into logits."""
     draft: DraftRules | None = None
     """A head that guesses tokens ahead, for speculation."""
+    chat: ChatRules = ChatRules()
+    """How answers mark tool calls and thinking."""
     weights: Weights
     """The names of the tensors."""
     fuzz: FuzzRules = FuzzRules()

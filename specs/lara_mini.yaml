@@ -35,6 +35,8 @@ layer:
 
 head: $remove
 
+chat: $remove
+
 weights:
   safetensors:
     prefix: [model, ""]

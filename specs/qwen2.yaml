@@ -16,3 +16,5 @@ config:
 layer:
   mixer: {bias: true, out_bias: false}
   ffn: {bias: false}
+
+chat: {tool_format: json}

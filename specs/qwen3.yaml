@@ -31,6 +31,8 @@ layer:
       cases: {full_attention: null, sliding_attention: $window}
   ffn: {norm: before, block: gated_mlp, width: $intermediate_size, activation: $hidden_act}
 
+chat: {tool_format: json, thinking: [<think>, </think>]}
+
 weights:
   safetensors:
     prefix: [model, ""]

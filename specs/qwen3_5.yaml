@@ -48,6 +48,8 @@ head: {tied: $outer.tie_word_embeddings}
 draft:
   config: {layer_types: [full_attention]}
 
+chat: {tool_format: xml, thinking: [<think>, </think>]}
+
 weights:
   safetensors:
     prefix: [model.language_model, model]

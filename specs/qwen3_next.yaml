@@ -18,6 +18,8 @@ layer:
 
 head: $remove
 
+chat: {tool_format: json}
+
 weights:
   safetensors:
     prefix: model

@@ -164,9 +164,10 @@ def _groups(way: Candidate, parts: Sequence[Parameter], siblings: Iterable[Param
 
 def _check(fill: Fill, tensors: Tensors, explain: Explain) -> None:
     stored = tensors.stored[fill.name]
-    if stored.dtype not in FLOAT_TYPES:
+    if stored.dtype not in FLOAT_TYPES and not stored.quantized:
         raise CheckpointError(
-            f"{stored.file}: {fill.name} is of type {stored.dtype}. Quantised weights are not supported."
+            f"{stored.file}: {fill.name} is of type {stored.dtype}, but the config names no quantisation that "
+            "says how to read it. Check that config.json belongs to these weights."
         )
     actual, needed = ([size for size in shape if size != 1] for shape in (stored.shape, fill.shape))
     rows = fill.parts[0].rows

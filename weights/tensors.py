@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from specloom.errors import CheckpointError
+from specloom.kernels.schemes import Scheme
 
 FLOAT_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
@@ -19,6 +20,9 @@ class Stored:
     shape: tuple[int, ...]
     dtype: str  # a key of FLOAT_TYPES, or the format's own name for another type
     file: str
+    quantized: bool = False  # `dtype` then names a format that `read` decodes, and `shape` is that of the weights
+    scheme: Scheme | None = None  # in which `read_packed` gives exactly the same weights, if any does
+    reordered: bool = False  # whether packed rows have their columns in the order of `column_order`
 
 
 class Tensors(Protocol):
@@ -29,6 +33,16 @@ class Tensors(Protocol):
 
     def read(self, name: str, first: int, count: int) -> Tensor:
         """`count` elements of the flattened tensor. The caller must not change them."""
+
+
+class PackedTensors(Tensors, Protocol):
+    """A checkpoint in which some tensor has a scheme."""
+
+    def read_packed(self, name: str, first: int, count: int) -> Tensor:
+        """`count` packed rows, counted through all the matrices of a stack."""
+
+    def column_order(self, name: str) -> Tensor:
+        """Packed column j is column order[j] of what `read` gives."""
 
 
 class TensorDict:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -9,7 +10,9 @@ from torch import Tensor
 from specloom.blocks.parameters import Parameter
 from specloom.errors import CheckpointError
 from specloom.weights.plan import Fill, Plan
-from specloom.weights.tensors import Tensors
+from specloom.weights.rounding import quantize
+from specloom.weights.storage import packed_as
+from specloom.weights.tensors import PackedTensors, Stored, Tensors
 
 SLICE = 2**21  # elements read at once, which bounds the memory that loading needs beyond the weights
 
@@ -20,38 +23,56 @@ def transfer(plan: Plan, tensors: Tensors, advance: Callable[[int], None]) -> No
         _require_equal(original, copy, tensors)
     for fill in plan.fills:
         for index in range(fill.count):
-            _transfer_matrix(fill, index, tensors)
+            transfer_matrix(fill, index, tensors)
             advance(math.prod(fill.shape) // fill.count)
 
 
-def _transfer_matrix(fill: Fill, index: int, tensors: Tensors) -> None:
-    axis = fill.parts[0].columns
+def transfer_matrix(fill: Fill, index: int, tensors: Tensors) -> None:
+    """One matrix of a stored stack, or all of a tensor that is no stack."""
+    axis, stored = fill.parts[0].columns, tensors.stored[fill.name]
     columns = axis.size if axis else 1
-    start, target = index * fill.rows * columns, index if fill.index is None else fill.index
+    start, target = index * fill.rows, index if fill.index is None else fill.index
     flipped = None
     if fill.transpose:
-        flipped = tensors.read(fill.name, start, fill.rows * columns).view(columns, fill.rows).T
+        flipped = tensors.read(fill.name, start * columns, fill.rows * columns).view(columns, fill.rows).T
 
-    def read(first: int, count: int) -> Tensor:
+    def stays_packed(part: Parameter) -> bool:
+        return part.scheme is not None and part.scheme == packed_as(fill, tensors) and _same_order(part, stored)
+
+    def read(first: int, count: int, packed: bool) -> Tensor:
+        if packed:
+            return cast(PackedTensors, tensors).read_packed(fill.name, start + first, count)
         if flipped is not None:
             return flipped[first : first + count]
-        return tensors.read(fill.name, start + first * columns, count * columns).view(count, columns)
+        return tensors.read(fill.name, (start + first) * columns, count * columns).view(count, columns)
 
     def write(part: Parameter, first: int, rows: Tensor) -> None:
+        if part.scheme and not stays_packed(part):
+            rows = quantize(rows, part.scheme)
         part.write(target, first, rows if axis else rows[:, 0])
 
+    for part in fill.parts:
+        if part.band and part.band.reordered and stored.reordered and stays_packed(part):
+            part.band.reorder(target, cast(PackedTensors, tensors).column_order(fill.name))
     if fill.groups == 1:
         offset = 0
         for part in fill.parts:
             for first, count in _slices(part.rows.count, part.rows.unit, columns):
-                write(part, first, read(offset + first, count))
+                write(part, first, read(offset + first, count, stays_packed(part)))
             offset += part.rows.size
         return
     shares = [part.rows.size // fill.groups for part in fill.parts]
     for first, count in _slices(fill.groups, sum(shares), columns):
-        runs = read(first, count).unflatten(0, (-1, sum(shares))).split(shares, dim=1)
-        for part, share, rows in zip(fill.parts, shares, runs, strict=True):
-            write(part, first // sum(shares) * share, rows.flatten(0, 1))
+        runs = {
+            packed: read(first, count, packed).unflatten(0, (-1, sum(shares))).split(shares, dim=1)
+            for packed in {stays_packed(part) for part in fill.parts}
+        }
+        for place, (part, share) in enumerate(zip(fill.parts, shares, strict=True)):
+            write(part, first // sum(shares) * share, runs[stays_packed(part)][place].flatten(0, 1))
+
+
+def _same_order(part: Parameter, stored: Stored) -> bool:
+    return not stored.reordered or bool(part.band and part.band.reordered)
 
 
 def _slices(units: int, unit: int, columns: int) -> list[tuple[int, int]]:
@@ -81,6 +102,7 @@ def randomize(parameters: Sequence[Parameter], seed: int) -> None:
             for first, count in _slices(parameter.rows.count, parameter.rows.unit, columns):
                 values = torch.rand(count, columns, generator=generator, dtype=torch.float32).sub_(0.5)
                 if parameter.columns:
-                    parameter.write(index, first, values.mul_(math.sqrt(12 / columns)))
+                    values.mul_(math.sqrt(12 / columns))
+                    parameter.write(index, first, quantize(values, parameter.scheme) if parameter.scheme else values)
                 else:
                     parameter.write(index, first, values[:, 0] + (parameter.kind == "weight"))

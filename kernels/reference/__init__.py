@@ -24,6 +24,7 @@ _FUNCTIONS: dict[type[ops.Op], Callable[[Any], None]] = {
     ops.Limit: pointwise.limit,
     ops.Linear: products.linear,
     ops.Norm: pointwise.norm,
+    ops.Reorder: products.reorder,
     ops.Rotate: attention.rotate,
     ops.Route: experts.route,
     ops.Scan: recurrent.scan,

@@ -26,3 +26,7 @@ def embed(op: ops.Embed) -> None:
 
 def gather(op: ops.Gather) -> None:
     op.out.copy_(op.x[op.rows.long()])
+
+
+def reorder(op: ops.Reorder) -> None:
+    op.out.copy_(op.x[:, op.columns.long()])
