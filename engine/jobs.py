@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Collection, Container
 from collections.abc import Sequence as Listed
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from specloom.engine.logprobs import Logprob, logprobs_of
 from specloom.engine.sampling import Sampler
 from specloom.engine.sequence import Sequence
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,8 @@ class Piece:
     cached_tokens: int = field(default=0, compare=False)
     logprobs: list[Logprob] | None = None
     prompt_logprobs: list[Logprob | None] | None = None
+    reasoning: str = ""
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)  # each whole
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,8 @@ class Completion:
     cached_tokens: int = field(default=0, compare=False)  # of the prompt, supplied by the prefix cache
     logprobs: list[Logprob] | None = None
     prompt_logprobs: list[Logprob | None] | None = None  # nothing predicts the first token, whose entry is None
+    reasoning: str | None = None
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)
 
     @staticmethod
     def of(pieces: Listed[Piece]) -> "Completion":
@@ -53,6 +57,8 @@ class Completion:
             first.cached_tokens,
             None if first.logprobs is None else [entry for piece in pieces for entry in piece.logprobs or ()],
             first.prompt_logprobs,
+            "".join(piece.reasoning for piece in pieces) or None,
+            [call for piece in pieces for call in piece.tool_calls],
         )
 
 

@@ -3,7 +3,7 @@
 import random
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
@@ -45,6 +45,11 @@ class SamplingOptions(BaseModel):
     logprobs: Alternatives = None
     prompt_logprobs: Alternatives = None
     chat_template_kwargs: dict[str, Any] = {}
+    tools: list[dict[str, Any]] = []
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
+    tool_format: Literal["json", "xml"] | None = None
+    json_schema: dict[str, Any] | None = None
 
     def updated(self, changes: Mapping[str, Any]) -> "SamplingOptions":
         """A value of None changes nothing."""
