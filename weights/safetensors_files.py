@@ -7,7 +7,9 @@ beside the weights that they are copied into.
 import json
 import math
 import os
+import weakref
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -20,13 +22,33 @@ from specloom.weights.tensors import FLOAT_TYPES, Stored
 from specloom.weights.text_files import refuse_pointer
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+MAX_OPEN_FILES = 64  # a model may have more shards than a process has descriptors
+
+TYPES = FLOAT_TYPES | {
+    "BOOL": torch.uint8,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "U16": torch.uint16,
+    "I16": torch.int16,
+    "U32": torch.uint32,
+    "I32": torch.int32,
+    "U64": torch.uint64,
+    "I64": torch.int64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.uint8,  # 2 ** (byte - 127)
+}
 
 
 class SafetensorsFiles:
+    """Any number of threads may read at once."""
+
     def __init__(self, paths: Sequence[Path], origin: str) -> None:
         self.origin = origin
         self.stored: dict[str, Stored] = {}
+        self.metadata: dict[Path, dict[str, Any]] = {}  # each file's __metadata__
         self._starts: dict[str, tuple[Path, int]] = {}
+        self._open = lru_cache(MAX_OPEN_FILES)(_OpenFile)
         for path in paths:
             try:
                 self._add(path)
@@ -34,17 +56,33 @@ class SafetensorsFiles:
                 raise CheckpointError(f"{path} cannot be read: {cause.strerror}.") from None
 
     def read(self, name: str, first: int, count: int) -> Tensor:
-        (path, start), dtype = self._starts[name], FLOAT_TYPES[self.stored[name].dtype]
-        data = torch.empty(count, dtype=dtype)
-        with path.open("rb") as file:
-            file.seek(start + first * dtype.itemsize)
-            if file.readinto(data.view(torch.uint8).numpy().data) != count * dtype.itemsize:
-                raise CheckpointError(f"{path} was cut short while {name} was being read.")
+        """In the stored type, which may be any of TYPES."""
+        return self.read_into(name, first, torch.empty(count, dtype=TYPES[self.stored[name].dtype]))
+
+    def read_into(self, name: str, first: int, data: Tensor) -> Tensor:
+        """Fill `data`, a contiguous host tensor of the stored type, with the elements from `first`."""
+        stored, (path, start) = self.stored[name], self._starts[name]
+        if data.dtype != TYPES[stored.dtype] or not 0 <= first <= math.prod(stored.shape) - data.numel():
+            raise ValueError(f"{name} does not have {data.numel()} elements of {data.dtype} from {first}")
+        rest, position = data.view(-1).view(torch.uint8).numpy().data, start + first * data.itemsize
+        try:
+            file = self._open(path)
+            while rest:
+                if not (done := os.preadv(file.descriptor, [rest[: 2**30]], position)):
+                    raise CheckpointError(f"{path} was cut short while {name} was being read.")
+                rest, position = rest[done:], position + done
+        except OSError as cause:
+            raise CheckpointError(f"{path} cannot be read: {cause.strerror}.") from None
         return data
+
+    def close(self) -> None:
+        """Let go of the files, so that a deleted one frees its space. A later read opens them again."""
+        self._open.cache_clear()
 
     def _add(self, path: Path) -> None:
         header, data_start, size = _read_header(path)
-        header.pop("__metadata__", None)
+        metadata = header.pop("__metadata__", None)
+        self.metadata[path] = metadata if isinstance(metadata, dict) else {}
         for name, entry in header.items():
             stored, begin, end = _entry(name, entry, path)
             if data_start + end > size:
@@ -59,6 +97,14 @@ class SafetensorsFiles:
         for ((_, end), name), ((begin, _), following) in pairwise(spans):
             if begin < end:
                 raise CheckpointError(f"{path} is damaged: {name} and {following} overlap.")
+
+
+class _OpenFile:
+    """Closed with its last reference, and so never under a thread that is reading it."""
+
+    def __init__(self, path: Path) -> None:
+        self.descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.descriptor)
 
 
 def _read_header(path: Path) -> tuple[dict[str, Any], int, int]:
@@ -83,6 +129,6 @@ def _entry(name: str, entry: Any, path: Path) -> tuple[Stored, int, int]:
         sound = isinstance(dtype, str) and all(type(n) is int and n >= 0 for n in (*shape, begin, end))
     except (KeyError, TypeError, ValueError):
         sound = False
-    if not sound or (dtype in FLOAT_TYPES and end - begin != math.prod(shape) * FLOAT_TYPES[dtype].itemsize):
+    if not sound or (dtype in TYPES and end - begin != math.prod(shape) * TYPES[dtype].itemsize):
         raise CheckpointError(f"{path} is damaged: the header's entry for {name} does not add up.")
     return Stored(shape, dtype, str(path)), begin, end
