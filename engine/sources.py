@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from specloom.engine.prompts import load_tokenizer
 from specloom.errors import CheckpointError, RequestError
 from specloom.registry.factory import Blueprint, build
 from specloom.registry.overrides import overridden
@@ -30,6 +31,26 @@ class Source:
     layouts: Callable[[], Iterator[Tensors]] = lambda: iter(())  # the same weights, named in each known way
     generation_config: Mapping[str, Any] = field(default_factory=dict)
     checkpoint: Checkpoint | None = None
+
+    @property
+    def name(self) -> str:
+        return self.checkpoint.name if self.checkpoint else "The model"
+
+    @property
+    def quantized(self) -> bool:
+        """Whether its weights may take less memory than 16 bits each, which only their headers can settle."""
+        return bool(self.config.get("quantization_config"))
+
+    def has_weights(self) -> bool:
+        """Whether `match` finds files on this machine, with no download."""
+        return bool(self.checkpoint and self.checkpoint.has_weights())
+
+    def tokenizer(self, trust_remote_code: bool) -> Any:
+        return load_tokenizer(self.checkpoint.folder, self.name, trust_remote_code) if self.checkpoint else None
+
+    def reopener(self, blueprint: Blueprint) -> Callable[[], Tensors] | None:
+        """What gives the tensors again, for a draft that is wanted later. A live model is not kept alive for that."""
+        return (lambda: self.match(blueprint)[0]) if self.checkpoint else None
 
     def blueprint(self, spec: SpecLike | None, overrides: Mapping[str, Any] | None) -> Blueprint:
         if not isinstance(overrides, Mapping | None):

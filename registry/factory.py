@@ -38,6 +38,7 @@ class Blueprint:
     ends: Map  # the spec outside its layers, bound to the config
     layers: list[Map]  # its `layer` node, as each layer binds it
     site: Site
+    format: str = "safetensors"  # whose map of names the planner follows
 
     @property
     def spec(self) -> Spec:
@@ -47,6 +48,10 @@ class Blueprint:
     def model_type(self) -> str:
         own = self.scope.outer.get("model_type")
         return own if own in self.spec.schema.model_type else self.spec.model_type
+
+    def again(self) -> "Blueprint":
+        """The same model, with blocks of its own."""
+        return build(self.spec, self.scope.outer, self.scope.origin, self.format)
 
     def plan(self, tensors: Tensors) -> Plan:
         return self.planner.match(tensors, self._explain)
@@ -63,14 +68,14 @@ class Blueprint:
         return f"{self.scope.describe(keys)} in config.json"
 
 
-def build(spec: Spec, config: Mapping[str, Any], origin: str = "config.json") -> Blueprint:
+def build(spec: Spec, config: Mapping[str, Any], origin: str = "config.json", format: str = "safetensors") -> Blueprint:
     validate(spec)
-    blueprint = assemble(spec, config, origin)
-    blueprint.planner.require_names(str(spec.tree["weights"].where["safetensors"]))
+    blueprint = assemble(spec, config, origin, format)
+    blueprint.planner.require_names(str(spec.tree["weights"].where[format]))
     return blueprint
 
 
-def assemble(spec: Spec, config: Mapping[str, Any], origin: str) -> Blueprint:
+def assemble(spec: Spec, config: Mapping[str, Any], origin: str, format: str = "safetensors") -> Blueprint:
     """As `build`, for a draft: only the cases that `config` takes are checked, and names may be missing."""
     refuse_quantized(config, origin)
     scope = Scope(spec, config, origin)
@@ -84,7 +89,7 @@ def assemble(spec: Spec, config: Mapping[str, Any], origin: str) -> Blueprint:
     per_layer = options.embedding.per_layer
     layer_inputs = LayerInputs(per_layer, vocabulary, scope.layer_count(), site) if per_layer else None
 
-    names = spec.tree["weights"]["safetensors"]
+    names = spec.tree["weights"][format]
     layers, bound_layers, layer_names = build_layers(scope, site, names)
     final_norm = site.norm("final_norm", whole(hidden), options.final_norm) if options.final_norm else None
     head = Head(options.head, embedding, site)
@@ -93,7 +98,7 @@ def assemble(spec: Spec, config: Mapping[str, Any], origin: str) -> Blueprint:
     outside = scope.bind(names.without("layer", "draft"), locate(names, ()))
     skip = [pattern for pattern in alternatives(outside.pop("skip", None)) if pattern]
     planner = Planner(site.inventory.parameters, WeightMap(outside, layer_names, skip))
-    return Blueprint(scope, decoder, planner, ends, bound_layers, site)
+    return Blueprint(scope, decoder, planner, ends, bound_layers, site, format)
 
 
 def build_layers(scope: Scope, site: Site, names: Map) -> tuple[list[Layer], list[Map], list[Any]]:
