@@ -1,0 +1,93 @@
+"""The target folder of a conversion. Whenever the process dies, the folder is either resumable or complete."""
+
+import fcntl
+import json
+import os
+import shlex
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from specloom.errors import CheckpointError, RequestError
+from specloom.weights.text_files import read_json
+
+WEIGHTS = "specloom.safetensors"  # it gets this name last of all
+RECORD = "specloom.json"  # what was converted, and how
+WORK = "specloom.unfinished"  # made first of all, and so the mark of a folder that is ours
+
+
+def refuse_unfinished(folder: Path) -> None:
+    if os.path.isdir(folder / WORK) and not os.path.exists(folder / WEIGHTS):
+        raise CheckpointError(f"{folder} is an unfinished conversion. {Journal(folder).how_to_resume()}")
+
+
+class Journal:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.work = folder, folder / WORK
+        self.weights = self.work / "weights.part"
+        self._state = self.work / "state.json"
+
+    @property
+    def finished(self) -> bool:
+        return (self.folder / WEIGHTS).exists()
+
+    def state(self) -> dict[str, Any]:
+        """What was last saved, or the record of a finished conversion. Empty before the first save."""
+        path = self.folder / RECORD if self.finished else self._state
+        return read_json(path, CheckpointError) if path.exists() else {}
+
+    def how_to_resume(self) -> str:
+        with suppress(CheckpointError, KeyError, TypeError, ValueError):
+            source, *options = self.state()["arguments"]
+            if (command := shlex.join(["specloom", "convert", source, str(self.folder), *options])).isprintable():
+                return f"To resume it, run: {command}"
+        return "To resume it, run the same specloom convert command again."
+
+    def require_ours(self) -> None:
+        if not os.path.lexists(self.folder):
+            return
+        if not self.folder.is_dir():
+            raise RequestError(f"{self.folder} is not a folder. Give a new or an empty folder as the target.")
+        ours = self.work.is_dir() or (self.finished and (self.folder / RECORD).exists())
+        if not ours and any(self.folder.iterdir()):
+            raise RequestError(f"{self.folder} has other files in it. Give a new or an empty folder as the target.")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system frees the lock when the process ends, however it ends."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(self.folder, os.O_RDONLY)
+        try:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise RequestError(
+                    f"another conversion is writing to {self.folder}. Wait for it, or give another target."
+                ) from None
+            except OSError:
+                pass  # some network file systems cannot lock a folder
+            self.require_ours()
+            yield
+        finally:
+            os.close(descriptor)
+
+    def save(self, state: Mapping[str, Any]) -> None:
+        self.work.mkdir(exist_ok=True)
+        self.put(self._state, json.dumps(state).encode())
+
+    def put(self, path: Path, data: bytes) -> None:
+        """The file appears whole or not at all."""
+        with (partial := self.work / "file.part").open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        path.parent.mkdir(exist_ok=True)
+        os.replace(partial, path)
+
+    def finish(self) -> None:
+        if not self.finished:
+            os.replace(self.weights, self.folder / WEIGHTS)
+        if self.work.exists():
+            shutil.rmtree(self.work)
