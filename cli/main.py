@@ -9,16 +9,18 @@ import typer
 
 from specloom.cli.bench import bench
 from specloom.cli.check import check
+from specloom.cli.convert import convert
 from specloom.cli.fuzz import fuzz
 from specloom.cli.generate import generate
 from specloom.cli.listing import list_types
 from specloom.cli.new import new
 from specloom.cli.schema import schema
+from specloom.cli.serve import serve
 from specloom.cli.show import show
 from specloom.errors import SpecloomError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (generate, show, check, fuzz, new, schema, bench):
+for command in (generate, serve, show, check, convert, fuzz, new, schema, bench):
     app.command()(command)
 app.command("list")(list_types)
 

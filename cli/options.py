@@ -17,7 +17,7 @@ def loading(*names: str, help: str, metavar: str | None = None) -> Any:
     return Option(*names, help=help, metavar=metavar, rich_help_panel="Loading")
 
 
-ModelArgument = Annotated[str, Argument(metavar="MODEL", help="A folder, or a hub id.")]
+ModelArgument = Annotated[str, Argument(metavar="MODEL", help="A folder, a .gguf file, or a hub id (org/repo:Q4_K_M).")]
 Dtype = Annotated[str, loading(help="float32, bfloat16 or float16; auto follows the checkpoint.")]
 Device = Annotated[str, loading(help="cpu, cuda or cuda:N; auto takes a GPU if there is one.")]
 Backend = Annotated[str, loading(help="reference, cpu or triton; auto takes the fastest.")]
@@ -38,6 +38,12 @@ _LOADING: dict[str, tuple[Any, Any]] = {
     "revision": (Revision, None),
     "trust_remote_code": (TrustRemoteCode, False),
     "config_overrides": (Overrides, None),
+    "quantize": (
+        Annotated[
+            str | None, loading(metavar="PLAN", help="int8, int4, fp8, nvfp4, or by role: experts=int4,head=int8.")
+        ],
+        None,
+    ),
     "max_context": (Annotated[int | None, loading(help="The longest sequence, in tokens.")], None),
     "max_batch_tokens": (Annotated[int | None, loading(help="The most tokens in one step.")], None),
     "memory": (

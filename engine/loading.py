@@ -25,16 +25,16 @@ from specloom.engine.placement import (
     choose_dtype,
     dtype_name,
 )
-from specloom.engine.prompts import end_tokens, load_tokenizer
+from specloom.engine.prompts import end_tokens
 from specloom.engine.sampling import checkpoint_defaults
 from specloom.engine.settings import Settings
 from specloom.engine.sources import Source, config_source, open_source
 from specloom.errors import RequestError
 from specloom.registry.draft import build_draft
-from specloom.registry.factory import Blueprint, build
+from specloom.registry.factory import Blueprint
 from specloom.registry.spec import SpecLike
 from specloom.weights.plan import Plan
-from specloom.weights.storage import keep_packed
+from specloom.weights.precision import Precision, choose_storage
 from specloom.weights.tensors import FLOAT_TYPES, Tensors
 from specloom.weights.transfer import randomize, transfer
 
@@ -52,6 +52,7 @@ def load(
     revision: str | None = None,
     trust_remote_code: bool = False,
     config_overrides: Mapping[str, Any] | None = None,
+    quantize: str | Mapping[str, str] | None = None,
     max_context: int | None = None,
     max_batch_tokens: int | None = None,
     memory: str | int | None = None,
@@ -66,6 +67,7 @@ def load(
     Given a loaded Model, it starts a second engine over the same weights.
 
     `spec`, a model type or a file, takes the place of the one that the config's `model_type` finds.
+    `quantize` is "int8", "int4", "fp8", "nvfp4", or a plan by role such as "experts=int4,default=int8".
     `memory`, such as "10GiB", bounds the weights, workspace and caches together. `kv_dtype="int8"`
     about halves the pages. `speculate` is the number of tokens to guess ahead of each step.
     """
@@ -86,12 +88,15 @@ def prepare(
     revision: str | None = None,
     trust_remote_code: bool = False,
     config_overrides: Mapping[str, Any] | None = None,
+    quantize: str | Mapping[str, str] | None = None,
     **options: Any,
 ) -> tuple[Model, Callable[[], None]]:
     """`load` in two halves: a model that can already refuse a request, and the call that lets it run one."""
-    settings = Settings.of(options)
+    settings, precision = Settings.of(options), Precision.of(quantize)
     if isinstance(source, Model):
         fixed = {"spec": spec, "config": config, "revision": revision, "config_overrides": config_overrides or None}
+        if precision != Precision.of_stack(source._loaded.stacks[0]):
+            fixed["quantize"] = quantize
         _require_same_weights(source, dtype, device, backend, [name for name in fixed if fixed[name] is not None])
         return _second_engine(source._loaded, settings)
     wanted, where = choose_dtype(dtype), choose_device(device, backend)
@@ -103,19 +108,17 @@ def prepare(
     wanted = wanted or declared_dtype(blueprint)
     stacks, placement = [blueprint.decoder], Placement(wanted or torch.bfloat16, where, kernels)
     placement = settings.placed(placement, blueprint.decoder)
+    choose_storage(precision, stacks)
     memory = None
-    if wanted or weight_bytes(stacks, placement) > available_memory(where):  # no stored type is smaller
+    if not opened.quantized and (wanted or weight_bytes(stacks, placement) > available_memory(where)):
         memory = require_memory(stacks, placement, settings)  # before a download
 
     tensors, plan = opened.match(blueprint)
     plans = [plan]
     if (draft := build_draft(blueprint) if settings.speculate else None) and (found := draft.plan(tensors)):
         stacks, plans, memory = [*stacks, draft.decoder], [plan, found], None
-    if decoded := [name for each in plans for name in keep_packed(each, tensors)]:
-        kinds = ", ".join(sorted({tensors.stored[name].dtype for name in decoded}))
-        _log.warning(
-            "%d tensors (%s) cannot stay packed, so they are decoded, and take more memory.", len(decoded), kinds
-        )
+    for notice in choose_storage(precision, stacks, plans, tensors):
+        _log.warning("%s", notice)
     if any(band.storage for stack in stacks for bands in stack.inventory.bands.values() for band in bands):
         memory = None
     placement = replace(placement, dtype=wanted or _stored_dtype(tensors, plan))
@@ -123,9 +126,8 @@ def prepare(
     text = _text_settings(opened, blueprint, trust_remote_code)
     engine = assemble_engine(stacks, placement, settings, memory)
     if blueprint.scope.inner is not blueprint.scope.outer:
-        name = opened.checkpoint.name if opened.checkpoint else "The model"
-        _log.warning("%s is multimodal: only its text model is loaded.", name)
-    loaded = Loaded(blueprint, stacks, placement, text, checkpoint=opened.checkpoint)
+        _log.warning("%s is multimodal: only its text model is loaded.", opened.name)
+    loaded = Loaded(blueprint, stacks, placement, text, opened.reopener(blueprint))
     return Model(loaded, engine), partial(_read_weights, plans, tensors)
 
 
@@ -139,6 +141,7 @@ def from_config(
     spec: SpecLike | None = None,
     seed: int = 0,
     config_overrides: Mapping[str, Any] | None = None,
+    quantize: str | Mapping[str, str] | None = None,
     **options: Any,
 ) -> Model:
     """Build a model from a config, a dict or a path, alone. Off the meta device its weights are random.
@@ -154,6 +157,8 @@ def from_config(
     placement = settings.placed(placement, blueprint.decoder)
     draft = build_draft(blueprint) if settings.speculate else None
     stacks = [blueprint.decoder, *([draft.decoder] if draft else [])]
+    for notice in choose_storage(Precision.of(quantize), stacks):
+        _log.warning("%s", notice)
     engine = assemble_engine(stacks, placement, settings, require_memory(stacks, placement, settings))
     if where.type != "meta":
         _randomize(stacks, seed)
@@ -186,17 +191,20 @@ def _cannot_change(option: str) -> RequestError:
 
 def _second_engine(first: Loaded, settings: Settings) -> tuple[Model, Callable[[], None]]:
     """Blocks hold the handles of their pages, so it has blocks of its own. It reads a draft that `first` skipped."""
-    scope, placement = first.blueprint.scope, settings.placed(first.placement, first.stacks[0])
+    placement = settings.placed(first.placement, first.stacks[0])
     if placement.host_embedding != first.placement.host_embedding:
         raise _cannot_change("embedding_device")
-    blueprint = build(scope.spec, scope.outer, scope.origin)
+    blueprint = first.blueprint.again()
     stacks, fill = [blueprint.decoder], lambda: None
-    if draft := build_draft(blueprint) if settings.speculate else None:
+    draft, precision = build_draft(blueprint) if settings.speculate else None, Precision.of_stack(first.stacks[0])
+    choose_storage(precision, [*stacks, draft.decoder] if draft else stacks)
+    if draft:
         if len(first.stacks) > 1:
             stacks.append(draft.decoder)
         elif first.seed is not None and placement.device.type != "meta":
             stacks, fill = [*stacks, draft.decoder], partial(_randomize, [draft.decoder], first.seed + 1)
-        elif first.checkpoint and (plan := draft.plan(tensors := first.checkpoint.open())):
+        elif first.reopen and (plan := draft.plan(tensors := first.reopen())):
+            choose_storage(precision, [draft.decoder], [plan], tensors)
             stacks, fill = [*stacks, draft.decoder], partial(_read_weights, [plan], tensors)
     shared = first.stacks[: len(stacks)]
     for stack, twin in zip(stacks, shared, strict=False):
@@ -227,7 +235,6 @@ def _stored_dtype(tensors: Tensors, plan: Plan) -> torch.dtype:
 
 
 def _text_settings(source: Source, blueprint: Blueprint, trust_remote_code: bool) -> TextSettings:
-    checkpoint, scope = source.checkpoint, blueprint.scope
-    tokenizer = load_tokenizer(checkpoint.folder, checkpoint.name, trust_remote_code) if checkpoint else None
+    tokenizer, scope = source.tokenizer(trust_remote_code), blueprint.scope
     ends = end_tokens(tokenizer, scope.outer, scope.inner, source.generation_config)
     return TextSettings(tokenizer, ends, checkpoint_defaults(source.generation_config))

@@ -40,11 +40,10 @@ def route(op: ops.Route) -> None:
 
 def experts(op: ops.Experts) -> None:
     total = op.out.float().clone() if op.accumulate else torch.zeros_like(op.out, dtype=torch.float32)
-    slots = op.slots[op.ids.long()]
-    for slot in slots.unique().tolist():
-        if slot == NONE:
+    for expert in op.ids.unique().tolist():  # in order, so that several passes give the sums of one
+        if (slot := int(op.slots[expert])) == NONE:
             continue
-        rows, choice = torch.where(slots == slot)
+        rows, choice = torch.where(op.ids == expert)
         x, weight = op.x[rows].float(), op.weights[rows, choice, None]
         inner = product(x * weight if op.weight_input else x, op.up, op.up_bias, slot)
         inner = apply(op.activation, *inner.chunk(2 if op.gated else 1, dim=-1))
