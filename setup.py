@@ -16,9 +16,12 @@ COMMON = ["-std=c++17", "-O2", "-g0", "-fno-wrapv", "-ffp-contract=fast", "-fno-
 COMMON += ["-fvisibility=hidden", "-fvisibility-inlines-hidden"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+VNNI = [*AVX512, "-mavx512vnni"]
 TARGETS: dict[str, list[str]] = {"portable": []}
 if sysconfig.get_platform().endswith(("x86_64", "universal2")) and os.uname().machine == "x86_64":
-    TARGETS |= {"avx2": AVX2, "avx512": AVX512, "avx512_bf16": [*AVX512, "-mavx512bf16"]}
+    TARGETS |= {"avx2": AVX2, "avx512": AVX512, "avx512_vnni": VNNI, "avx512_bf16": [*VNNI, "-mavx512bf16"]}
+elif sysconfig.get_platform().endswith(("aarch64", "arm64", "universal2")):
+    TARGETS["neon"] = ["-march=armv8.2-a+dotprod"]
 
 # torch brings GCC's OpenMP runtime on Linux. Any other would be a second pool that fights with it.
 OPENMP_PROBE = """

@@ -13,6 +13,7 @@ from specloom.kernels.cpu.panels import Panels
 from specloom.kernels.cpu.records import TYPES, Declined, Records
 from specloom.kernels.layouts import Layout
 from specloom.kernels.ops import Experts, Linear, Op
+from specloom.kernels.schemes import Scheme
 
 LONGEST_CALL = 2**33  # multiply-adds: about a tenth of a second on two cores
 
@@ -38,7 +39,14 @@ class CpuBackend(Backend):
     def allocate(self, count: int, rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> Layout:
         if dtype not in TYPES or device.type not in ("cpu", "meta"):
             return super().allocate(count, rows, columns, dtype, device)
-        return Panels(count, rows, columns, dtype, device)
+        return Panels((count, rows, columns), dtype, None, device, self._library)
+
+    def allocate_packed(
+        self, count: int, rows: int, columns: int, scheme: Scheme, dtype: torch.dtype, device: torch.device
+    ) -> Layout:
+        if dtype not in TYPES or device.type not in ("cpu", "meta"):
+            return super().allocate_packed(count, rows, columns, scheme, dtype, device)
+        return Panels((count, rows, columns), dtype, scheme, device, self._library)
 
     def declines(self, op: Op) -> str | None:
         try:

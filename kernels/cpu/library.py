@@ -7,7 +7,6 @@ from pathlib import Path
 
 from specloom.errors import ResourceError
 
-_LEVELS = ("portable", "avx2", "avx512", "avx512_bf16")  # a machine that runs one runs those before it
 _BAD_INDEX = 1
 _MESSAGE_BYTES = 256
 
@@ -28,10 +27,13 @@ class Library:
             ctypes.c_char_p,
             size,
         ]
+        self.write_rows = self._handle.specloom_write_rows
+        self.write_rows.argtypes = [ctypes.c_void_p, size, size, size, ctypes.c_void_p, size]
 
-    def x86_level(self) -> int:
-        """The place of this machine in the list of levels. Only the portable library answers."""
-        return int(self._handle.specloom_x86_level())
+    def other_sets(self) -> list[str]:
+        """The instruction sets that this machine runs, worst first. Only the portable library answers."""
+        self._handle.specloom_instruction_sets.restype = ctypes.c_char_p
+        return str(self._handle.specloom_instruction_sets().decode()).split()
 
     def run(self, records: "array[int]", count: int, threads: int, grain: int) -> None:
         message = ctypes.create_string_buffer(_MESSAGE_BYTES)
@@ -48,7 +50,7 @@ def load(isa: str) -> Library:
 def instruction_sets() -> list[str]:
     """Those that were built and that this machine runs, best first."""
     try:
-        level = load("portable").x86_level()
-    except OSError:  # not built, or built for another system
+        others = load("portable").other_sets()
+    except (OSError, AttributeError):  # not built, or built for another system or from other sources
         return []
-    return [isa for isa in reversed(_LEVELS[: level + 1]) if _path(isa).exists()]
+    return [isa for isa in reversed(["portable", *others]) if _path(isa).exists()]

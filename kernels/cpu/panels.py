@@ -9,7 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from specloom.errors import ResourceError
-from specloom.kernels.layouts import Layout
+from specloom.kernels.cpu.library import Library
+from specloom.kernels.layouts import Layout, require_packed
+from specloom.kernels.schemes import Scheme
 
 PANEL = 16  # rows
 _HUGE_PAGE = 2 << 20  # bytes
@@ -19,41 +21,59 @@ _PIECE = 1 << 20  # values that `write` converts at a time
 class Panels(Layout):
     """Sixteen rows at a time, transposed: a vector load gives one column's weight for many outputs.
 
-    `data` is [count, panels, columns / run, PANEL, run]. The run is 2 in bfloat16, so that a 32-bit
-    lane holds the pair that a dot-product instruction takes, and otherwise 1. Zeros pad the rows to
-    whole panels and the columns to an even number.
+    `data` is [count, panels, elements, PANEL]. An element is a 32-bit word of a row, so that a lane holds what a
+    dot-product instruction takes: a float32, two bfloat16, or part of a packed row. In float16 it is one value.
+    Zeros pad the rows to whole panels, and plain columns to an even number.
     """
 
-    def __init__(self, count: int, rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> None:
-        super().__init__(count, rows, columns, dtype)
-        run = 2 if dtype == torch.bfloat16 else 1
-        self.data = _zeros((count, -(-rows // PANEL), (columns + columns % 2) // run, PANEL, run), dtype, device)
+    def __init__(
+        self, shape: tuple[int, int, int], dtype: torch.dtype, scheme: Scheme | None, device: torch.device, by: Library
+    ) -> None:
+        super().__init__(*shape, dtype)
+        self.scheme, self._library = scheme, by
+        element = torch.int16 if dtype == torch.float16 and not scheme else torch.int32
+        size = scheme.row_bytes(self.columns) if scheme else (self.columns + self.columns % 2) * dtype.itemsize
+        self.data = _zeros((self.count, -(-self.rows // PANEL), size // element.itemsize, PANEL), element, device)
+
+    @property
+    def panel_bytes(self) -> int:
+        return self.data.shape[2] * PANEL * self.data.itemsize
 
     def write(self, index: int, first_row: int, values: Tensor) -> None:
-        end = first_row + len(values)
-        if values.shape[1:] != (self.columns,) or first_row < 0 or end > self.rows:
+        if self.scheme:
+            require_packed(values, self.scheme, self.columns)
+        inside = 0 <= index < self.count and 0 <= first_row <= self.rows - len(values)
+        if not inside or (not self.scheme and values.shape[1:] != (self.columns,)):
             raise ValueError(f"{list(values.shape)} at row {first_row} is outside [{self.rows}, {self.columns}]")
-        row = first_row
-        while row < end:
-            panel, lane = divmod(row, PANEL)
-            lanes = min(PANEL - lane, end - row)
-            panels = 1 if lanes < PANEL else max(1, min(end - row, _PIECE // self.columns) // PANEL)
-            piece = values[row - first_row :][: panels * lanes].detach().to(self.dtype)
-            piece = F.pad(piece, (0, 1)) if self.columns % 2 else piece
-            source = piece.reshape(panels, lanes, -1, self.data.shape[-1]).transpose(1, 2)
-            target = self.data[index, panel : panel + panels, :, lane : lane + lanes]
-            # One run at a time would make the copy's inner loop two values long.
-            for half in range(source.shape[-1]):
-                target[..., half].copy_(source[..., half])
-            row += panels * lanes
+        if self.data.is_meta:
+            return
+        _, panels, length, _ = self.data.shape
+        matrix = self.data.data_ptr() + index * panels * self.panel_bytes
+        step = max(1, len(values) if self.scheme else _PIECE // self.columns // PANEL * PANEL)
+        for first in range(0, len(values), step):
+            rows = self._as_stored(values[first : first + step])
+            self._library.write_rows(matrix, first_row + first, len(rows), length, rows.data_ptr(), self.data.itemsize)
 
     def matrix(self, index: int = 0) -> Tensor:
-        return self.data[index].transpose(1, 2).flatten(2).flatten(0, 1)[: self.rows, : self.columns]
+        return self._values(self.data[index].transpose(1, 2).flatten(0, 1)[: self.rows])
 
     def take(self, rows: Tensor) -> Tensor:
         if rows.is_cpu and bool(((rows < 0) | (rows >= self.rows)).any()):
             raise IndexError(f"a row is outside [0, {self.rows})")
-        return self.data[0, rows // PANEL, :, rows % PANEL].flatten(-2)[..., : self.columns]
+        return self._values(self.data[0, rows // PANEL, :, rows % PANEL])
+
+    def _as_stored(self, rows: Tensor) -> Tensor:
+        if not self.scheme:
+            rows = rows.detach().to("cpu", self.dtype)
+            rows = F.pad(rows, (0, 1)) if self.columns % 2 else rows
+        rows = rows.cpu().contiguous()
+        return rows.clone() if rows.data_ptr() % self.data.itemsize else rows
+
+    def _values(self, elements: Tensor) -> Tensor:
+        elements = elements.clone(memory_format=torch.contiguous_format)
+        if self.scheme:
+            return self.scheme.decode(elements.view(torch.uint8), self.columns)
+        return elements.view(self.dtype)[..., : self.columns]
 
 
 def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import cache
 from struct import Struct
 from typing import Any, get_args
 
@@ -10,14 +11,17 @@ from torch import Tensor
 
 from specloom.kernels import ops
 from specloom.kernels.batch import Batch
-from specloom.kernels.cpu.panels import Panels
-from specloom.kernels.layouts import Layout
+from specloom.kernels.cpu.panels import PANEL, Panels
+from specloom.kernels.layouts import Joined, Layout
+from specloom.kernels.schemes import BLOCK, SPAN, Code, ScaleType, Scheme
 
 TYPES = (torch.float32, torch.bfloat16, torch.float16)  # of weights and pages, in the order of `Type`
 
 _FUNCTIONS = get_args(ops.Function)
 _INTEGER, _REAL, _HEADER, _PAIR = Struct("q"), Struct("d"), Struct("2q"), Struct("2d")
-_WEIGHT, _BATCH, _ACTIVATION = Struct("5q"), Struct("9q"), Struct("q3d")
+_CODES, _SCALE_TYPES = (None, *get_args(Code)), get_args(ScaleType)
+_PARTS = ("outer", "outer_minima", "scales", "minima", "zeros", "codes")
+_WEIGHT, _SCHEME, _BATCH, _ACTIVATION = Struct("6q"), Struct("10q"), Struct("9q"), Struct("q3d")
 # By number of axes: an address, four sizes and four strides.
 _VIEWS = [Struct("q" + f"{axes}q{8 * (4 - axes)}x" * 2) for axes in range(5)]
 _ABSENT = _VIEWS[0].pack(0)
@@ -71,8 +75,28 @@ def _pages(records: Records, tensor: Tensor) -> bytes:
 def _weight(records: Records, layout: Layout) -> bytes:
     if not isinstance(layout, Panels):
         raise Declined(f"a weight has the layout {type(layout).__name__}, not Panels")
-    address = records.address(layout.data)
-    return _WEIGHT.pack(address, TYPES.index(layout.dtype), layout.count, layout.rows, layout.columns)
+    sizes = layout.count, layout.rows, layout.columns, layout.panel_bytes
+    fields = _WEIGHT.pack(records.address(layout.data), TYPES.index(layout.dtype), *sizes)
+    return fields + _scheme(layout.scheme, layout.columns)
+
+
+@cache
+def _scheme(scheme: Scheme | None, columns: int) -> bytes:
+    if scheme is None:
+        return bytes(_SCHEME.size)
+    if scheme.outer == "span" and 4 * scheme.group > SPAN:
+        raise Declined("a span of its weights has fewer than four groups")
+    parts = scheme.parts(columns)
+    kinds = _CODES.index(scheme.code), _SCALE_TYPES.index(scheme.scale)
+    starts = (parts[name].start * PANEL if name in parts else -1 for name in _PARTS)
+    return _SCHEME.pack(*kinds, scheme.group or columns + -columns % BLOCK, scheme.outer == "span", *starts)
+
+
+def _weight_pair(records: Records, layout: Layout) -> bytes:
+    """Two segments of rows, of which the second may be empty."""
+    if isinstance(layout, Joined) and len(layout.segments) == 2:
+        return b"".join(_weight(records, segment) for segment in layout.segments)
+    return _weight(records, layout) + bytes(_WEIGHT.size + _SCHEME.size)
 
 
 def _batch(records: Records, batch: Batch) -> bytes:
@@ -150,7 +174,7 @@ _FIELDS: dict[type[ops.Op], dict[str, _Pack]] = {
         (_indices, "ids"),
         (_floats, "weights"),
         (_indices, "slots"),
-        (_weight, "up"),
+        (_weight_pair, "up"),
         (_floats, "up_bias"),
         (_weight, "down"),
         (_floats, "down_bias"),
@@ -170,6 +194,7 @@ _FIELDS: dict[type[ops.Op], dict[str, _Pack]] = {
         (_activation, "gate_activation"),
         (_integer, "gate_first"),
     ),
+    ops.Reorder: _fields((_floats, "x"), (_indices, "columns"), (_floats, "out")),
     ops.Rotate: _fields((_floats, "x angles"), (_integer, "interleaved")),
     ops.Route: _fields(
         (_floats, "logits"),

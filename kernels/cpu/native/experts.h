@@ -9,7 +9,7 @@ struct Experts {
   Indices ids;
   Floats weights;
   Indices slots;
-  Weight up;
+  Weight up, more_up;  // the second has rows where gate and up are stored differently
   Floats up_bias;
   Weight down;
   Floats down_bias;
@@ -25,7 +25,7 @@ struct Experts {
     std::vector<float> weights;
   };
 
-  i64 work() const { return ids.size[1] * (product_work(up, x.size[0]) + product_work(down, x.size[0])); }
+  i64 work() const { return 3 * ids.size[1] * product_work(down, x.size[0]); }
 
   void run(Team& team) const {
     const Order order = sort();
@@ -38,12 +38,20 @@ struct Experts {
       first.add(slot, {order.starts[slot], order.starts[slot + 1]}, 0);
     second.jobs = first.jobs;
 
-    multiply(first, tokens, team);
+    // It follows from the shapes alone, so that an expert gives the same bits in whichever pass it runs.
+    const i64 typical_rows = ceil_div(tokens * ids.size[1], slots.size[0]);
+    multiply(first, typical_rows, team);
+    if (more_up.rows) {
+      first.weight = more_up;
+      first.out.data += up.rows;
+      if (up_bias) first.bias.data += up.rows;
+      multiply(first, typical_rows, team);
+    }
     team.share(places, [&](i64 place) {
       float* row = inner.at(place);
-      activate(activation, row, up.rows == width ? nullptr : row + width, row, width);
+      activate(activation, row, inner.size[1] == width ? nullptr : row + width, row, width);
     });
-    multiply(second, tokens, team);
+    multiply(second, typical_rows, team);
     team.share(tokens, [&](i64 token) { combine(order, token); });
   }
 

@@ -29,8 +29,6 @@ INLINE Vec exp(Vec x) {
   return x < -87.0f ? Vec{} : multiply_add(e.power, e.rest, e.power);
 }
 
-INLINE Vec magnitude(Vec x) { return Vec(Bits(x) & 0x7fffffff); }
-
 INLINE Vec sigmoid(Vec x) {
   const Vec e = exp(-magnitude(x));
   return (x < 0.0f ? e : splat(1)) / (1.0f + e);

@@ -1,6 +1,7 @@
 // Rows picked by index.
 #pragma once
 
+#include "packed.h"
 #include "team.h"
 
 struct Embed {
@@ -15,6 +16,7 @@ struct Embed {
   void run(Team& team) const {
     team.share(out.size[0], [&](i64 row) {
       const i64 id = checked("token", ids[row] + offset, 0, table.rows);
+      if (table.packed()) return decode_row(id, out.at(row), team);
       with_type(table.type, [&](auto type) { copy_row<decltype(type)>(id, out.at(row)); });
     });
   }
@@ -26,8 +28,44 @@ struct Embed {
     for_vectors(table.columns, [&](i64 i, auto lanes) {
       T picked[kLanes] = {};
       for (int j = 0; j < lanes; j++) picked[j] = from[(i + j - j % kRun) * kPanel + j % kRun];
-      const Vec value = load(picked) * float(scale);
-      store(to + i, accumulate ? load(to + i, lanes) + value : value, lanes);
+      put(to + i, load(picked), lanes);
+    });
+  }
+
+  // The fifteen rows that share its panel are decoded too, which costs nothing more.
+  void decode_row(i64 id, float* to, Team& team) const {
+    float* values = team.own_scratch(kCodeBlock * kPanel + factor_floats(table));
+    float* factors = values + kCodeBlock * kPanel;
+    const char* panel = table.panel(0, id / kPanel);
+    read_factors(table, panel, factors);
+    for (i64 first = 0; first < table.columns; first += kCodeBlock) {
+      decode_panel(table, panel, factors, {first, first + kCodeBlock}, values);
+      for_vectors(std::min<i64>(kCodeBlock, table.columns - first), [&](i64 i, auto lanes) {
+        float picked[kLanes] = {};
+        for (int j = 0; j < lanes; j++) picked[j] = values[(i + j) * kPanel + id % kPanel];
+        put(to + first + i, load(picked), lanes);
+      });
+    }
+  }
+
+  INLINE void put(float* to, Vec value, int lanes) const {
+    value *= float(scale);
+    store(to, accumulate ? load(to, lanes) + value : value, lanes);
+  }
+};
+
+struct Reorder {
+  Floats x;
+  Indices columns;
+  Floats out;
+
+  i64 work() const { return 2 * out.size[0] * out.size[1]; }
+
+  void run(Team& team) const {
+    team.share(out.size[0], [&](i64 row) {
+      const float* from = x.at(row);
+      float* to = out.at(row);
+      for (i64 i = 0; i < out.size[1]; i++) to[i] = from[checked("column", columns[i], 0, x.size[1])];
     });
   }
 };

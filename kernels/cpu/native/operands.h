@@ -49,17 +49,27 @@ INLINE void with_type(Type type, Body body) {
 
 constexpr int kPanel = 16;  // rows
 
+enum class Code : i64 { kNone, kInt4, kInt5, kInt6, kInt8, kE2m1, kE4m3 };
+enum class ScaleType : i64 { kFloat32, kBFloat16, kFloat16, kE4m3, kE8m0, kInt8 };
+
+// How quantised rows are packed; schemes.py describes the parts.
+struct Scheme {
+  Code code;
+  ScaleType scale_type;
+  i64 group, spanned;  // columns; whether `outer` is for each span, and not for the row
+  i64 outer, outer_minima, scales, minima, zeros, codes;  // bytes into a panel, or kNone
+};
+
 // A stack of matrices in panels; panels.py describes the layout.
 struct Weight {
   const char* data;
-  Type type;
-  i64 count, rows, columns;
+  Type type;  // of the values, or if they are quantised, of the model
+  i64 count, rows, columns, panel_bytes;
+  Scheme scheme;
 
+  bool packed() const { return scheme.code != Code::kNone; }
   i64 panels() const { return ceil_div(rows, kPanel); }
-  i64 panel_bytes() const { return round_up(columns, 2) * kPanel * (type == Type::kFloat32 ? 4 : 2); }
-  const char* panel(i64 matrix, i64 index) const {
-    return data + (matrix * panels() + index) * panel_bytes();
-  }
+  const char* panel(i64 matrix, i64 index) const { return data + (matrix * panels() + index) * panel_bytes; }
 };
 
 struct Range {

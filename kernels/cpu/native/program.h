@@ -16,6 +16,7 @@
 #include "recurrence.h"
 #include "rotary.h"
 #include "route.h"
+#include "transpose.h"
 
 struct Kind {
   i64 bytes;
@@ -33,7 +34,8 @@ constexpr Kind kind() {
 constexpr Kind kKinds[] = {kind<Activate>(), kind<Add>(),       kind<Angles>(), kind<Attend>(),
                            kind<Convolve>(), kind<DeltaRule>(), kind<Embed>(),  kind<Experts>(),
                            kind<Gather>(),   kind<Limit>(),     kind<Linear>(), kind<Norm>(),
-                           kind<Rotate>(),   kind<Route>(),     kind<Scan>(),   kind<WritePages>()};
+                           kind<Reorder>(),  kind<Rotate>(),    kind<Route>(),  kind<Scan>(),
+                           kind<WritePages>()};
 
 struct Call {
   const Kind& kind;

@@ -28,6 +28,7 @@ struct Route {
         ids.at(row)[j] = id;
         total += scores[id];
       }
+      std::sort(ids.at(row), ids.at(row) + k);  // so that several passes give the sums of one
       const float divisor = renormalize ? total + float(eps) : 1;
       for (i64 j = 0; j < k; j++) weights.at(row)[j] = scores[ids.at(row)[j]] / divisor * float(scale);
     });

@@ -13,6 +13,15 @@ constexpr int kStrip = kTileVectors * kLanes;  // the columns of a tile of sums
 constexpr int kLine = 64;                      // bytes in a cache line
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
+#ifdef SPECLOOM_TUNING
+#include <cstdlib>
+#define TUNE(name, value) (tuning.name ? tuning.name : i64(value))
+struct Tuning { i64 AHEAD, ROOM, FEW, SHALLOW, DEEP, DROOM, NIBBLES, WIDEN, A, B, C, D; };
+extern "C" { __attribute__((visibility("default"))) Tuning tuning; }
+#else
+#define TUNE(name, value) i64(value)
+#endif
+
 constexpr i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
 constexpr i64 round_up(i64 a, i64 b) { return ceil_div(a, b) * b; }
 
@@ -36,6 +45,12 @@ INLINE void for_vectors(i64 n, Body body) {
 }
 
 INLINE Vec splat(float x) { return x - Vec{}; }  // a sum would not fold away, because of -0
+
+INLINE Bits splat_word(const void* from) {
+  std::uint32_t word;
+  std::memcpy(&word, from, sizeof word);
+  return Bits{} + word;
+}
 
 // `= {}` would clear the sums in memory, and GCC may then leave them there.
 template <int Rows, int Vectors>
@@ -63,8 +78,10 @@ INLINE Vec load(const BFloat16* from, int lanes = kLanes) {
   return Vec(widen(read<Shorts>(from, lanes)) << 16);
 }
 
+INLINE Vec to_float(Ints x) { return __builtin_convertvector(x, Vec); }
+
 INLINE Vec load(const std::int8_t* from, int lanes = kLanes) {
-  return __builtin_convertvector(widen(read<Bytes>(from, lanes)), Vec);
+  return to_float(widen(read<Bytes>(from, lanes)));
 }
 
 INLINE void store(float* to, Vec x, int lanes = kLanes) { write(to, x, lanes); }
@@ -95,6 +112,8 @@ INLINE void convert(To* to, const From* from, i64 n) {
   for_vectors(n, [&](i64 i, auto lanes) INLINED { store(to + i, load(from + i, lanes), lanes); });
 }
 
+INLINE Vec magnitude(Vec x) { return Vec(Bits(x) & 0x7fffffff); }
+
 // Where either is NaN, these give x.
 INLINE Vec at_least(Vec x, Vec low) { return low > x ? low : x; }
 INLINE Vec at_most(Vec x, Vec high) { return high < x ? high : x; }
@@ -114,9 +133,14 @@ INLINE Vec swap_lanes(Vec x, std::integer_sequence<int, Lane...>) {
 #endif
 }
 
+template <int Distance>
+INLINE Vec swap_lanes(Vec x) {
+  return swap_lanes<Distance>(x, std::make_integer_sequence<int, kLanes>());
+}
+
 template <int Distance = kLanes / 2, class Combine>
 INLINE float reduce(Vec x, Combine combine) {
-  x = combine(x, swap_lanes<Distance>(x, std::make_integer_sequence<int, kLanes>()));
+  x = combine(x, swap_lanes<Distance>(x));
   if constexpr (Distance > 1) return reduce<Distance / 2>(x, combine);
   return x[0];
 }

@@ -51,7 +51,7 @@ struct Meeting {
 // One thread's handle on its team. All members make the same calls in the same order.
 class Team {
  public:
-  Team(int rank, int size, Meeting& meeting, Scratch& own, Scratch& common)
+  Team(int rank, int size, Meeting& meeting, Scratch* own, Scratch& common)
       : rank(rank), size(size), meeting_(meeting), own_(own), common_(common) {}
 
   const int rank, size;
@@ -101,7 +101,8 @@ class Team {
     barrier();
   }
 
-  float* own_scratch(i64 floats) { return own_.get(floats); }
+  float* own_scratch(i64 floats) { return own_[0].get(floats); }
+  float* spare_scratch(i64 floats) { return own_[1].get(floats); }  // also its own
 
   float* common_scratch(i64 floats) {
     if (!common_.holds(floats)) {
@@ -117,7 +118,7 @@ class Team {
   static void gather(int threads, Body body) {
     // Each calling thread has a team of its own, so launches from different threads share nothing.
     static thread_local std::vector<Scratch> kept;
-    if (int(kept.size()) <= threads) kept.resize(threads + 1);
+    if (int(kept.size()) <= 2 * threads) kept.resize(2 * threads + 1);
     Scratch* const scratch = kept.data();
     Meeting meeting;
     const auto guarded = [&](auto action) {
@@ -128,7 +129,7 @@ class Team {
       }
     };
     const auto member = [&](int rank, int size) {
-      Team team(rank, size, meeting, scratch[rank + 1], scratch[0]);
+      Team team(rank, size, meeting, scratch + 1 + 2 * rank, scratch[0]);
       guarded([&] { body(team); });
     };
     if (threads == 1) {
@@ -167,5 +168,5 @@ class Team {
   }
 
   Meeting& meeting_;
-  Scratch &own_, &common_;
+  Scratch *own_, &common_;
 };

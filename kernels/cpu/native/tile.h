@@ -1,39 +1,114 @@
 // The innermost loop of a matrix product: a few rows of activations times a few panels of weights.
 // A lane is an output column, so sums are never reduced across lanes. All that depends on how weights
-// are stored is in a format, which multiply() in product.h chooses.
+// are stored is in a format, which multiply() in product.h chooses. A format has:
+//   Input              what a row of activations is an array of
+//   kRows, vectors()   the tallest tile, and the width of a tile of so many rows
+//   sum()              the products of a tile
 #pragma once
 
 #include "operands.h"
 
-// A format adds the products of two input columns, `k` and `k + 1`, to the sums. `weights[p]` is
-// the start of panel p.
+constexpr int kMostRows = 8;
+constexpr int kLanePanels = kPanel / kLanes;  // vectors across a panel
+
+// Fetches weights from memory before they are needed, from the same offset in each of a tile's panels.
+struct Lookahead {
+  i64 offset;
+  i64 pace;        // bytes for each column of the tile's progress, in 256ths
+  i64 end, skip;  // from `end` on, the offset is `skip` further: in the panels of the next tile
+
+  template <int Bytes, int Panels>
+  INLINE void fetch(const char* const (&panels)[Panels], i64 column) const {
+    i64 at = offset + (column * pace >> 8);
+    at += at >= end ? skip : 0;
+    UNROLLED_FOR (int p = 0; p < Panels; p++)
+      UNROLLED_FOR (int line = 0; line < Bytes; line += kLine) prefetch(panels[p], at + line);
+  }
+};
+
+template <class Input>
+struct Tile {
+  const Input* x[kMostRows];
+  float scales[kMostRows];  // of each row's product, before the bias
+  const char* weights;      // the first panel
+  i64 panel_bytes, depth;
+  i64 width;  // output columns wanted, which may be fewer than the tile has
+  const float* bias;
+  float* out;
+  i64 out_stride;
+  bool accumulate;  // add to the output, and not to the bias
+  Lookahead ahead;
+  // For quantised weights: the first panel's factors, and the floats from those to the next panel's.
+  const Scheme* scheme;
+  const float* factors;
+  i64 factor_stride;
+
+  // Past the edge the last panel is multiplied again, and the result dropped.
+  INLINE i64 panel(int index) const { return std::min<i64>(index, (width - 1) / kPanel); }
+};
+
+// One or two rows are bound by memory, which delivers most when several streams are read at once.
+constexpr int vectors_for(int rows, int vectors) {
+  return std::max(vectors, (rows == 1 ? 4 : rows == 2 ? 2 : 1) * kLanePanels);
+}
+
+// Weights of type T, widened to float32 in registers.
 template <class T>
 struct Widened {
   using Input = float;
-  static constexpr int kStepBytes = 2 * kPanel * sizeof(T);  // of one panel, for two columns
+  static constexpr int kRows = kTileRows;
+  static constexpr int vectors(int rows) { return vectors_for(rows, kTileVectors); }
 
-  static INLINE Vec column(const char* panel, i64 k, int second, int lane) {
-    const T* pair = reinterpret_cast<const T*>(panel) + k * kPanel;
+  static INLINE Vec column(const char* panel, i64 k, int offset, int lane) {
+    const T* first = reinterpret_cast<const T*>(panel) + k * kPanel;
     if constexpr (std::is_same_v<T, BFloat16>) {
-      const Bits both = read<Bits>(pair + 2 * lane);
-      return Vec(second ? both & 0xffff0000 : both << 16);
+      const Bits both = read<Bits>(first + offset / 2 * 2 * kPanel + 2 * lane);
+      return Vec(offset % 2 ? both & 0xffff0000 : both << 16);
     } else {
-      return load(pair + second * kPanel + lane);
+      return load(first + offset * kPanel + lane);
     }
   }
 
+  // `k` is even.
   template <int Columns, int Rows, int Vectors>
-  static INLINE void add(Vec (&sums)[Rows][Vectors], const float* const* x, const char* const* weights,
-                         i64 k) {
+  static INLINE void add(Vec (&sums)[Rows][Vectors], const float* const* x, const char* const* panels, i64 k) {
     UNROLLED_FOR (int c = 0; c < Columns; c++) {
       Vec w[Vectors];
       UNROLLED_FOR (int v = 0; v < Vectors; v++)
-        w[v] = column(weights[v * kLanes / kPanel], k, c, v * kLanes % kPanel);
+        w[v] = column(panels[v / kLanePanels], k, c, v % kLanePanels * kLanes);
       UNROLLED_FOR (int r = 0; r < Rows; r++) {
         const Vec value = splat(x[r][k + c]);
         UNROLLED_FOR (int v = 0; v < Vectors; v++) add_product(sums[r][v], value, w[v]);
       }
     }
+  }
+
+  template <int Rows, int Vectors, int Panels>
+  static INLINE void sum(Vec (&sums)[Rows][Vectors], const Tile<Input>& tile, const Input* (&x)[Rows],
+                         const char* (&panels)[Panels]) {
+    const i64 depth = tile.depth;
+    i64 k = 0;
+    for (; k + 4 <= depth; k += 4) {
+      tile.ahead.fetch<4 * kPanel * sizeof(T)>(panels, k);
+      add<4>(sums, x, panels, k);
+    }
+    for (; k + 2 <= depth; k += 2) add<2>(sums, x, panels, k);
+    if (k < depth) add<1>(sums, x, panels, k);
+  }
+};
+
+// float32 weights that were decoded a moment ago, and so are in the cache.
+struct Cached : Widened<float> {
+  static constexpr int kRows = kCachedRows;
+  static constexpr int vectors(int rows) { return vectors_for(rows, kCachedVectors); }
+
+  template <int Rows, int Vectors, int Panels>
+  static INLINE void sum(Vec (&sums)[Rows][Vectors], const Tile<Input>& tile, const Input* (&x)[Rows],
+                         const char* (&panels)[Panels]) {
+    const i64 depth = tile.depth;
+    i64 k = 0;
+    for (; k + 2 <= depth; k += 2) add<2>(sums, x, panels, k);
+    if (k < depth) add<1>(sums, x, panels, k);
   }
 };
 
@@ -41,72 +116,56 @@ struct Widened {
 // bfloat16 on both sides. Inputs are padded with a zero to whole pairs, as weights are.
 struct Paired {
   using Input = BFloat16;
-  static constexpr int kStepBytes = 2 * kPanel * sizeof(BFloat16);
+  static constexpr int kRows = kTileRows;
+  static constexpr int vectors(int rows) { return vectors_for(rows, kTileVectors); }
   static_assert(kLanes == kPanel);
 
-  template <int Columns, int Rows, int Vectors>
-  static INLINE void add(Vec (&sums)[Rows][Vectors], const Input* const* x, const char* const* weights,
-                         i64 k) {
-    Bits w[Vectors];
-    UNROLLED_FOR (int v = 0; v < Vectors; v++) w[v] = read<Bits>(weights[v] + k * (kStepBytes / 2));
-    UNROLLED_FOR (int r = 0; r < Rows; r++) {
-      std::uint32_t pair;
-      std::memcpy(&pair, x[r] + k, sizeof pair);
-      UNROLLED_FOR (int v = 0; v < Vectors; v++) sums[r][v] = pair_dot(Bits{} + pair, w[v], sums[r][v]);
+  // The spare line keeps the rows of a tile out of each other's cache sets.
+  static i64 inputs(i64 columns) { return round_up(columns, 32) + 32; }
+
+  static void round(const float* from, i64 columns, Input* to) {
+    convert(to, from, columns);
+    to[columns] = BFloat16();
+  }
+
+  template <int Rows, int Vectors>
+  static INLINE void sum(Vec (&sums)[Rows][Vectors], const Tile<Input>& tile, const Input* (&x)[Rows],
+                         const char* (&panels)[Vectors]) {
+    for (i64 k = 0, depth = tile.depth; k < depth; k += 2) {
+      tile.ahead.fetch<kLine>(panels, k);
+      Bits w[Vectors];
+      UNROLLED_FOR (int v = 0; v < Vectors; v++) w[v] = read<Bits>(panels[v] + k * (kLine / 2));
+      UNROLLED_FOR (int r = 0; r < Rows; r++) {
+        const Bits pair = splat_word(x[r] + k);
+        UNROLLED_FOR (int v = 0; v < Vectors; v++) sums[r][v] = pair_dot(pair, w[v], sums[r][v]);
+      }
     }
   }
 };
 #endif
 
-constexpr int kMostPanels = 4;
-
-// One or two rows are bound by memory, which delivers most when several streams are read at once.
-constexpr int panels_for(i64 rows) {
-  return std::max<int>(kStrip / kPanel, rows == 1 ? kMostPanels : rows == 2 ? 2 : 1);
-}
-
-template <class Format>
-struct Tile {
-  const typename Format::Input* x[kTileRows];
-  float scales[kTileRows];  // of each row's product, before the bias
-  const char* weights;      // the first panel
-  i64 panel_bytes, depth;
-  i64 width;  // output columns wanted, which may be fewer than the tile has
-  const float* bias;
-  float* out;
-  i64 out_stride;
-  // Each step fetches from `ahead` bytes past the start of each panel, then adds `pace` to that.
-  i64 ahead, pace;
-};
-
 template <class Format, int Rows>
-OUTLINED void multiply_tile(const Tile<Format>& tile) {
-  constexpr int kPanels = panels_for(Rows), kVectors = kPanels * kPanel / kLanes;
+OUTLINED void multiply_tile(const Tile<typename Format::Input>& tile) {
+  constexpr int kVectors = Format::vectors(Rows), kPanels = kVectors / kLanePanels;
   const typename Format::Input* x[Rows];
-  const char* weights[kPanels];
+  const char* panels[kPanels];
   UNROLLED_FOR (int r = 0; r < Rows; r++) x[r] = tile.x[r];
-  // Past the edge the last panel is multiplied again, and the result dropped.
-  UNROLLED_FOR (int p = 0; p < kPanels; p++)
-    weights[p] = tile.weights + std::min<i64>(p, (tile.width - 1) / kPanel) * tile.panel_bytes;
+  UNROLLED_FOR (int p = 0; p < kPanels; p++) panels[p] = tile.weights + tile.panel(p) * tile.panel_bytes;
+  // The output may be far away, and is wanted only at the end.
+  UNROLLED_FOR (int r = 0; r < Rows; r++) prefetch_bytes(tile.out + r * tile.out_stride, 0, kPanels * kLine);
 
   Vec sums[Rows][kVectors];
   clear(sums);
-  const i64 depth = tile.depth, pace = tile.pace;
-  i64 k = 0;
-  for (i64 ahead = tile.ahead; k + 2 <= depth; k += 2, ahead += pace) {
-    UNROLLED_FOR (int p = 0; p < kPanels; p++)
-      UNROLLED_FOR (int line = 0; line < Format::kStepBytes; line += kLine)
-        prefetch(weights[p], ahead + line);
-    Format::template add<2>(sums, x, weights, k);
-  }
-  if (k < depth) Format::template add<1>(sums, x, weights, k);
+  Format::sum(sums, tile, x, panels);
 
   float results[Rows][kVectors * kLanes];
   UNROLLED_FOR (int r = 0; r < Rows; r++)
     UNROLLED_FOR (int v = 0; v < kVectors; v++) store(results[r] + v * kLanes, sums[r][v]);
   for_vectors(tile.width, [&](i64 i, auto lanes) INLINED {
     const Vec bias = tile.bias ? load(tile.bias + i, lanes) : Vec{};
-    for (int r = 0; r < Rows; r++)
-      store(tile.out + r * tile.out_stride + i, load(results[r] + i) * tile.scales[r] + bias, lanes);
+    for (int r = 0; r < Rows; r++) {
+      float* to = tile.out + r * tile.out_stride + i;
+      store(to, load(results[r] + i) * tile.scales[r] + (tile.accumulate ? load(to, lanes) : bias), lanes);
+    }
   });
 }

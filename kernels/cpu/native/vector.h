@@ -23,3 +23,10 @@ typedef std::int8_t Bytes __attribute__((vector_size(kLanes)));
 
 enum class BFloat16 : std::uint16_t {};
 enum class Float16 : std::uint16_t {};
+
+// How add_dots() multiplies the four bytes of each lane of codes by four signed bytes, and sums them.
+enum class Dot {
+  kUnsigned,  // unsigned codes, into the lane
+  kSigned,    // signed codes, into the lane
+  kHalves,    // codes under 128, two products into each 16-bit half of the lane, which wraps around
+};

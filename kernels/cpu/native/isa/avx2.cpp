@@ -5,6 +5,7 @@
 #include "../vector.h"
 
 constexpr int kTileRows = 6, kTileVectors = 2;  // 12 sums in 16 registers
+constexpr int kCachedRows = kTileRows, kCachedVectors = kTileVectors;
 
 INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Bits widen(Shorts x) { return Bits(_mm256_cvtepu16_epi32(__m128i(x))); }
@@ -15,5 +16,20 @@ INLINE Vec from_float16(Shorts x) { return _mm256_cvtph_ps(__m128i(x)); }
 INLINE void add_product(Vec& sum, Vec a, Vec b) {
   __asm__("vfmadd231ps %1, %2, %0" : "+x"(sum) : "x"(a), "x"(b));
 }
+
+INLINE Bits look_up(const std::uint8_t (&table)[16], Bits nibbles) {
+  const __m128i entries = _mm_loadu_si128(reinterpret_cast<const __m128i*>(table));
+  return Bits(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(entries), __m256i(nibbles)));
+}
+
+#define SPECLOOM_BYTE_DOT
+constexpr Dot kDot = Dot::kHalves;
+constexpr int kDotRows = 6, kDotVectors = 2;
+
+INLINE void add_dots(Ints& sum, Bits codes, Bits x) {
+  Ints pairs;
+  __asm__("vpmaddubsw %3, %2, %1\n vpaddw %1, %0, %0" : "+x"(sum), "=&x"(pairs) : "x"(codes), "x"(x));
+}
+INLINE Ints dots_total(Ints sum) { return Ints(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1))); }
 
 #include "../program.h"

@@ -8,12 +8,36 @@
 #include "../vector.h"
 
 constexpr int kTileRows = 8, kTileVectors = 2;  // each row also takes one of 15 address registers
+constexpr int kCachedRows = 6, kCachedVectors = 4;
 
 INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE void add_product(Vec& sum, Vec a, Vec b) { sum = multiply_add(a, b, sum); }
 INLINE Bits widen(Shorts x) { return Bits(_mm512_cvtepu16_epi32(__m256i(x))); }
 INLINE Ints widen(Bytes x) { return Ints(_mm512_cvtepi8_epi32(__m128i(x))); }
 INLINE Vec from_float16(Shorts x) { return _mm512_cvtph_ps(__m256i(x)); }
+
+INLINE Bits look_up(const std::uint8_t (&table)[16], Bits nibbles) {
+  const __m128i entries = _mm_loadu_si128(reinterpret_cast<const __m128i*>(table));
+  return Bits(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(entries), __m512i(nibbles)));
+}
+
+#define SPECLOOM_BYTE_DOT
+constexpr int kDotRows = 8, kDotVectors = 2;
+
+#ifdef SPECLOOM_VNNI
+constexpr Dot kDot = Dot::kUnsigned;
+INLINE void add_dots(Ints& sum, Bits codes, Bits x) {
+  __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(x));
+}
+INLINE Ints dots_total(Ints sum) { return sum; }
+#else
+constexpr Dot kDot = Dot::kHalves;
+INLINE void add_dots(Ints& sum, Bits codes, Bits x) {
+  Ints pairs;
+  __asm__("vpmaddubsw %3, %2, %1\n vpaddw %1, %0, %0" : "+v"(sum), "=&v"(pairs) : "v"(codes), "v"(x));
+}
+INLINE Ints dots_total(Ints sum) { return Ints(_mm512_madd_epi16(__m512i(sum), _mm512_set1_epi16(1))); }
+#endif
 
 #ifdef SPECLOOM_PAIR_DOT
 // Each lane of a and b is two bfloat16; both products are added to that lane of c.

@@ -1,3 +1,3 @@
-// AVX-512 with the bfloat16 dot product.
+// AVX-512 with the 8-bit and bfloat16 dot products.
 #define SPECLOOM_PAIR_DOT
-#include "avx512.cpp"
+#include "avx512_vnni.cpp"

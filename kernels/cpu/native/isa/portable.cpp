@@ -7,6 +7,7 @@ constexpr int kTileRows = 6, kTileVectors = 4;  // 24 sums in 32 registers
 #else
 constexpr int kTileRows = 2, kTileVectors = 4;
 #endif
+constexpr int kCachedRows = kTileRows, kCachedVectors = kTileVectors;
 
 INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return a * b + c; }
 INLINE void add_product(Vec& sum, Vec a, Vec b) { sum = multiply_add(a, b, sum); }
@@ -21,26 +22,40 @@ INLINE Vec from_float16(Shorts x) {
   return Vec((size < 0x400 ? subnormal : size < 0x7c00 ? normal : special) | (bits & 0x8000) << 16);
 }
 
+INLINE Bits look_up(const std::uint8_t (&table)[16], Bits nibbles) {
+  Bits found{};
+  for (int lane = 0; lane < kLanes; lane++)
+    for (int bit = 0; bit < 32; bit += 8) found[lane] |= unsigned(table[nibbles[lane] >> bit & 15]) << bit;
+  return found;
+}
+
 #include "../program.h"
 
-#ifdef __x86_64__
+#if defined(__x86_64__)
 #include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
-// How many of avx2, avx512 and avx512_bf16 this machine runs; each needs those before it.
-// It lives here because the other libraries must not be loaded until the answer is known.
-EXPORT int specloom_x86_level() {
-#ifdef __x86_64__
+// The other instruction sets that this machine runs, worst first. It lives here because their
+// libraries must not be loaded until the answer is known.
+EXPORT const char* specloom_instruction_sets() {
+#if defined(__x86_64__)
   unsigned a, b, c, d;
   const bool f16c = __get_cpuid(1, &a, &b, &c, &d) && (c >> 29 & 1);
+  const bool vnni = __get_cpuid_count(7, 0, &a, &b, &c, &d) && (c >> 11 & 1);
   const bool bf16 = __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 5 & 1);
   // Unlike cpuid, these also ask whether the operating system saves the registers.
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !f16c) return 0;
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !f16c) return "";
   if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw") ||
       !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl"))
-    return 1;
-  return bf16 ? 3 : 2;
+    return "avx2";
+  return !vnni ? "avx2 avx512" : !bf16 ? "avx2 avx512 avx512_vnni" : "avx2 avx512 avx512_vnni avx512_bf16";
+#elif defined(__aarch64__) && defined(__linux__)
+  return getauxval(AT_HWCAP) >> 20 & 1 ? "neon" : "";  // the bit of the dot product
+#elif defined(__aarch64__) && defined(__APPLE__)
+  return "neon";
 #else
-  return 0;
+  return "";
 #endif
 }

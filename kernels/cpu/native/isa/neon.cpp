@@ -1,0 +1,27 @@
+// Arm's NEON, with the dot product of Armv8.2.
+#include <arm_neon.h>
+
+#define SPECLOOM_LANES 4
+#include "../vector.h"
+
+constexpr int kTileRows = 6, kTileVectors = 4;  // 24 sums in 32 registers
+constexpr int kCachedRows = kTileRows, kCachedVectors = kTileVectors;
+
+INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
+INLINE void add_product(Vec& sum, Vec a, Vec b) { sum = multiply_add(a, b, sum); }
+INLINE Bits widen(Shorts x) { return vmovl_u16(x); }
+INLINE Ints widen(Bytes x) { return __builtin_convertvector(x, Ints); }
+INLINE Vec from_float16(Shorts x) { return vcvt_f32_f16(vreinterpret_f16_u16(x)); }
+
+INLINE Bits look_up(const std::uint8_t (&table)[16], Bits nibbles) {
+  return Bits(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(nibbles)));
+}
+
+#define SPECLOOM_BYTE_DOT
+constexpr Dot kDot = Dot::kSigned;
+constexpr int kDotRows = 4, kDotVectors = 4;
+
+INLINE void add_dots(Ints& sum, Bits codes, Bits x) { sum = vdotq_s32(sum, int8x16_t(codes), int8x16_t(x)); }
+INLINE Ints dots_total(Ints sum) { return sum; }
+
+#include "../program.h"
