@@ -55,6 +55,14 @@ _LOADING: dict[str, tuple[Any, Any]] = {
     "speculate": (Annotated[int, loading(metavar="K", help="Guess up to K tokens ahead of each step.")], 0),
     "cuda_graphs": (Annotated[bool, loading(help="Replay decoding steps on a GPU as CUDA graphs.")], True),
     "embedding_device": (Annotated[str | None, loading(help="cpu keeps a GPU's embedding table on the host.")], None),
+    "expert_cache": (
+        Annotated[
+            str | None,
+            loading(metavar="SIZE|N|off", help="Leave the experts on disk, and cache this size, or N of each layer."),
+        ],
+        None,
+    ),
+    "expert_prefetch": (Annotated[bool, loading(help="Read the next layer's likely experts ahead.")], True),
 }
 
 

@@ -29,6 +29,7 @@ from specloom.engine.prompts import end_tokens
 from specloom.engine.sampling import checkpoint_defaults
 from specloom.engine.settings import Settings
 from specloom.engine.sources import Source, config_source, open_source
+from specloom.engine.streaming import announce, leave_on_disk, streamable
 from specloom.errors import RequestError
 from specloom.registry.draft import build_draft
 from specloom.registry.factory import Blueprint
@@ -61,6 +62,8 @@ def load(
     speculate: int = 0,
     cuda_graphs: bool = True,
     embedding_device: str | torch.device | None = None,
+    expert_cache: str | int | None = None,
+    expert_prefetch: bool = True,
 ) -> Model:
     """Load a folder, a hub id, a transformers model, or a state dict with its `config`.
 
@@ -70,6 +73,8 @@ def load(
     `quantize` is "int8", "int4", "fp8", "nvfp4", or a plan by role such as "experts=int4,default=int8".
     `memory`, such as "10GiB", bounds the weights, workspace and caches together. `kv_dtype="int8"`
     about halves the pages. `speculate` is the number of tokens to guess ahead of each step.
+    `expert_cache`, a size or a count of experts a layer, leaves the experts on disk and caches that many;
+    a model that would not fit gets one unasked, unless it is "off".
     """
     model, read_weights = prepare(**locals())
     read_weights()
@@ -121,10 +126,15 @@ def prepare(
         _log.warning("%s", notice)
     if any(band.storage for stack in stacks for bands in stack.inventory.bands.values() for band in bands):
         memory = None
+    settings = streamable(settings, plans, tensors)
+    if memory and memory.experts and settings.expert_cache == "off":
+        memory = None
     placement = replace(placement, dtype=wanted or _stored_dtype(tensors, plan))
     memory = memory or require_memory(stacks, placement, settings)
     text = _text_settings(opened, blueprint, trust_remote_code)
     engine = assemble_engine(stacks, placement, settings, memory)
+    announce(memory.experts, settings)
+    plans = leave_on_disk(stacks, plans, tensors)
     if blueprint.scope.inner is not blueprint.scope.outer:
         _log.warning("%s is multimodal: only its text model is loaded.", opened.name)
     loaded = Loaded(blueprint, stacks, placement, text, opened.reopener(blueprint))
@@ -151,6 +161,8 @@ def from_config(
     if type(seed) is not int or not 0 <= seed < 2**63:
         raise RequestError(f"seed must be a whole number from 0, not {seed!r}.")
     settings, wanted, where = Settings.of(options), choose_dtype(dtype), choose_device(device, backend)
+    if where.type != "meta":
+        settings = settings.resident("random weights are in no file. Load a checkpoint")
     opened = config_source(config)
     blueprint = opened.blueprint(spec, config_overrides)
     placement = Placement(wanted or declared_dtype(blueprint) or torch.float32, where, choose_backend(backend, where))
@@ -191,6 +203,7 @@ def _cannot_change(option: str) -> RequestError:
 
 def _second_engine(first: Loaded, settings: Settings) -> tuple[Model, Callable[[], None]]:
     """Blocks hold the handles of their pages, so it has blocks of its own. It reads a draft that `first` skipped."""
+    settings = settings.resident("a second engine shares the model's weights and their cache. Load it again")
     placement = settings.placed(first.placement, first.stacks[0])
     if placement.host_embedding != first.placement.host_embedding:
         raise _cannot_change("embedding_device")
