@@ -76,6 +76,7 @@ class Attention(Block[AttentionOptions]):
     """
 
     options_type = AttentionOptions
+    plan_role = "attention"
 
     def __init__(self, options: AttentionOptions, site: Site) -> None:
         self.options = options

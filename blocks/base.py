@@ -16,6 +16,8 @@ class Block(ABC, Generic[OptionsT]):
     """One branch of a residual step. Its docstring is its entry in the reference."""
 
     options_type: ClassVar[type[Options]]
+    plan_role: ClassVar[str] = "default"  # what a precision plan calls its matrices: "attention" or "mlp"
+    gates: ClassVar[tuple[str, ...]] = ()  # matrices that are small and sensitive, which its default leaves exact
 
     @abstractmethod
     def __init__(self, options: OptionsT, site: Site) -> None:

@@ -41,6 +41,8 @@ class GatedDeltaNet(Block[GatedDeltaNetOptions]):
     """
 
     options_type = GatedDeltaNetOptions
+    plan_role = "attention"
+    gates = ("beta", "decay")
 
     def __init__(self, options: GatedDeltaNetOptions, site: Site) -> None:
         self.options = options

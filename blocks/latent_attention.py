@@ -48,6 +48,7 @@ class LatentAttention(Block[LatentAttentionOptions]):
     """
 
     options_type = LatentAttentionOptions
+    plan_role = "attention"
 
     def __init__(self, options: LatentAttentionOptions, site: Site) -> None:
         self.options = options

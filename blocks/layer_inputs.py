@@ -63,6 +63,7 @@ class GatedLayerInput(Block[GatedLayerInputOptions]):
     """down(activation(gate(x)) * this layer's vector from `embedding.per_layer`). Tensors: `gate`, `down`."""
 
     options_type = GatedLayerInputOptions
+    plan_role = "mlp"
 
     def __init__(self, options: GatedLayerInputOptions, site: Site) -> None:
         if LayerInputs not in site.inventory.shared:

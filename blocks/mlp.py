@@ -33,6 +33,7 @@ class Mlp(Block[MlpOptions]):
     """down(activation(up(x))). Tensors: `up`, `down`, `out_norm`."""
 
     options_type = MlpOptions
+    plan_role = "mlp"
     inputs: ClassVar[tuple[str, ...]] = ("up",)
 
     def __init__(self, options: MlpOptions, site: Site) -> None:

@@ -11,11 +11,12 @@ from specloom.blocks.base import Block
 from specloom.blocks.mlp import GatedMlp, Mlp, MlpOptions
 from specloom.blocks.norm import OptionalNorm
 from specloom.blocks.options import Count, Draw, Flag, Options, Width
-from specloom.blocks.parameters import Axis
+from specloom.blocks.parameters import Axis, Mixture
 from specloom.blocks.router import Router, RouterOptions
 from specloom.blocks.site import Site, whole
 from specloom.kernels import ops
 from specloom.kernels.step import Step
+from specloom.kernels.streamed import StreamedExperts
 
 
 class SharedExpertOptions(Options):
@@ -71,6 +72,8 @@ class MixtureOfExperts(Block[MoeOptions]):
     """
 
     options_type = MoeOptions
+    plan_role = "mlp"
+    gates = ("shared_gate",)
 
     def __init__(self, options: MoeOptions, site: Site) -> None:
         self.options = options
@@ -90,8 +93,13 @@ class MixtureOfExperts(Block[MoeOptions]):
         routed = site.within("experts")
         up = routed.matrix(dict.fromkeys(mlp.inputs, width), space, options.bias, experts)
         down = routed.matrix({"down": space}, width, options.bias, experts)
-        slots = site.constant(("slots", experts.count), lambda: torch.arange(experts.count, dtype=torch.int32))
-        self.source = site.expert_source(slots, up, down)
+        self.slots = site.constant(("slots", experts.count), lambda: torch.arange(experts.count, dtype=torch.int32))
+        self.mixture = Mixture(routed.place, up, down)
+        site.inventory.mixtures.append(self.mixture)
+        self.next_router: Router | None = None
+        if earlier := site.inventory.shared.get(MixtureOfExperts):
+            earlier.next_router = self.router
+        site.inventory.shared[MixtureOfExperts] = self
 
         self.shared = self.shared_gate = None
         if shared := options.shared:
@@ -103,38 +111,46 @@ class MixtureOfExperts(Block[MoeOptions]):
 
     def forward(self, step: Step, x: Tensor) -> Tensor:
         ids, weights = self.router.forward(step, x)
+        guesses = None
+        if self.mixture.prefetch:
+            # The stream changes little from one layer to the next, so the next router can be asked now.
+            guesses = self.next_router.forward(step, x)[0] if self.next_router else ids[:0]
         if self.norm:
             x = self.norm.forward(step, x)
         shared = self._shared(step, x) if self.shared else None
         if not self.latent:
-            return self._routed(step, x, ids, weights, onto=shared)
+            return self._routed(step, x, ids, weights, guesses, onto=shared)
         inward, outward = self.latent
-        out = step.linear(self._routed(step, step.linear(x, inward), ids, weights), outward)
+        out = step.linear(self._routed(step, step.linear(x, inward), ids, weights, guesses), outward)
         if shared is not None:
             step.run(ops.Add(out, shared, out))
         return out
 
-    def _routed(self, step: Step, x: Tensor, ids: Tensor, weights: Tensor, onto: Tensor | None = None) -> Tensor:
+    def _routed(
+        self, step: Step, x: Tensor, ids: Tensor, weights: Tensor, guesses: Tensor | None, onto: Tensor | None = None
+    ) -> Tensor:
         out = step.new(*x.shape) if onto is None else onto
-        for index, (slots, up, down) in enumerate(self.source.passes(step, ids)):
-            with step.scope():
-                experts = ops.Experts(
-                    x,
-                    ids,
-                    weights,
-                    slots,
-                    up.layout,
-                    up.bias,
-                    down.layout,
-                    down.bias,
-                    self.options.activation.kernel,
-                    inner=step.new(ids.numel(), up.rows),
-                    outer=step.new(ids.numel(), down.rows),
-                    out=out,
-                    weight_input=self.options.weight_input,
-                    accumulate=index > 0 or onto is not None,
-                )
-                step.run(experts)
+        source, slots, up, down = self.mixture.source, self.slots.data, self.mixture.up, self.mixture.down
+        if source:
+            slots, up, down = source.slots, source.up, source.down
+        with step.scope():
+            experts = ops.Experts(
+                x,
+                ids,
+                weights,
+                slots,
+                up.layout,
+                up.bias,
+                down.layout,
+                down.bias,
+                self.options.activation.kernel,
+                inner=step.new(ids.numel(), up.rows),
+                outer=step.new(ids.numel(), down.rows),
+                out=out,
+                weight_input=self.options.weight_input,
+                accumulate=onto is not None or source is not None,
+            )
+            step.run(StreamedExperts(experts, source, guesses, clear=onto is None) if source else experts)
         return out
 
     def _shared(self, step: Step, x: Tensor) -> Tensor:

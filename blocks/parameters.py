@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any, Literal
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from specloom.kernels.backend import Backend
 from specloom.kernels.batch import PageGroup
 from specloom.kernels.layouts import Array, Joined, Layout, Matrix, Reordered
+from specloom.kernels.protocols import ExpertSource
 from specloom.kernels.schemes import Scheme
 
 
@@ -104,6 +105,17 @@ class Pages(Array):
     scales: Tensor | None = field(default=None, repr=False)  # float32 [pages, heads, PAGE_SIZE], if they are int8
 
 
+@dataclass(eq=False)
+class Mixture:
+    """The routed experts of one block."""
+
+    place: Place  # of their parameters
+    up: Matrix
+    down: Matrix
+    source: ExpertSource | None = None  # None while all of them are in `up` and `down`
+    prefetch: bool = False  # whether the source is told what the next mixture is likely to choose
+
+
 @dataclass
 class Inventory:
     """Everything that the blocks of one model have declared."""
@@ -115,6 +127,7 @@ class Inventory:
     constants: dict[Hashable, tuple[Array, Tensor]] = field(default_factory=dict)
     pages: list[tuple[Pages, PageGroup]] = field(default_factory=list)  # shapes are those of one page
     slots: list[Array] = field(default_factory=list)  # shapes are those of one slot
+    mixtures: list[Mixture] = field(default_factory=list)
     thresholds: set[int] = field(default_factory=set)  # a sequence that outgrows one is computed anew
     shared: dict[Hashable, Any] = field(default_factory=dict)  # what one part leaves for later ones to find
     selects: bool = False  # whether some block picks a few of many by score, which rounding can flip
@@ -133,6 +146,13 @@ class Inventory:
         for own, others in zip(self.bands.values(), twin.bands.values(), strict=True):
             for band, other in zip(own, others, strict=True):
                 band.storage, band.reordered = other.storage, other.reordered
+        for mixture, loaded in zip(self.mixtures, twin.mixtures, strict=True):
+            mixture.source = loaded.source
+
+    def resident(self) -> "Inventory":
+        """Without the matrices of streamed experts."""
+        streamed = {matrix for m in self.mixtures if m.source for matrix in (m.up, m.down)}
+        return replace(self, matrices={m: bias for m, bias in self.matrices.items() if m not in streamed})
 
     def allocate(self, backend: Backend, dtype: torch.dtype, device: torch.device) -> None:
         """Give every weight handle its storage, for `Parameter.write` to fill."""

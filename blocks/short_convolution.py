@@ -23,6 +23,7 @@ class ShortConvolution(Block[ShortConvolutionOptions]):
     """out(out_gate * conv(in_gate * x)), with no activation. Tensors: `in_gate`, `out_gate`, `x`, `conv`, `out`."""
 
     options_type = ShortConvolutionOptions
+    plan_role = "attention"
 
     def __init__(self, options: ShortConvolutionOptions, site: Site) -> None:
         self.inputs = site.matrix(dict.fromkeys(("in_gate", "out_gate", "x"), site.hidden), site.hidden, options.bias)

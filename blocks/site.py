@@ -11,7 +11,7 @@ from specloom.blocks.norm import Norm, NormOptions, NormOverride
 from specloom.blocks.parameters import Axis, Band, Inventory, Pages, Parameter, Place
 from specloom.kernels.batch import PAGE_SIZE, PageGroup
 from specloom.kernels.layouts import Array, Matrix
-from specloom.kernels.protocols import Collective, ExpertSource, ResidentExperts, SingleRank
+from specloom.kernels.protocols import Collective, SingleRank
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,6 @@ class Site:
     default_norm: NormOptions
     place: Place = field(default_factory=Place)
     collective: Collective = field(default_factory=SingleRank)
-    expert_source: Callable[[Array, Matrix, Matrix], ExpertSource] = ResidentExperts
 
     def within(self, name: str) -> "Site":
         """The site of a part whose tensors a weight map groups under `name`."""

@@ -59,6 +59,8 @@ class StateSpace(Block[StateSpaceOptions]):
     """
 
     options_type = StateSpaceOptions
+    plan_role = "attention"
+    gates = ("step",)
 
     def __init__(self, options: StateSpaceOptions, site: Site) -> None:
         self.options = options

@@ -15,6 +15,7 @@ from specloom.engine.runner import Runner
 from specloom.engine.scheduler import Policy
 from specloom.engine.settings import Settings
 from specloom.engine.stepper import Stepper
+from specloom.engine.streaming import install, set_prefetch
 
 
 def assemble_engine(
@@ -25,6 +26,9 @@ def assemble_engine(
     shared: Sequence[Decoder] = (),
 ) -> Engine:
     """`stacks` are the main one and any draft. Each takes the weights of its twin in `shared`, or room for its own."""
+    if plan.experts:
+        install(stacks, plan.experts, placement)
+    set_prefetch(stacks, settings.expert_prefetch)
     for index, stack in enumerate(stacks):
         if index < len(shared):
             _share(stack.inventory, shared[index].inventory)

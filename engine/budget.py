@@ -13,14 +13,18 @@ from specloom.engine.placement import Placement, available_memory, dtype_name, i
 from specloom.engine.prefixes import MAX_SNAPSHOTS, pages_for
 from specloom.engine.runner import Runner
 from specloom.engine.scheduler import MAX_OUTPUTS, MAX_SEQUENCES, pages_at_once
-from specloom.engine.settings import Settings
+from specloom.engine.settings import CacheSize, Settings
+from specloom.engine.streaming import ExpertPlan, cache_of, chosen_cache, least_cache, rehearsal
 from specloom.errors import ResourceError
 from specloom.kernels.batch import Bounds, PageGroup, Shape
 
 BATCH_TOKENS = (1024, 512, 256, 128, 64)
+STREAMING_TOKENS = (4096, 2048)  # a long step reads nearly every expert, so steps should be few
+STREAMING_CONTEXT = 8192  # tokens that get room before experts do, unless max_context says otherwise
 # The default budget: the weights, and this share of the memory that they leave. A host has other tenants.
 SHARE = {"cpu": 0.6, "cuda": 0.85}
 GPU_HEADROOM = 2**30  # bytes, for graphs and the matrix library
+PROCESS_BYTES = 2**30  # the interpreter, its libraries, the tokenizer, scratch and reading: a cache would take it all
 
 _META = torch.device("meta")
 
@@ -36,15 +40,23 @@ class MemoryPlan:
     page_dtype: torch.dtype
     max_batch_tokens: int
     bounds: Bounds
+    experts: ExpertPlan | None = None  # where they are streamed, and so not among the weights
+    reserve: int = 0  # for the rest of the process
+
+    @property
+    def held(self) -> int:
+        """The weights that are in memory at one time."""
+        return self.weights + (self.experts.nbytes if self.experts else 0)
 
     @property
     def total(self) -> int:
-        return self.weights + self.workspace + self.cost.total(self.bounds)
+        return self.held + self.reserve + self.workspace + self.cost.total(self.bounds)
 
 
 def weight_bytes(stacks: Sequence[Decoder], placement: Placement) -> int:
-    """Those on the model's own device."""
-    total = sum(stack.inventory.weight_bytes(placement.dtype) for stack in stacks)
+    """Those on the model's own device. Of experts that are streamed already, that is their cache."""
+    total = sum(stack.inventory.resident().weight_bytes(placement.dtype) for stack in stacks)
+    total += sum(cache.nbytes for cache in set(map(cache_of, stacks)) if cache)
     return total - placement.host_embedding * table_bytes(stacks[0], placement.dtype)
 
 
@@ -53,50 +65,103 @@ def plan_memory(stacks: Sequence[Decoder], placement: Placement, settings: Setti
 
     It leaves the stacks' handles on the meta device.
     """
+    least = None if settings.expert_cache == "off" else least_cache(stacks, placement.dtype)
+    if isinstance(settings.expert_cache, CacheSize):
+        return _plan(stacks, placement, settings, loaded, chosen_cache(least, settings.expert_cache))
+    if least is None or placement.device.type == "meta":
+        return _plan(stacks, placement, settings, loaded, None)
+    free = available_memory(placement.device) + loaded
+    if weight_bytes(stacks, placement) < min(free, settings.memory or free):
+        plan = _plan(stacks, placement, settings, loaded, None)
+        if plan.total <= plan.budget:
+            return plan
+    return _plan(stacks, placement, settings, loaded, least)
+
+
+def _plan(
+    stacks: Sequence[Decoder], placement: Placement, settings: Settings, loaded: int, experts: ExpertPlan | None
+) -> MemoryPlan:
+    """Unless the settings give the size of the `experts`' cache, it grows to take what the rest leaves."""
     dtype = torch.int8 if settings.kv_dtype == "int8" else placement.dtype
-    weights, cost = weight_bytes(stacks, placement), CacheCost.of(stacks, dtype)
+    weights, cost = weight_bytes(stacks, placement) - (experts.on_disk if experts else 0), CacheCost.of(stacks, dtype)
     context = settings.context(stacks[0].context)
     least = Bounds(stacks[0].vocabulary, context, dict.fromkeys(cost.pages, 1), 1)
+    plan = MemoryPlan(0, weights, 0, cost, dtype, settings.max_batch_tokens or BATCH_TOKENS[0], least, experts)
     if placement.device.type == "meta":
-        return MemoryPlan(0, weights, 0, cost, dtype, settings.max_batch_tokens or BATCH_TOKENS[0], least)
+        return plan
 
-    budget = settings.memory
-    if budget is None:
-        room = available_memory(placement.device) + loaded
-        spare = room - weights
-        headroom = min(GPU_HEADROOM, spare // 2) if placement.device.type == "cuda" else 0
-        budget = min(room, weights + min(spare - headroom, int(spare * SHARE[placement.device.type])))
+    budget = settings.memory or _default_budget(plan.held, placement.device, loaded)
+    spare, reserve = budget - plan.held, 0
+    if experts and settings.memory and placement.device.type == "cpu":
+        reserve = max(0, min(PROCESS_BYTES, (spare - cost.total(least)) // 3))
+        spare -= reserve
     for stack in stacks:
         stack.inventory.allocate(placement.backend, placement.dtype, _META)
     Cache(stacks, least, dtype, _META)
-    one = replace(least, pages={group: pages_at_once(group, context) for group in cost.pages})
-    reserved = max(cost.total(least), min(cost.total(one), (budget - weights) // 2))
-    for tokens in [settings.max_batch_tokens] if settings.max_batch_tokens else BATCH_TOKENS:
-        workspace = _workspace(stacks, replace(placement, device=_META), least, tokens)
-        if weights + workspace + reserved <= budget:
-            break
-    spare = budget - weights - workspace
+    reserved, meta = (
+        max(cost.total(least), min(_one_sequence(plan, context), spare // 2)),
+        replace(placement, device=_META),
+    )
+    with rehearsal(stacks, experts, meta, settings.expert_prefetch):
+        for tokens in _batch_sizes(settings, context, streams=bool(experts or cache_of(stacks[0]))):
+            workspace = _workspace(stacks, meta, least, tokens)
+            if workspace + reserved <= spare and (tokens <= BATCH_TOKENS[0] or workspace <= spare // 4):
+                break
+    spare -= workspace
+    if experts and settings.expert_cache == "auto":
+        grown = ExpertPlan.of(experts.groups, CacheSize(experts.nbytes + spare - _for_sequences(plan, settings, spare)))
+        spare, experts = spare - (grown.nbytes - experts.nbytes), grown
     slots = _slots(cost, spare, settings)
-    pages = _pages(cost, spare - slots * cost.slot, context, tokens)
-    return MemoryPlan(budget, weights, workspace, cost, dtype, tokens, replace(least, pages=pages, slots=slots))
+    bounds = replace(least, pages=_pages(cost, spare - slots * cost.slot, context, tokens), slots=slots)
+    return MemoryPlan(budget, weights, workspace, cost, dtype, tokens, bounds, experts, reserve)
+
+
+def _default_budget(weights: int, device: torch.device, loaded: int) -> int:
+    room = available_memory(device) + loaded
+    spare = room - weights
+    headroom = min(GPU_HEADROOM, spare // 2) if device.type == "cuda" else 0
+    return min(room, weights + min(spare - headroom, int(spare * SHARE[device.type])))
+
+
+def _batch_sizes(settings: Settings, context: int, streams: bool) -> Sequence[int]:
+    if settings.max_batch_tokens:
+        return [settings.max_batch_tokens]
+    return [*(tokens for tokens in STREAMING_TOKENS if streams and tokens < 2 * context), *BATCH_TOKENS]
+
+
+def _one_sequence(plan: MemoryPlan, length: int) -> int:
+    return plan.cost.slot + sum(size * pages_at_once(group, length) for group, size in plan.cost.pages.items())
+
+
+def _for_sequences(plan: MemoryPlan, settings: Settings, spare: int) -> int:
+    """The bytes that pages and slots keep when the rest goes to experts."""
+    one = _one_sequence(plan, settings.max_context or min(plan.bounds.positions, STREAMING_CONTEXT))
+    wanted = 2 * one if plan.cost.slot else one  # slots take up to half
+    return max(plan.cost.total(plan.bounds), spare // 5, min(wanted, spare if settings.max_context else spare // 2))
 
 
 def shortfall(plan: MemoryPlan, placement: Placement, settings: Settings, loaded: int = 0) -> str | None:
     """Why the plan cannot be carried out."""
     if placement.device.type == "meta":
         return None
+    weights = f"its weights take {in_units(plan.weights)} in {dtype_name(placement.dtype)}"
+    if plan.experts:
+        weights += f" without its experts, a cache of those {in_units(plan.experts.nbytes)}"
     needs = (
-        f"its weights take {in_units(plan.weights)} in {dtype_name(placement.dtype)}, the workspace for "
+        f"{weights}, the workspace for "
         f"{plan.max_batch_tokens:,} tokens {in_units(plan.workspace)} and one sequence "
         f"{in_units(sum(plan.cost.pages.values()) + plan.cost.slot)} or more"
     )
     remedy = "--dtype bfloat16, which halves the weights, " * (placement.dtype == torch.float32)
-    remedy += "a lower --max-batch-tokens, " * (plan.weights < plan.budget)
+    remedy += "a smaller --expert-cache, " * (
+        isinstance(settings.expert_cache, CacheSize) and plan.weights < plan.budget
+    )
+    remedy += "a lower --max-batch-tokens, " * (plan.held < plan.budget)
     remedy += "--embedding-device cpu for an untied head, " * (placement.device.type == "cuda")
     free = available_memory(placement.device) + loaded
     if settings.memory is not None and plan.total > plan.budget:
         return f"memory is {in_units(plan.budget)}, but {needs}. Use {remedy}a smaller model or a larger --memory."
-    if plan.total > plan.budget or plan.weights > free:
+    if plan.total > plan.budget or plan.held > free:
         return (
             f"the model is too large for this machine's memory: {needs}, but {placement.device} has "
             f"{in_units(free)} free. Use {remedy}a smaller model or a larger machine."

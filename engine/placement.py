@@ -12,13 +12,15 @@ from typing import Any
 
 import psutil
 import torch
+from torch import Tensor
 
 from specloom.blocks.decoder import Decoder
 from specloom.errors import RequestError, ResourceError, did_you_mean
 from specloom.kernels.backend import Backend
 from specloom.kernels.cpu import CpuBackend, instruction_sets
-from specloom.kernels.layouts import HostRows
+from specloom.kernels.layouts import HostRows, Layout, Packed
 from specloom.kernels.reference import ReferenceBackend
+from specloom.kernels.schemes import Scheme
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 BACKENDS = ("reference", "cpu", "triton")
@@ -39,16 +41,9 @@ class Placement:
         return self.backend.activation_dtype(self.dtype, self.device)
 
     def allocate_weights(self, decoder: Decoder) -> None:
-        inventory, table = decoder.inventory, decoder.embedding.table
+        inventory, table = decoder.inventory.resident(), decoder.embedding.table
         if self.host_embedding:
-            try:
-                data = torch.empty(1, table.rows, table.columns, dtype=self.dtype, pin_memory=True)
-            except RuntimeError as error:
-                raise ResourceError(
-                    f"{in_units(table_bytes(decoder, self.dtype))} of host memory could not be pinned for the "
-                    "embedding table. Leave embedding_device out to keep the table on the GPU."
-                ) from error
-            table.segments = [HostRows(data)]
+            table.segments = [_pinned_table(decoder, self.dtype)]
             inventory = replace(
                 inventory, matrices={m: bias for m, bias in inventory.matrices.items() if m is not table}
             )
@@ -58,7 +53,32 @@ class Placement:
 
 
 def table_bytes(decoder: Decoder, dtype: torch.dtype) -> int:
-    return decoder.embedding.table.rows * decoder.embedding.table.columns * dtype.itemsize
+    return sum(band.nbytes(dtype) for band in decoder.inventory.bands[decoder.embedding.table])
+
+
+class _PackedHostRows(Packed):
+    """As HostRows, for a quantised table."""
+
+    def take(self, rows: Tensor) -> Tensor:
+        return super().take(rows.cpu()).to(rows.device)
+
+
+def _pinned_table(decoder: Decoder, dtype: torch.dtype) -> Layout:
+    table = decoder.embedding.table
+    (band,) = decoder.inventory.bands[table]
+    if band.reordered:
+        raise RequestError("this checkpoint's embedding table has reordered columns. Leave embedding_device out.")
+    storage = band.storage or dtype
+    try:
+        if isinstance(storage, Scheme):
+            data = torch.empty(1, table.rows, storage.row_bytes(table.columns), dtype=torch.uint8, pin_memory=True)
+            return _PackedHostRows(data, table.columns, storage, dtype)
+        return HostRows(torch.empty(1, table.rows, table.columns, dtype=storage, pin_memory=True))
+    except RuntimeError as error:
+        raise ResourceError(
+            f"{in_units(table_bytes(decoder, dtype))} of host memory could not be pinned for the "
+            "embedding table. Leave embedding_device out to keep the table on the GPU."
+        ) from error
 
 
 def choose_graphs(cuda_graphs: bool) -> bool:

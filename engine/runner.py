@@ -9,13 +9,16 @@ from torch import Tensor
 from specloom.blocks.decoder import Decoder, Tap
 from specloom.engine.graphs import Capturer, graph_shape, run_and_capture
 from specloom.engine.placement import Placement, out_of_memory
+from specloom.engine.streaming import cache_of
 from specloom.kernels.backend import Launch, Program
 from specloom.kernels.batch import Batch, Bounds, Shape, Span
 from specloom.kernels.reference import ReferenceBackend
 from specloom.kernels.step import Step, Workspace
+from specloom.weights.expert_stats import ExpertStats
 
 KEPT_RECORDINGS = 32
 KEPT_GRAPHS = 128
+WORTH_RETRACING = 2**26  # bytes of growth in the workspace
 
 Key = tuple[Shape, Container[Tap]]
 
@@ -46,6 +49,12 @@ class Runner:
         self._recordings: OrderedDict[Key, Recording] = OrderedDict()
         self._graphs: OrderedDict[Key, Recording] = OrderedDict()
 
+    @property
+    def expert_stats(self) -> ExpertStats | None:
+        """None unless experts are streamed."""
+        cache = cache_of(self.decoder)
+        return cache.stats if cache else None
+
     def trace(self, shape: Shape, taps: Container[Tap] = ()) -> tuple[Step, Tensor | None, dict[Tap, Tensor]]:
         batch = Batch(shape, self.bounds, self.placement.device)
         step = Step(batch, self.workspace, self.placement.activation_dtype)
@@ -73,6 +82,8 @@ class Runner:
         if key not in kept:
             size = self.workspace.nbytes
             step, logits, tapped = self.trace(*key)
+            if self.workspace.nbytes > size + WORTH_RETRACING:  # its first layers hold buffers that later ones outgrew
+                step, logits, tapped = self.trace(*key)
             program = Program(step.ops, self.backend, ReferenceBackend())
             if self.workspace.nbytes > size:  # the others would keep the outgrown buffers alive
                 self._recordings.clear()

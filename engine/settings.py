@@ -3,16 +3,22 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from specloom.blocks.decoder import Decoder
 from specloom.engine.placement import Placement, choose_graphs, choose_host_embedding
 from specloom.errors import RequestError, did_you_mean
 
 MAX_SPECULATE = 32
+MAX_CACHED = 2**16  # experts a layer: none has more
 KV_DTYPES = ("auto", "int8")
 
 _SIZE = re.compile(r"\s*(\d{1,18}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+
+
+class CacheSize(NamedTuple):
+    amount: int  # bytes, or experts a layer
+    per_layer: bool = False
 
 
 @dataclass(frozen=True)
@@ -25,6 +31,8 @@ class Settings:
     speculate: int = 0
     cuda_graphs: bool = True
     embedding_device: Any = None
+    expert_cache: CacheSize | Literal["auto", "off"] = "auto"
+    expert_prefetch: bool = True
 
     @staticmethod
     def of(options: Mapping[str, Any]) -> "Settings":
@@ -35,6 +43,8 @@ class Settings:
         given = {name: value for name, value in options.items() if value is not None}
         if "memory" in given:
             given["memory"] = parse_size(given["memory"], "memory")
+        if "expert_cache" in given:
+            given["expert_cache"] = _cache_size(given["expert_cache"])
         return Settings(**given)
 
     def __post_init__(self) -> None:
@@ -47,8 +57,15 @@ class Settings:
             )
         if self.kv_dtype not in KV_DTYPES:
             raise RequestError(f"kv_dtype must be {' or '.join(KV_DTYPES)}, not {self.kv_dtype!r:.40}.")
-        if type(self.prefix_cache) is not bool:
-            raise RequestError(f"prefix_cache must be True or False, not {self.prefix_cache!r:.40}.")
+        for name in ("prefix_cache", "expert_prefetch"):
+            if type(value := getattr(self, name)) is not bool:
+                raise RequestError(f"{name} must be True or False, not {value!r:.40}.")
+
+    def resident(self, reason: str) -> "Settings":
+        """With streaming ruled out, for a `reason` that a caller who asked for it is told."""
+        if isinstance(self.expert_cache, CacheSize):
+            raise RequestError(f"expert_cache cannot be used: {reason}.")
+        return replace(self, expert_cache="off")
 
     def placed(self, placement: Placement, decoder: Decoder) -> Placement:
         on_host = placement.host_embedding or choose_host_embedding(self.embedding_device, placement.device, decoder)
@@ -61,6 +78,21 @@ class Settings:
                 f"To go further, pass --set max_position_embeddings={self.max_context}."
             )
         return self.max_context or allowed
+
+
+def _cache_size(value: Any) -> CacheSize | str:
+    """A bare number is a count, also as text."""
+    text = str(value).strip() if type(value) in (int, str) else ""
+    if text in ("auto", "off"):
+        return text
+    if text[-1:].isalpha() and _SIZE.fullmatch(text):
+        return CacheSize(parse_size(text, "expert_cache"))
+    if re.fullmatch(r"[0-9]{1,9}", text) and 1 <= int(text) <= MAX_CACHED:
+        return CacheSize(int(text), per_layer=True)
+    raise RequestError(
+        f'expert_cache must be a size such as "4GiB", a count of experts a layer from 1 to {MAX_CACHED:,}, '
+        f'"auto" or "off", not {value!r:.40}.'
+    )
 
 
 def parse_size(value: Any, name: str) -> int:

@@ -15,6 +15,16 @@ from specloom.kernels.step import Workspace
 Launch = Callable[[], None]
 
 
+class HostOp(Op, ABC):
+    """An operation that reads values on the host, and from there launches another as often as it must."""
+
+    inner: Op
+
+    @abstractmethod
+    def lower(self, lower: Callable[[Op], Launch]) -> Launch:
+        """Its own launch, given the means to make that of `inner`."""
+
+
 class Backend(ABC):
     name: str
 
@@ -51,12 +61,23 @@ class Backend(ABC):
 
 
 class Program:
-    """A recorded step. Each run of operations that one backend accepts is a single launch."""
+    """A recorded step. Each run of operations that one backend accepts is a single launch.
+
+    So is each host operation, which no backend can capture.
+    """
 
     def __init__(self, ops: Sequence[Op], backend: Backend, fallback: Backend) -> None:
         self.ops = ops  # they keep the buffers alive
-        runs = groupby(ops, lambda op: fallback if backend.declines(op) else backend)
-        self.launches = [runner.lower(list(run)) for runner, run in runs]
+
+        def runner_of(op: Op) -> Backend:
+            return fallback if backend.declines(op) else backend
+
+        self.launches: list[Launch] = []
+        for runner, run in groupby(ops, lambda op: op if isinstance(op, HostOp) else runner_of(op)):
+            if isinstance(runner, HostOp):
+                self.launches.append(runner.lower(lambda op: runner_of(op).lower([op])))
+            else:
+                self.launches.append(runner.lower(list(run)))
 
     def run(self) -> None:
         for launch in self.launches:

@@ -1,0 +1,122 @@
+"""Experts that stay in their files, and pass through pools of slots as steps need them."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from specloom.blocks.parameters import Mixture
+from specloom.kernels.batch import NONE
+from specloom.weights.expert_files import ReadAhead, StoredExperts
+from specloom.weights.expert_pools import Pool
+from specloom.weights.expert_slots import Places
+from specloom.weights.expert_stats import ExpertStats
+from specloom.weights.team import run_together
+
+WORTH_SHARING = 2**17  # bytes: smaller experts take longer to hand to another thread than to read
+
+
+class ExpertCache:
+    """What all the streamed blocks of a model have in common. Engines over the same weights take turns with it."""
+
+    def __init__(self, nbytes: int, device: torch.device) -> None:
+        self.nbytes, self.device = nbytes, device
+        self.counts = Counter(vars(ExpertStats()))
+        self.read_ahead = ReadAhead()
+        self._lock = threading.Lock()
+        self._done = torch.cuda.Event() if device.type == "cuda" else None
+
+    @property
+    def stats(self) -> ExpertStats:
+        return ExpertStats(**self.counts)
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        with self._lock:
+            if self._done:  # another engine's stream may still be reading the slots
+                self._done.synchronize()
+            try:
+                yield
+            finally:
+                if self._done:
+                    self._done.record(torch.cuda.current_stream(self.device))
+
+
+class CachedExperts:
+    """The `ExpertSource` of one block. A GPU's `pool` has another `behind` it, in host memory."""
+
+    stored: StoredExperts  # given once the checkpoint is open
+
+    def __init__(self, cache: ExpertCache, mixture: Mixture, layer: int, pool: Pool, behind: Pool | None) -> None:
+        """`layer` tells it from the others in its pool."""
+        self.cache, self._layer, self._pool, self._behind = cache, layer, pool, behind
+        self.up, self.down = pool.up, pool.down
+        self.following: CachedExperts | None = None
+        self._table = torch.full((mixture.up.count,), NONE, dtype=torch.int32)
+        self.slots = self._table.to(cache.device)
+        self._guessed: Sequence[int] = ()
+        # The block's own handles are those through which its parameters write.
+        self._landing = landing = behind or pool
+        for handle, stack in ((mixture.up, landing.up), (mixture.down, landing.down)):
+            handle.segments, handle.bias = stack.segments, stack.bias
+
+    def serve(self, ids: Tensor, guesses: Tensor | None, one_pass: Callable[[], None]) -> None:
+        recent, table = _latest_first(ids), self._table.numpy()
+        with self.cache.turn():
+            if guesses is not None:
+                self._prefetch(recent, _latest_first(guesses))
+            counts, fill = self.cache.counts, partial(self._fill, recent)
+            misses = counts["misses"]
+            for places in self._pool.slots.passes(self._layer, recent, recent, fill):
+                table.fill(NONE)
+                table[list(places)] = list(places.values())
+                if self.slots is not self._table:
+                    self.slots.copy_(self._table)
+                one_pass()
+            counts["hits"] += len(recent) - (counts["misses"] - misses)
+            self._guessed = ()
+
+    def _prefetch(self, needed: Sequence[int], guessed: Sequence[int]) -> None:
+        """Its own misses go first, so that the disk has them all to work on at once."""
+        wanted = [self.stored.extents[expert] for expert in self._on_disk(needed)]
+        if following := self.following:
+            following._guessed = guessed
+            wanted += [following.stored.extents[expert] for expert in following._on_disk(guessed)]
+        self.cache.read_ahead.want(wanted)
+
+    def _on_disk(self, experts: Sequence[int]) -> list[int]:
+        pools = {self._pool, self._landing}
+        return [e for e in sorted(experts) if all(pool.slots.find(self._layer, e) is None for pool in pools)]
+
+    def _fill(self, recent: Sequence[int], missing: Places) -> None:
+        counts = self.cache.counts
+        if self._behind is None:
+            self._read(missing)
+        else:
+            counts["host_hits"] += sum(self._behind.slots.find(self._layer, e) is not None for e in missing)
+            for places in self._behind.slots.passes(self._layer, missing, recent, self._read):
+                for expert, slot in places.items():
+                    self._pool.copy(missing[expert], self._behind, slot)
+        counts["misses"] += len(missing)
+        counts["foreseen"] += len(missing.keys() & self._guessed)
+
+    def _read(self, missing: Places) -> None:
+        reads = [partial(self.stored.read, expert, slot) for expert, slot in missing.items()]
+        size = sum(self.stored.sizes[expert] for expert in missing)
+        try:
+            if size >= WORTH_SHARING * len(reads):
+                run_together(reads)
+            else:
+                for read in reads:
+                    read()
+        finally:  # afterwards, so that no change can slip in between; and it explains a failed read best
+            self.stored.require_unchanged()
+        self.cache.counts["bytes_read"] += size
+
+
+def _latest_first(ids: Tensor) -> list[int]:
+    return list(dict.fromkeys(reversed(ids.flatten().tolist())))
