@@ -1,0 +1,69 @@
+"""From the bytes of a request to a JSON object, within limits."""
+
+import asyncio
+import math
+from contextlib import ExitStack
+from typing import Any
+
+from pydantic_core import from_json
+from starlette.requests import Request
+
+from specloom.serve.errors import ApiError, busy
+from specloom.serve.settings import BODIES_AT_ONCE, MAX_DEPTH, ServerSettings
+
+
+class Bodies:
+    def __init__(self, settings: ServerSettings) -> None:
+        self._settings = settings
+        self._held = 0  # bytes
+
+    async def read(self, request: Request, holding: ExitStack) -> bytearray:
+        """The body counts against the limit for all bodies until `holding` closes."""
+        limit, seconds, body = self._settings.max_body, self._settings.client_timeout, bytearray()
+        holding.callback(self._release, body)
+        if request.headers.get("content-encoding", "identity").lower() != "identity":
+            raise ApiError(415, "a compressed body is not accepted. Send it with no Content-Encoding.")
+        declared = request.headers.get("content-length", "")
+        self._check_size(float(declared) if declared.isdecimal() else 0)
+        try:
+            async with asyncio.timeout(seconds):
+                async for chunk in request.stream():
+                    self._check_size(len(body) + len(chunk))
+                    if self._held + len(chunk) > BODIES_AT_ONCE * limit:
+                        raise busy("the server is reading too many large requests.")
+                    body += chunk
+                    self._held += len(chunk)
+        except TimeoutError:
+            message = f"the body did not arrive within {seconds:g} seconds."
+            raise ApiError(408, message, headers={"Connection": "close"}) from None
+        return body
+
+    def _check_size(self, size: float) -> None:
+        if size > (limit := self._settings.max_body):
+            message = f"the body is over the limit of {limit:,} bytes. Send less, or raise the server's --max-body."
+            raise ApiError(413, message, code="request_too_large")
+
+    def _release(self, body: bytearray) -> None:
+        self._held -= len(body)
+        body.clear()
+
+
+def parse(body: bytes | bytearray) -> dict[str, Any]:
+    too_deep = ApiError(400, f"the body nests arrays and objects more than {MAX_DEPTH} deep.")
+    try:
+        # Unlike the standard parser, it refuses half a surrogate pair, which is not text.
+        data = from_json(bytes(body).removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False, cache_strings="keys")
+    except ValueError as error:
+        if "recursion limit" in str(error):
+            raise too_deep from None
+        raise ApiError(400, f"the body is not valid JSON: {error}.") from None
+    if not isinstance(data, dict):
+        raise ApiError(400, "the body must be a JSON object.")
+    level: list[Any] = [data]
+    for _ in range(MAX_DEPTH):
+        values = [value for node in level for value in (node.values() if type(node) is dict else node)]
+        if any(type(value) is float and math.isinf(value) for value in values):
+            raise ApiError(400, "the body holds a number too large for a float.")
+        if not (level := [value for value in values if type(value) in (dict, list)]):
+            return data
+    raise too_deep

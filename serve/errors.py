@@ -1,0 +1,46 @@
+"""Errors in OpenAI's shape, and the JSON that everything is sent as."""
+
+import json
+from collections.abc import Mapping
+
+from starlette.responses import Response
+
+from specloom.errors import SpecloomError
+
+_TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+
+# All ASCII: some clients would take U+2028 for the end of an event.
+encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+
+
+def json_response(value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(encode(value), status, headers, "application/json")
+
+
+class ApiError(SpecloomError):
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        param: str | None = None,
+        code: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status, self.headers = status, headers
+        kind = _TYPES.get(status, "invalid_request_error")
+        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+    def response(self) -> Response:
+        return json_response(self.body, self.status, self.headers)
+
+
+def busy(reason: str) -> ApiError:
+    return ApiError(429, f"{reason} Try again shortly.", code="queue_full", headers={"Retry-After": "1"})
+
+
+def failure(error: BaseException) -> ApiError:
+    """The words of an unforeseen error go to the log alone: they may tell of the machine, or of another request."""
+    if isinstance(error, ApiError):
+        return error
+    return ApiError(500, str(error) if isinstance(error, SpecloomError) else "the server failed. Its log says why.")

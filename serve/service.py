@@ -1,0 +1,179 @@
+"""The life of one request to generate: read, check, prepare, run, answer."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from specloom.engine.jobs import Generation
+from specloom.engine.model import Model
+from specloom.engine.prompts import PromptTooLong
+from specloom.errors import RequestError
+from specloom.registry.problems import shown
+from specloom.serve.answers import Answer, ChatAnswer, Prompt, TextAnswer
+from specloom.serve.bodies import Bodies, parse
+from specloom.serve.bridge import Bridge, Ticket
+from specloom.serve.errors import ApiError, encode, failure
+from specloom.serve.metrics import Metrics
+from specloom.serve.schemas import Parameters, TextParameters
+from specloom.serve.settings import MAX_CHOICES, ServerSettings
+from specloom.serve.spellings import Spellings
+
+_WORKERS = 4  # threads, so that one long prompt does not hold up the short ones
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx holds the events back
+]
+
+_log = logging.getLogger("specloom.serve")
+
+T = TypeVar("T")
+
+
+class Service:
+    """What the requests of one app share."""
+
+    def __init__(self, model: Model, settings: ServerSettings) -> None:
+        self.model, self.settings = model, settings
+        self.bridge = Bridge(model._engine, settings.max_queue)
+        self.metrics, self.bodies = Metrics(self.bridge), Bodies(settings)
+        self.workers = ThreadPoolExecutor(_WORKERS, "specloom-request")
+        self._defaults = model._text.defaults.updated({"tool_format": settings.tool_format})
+        self._spellings = Spellings(model.tokenizer)
+
+    async def aside(self, work: Callable[..., T], *arguments: Any) -> T:
+        """Whatever takes longer with a larger request stays off the event loop and off the step thread."""
+        return await asyncio.get_running_loop().run_in_executor(self.workers, work, *arguments)
+
+    def check_model(self, name: str | None) -> None:
+        if name not in (None, self.settings.name):
+            message = f"there is no model {shown(name)}. This server has {shown(self.settings.name)}."
+            raise ApiError(404, message, "model", "model_not_found")
+
+    def understand(self, kind: type[Parameters], body: bytearray) -> tuple[Parameters, int]:
+        """The parameters, and the number of sequences that they ask for."""
+        asked = kind.of(parse(body))
+        self.check_model(asked.model)
+        choices, limit = len(asked.prompts()) * (asked.n or 1), min(MAX_CHOICES, self.settings.max_queue)
+        if choices > limit:
+            message = f"the prompts times n come to {choices:,}, but a request may have {limit:,}. Send several."
+            raise ApiError(400, message, "n" if (asked.n or 1) > 1 else asked.prompt_name)
+        return asked, choices
+
+    def prepare(self, asked: Parameters) -> tuple[list[Generation], Answer]:
+        try:
+            options = self._defaults.updated(asked.options())
+            groups = [self.model._generations(prompt, options, asked.seeds()) for prompt in asked.prompts()]
+        except PromptTooLong as error:
+            raise ApiError(400, str(error), asked.prompt_name, "context_length_exceeded") from None
+        except RequestError as error:
+            raise ApiError(400, str(error)) from None
+        jobs = [job for group in groups for job in group]
+        prompts = [Prompt(p, list(group[0].sequence.tokens)) for p, group in zip(asked.prompts(), groups, strict=True)]
+        if isinstance(asked, TextParameters):
+            return jobs, TextAnswer(self.settings.name, asked, prompts, self._spellings)
+        return jobs, ChatAnswer(self.settings.name, asked, prompts, self._spellings)
+
+
+class Endpoint:
+    """Plain ASGI: a chunk then costs one call, and a client that leaves is noticed whatever its request is doing."""
+
+    def __init__(self, service: Service, kind: type[Parameters]) -> None:
+        self._service, self._kind = service, kind
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._service.bridge.check(1)
+        with ExitStack() as holding:
+            try:
+                body = await self._service.bodies.read(Request(scope, receive), holding)
+            except ClientDisconnect:
+                return
+            work = asyncio.create_task(self._serve(body, holding, scope, receive, send))
+            gone = asyncio.create_task(_disconnection(receive))
+            gone.add_done_callback(lambda _: work.cancel())
+            try:
+                await work
+            except asyncio.CancelledError:
+                if not gone.done():
+                    raise
+            finally:
+                gone.cancel()
+
+    async def _serve(self, body: bytearray, holding: ExitStack, scope: Scope, receive: Receive, send: Send) -> None:
+        service, bridge, arrived = self._service, self._service.bridge, time.monotonic()
+        with bridge.reserving(1):
+            asked, choices = await service.aside(service.understand, self._kind, body)
+            with bridge.reserving(choices - 1):
+                jobs, answer = await service.aside(service.prepare, asked)
+                holding.close()
+                ticket = Ticket(jobs, bool(asked.stream))
+                with bridge.running(ticket), self._recorded(ticket, answer, arrived):
+                    if asked.stream:
+                        return await self._stream(ticket, answer, send)
+                    await ticket.changed.wait()
+                    if ticket.error:
+                        return await ticket.error.response()(scope, receive, send)
+                    whole = await service.aside(answer.whole, ticket.take())
+                    return await Response(whole, media_type="application/json")(scope, receive, send)
+
+    async def _stream(self, ticket: Ticket, answer: Answer, send: Send) -> None:
+        async def write(text: str, more: bool = True) -> None:
+            await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        await write(answer.opening())
+        interval, written = self._service.settings.keep_alive, time.monotonic()
+        ticking = asyncio.create_task(_tick(ticket.changed, interval / 4))
+        try:
+            while True:
+                await ticket.changed.wait()
+                ticket.changed.clear()
+                ended, pieces = ticket.ended, ticket.take()
+                if any(new[0].prompt_logprobs for new in pieces.values()):
+                    events = await self._service.aside(answer.events, pieces)
+                else:
+                    events = answer.events(pieces)
+                if ended:
+                    break
+                if events or time.monotonic() - written >= interval * 3 / 4:
+                    await write(events or ": keep-alive\n\n")
+                    written = time.monotonic()
+        except Exception as error:  # it is too late for a status
+            _log.exception("A request failed.")
+            events, ticket.error = "", failure(error)
+        finally:
+            ticking.cancel()
+        last = f"data: {encode(ticket.error.body)}\n\n" if ticket.error else answer.closing()
+        await write(f"{events}{last}data: [DONE]\n\n", more=False)
+
+    @contextmanager
+    def _recorded(self, ticket: Ticket, answer: Answer, arrived: float) -> Iterator[None]:
+        outcome = "failed"
+        try:
+            yield
+            outcome = "failed" if ticket.error else "completed"
+        except asyncio.CancelledError:
+            outcome = "disconnected"
+            raise
+        finally:
+            counts = answer.prompt_tokens, answer.cached_tokens, max(answer.lengths)
+            self._service.metrics.record(outcome, arrived, ticket.first_token, *counts)
+
+
+async def _disconnection(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+async def _tick(event: asyncio.Event, seconds: float) -> None:
+    while True:
+        await asyncio.sleep(seconds)
+        event.set()
