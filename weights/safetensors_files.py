@@ -79,8 +79,12 @@ class SafetensorsFiles:
         """Let go of the files, so that a deleted one frees its space. A later read opens them again."""
         self._open.cache_clear()
 
+    def _header(self, path: Path) -> tuple[dict[str, Any], int, int]:
+        """With the byte at which the data starts, and the size of the file."""
+        return _read_header(path)
+
     def _add(self, path: Path) -> None:
-        header, data_start, size = _read_header(path)
+        header, data_start, size = self._header(path)
         metadata = header.pop("__metadata__", None)
         self.metadata[path] = metadata if isinstance(metadata, dict) else {}
         for name, entry in header.items():
