@@ -14,12 +14,13 @@ from torch import Tensor
 from specloom.errors import ResourceError
 from specloom.kernels import ops
 from specloom.kernels.backend import Backend, Launch
-from specloom.kernels.layouts import Dense, Layout
+from specloom.kernels.layouts import Layout, Reordered
 from specloom.kernels.reference import ReferenceBackend
 from specloom.kernels.step import Workspace
-from specloom.kernels.triton import attention, norm, recurrent, routing, self_check
+from specloom.kernels.triton import attention, experts, norm, recurrent, routing, self_check
 from specloom.kernels.triton.calls import Calls, Target, interpreting
 from specloom.kernels.triton.fusion import PLANNERS, Group, groups
+from specloom.kernels.triton.tiles import Readable
 
 
 @dataclass(frozen=True)
@@ -60,19 +61,21 @@ class TritonBackend(Backend):
     def declines(self, op: ops.Op) -> str | None:
         if type(op) not in PLANNERS:
             return "it is plain PyTorch" if isinstance(op, ops.Formula) else "it has no kernel"
-        layouts = [value for value in vars(op).values() if isinstance(value, Layout)]
-        if not all(isinstance(layout, Dense) for layout in layouts):
-            return "its weights are not dense"
+        weights = [value for value in vars(op).values() if isinstance(value, Layout)]
+        if isinstance(op, ops.Experts):
+            weights = [*experts.halves(op), op.down]
+        if any(isinstance(weight, Reordered) for weight in weights):
+            return "each of its matrices has its own order of columns"
+        if not all(isinstance(weight, Readable) for weight in weights):
+            return "its weights are neither dense nor packed rows"
         match op:
-            case ops.Linear() | ops.Experts() if any(layout.dtype != op.x.dtype for layout in layouts):
-                return "its weights and its input differ in type"
             case ops.Norm() | ops.Rotate() | ops.WritePages() if op.x.shape[2] > norm.WIDEST:
                 return f"its rows are wider than {norm.WIDEST:,}"
             case ops.Attend() if attention.head_bytes(op) > attention.WIDEST_HEAD:
                 return "its heads are too wide for shared memory"
             case ops.Route() if op.logits.shape[1] > routing.MOST_EXPERTS:
                 return f"there are over {routing.MOST_EXPERTS:,} experts"
-            case ops.Experts() if op.up.count > routing.MOST_EXPERTS:
+            case ops.Experts() if len(op.slots) > routing.MOST_EXPERTS:
                 return f"there are over {routing.MOST_EXPERTS:,} experts"
             case ops.DeltaRule() | ops.Scan() if op.state.shape[2] > recurrent.DEEPEST:
                 return f"its state has over {recurrent.DEEPEST} rows"

@@ -14,7 +14,7 @@ from specloom.kernels.ops import Activation
 from specloom.kernels.step import Workspace
 
 # Triton compiles anew for an integer that is 1 or a multiple of 16. These vary from step to step.
-kernel = triton.jit(do_not_specialize=["rows", "sequences", "splits", "pairs"])
+kernel = triton.jit(do_not_specialize=["rows", "sequences", "splits", "share", "pairs"])
 
 View = tuple[Any, ...]  # a tensor, then the strides of all its axes but the last
 

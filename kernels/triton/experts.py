@@ -9,29 +9,42 @@ import torch
 import triton.language as tl
 
 from specloom.kernels import ops
-from specloom.kernels.layouts import Dense
+from specloom.kernels.layouts import Joined, Layout
 from specloom.kernels.triton.calls import Call, Calls, Target, activation_constants, block, blocks, kernel, view
-from specloom.kernels.triton.common import NONE, activated, at, at2, dot, gated, get, inline, put, unless_none
+from specloom.kernels.triton.common import NONE, activated, at, at2, gated, get, inline, put, unless_none
+from specloom.kernels.triton.tiles import (
+    Form,
+    Readable,
+    multiply,
+    operand_bytes,
+    read_inputs,
+    readable,
+    rows_of,
+    step_for,
+)
 
 SHORT_TILE, TALL_TILE = 16, 64  # pairs
 
 
 @inline
-def _slot_of(pair, live, ids, slots, K: tl.constexpr):
-    return tl.load(slots + tl.load(at(ids, pair // K) + pair % K, live, other=0), live, other=NONE)
+def _expert_of(pair, live, ids, K: tl.constexpr):
+    return tl.load(at(ids, pair // K) + pair % K, live, other=NONE)
 
 
 @kernel
 def _sort(
     order, tiles, used, pairs, ids, slots, K: tl.constexpr, ROWS: tl.constexpr, BINS: tl.constexpr, STEP: tl.constexpr
 ):
-    """Each program lists the pairs of one slot. All count every slot's pairs, so none waits for another."""
+    """Each program lists the pairs of one expert. All count every expert's pairs, so none waits for another.
+
+    Slots would make worse bins: a cache that the layers share has many more of them.
+    """
     own, each = tl.program_id(0), tl.arange(0, BINS)
     counts = tl.full((BINS,), 0, tl.int32)
     for first in range(0, pairs, STEP):
         pair = first + tl.arange(0, STEP)
-        slot = _slot_of(pair, pair < pairs, ids, slots, K)
-        counts += tl.histogram(tl.maximum(slot, 0), BINS, mask=slot != NONE)
+        counts += tl.histogram(tl.maximum(_expert_of(pair, pair < pairs, ids, K), 0), BINS, mask=pair < pairs)
+    counts = tl.where(tl.load(slots + each, each < tl.num_programs(0), other=NONE) != NONE, counts, 0)
     needed = (counts + ROWS - 1) // ROWS
     if own == 0:
         tl.store(used, tl.sum(needed, 0))
@@ -42,10 +55,10 @@ def _sort(
         placed = first_tile * ROWS
         for first in range(0, pairs, STEP):
             pair = first + tl.arange(0, STEP)
-            mine = _slot_of(pair, pair < pairs, ids, slots, K) == own
+            mine = _expert_of(pair, pair < pairs, ids, K) == own
             place = placed + tl.cumsum(mine.to(tl.int32), 0) - 1
             tl.store(order + place, pair, mine)
-            tl.store(tiles + place // ROWS, own, mine & (place % ROWS == 0))
+            tl.store(tiles + place // ROWS, tl.load(slots + own), mine & (place % ROWS == 0))
             placed += tl.sum(mine.to(tl.int32), 0)
         padding = placed + tl.arange(0, ROWS)
         tl.store(order + padding, NONE, padding < (placed + ROWS - 1) // ROWS * ROWS)
@@ -53,47 +66,47 @@ def _sort(
 
 @kernel
 def _product(
-    out, x, weight, bias, pair_weights, ids, slots, sorting, offset,
-    K: tl.constexpr, PAIRS_PER_INPUT: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr, GATED: tl.constexpr,
+    out, x, weight, second_weight, bias, pair_weights, ids, slots, sorting, width, offset,
+    K: tl.constexpr, PAIRS_PER_INPUT: tl.constexpr, FORM: tl.constexpr, SECOND_FORM: tl.constexpr,
     FUNCTION: tl.constexpr, SLOPE: tl.constexpr, LIMIT: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """One block of columns of one tile. Neighbouring programs share the tile's inputs in the cache."""
-    across: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    """One block of columns of one tile. Neighbouring programs share the tile's inputs in the cache.
+
+    A gated unit has a second weight.
+    """
+    across = (width + COLUMNS - 1) // COLUMNS
     tile, row = tl.program_id(0) // across, tl.arange(0, ROWS)
     if sorting is None:
-        slot = _slot_of(tile, tile >= 0, ids, slots, K)
+        slot = tl.load(slots + _expert_of(tile, tile >= 0, ids, K))
     else:
         slot = tl.load(sorting[1] + tile, tile < tl.load(sorting[2]), other=NONE)
     if slot != NONE:
         pair = tl.where(row == 0, tile, NONE) if sorting is None else tl.load(sorting[0] + tile * ROWS + row)
         live = (pair != NONE)[:, None]
-        column = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-        step = tl.arange(0, STEP)
-        inputs = at(x, pair // PAIRS_PER_INPUT)[:, None] + step[None, :]
-        firsts = at2(weight, slot, column) + step[:, None]
-        seconds = at2(weight, slot, column + WIDTH) + step[:, None]
+        each = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)
+        column, weight_row = each[None, :], tl.minimum(each, width - 1)[:, None]
+        inputs, firsts = at(x, pair // PAIRS_PER_INPUT)[:, None], at2(weight, slot, weight_row)
 
         first, second = tl.full((ROWS, COLUMNS), 0.0, tl.float32), tl.full((ROWS, COLUMNS), 0.0, tl.float32)
-        for done in range(0, DEPTH, STEP):
-            within = done + step < DEPTH
-            values = tl.load(inputs + done, live & within[None, :], other=0.0)
-            first = dot(values, tl.load(firsts + done, within[:, None] & (column < WIDTH), other=0.0), first)
-            if GATED:
-                second = dot(values, tl.load(seconds + done, within[:, None] & (column < WIDTH), other=0.0), second)
+        for index in range((FORM.depth + FORM.step - 1) // FORM.step):
+            values = read_inputs(inputs, live, index, FORM)
+            first = multiply(values, firsts, index, first, FORM)
+            if second_weight is not None:
+                second = multiply(values, at2(second_weight, slot, weight_row), index, second, SECOND_FORM)
 
         if pair_weights is not None:
             factor = get((at(pair_weights, pair // K) + pair % K)[:, None], live)
             first, second = first * factor, second * factor
         if bias is not None:
-            first += get(at(bias, slot) + column, column < WIDTH)
-            if GATED:
-                second += get(at(bias, slot) + WIDTH + column, column < WIDTH)
-        if GATED:
+            first += get(at(bias, slot) + column, column < width)
+            if second_weight is not None:
+                second += get(at(bias, slot) + width + column, column < width)
+        if second_weight is not None:
             first = gated(first, second, offset, FUNCTION, SLOPE, LIMIT)
         else:
             first = activated(first, FUNCTION, SLOPE, LIMIT)
-        put(at(out, pair)[:, None] + column, first, live & (column < WIDTH))
+        put(at(out, pair)[:, None] + column, first, live & (column < width))
 
 
 @kernel
@@ -112,9 +125,18 @@ def _combine(
     put(at(out, token) + column, total, column < WIDTH)
 
 
+def halves(op: ops.Experts) -> list[Layout]:
+    """The first product's weights: gate and up where it can tell them apart, and otherwise all of its rows."""
+    up, width = op.up, op.down.columns
+    if op.gated and isinstance(up, Joined) and [segment.rows for segment in up.segments] == [width, width]:
+        return list(up.segments)
+    if op.gated and isinstance(up, Readable):
+        return [rows_of(up, slice(width)), rows_of(up, slice(width, None))]
+    return [up]
+
+
 def experts(op: ops.Experts, target: Target) -> Calls:
-    assert isinstance(op.up, Dense) and isinstance(op.down, Dense)
-    (tokens, k), count, hidden, width = op.ids.shape, op.up.count, op.down.rows, op.down.columns
+    (tokens, k), count, hidden, width = op.ids.shape, len(op.slots), op.down.rows, op.down.columns
     pairs, routing, calls = tokens * k, (view(op.ids), op.slots), Calls()
     height = TALL_TILE if pairs > SHORT_TILE * count else SHORT_TILE
     tiles, sorting = pairs, None
@@ -128,28 +150,29 @@ def experts(op: ops.Experts, target: Target) -> Calls:
     columns, step = (32, 256) if height == SHORT_TILE else (64, 128)  # step is in bytes
     before, after = (view(op.weights), None) if op.weight_input else (None, view(op.weights))
     stages = (
-        (op.inner, op.x, op.up.data, op.up_bias, before, k, width, op.gated, op.activation),
-        (op.outer, op.inner, op.down.data, op.down_bias, None, 1, hidden, False, ops.Activation()),
+        (op.inner, op.x, halves(op), op.up_bias, before, k, width, op.activation),
+        (op.outer, op.inner, [op.down], op.down_bias, None, 1, hidden, ops.Activation()),
     )
-    for out, x, weight, bias, pair_weights, pairs_per_input, out_width, is_gated, activation in stages:
+    for out, x, weights, bias, pair_weights, pairs_per_input, out_width, activation in stages:
+        is_gated, depth = len(weights) == 2, weights[0].columns
+        along = step_for(depth, step // operand_bytes(x.element_size(), *weights))
         across = min(block(out_width, 16), columns if is_gated else 2 * columns)
         call = Call(
             _product,
             (tiles * blocks(out_width, across),),
-            *map(view, (out, x, weight, bias)),
+            *map(view, (out, x, readable(weights[0]).data, readable(weights[1]).data if is_gated else None, bias)),
             pair_weights,
             *routing,
             sorting,
+            out_width,
             float(activation.offset),
             K=k,
             PAIRS_PER_INPUT=pairs_per_input,
-            WIDTH=out_width,
-            DEPTH=weight.shape[2],
-            GATED=is_gated,
+            FORM=Form.of(weights[0], along),
+            SECOND_FORM=Form.of(weights[1], along) if is_gated else None,
             **activation_constants(activation),
             ROWS=height,
             COLUMNS=across,
-            STEP=min(block(weight.shape[2], 16), step // x.element_size()),
             num_stages=4,
             enable_fp_fusion=True,
         )

@@ -40,6 +40,7 @@ PLANNERS: dict[type[ops.Op], Callable[[Any, Target], Calls]] = {
     ops.Limit: pointwise.limit,
     ops.Linear: linear.linear,
     ops.Norm: norm.norm,
+    ops.Reorder: pointwise.reorder,
     ops.Rotate: heads.rotate,
     ops.Route: routing.route,
     ops.Scan: recurrent.scan,

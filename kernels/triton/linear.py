@@ -1,22 +1,117 @@
-"""Dense products, which torch hands to cuBLAS."""
+"""Products with one weight. torch hands a dense one of the activations' type to cuBLAS; a kernel does the rest.
+
+Few rows would leave most of a GPU idle, so the sum over their columns is split among several programs, whose
+results a second launch adds in a fixed order.
+"""
 
 from functools import partial
 
 import torch
+import triton.language as tl
 
 from specloom.kernels import ops
 from specloom.kernels.layouts import Dense
-from specloom.kernels.triton.calls import Calls, Target
-from specloom.kernels.triton.pointwise import add
+from specloom.kernels.triton.calls import Call, Calls, Target, block, blocks, kernel, view
+from specloom.kernels.triton.common import at, at2, at3, get, put
+from specloom.kernels.triton.pointwise import TILE, add
+from specloom.kernels.triton.tiles import Form, multiply, operand_bytes, read_inputs, readable, step_for
+
+FEW_ROWS, MANY_ROWS = 16, 128  # the tiles grow after each
+MOST_SPLITS = 16
+
+
+@kernel
+def _linear(
+    out, parts, rows, x, weight, bias, width, share, FORM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+):
+    """Neighbouring programs share their weights in the cache. Each takes `share` steps along the columns."""
+    down, matrix, split = (rows + ROWS - 1) // ROWS, tl.program_id(1), tl.program_id(2)
+    row = tl.program_id(0) % down * ROWS + tl.arange(0, ROWS)[:, None]
+    each = tl.program_id(0) // down * COLUMNS + tl.arange(0, COLUMNS)
+    inputs, weights = at2(x, row, matrix), at2(weight, matrix, tl.minimum(each, width - 1)[:, None])
+
+    total = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
+    for index in range(split * share, tl.minimum((split + 1) * share, (FORM.depth + FORM.step - 1) // FORM.step)):
+        total = multiply(read_inputs(inputs, row < rows, index, FORM), weights, index, total, FORM)
+
+    column = each[None, :]
+    if bias is not None:
+        total += get(at(bias, matrix) + column, column < width)
+    if parts is None:
+        put(at2(out, row, matrix) + column, total, (row < rows) & (column < width))
+    else:
+        tl.store(at3(parts, row, matrix, split) + column, total, (row < rows) & (column < width))
+
+
+@kernel
+def _add_parts(out, rows, parts, bias, width, splits, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    row, matrix = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.program_id(2)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    inside, total = (row < rows) & (column < width), tl.full((ROWS, COLUMNS), 0.0, tl.float32)
+    for split in range(splits):
+        total += get(at2(parts, row, matrix) + split * parts[3] + column, inside)
+    if bias is not None:
+        total += get(at(bias, matrix) + column, column < width)
+    put(at2(out, row, matrix) + column, total, inside)
+
+
+def by_torch(op: ops.Linear) -> bool:
+    return isinstance(op.weight, Dense) and op.weight.dtype == op.x.dtype
 
 
 def linear(op: ops.Linear, target: Target) -> Calls:
-    assert isinstance(op.weight, Dense)
-    x, weight, out = op.x.transpose(0, 1), op.weight.data.mT, op.out.transpose(0, 1)
+    return _torch_product(op, target) if by_torch(op) else _own_product(op, target)
+
+
+def _torch_product(op: ops.Linear, target: Target) -> Calls:
+    x, weight, out = op.x.transpose(0, 1), readable(op.weight).data.mT, op.out.transpose(0, 1)
     calls: Calls = [
         partial(torch.mm, x[0], weight[0], out=out[0]) if len(x) == 1 else partial(torch.bmm, x, weight, out=out)
     ]
     if op.bias is not None:  # it is float32, which torch will not add within a 16-bit product
         for part, bias in zip(out, op.bias, strict=True):
             calls += add(ops.Add(part, bias.expand(part.shape), part), target)
+    return calls
+
+
+def _own_product(op: ops.Linear, target: Target) -> Calls:
+    (rows, count, width), size = op.out.shape, operand_bytes(op.x.element_size(), op.weight)
+    # A tall tile decodes each weight once for many rows. In float32 it would not fit in the registers.
+    height = FEW_ROWS if rows <= FEW_ROWS else 128 if rows > MANY_ROWS and size == 2 else 64
+    across = min(block(width, 16), max(64, height))
+    form = Form.of(op.weight, step_for(op.weight.columns, (256 if rows <= FEW_ROWS else 128) // size))
+    steps, tiles = blocks(form.depth, form.step), blocks(width, across)
+
+    # Short tiles are bound by reading the weights, which takes several programs on each processor.
+    programs = target.processors * (4 if rows <= FEW_ROWS else 1 if rows <= MANY_ROWS else 0)
+    share = blocks(steps, max(1, min(MOST_SPLITS, programs // (tiles * count))))
+    splits = blocks(steps, share)
+    parts = view(target.scratch(0, rows, count, splits, width)) if splits > 1 else None
+    out, bias = view(op.out), view(op.bias)
+    calls: Calls = [
+        Call(
+            _linear,
+            (blocks(rows, height) * tiles, count, splits),
+            None if parts else out,
+            parts,
+            rows,
+            view(op.x),
+            view(readable(op.weight).data),
+            None if parts else bias,
+            width,
+            share,
+            FORM=form,
+            ROWS=height,
+            COLUMNS=across,
+            num_warps=8 if height == 128 else 4,
+            num_stages=3 if height == 128 else 4,
+            enable_fp_fusion=True,
+        )
+    ]
+    if parts:
+        columns = min(block(width), TILE // 4)
+        grid = (blocks(rows, TILE // columns), blocks(width, columns), count)
+        calls.append(
+            Call(_add_parts, grid, out, rows, parts, bias, width, splits, ROWS=TILE // columns, COLUMNS=columns)
+        )
     return calls

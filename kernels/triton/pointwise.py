@@ -1,4 +1,4 @@
-"""Sums, limits, activations and row look-ups."""
+"""Sums, limits, activations look-ups and the reordering of columns."""
 
 from typing import Any
 
@@ -6,8 +6,10 @@ import triton.language as tl
 from torch import Tensor
 
 from specloom.kernels import ops
+from specloom.kernels.layouts import Dense, Layout
 from specloom.kernels.triton.calls import Call, Calls, Target, activation_constants, block, blocks, kernel, view
 from specloom.kernels.triton.common import activated, at, clamp, gated, get, inline, put, tanh
+from specloom.kernels.triton.tiles import Form, read, readable, step_for
 
 TILE = 1024  # elements a program
 
@@ -19,9 +21,9 @@ def _tile(rows, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     return row, column, (row < rows) & (column < WIDTH)
 
 
-def _over(function: Any, out: Tensor, *arguments: Any, **constants: Any) -> Calls:
+def _over(function: Any, out: Tensor, *arguments: Any, columns: int = 0, **constants: Any) -> Calls:
     rows, width = out.shape
-    columns = min(block(width), TILE)
+    columns = columns or min(block(width), TILE)
     grid = (blocks(rows, TILE // columns), blocks(width, columns))
     sizes = {"WIDTH": width, "ROWS": TILE // columns, "COLUMNS": columns}
     return [Call(function, grid, view(out), rows, *arguments, **sizes, **constants)]
@@ -74,20 +76,38 @@ def activate(op: ops.Activate, target: Target) -> Calls:
 @kernel
 def _look_up(
     out, rows, table, ids, scale,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, OFFSET: tl.constexpr, ACCUMULATE: tl.constexpr,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    FORM: tl.constexpr, OFFSET: tl.constexpr, ACCUMULATE: tl.constexpr,
 ):  # fmt: skip
     row, column, inside = _tile(rows, WIDTH, ROWS, COLUMNS)
-    values = scale * get(at(table, tl.load(ids + row, row < rows, other=0) + OFFSET) + column, inside)
+    chosen = at(table, tl.load(ids + row, row < rows, other=0) + OFFSET)
+    values = scale * read(chosen, tl.program_id(1), FORM).to(tl.float32)
     if ACCUMULATE:
         values += get(at(out, row) + column, inside)
     put(at(out, row) + column, values, inside)
 
 
+def _rows_of(table: Layout, ids: Tensor, out: Tensor, scale: float, offset: int, accumulate: bool) -> Calls:
+    form = Form.of(table, step_for(table.columns, TILE))
+    constants = {"FORM": form, "OFFSET": offset, "ACCUMULATE": accumulate}
+    return _over(_look_up, out, view(readable(table).data[0]), ids, scale, columns=form.step, **constants)
+
+
 def embed(op: ops.Embed, target: Target) -> Calls:
     """A GPU can address pinned host memory, so a table that lies there needs no other path."""
-    table = view(op.table.matrix())
-    return _over(_look_up, op.out, table, op.ids, float(op.scale), OFFSET=op.offset, ACCUMULATE=op.accumulate)
+    return _rows_of(op.table, op.ids, op.out, float(op.scale), op.offset, op.accumulate)
 
 
 def gather(op: ops.Gather, target: Target) -> Calls:
-    return _over(_look_up, op.out, view(op.x), op.rows, 1.0, OFFSET=0, ACCUMULATE=False)
+    return _rows_of(Dense(op.x[None]), op.rows, op.out, 1.0, 0, False)
+
+
+@kernel
+def _reorder(out, rows, x, order, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    row, column, inside = _tile(rows, WIDTH, ROWS, COLUMNS)
+    source = tl.load(order + column, column < WIDTH, other=0)
+    put(at(out, row) + column, get(at(x, row) + source, inside), inside)
+
+
+def reorder(op: ops.Reorder, target: Target) -> Calls:
+    return _over(_reorder, op.out, view(op.x), op.columns)

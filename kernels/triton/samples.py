@@ -11,6 +11,8 @@ from specloom.kernels import ops
 from specloom.kernels.batch import NONE, PAGE_SIZE, Batch, Bounds, Shape, Span
 from specloom.kernels.triton.aliasing import row_extent
 from specloom.kernels.triton.experts import SHORT_TILE
+from specloom.kernels.triton.linear import MANY_ROWS, by_torch
+from specloom.kernels.triton.stand_ins import SLOTS, stack_like
 
 Runs = Sequence[tuple[int, int]]  # (position, length) of each sequence
 
@@ -26,12 +28,14 @@ MEMORY = {"pages", "scales", "keys", "values", "key_scales", "value_scales", "st
 
 def steps_for(op: ops.Op) -> Sequence[Runs]:
     if isinstance(op, ops.Experts):  # tall tiles take many tokens for each expert
-        return (*STEPS, [(0, SHORT_TILE * op.up.count // op.ids.shape[1] + 1)])
+        return (*STEPS, [(0, SHORT_TILE * len(op.slots) // op.ids.shape[1] + 1)])
+    if isinstance(op, ops.Linear) and not by_torch(op):
+        return (*STEPS, [(0, MANY_ROWS + 1)])
     return STEPS
 
 
 class Sample:
-    """Two made from the same operations hold the same values. Weights are the model's own, and are only read."""
+    """Two made from the same operations hold the same values. Weights but experts' are the model's own."""
 
     def __init__(self, listed: Sequence[ops.Op], runs: Runs, device: torch.device) -> None:
         self._device, self._generator = device, torch.Generator().manual_seed(0)
@@ -70,7 +74,18 @@ class Sample:
                 self.results.append(changes[name])
         if isinstance(op, ops.Route):  # 16-bit logits would tie, and a tie may fall either way
             changes["logits"] = self._random(torch.float32, self._rows, op.logits.shape[1])
+        if isinstance(op, ops.Experts):
+            changes |= self._experts(op)
         return replace(op, **changes)
+
+    def _experts(self, op: ops.Experts) -> dict[str, Any]:
+        """Every fourth expert has no slot."""
+        slots = torch.arange(len(op.slots)) % (SLOTS + 1)
+        changes: dict[str, Any] = {"slots": slots.where(slots < SLOTS, NONE).to(op.slots)}
+        for name, stack, bias in (("up", op.up, op.up_bias), ("down", op.down, op.down_bias)):
+            changes[name] = stack_like(stack, self._generator, self._device)
+            changes[f"{name}_bias"] = None if bias is None else self._random(bias.dtype, SLOTS, stack.rows)
+        return changes
 
     def _random(self, dtype: torch.dtype, *shape: int) -> Tensor:
         values = torch.rand(shape, generator=self._generator, dtype=torch.float32) * 2 - 1

@@ -5,7 +5,7 @@ GPU, the versions of torch and Triton, and the kernels' source. A failure is tri
 """
 
 import hashlib
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -16,12 +16,15 @@ from torch import Tensor
 
 from specloom.kernels import ops
 from specloom.kernels.batch import Batch
-from specloom.kernels.layouts import Layout
+from specloom.kernels.layouts import Joined, Layout
 from specloom.kernels.reference import ReferenceBackend
+from specloom.kernels.triton.linear import by_torch
 from specloom.kernels.triton.samples import INDICES, MEMORY, PER_PAIR, PER_TOKEN, Sample, steps_for
+from specloom.kernels.triton.tiles import readable, rows_of
 
 # As shares of a result's largest size. They leave room for rounding, and none for a wrong index or a missed term.
 TOLERANCES = {torch.float32: 4e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
+DECODED_AT_ONCE = 2**23  # weights
 
 Run = Callable[[Sequence[ops.Op]], None]
 
@@ -35,7 +38,7 @@ def device_name(device: torch.device) -> str:
 
 def fault(listed: Sequence[ops.Op], device: torch.device, run: Run) -> str | None:
     """What is wrong with the way that `run` does operations like these, if anything."""
-    if isinstance(listed[0], ops.Linear) and listed[0].bias is None:  # torch does all of it
+    if isinstance(listed[0], ops.Linear) and by_torch(listed[0]) and listed[0].bias is None:
         return None
     signature = tuple((op.name, *(_describe(*field) for field in vars(op).items())) for op in listed)
     if (device, signature) not in _verdicts:
@@ -68,8 +71,10 @@ def _versions() -> tuple[str, ...]:
 
 def _describe(name: str, value: object) -> Hashable:
     """All of a field that stays the same from step to step and from layer to layer."""
+    if isinstance(value, Joined):
+        return tuple(_describe(name, segment) for segment in value.segments)
     if isinstance(value, Layout):
-        return type(value).__name__, value.count, value.rows, value.columns, value.dtype
+        return type(value).__name__, value.count, value.rows, value.columns, value.dtype, value.scheme
     if isinstance(value, Batch) or name == "table":
         return None
     if isinstance(value, Tensor):
@@ -78,7 +83,7 @@ def _describe(name: str, value: object) -> Hashable:
 
 
 def _compare(listed: Sequence[ops.Op], device: torch.device, run: Run) -> str | None:
-    types = {value.dtype for op in listed for value in vars(op).values() if isinstance(value, Tensor)}
+    types = {value.dtype for op in listed for value in vars(op).values() if isinstance(value, Tensor | Layout)}
     tolerance = max(TOLERANCES.get(dtype, 0.0) for dtype in types)
     for runs in steps_for(listed[0]):
         ours, theirs = Sample(listed, runs, device), Sample(listed, runs, device)
@@ -89,13 +94,25 @@ def _compare(listed: Sequence[ops.Op], device: torch.device, run: Run) -> str | 
             raise
         except Exception as error:  # compilers and drivers raise many kinds
             return f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[-1][:300]}"
-        ReferenceBackend().lower(theirs.ops)()
+        ReferenceBackend().lower([part for op in theirs.ops for part in _in_parts(op)])()
         for actual, expected in zip(results, _results(theirs), strict=True):
             size = float(expected.nan_to_num(0, 0, 0).abs().max()) if expected.numel() else 0.0
             bound = max(tolerance * size, 1.0 if torch.int8 in types and size > 100 else 0.0)
             if not torch.allclose(actual, expected, rtol=0, atol=bound, equal_nan=True):
                 return f"it is off by {float((actual - expected).abs().max()):.3g} in values of up to {size:.3g}"
     return None
+
+
+def _in_parts(op: ops.Op) -> Iterator[ops.Op]:
+    """The reference decodes a whole weight to float32, and a GPU whose cache is allocated has no room for a head."""
+    if not isinstance(op, ops.Linear):
+        yield op
+        return
+    height = max(1, DECODED_AT_ONCE // op.weight.columns)
+    for first in range(0, op.weight.rows, height):
+        rows = slice(first, first + height)
+        bias = None if op.bias is None else op.bias[:, rows]
+        yield ops.Linear(op.x, rows_of(readable(op.weight), rows), bias, op.out[..., rows])
 
 
 def _results(sample: Sample) -> list[Tensor]:

@@ -110,10 +110,10 @@ def test_attention_at_its_edges(dtype, case):
     assert_matches(Setting(threads=3, sliced=True), cases.attention(dtype, *case), dtype, roundings=4)
 
 
-@pytest.mark.parametrize(("tokens", "count"), [(1, 40), (10, 3), (131, 3)], ids=["unsorted", "short", "tall"])
-def test_experts_on_each_kind_of_tile(tokens, count):
-    options = {"gated", "biased", "accumulate"}
-    build = cases.mixture(torch.float32, tokens, 4, 70, 40, count, [2, NONE, 0, 2], ops.Activation("silu"), options)
+@pytest.mark.parametrize(("tokens", "repeats"), [(1, 10), (10, 1), (131, 1)], ids=["unsorted", "short", "tall"])
+def test_experts_on_each_kind_of_tile(tokens, repeats):
+    options, slots = {"gated", "biased", "accumulate"}, [2, NONE, 0, 2] * repeats
+    build = cases.mixture(torch.float32, tokens, 4, 70, 40, 3, slots, ops.Activation("silu"), options)
     assert_matches(Setting(sliced=True), build, torch.float32, 1e-4)
 
 

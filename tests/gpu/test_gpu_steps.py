@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 pytest.importorskip("triton")
 
 from specloom.kernels.triton.calls import Call
-from support.gpu_models import DECODE, MODELS, SHAPES, calls, meta_runner
+from support.gpu_models import DECODE, MODELS, QUANTISED, SHAPES, calls, meta_runner
 
 
 class TorchCalls(TorchDispatchMode):
@@ -22,7 +22,7 @@ class TorchCalls(TorchDispatchMode):
         return function(*args, **kwargs or {})
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [*MODELS, QUANTISED])
 @pytest.mark.parametrize("shape", SHAPES[:4], ids=["one", "sixteen", "long", "verification"])
 def test_a_step_allocates_nothing_reads_nothing_on_the_host_and_keeps_to_one_device(name, shape):
     planned = calls(meta_runner(name), shape)
@@ -33,6 +33,13 @@ def test_a_step_allocates_nothing_reads_nothing_on_the_host_and_keeps_to_one_dev
     assert (torch_calls.seen, torch_calls.devices) == ({"aten.mm.out"}, {"meta"})
     arguments = tree_leaves([call.arguments for call in planned if isinstance(call, Call)])
     assert {leaf.device.type for leaf in arguments if isinstance(leaf, torch.Tensor)} == {"meta"}
+
+
+def launches(name, shape):
+    planned = calls(meta_runner(name), shape)
+    names = [(call.function if isinstance(call, Call) else call.func).__name__ for call in planned]
+    names.remove("_angles")
+    return names
 
 
 ATTENTION = ["_norm", "mm", "_prepare", "_attend", "_merge", "mm"]
@@ -52,7 +59,14 @@ WITH_SHARED_EXPERT = [*EXPERTS[:3], "mm", "_activate", "mm", "mm", "_activate", 
     ],
 )
 def test_the_launches_of_each_layer(name, layers):
-    planned = calls(meta_runner(name), DECODE)
-    names = [(call.function if isinstance(call, Call) else call.func).__name__ for call in planned]
-    names.remove("_angles")
-    assert names == ["_look_up", *(launch for layer in layers for launch in layer), "_norm", "_look_up", "mm"]
+    expected = ["_look_up", *(launch for layer in layers for launch in layer), "_norm", "_look_up", "mm"]
+    assert launches(name, DECODE) == expected
+
+
+@pytest.mark.parametrize("shape", [DECODE, SHAPES[-1]], ids=["decode", "prompt"])
+def test_packed_weights_change_only_the_products(shape):
+    dense, packed = launches("Qwen3.6-35B-A3B", shape), launches(QUANTISED, shape)
+    products = {"mm", "_linear", "_add_parts", "_reorder"}
+    assert [name for name in packed if name not in products] == [name for name in dense if name not in products]
+    assert {"_linear", "_reorder"} < set(packed)
+    assert ("_add_parts" in packed) == (shape is DECODE)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from specloom.kernels import ops
 from specloom.kernels.batch import Batch
-from specloom.kernels.layouts import Dense
+from specloom.kernels.layouts import Dense, Joined, Layout, Packed
 from specloom.kernels.reference import ReferenceBackend
 from support.kernels import CPU, Buffers
 
@@ -20,6 +20,10 @@ if find_spec("triton") is None:
 
 from specloom.kernels.triton import TritonBackend, interpreting
 from specloom.kernels.triton.samples import PER_PAIR, PER_TOKEN
+from support.gpu_interpreter import quicken
+
+if interpreting():
+    quicken()
 
 DEVICE = CPU if interpreting() else torch.device("cuda", 0)
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -47,6 +51,10 @@ class Placed:
             return self.wholes[storage].as_strided(value.shape, value.stride(), value.storage_offset())
         if isinstance(value, Dense):
             return Dense(self.moved(value.data))
+        if isinstance(value, Packed):
+            return Packed(self.moved(value.data), value.columns, value.scheme, value.dtype)
+        if isinstance(value, Joined):
+            return Joined([self.moved(segment) for segment in value.segments])
         if isinstance(value, Batch):
             if value not in self.batches:
                 self.batches[value] = copy.copy(value)
@@ -104,9 +112,17 @@ def on_triton(setting, build, dtype, backwards=False):
     return placed
 
 
+def widened(op, dtype):
+    """With weights of another type in float32, or the reference would round its activations to that type."""
+    other = {name: w for name, w in vars(op).items() if isinstance(w, Layout) and w.dtype != dtype}
+    return replace(
+        op, **{name: Dense(torch.stack([w.matrix(i).float() for i in range(w.count)])) for name, w in other.items()}
+    )
+
+
 def on_reference(setting, build, dtype):
     placed = Placed(built(setting, build), CPU, dtype)
-    ReferenceBackend().lower(placed.ops)()
+    ReferenceBackend().lower([widened(op, dtype) for op in placed.ops])()
     return placed
 
 

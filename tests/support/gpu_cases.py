@@ -5,10 +5,38 @@ from hypothesis import strategies as st
 
 from specloom.kernels import ops
 from specloom.kernels.batch import NONE, PAGE_SIZE, Span
+from specloom.kernels.layouts import Joined, Packed
+from specloom.kernels.schemes import BITS, SCALE_TYPES, Scheme
 from support.kernels import activations, convolutions, delta_rules, make_batch, paged_batch, scans, sizes
+from support.packed import SCHEMES, random_rows
 
 flags, few, scales = st.booleans(), st.integers(1, 5), st.sampled_from([1.0, -0.3, 2.5])
 widths = sizes(70) | st.just(1100)
+
+
+@st.composite
+def schemes(draw):
+    """Any that can be built, and not only those of today's formats."""
+    code, scale = draw(st.sampled_from(list(BITS))), draw(st.sampled_from(list(SCALE_TYPES)))
+    outer = draw(st.sampled_from(["row", "span"] if scale == "int8" else [None, "row", "span"]))
+    outer = None if scale == "e8m0" else outer
+    group = draw(st.sampled_from([16, 32, 64, 256] if outer == "span" else [0, 16, 32, 48, 128, 320]))
+    offset = draw(st.sampled_from(["", "zeros", "minima"])) if code.startswith("int") else ""
+    return Scheme(code, group, scale, offset == "zeros", outer, offset == "minima" and outer == "span")
+
+
+storages = schemes() | st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
+
+
+def weight(make, count, rows, columns, dtype, storage=None):
+    """Packed rows lie among bytes that are NaN as any kind of float, and are aligned only to a word."""
+    if not isinstance(storage, Scheme):
+        return make.weight(count, rows, columns, storage or dtype)
+    margin, size = int(make.sliced), storage.row_bytes(columns)
+    whole = torch.full((count, rows + 2 * margin, size + 12 * margin), 255, dtype=torch.uint8)
+    data = whole[:, margin : margin + rows, 4 * margin : 4 * margin + size]
+    data.copy_(random_rows(storage, count * rows, columns, make.generator).view(data.shape))
+    return Packed(data, columns, storage, dtype)
 
 
 @st.composite
@@ -43,12 +71,12 @@ def activates(draw, dtype):
 
 
 @st.composite
-def look_ups(draw, dtype):
+def look_ups(draw, dtype, storage=None):
     tokens, count, width, offset = draw(sizes(20)), draw(sizes(70)), draw(widths), draw(st.integers(0, 2))
     scale, accumulate = draw(scales), draw(flags)
 
     def build(make):
-        table, out = make.weight(1, count + offset, width, dtype), (make.randn if accumulate else make.blank)
+        table, out = weight(make, 1, count + offset, width, dtype, storage), (make.randn if accumulate else make.blank)
         return [
             ops.Embed(table, make.indices(count, tokens), out(tokens, width), scale, offset, accumulate),
             ops.Gather(make.randn(count, width), make.indices(count, tokens), make.blank(tokens, width)),
@@ -58,14 +86,30 @@ def look_ups(draw, dtype):
 
 
 @st.composite
-def linears(draw, dtype):
-    tokens, count, rows, columns, biased = draw(sizes(9)), draw(few), draw(sizes(40)), draw(sizes(40)), draw(flags)
+def reorders(draw, dtype):
+    rows, width = draw(sizes(20)), draw(widths)
+    return lambda make: ops.Reorder(
+        make.randn(rows, width), torch.randperm(width, generator=make.generator).int(), make.blank(rows, width)
+    )
+
+
+def linear(dtype, tokens, count, rows, columns, biased, storage=None):
     return lambda make: ops.Linear(
         make.randn(tokens, count, columns),
-        make.weight(count, rows, columns, dtype),
+        weight(make, count, rows, columns, dtype, storage),
         make.maybe(biased, count, rows),
         make.blank(tokens, count, rows),
     )
+
+
+def linears(dtype):
+    return st.builds(linear, st.just(dtype), sizes(9), few, sizes(40), sizes(40), flags)
+
+
+def stored_linears(dtype):
+    """Those that torch cannot do."""
+    tokens, other = st.just(1) | sizes(140), storages.filter(lambda storage: storage != dtype)
+    return st.builds(linear, st.just(dtype), tokens, st.integers(1, 2), sizes(70), sizes(520), flags, other)
 
 
 @st.composite
@@ -246,16 +290,23 @@ def routes(draw, dtype):
     return build
 
 
-def mixture(dtype, tokens, k, hidden, width, count, slots, activation, options=()):
+def mixture(dtype, tokens, k, hidden, width, count, slots, activation, options=(), stored=(None, None)):
+    """`stored` has the storage of the first stack and of the last. With a third between them, gate and up differ."""
     up_rows, accumulate = width * (1 + ("gated" in options)), "accumulate" in options
+
+    def first_stack(make):
+        if len(stored) == 3 and "gated" in options:
+            return Joined([weight(make, count, width, hidden, dtype, storage) for storage in stored[:2]])
+        return weight(make, count, up_rows, hidden, dtype, stored[0])
+
     return lambda make: ops.Experts(
         make.randn(tokens, hidden),
         make.indices(len(slots), tokens, k),
         make.randn(tokens, k, scale=0.5),
         torch.tensor(slots, dtype=torch.int32),
-        make.weight(count, up_rows, hidden, dtype),
+        first_stack(make),
         make.maybe("biased" in options, count, up_rows),
-        make.weight(count, hidden, width, dtype),
+        weight(make, count, hidden, width, dtype, stored[-1]),
         make.maybe("biased" in options, count, hidden),
         activation,
         make.blank(tokens * k, up_rows),
@@ -267,11 +318,22 @@ def mixture(dtype, tokens, k, hidden, width, count, slots, activation, options=(
 
 
 @st.composite
-def mixtures(draw, dtype):
-    count, tokens, k = draw(st.sampled_from([1, 2, 5, 17])), draw(st.just(1) | sizes(20)), draw(st.integers(1, 4))
-    slots = draw(st.lists(st.integers(0, count - 1) | st.just(NONE), min_size=3, max_size=8))
+def mixtures(draw, dtype, stored=(None, None)):
+    experts, count = draw(st.sampled_from([1, 2, 5, 17])), draw(few)
+    tokens, k = draw(st.just(1) | sizes(20)), draw(st.integers(1, 4))
+    slots = draw(st.lists(st.integers(0, count - 1) | st.just(NONE), min_size=experts, max_size=experts))
     options = draw(st.sets(st.sampled_from(["gated", "biased", "weight_input", "accumulate"])))
-    return mixture(dtype, tokens, k, draw(sizes(140)), draw(sizes(50)), count, slots, draw(activations), options)
+    return mixture(
+        dtype, tokens, k, draw(sizes(140)), draw(sizes(50)), count, slots, draw(activations), options, stored
+    )
+
+
+def stored_look_ups(dtype):
+    return storages.flatmap(lambda storage: look_ups(dtype, storage))
+
+
+def stored_mixtures(dtype):
+    return st.lists(storages, min_size=2, max_size=3).flatmap(lambda stored: mixtures(dtype, stored))
 
 
 # Each has its strategy, its tolerance in float32, and how many roundings a 16-bit result may be off by.
@@ -280,7 +342,10 @@ OPERATIONS = {
     "limit": (limits, 2e-6, 1),
     "activate": (activates, 5e-6, 1),
     "look_up": (look_ups, 1e-6, 1),
+    "stored_look_up": (stored_look_ups, 1e-6, 1),
+    "reorder": (reorders, 0, 0),
     "linear": (linears, 2e-5, 4),
+    "stored_linear": (stored_linears, 2e-5, 4),
     "norm": (norms, 2e-5, 1),
     "residual_norm": (residual_norms, 2e-5, 3),
     "angles": (angles, 1e-6, 0),
@@ -289,9 +354,19 @@ OPERATIONS = {
     "preparation": (preparations, 2e-5, 6),
     "attend": (attentions, 2e-5, 4),
     "experts": (mixtures, 1e-4, 8),
+    "stored_experts": (stored_mixtures, 1e-4, 8),
     "convolve": (lambda dtype: convolutions(), 5e-5, 1),
     "delta_rule": (lambda dtype: delta_rules(), 5e-5, 6),
     "scan": (lambda dtype: scans(), 5e-5, 1),
+}
+# Each has its type, the arguments of `linear`, and its count of launches on four processors.
+LINEAR_EDGES = {
+    "short": (torch.bfloat16, (1, 1, 70, 100, True, SCHEMES["q5_0"]), 1),
+    "short_split": (torch.float32, (16, 2, 70, 520, True, SCHEMES["q6_k"]), 2),
+    "middle_split": (torch.float16, (70, 1, 33, 300, False, SCHEMES["awq"]), 2),
+    "tall": (torch.bfloat16, (131, 1, 131, 100, True, SCHEMES["nvfp4"]), 1),
+    "float32_router": (torch.bfloat16, (3, 1, 20, 130, True, torch.float32), 2),
+    "other_half": (torch.float16, (2, 1, 20, 40, False, torch.bfloat16), 1),
 }
 ATTENTION_EDGES = {
     "split": (torch.bfloat16, ([(700, 1)], (1, 7), (128, 128), None, None, {"sinks", "int8"})),

@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from itertools import product
 
 import torch
 import triton
@@ -17,11 +18,16 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
+from specloom.kernels import ops
+from specloom.kernels.layouts import Dense, Packed
 from specloom.kernels.triton.calls import Call
 from support import gpu_cases
 from support.gpu import DTYPES, Placed, built, unchecked_backend
-from support.gpu_models import MODELS, SHAPES, calls, meta_runner
+from support.gpu_models import MODELS, PROCESSORS, SHAPES, calls, meta_runner
 from support.kernels import Setting
+from support.packed import SCHEMES
+
+META = torch.device("meta")
 
 
 def stack_bytes(cubin):
@@ -51,6 +57,7 @@ def compiled(launches, capability):
         ptx = kernel.asm["ptx"]
         yield {
             "kernel": function.__name__,
+            "float32_weight": function.__name__ == "_linear" and bound["weight"][0].dtype == torch.float32,
             "shared": kernel.metadata.shared,
             "stack": stack_bytes(kernel.asm["cubin"]),
             "tensor_cores": bool(re.search(r"\b(mma\.sync|wgmma\.mma_async)", ptx)),
@@ -65,6 +72,43 @@ def published_launches():
         yield from (call for shape in SHAPES for call in calls(runner, shape) if isinstance(call, Call))
 
 
+def blank(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device=META)
+
+
+def packed(name, count, rows, columns):
+    data = blank(count, rows, SCHEMES[name].row_bytes(columns), dtype=torch.uint8)
+    return Packed(data, columns, SCHEMES[name], torch.bfloat16)
+
+
+def linear(weight, tokens):
+    return ops.Linear(blank(tokens, 1, weight.columns), weight, None, blank(tokens, 1, weight.rows))
+
+
+def experts(name, tokens):
+    x, ids, slots = blank(tokens, 2048), blank(tokens, 8, dtype=torch.int32), blank(256, dtype=torch.int32)
+    stacks = (packed(name, 256, 1024, 2048), None, packed(name, 256, 2048, 512), None)
+    scratch = (blank(tokens * 8, 1024), blank(tokens * 8, 2048))
+    return ops.Experts(x, ids, ids.float(), slots, *stacks, ops.Activation("silu"), *scratch, torch.empty_like(x))
+
+
+def stored_launches(turn, turns, thorough):
+    """Quantised weights at published sizes.
+
+    One decoder serves every tile, so unless `thorough`, the formats take the tiles and the `turns` chips in turn.
+    """
+    heights, listed = (1, 100, 1024), []
+    for (index, name), (place, tokens) in product(enumerate(SCHEMES), enumerate(heights)):
+        if thorough or (index % turns, index % len(heights)) == (turn, place):
+            listed.append(linear(packed(name, 1, 4096, 4096), tokens))
+        if thorough or (name == "q4_k" and tokens == (1, 1024)[turn % 2]):
+            listed.append(experts(name, tokens))
+    router, ids = Dense(blank(1, 256, 2048, dtype=torch.float32)), blank(1, dtype=torch.int32)
+    listed += [linear(router, tokens) for tokens in (heights if thorough else heights[2 * turn :][:1])]
+    listed.append(ops.Embed(packed("nvfp4", 1, 9, 2048), ids, blank(1, 2048)))
+    return unchecked_backend(PROCESSORS).lower(listed).calls
+
+
 def drawn_launches(examples):
     """The options, types and awkward sizes that those models lack."""
     cases = [(dtype, gpu_cases.attention(dtype, *case)) for dtype, case in gpu_cases.ATTENTION_EDGES.values()]
@@ -77,12 +121,15 @@ def drawn_launches(examples):
 
         collect()
     for dtype, build in cases:
-        listed = Placed(built(Setting(), build), torch.device("meta"), dtype).ops
+        listed = Placed(built(Setting(), build), META, dtype).ops
         yield from (call for call in unchecked_backend().lower(listed).calls if isinstance(call, Call))
 
 
 if __name__ == "__main__":
     examples, *capabilities = map(int, sys.argv[1:])
-    launches = list(published_launches())
-    report = {capability: list(compiled(launches, capability)) for capability in capabilities}
+    triton.knobs.compilation.disable_line_info = True  # it changes no instruction, and takes time
+    launches, report = list(published_launches()), {}
+    for turn, capability in enumerate(capabilities):
+        stored = stored_launches(turn, len(capabilities), thorough=examples > 10)
+        report[capability] = list(compiled([*launches, *stored], capability))
     json.dump(report | {"drawn": list(compiled(drawn_launches(examples), capabilities[-1]))}, sys.stdout)

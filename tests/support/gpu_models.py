@@ -1,10 +1,15 @@
 """Published models on the meta device, and the launches that their steps would make on a GPU."""
 
+from functools import cache
+
 import torch
 
 import specloom
 from specloom.kernels.batch import Shape
+from specloom.weights.precision import roles_of
+from support.packed import SCHEMES
 
+PROCESSORS = 132
 _QWEN3 = {"vocab_size": 151_936, "num_attention_heads": 32, "head_dim": 128, "max_position_embeddings": 40_960}
 MODELS = {
     "Qwen3-8B": _QWEN3
@@ -40,6 +45,15 @@ MODELS = {
         "shared_expert_intermediate_size": 512,
     },
 }
+QUANTISED = "Qwen3.6-35B-A3B, quantised"
+STORED = {
+    "embedding": SCHEMES["q4_k"],
+    "head": SCHEMES["q6_k"],
+    "attention": SCHEMES["fp8_blocks"],
+    "experts": SCHEMES["nvfp4"],
+    "shared_experts": SCHEMES["awq"],  # with its columns in an order of their own
+    "router": torch.float32,
+}
 DECODE = Shape(tokens=1, sequences=1, outputs=1, table_width=64)
 SHAPES = [
     DECODE,
@@ -51,11 +65,16 @@ SHAPES = [
 ]
 
 
-def meta_runner(name, layers=4, dtype=torch.bfloat16, **options):
+@cache
+def meta_runner(name):
     """Four layers hold every kind of layer that these models have."""
-    config = MODELS[name] | {"num_hidden_layers": layers}
-    runner = specloom.from_config(config, "meta", dtype=dtype, backend="triton", **options)._open[1].runner
-    runner.backend.processors = 132
+    config = MODELS[name.partition(",")[0]] | {"num_hidden_layers": 4}
+    runner = specloom.from_config(config, "meta", dtype=torch.bfloat16, backend="triton")._open[1].runner
+    runner.backend.processors = PROCESSORS
+    if name == QUANTISED:
+        for band, (role, *_) in roles_of(runner.decoder).items():
+            band.storage, band.reordered = STORED.get(role), role == "shared_experts"
+        runner.decoder.inventory.allocate(runner.backend, torch.bfloat16, torch.device("meta"))
     return runner
 
 
