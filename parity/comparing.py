@@ -17,10 +17,12 @@ from specloom.engine.model import Model
 from specloom.engine.sources import Source, open_source
 from specloom.errors import SpecloomError
 from specloom.parity.bounds import FLOAT32_BOUND
+from specloom.parity.decoded import with_decoded_weights
 from specloom.parity.divergence import HEAD, Trace, lines_behind, locate_divergence, trace
 from specloom.parity.reference import ReferenceUnavailable, brief, class_name, find_reference, quietly
 from specloom.parity.reports import CompareReport, Failure
 from specloom.registry.factory import Blueprint
+from specloom.weights.journal import WEIGHTS as CONVERTED
 
 TEXT = (
     "A loom holds one set of threads taut, the warp, while another is passed through them. In 1804 a chain "
@@ -44,6 +46,7 @@ def compare(
 
     `reference` is a model class, a live module, another folder, or a safetensors file that holds
     `input_ids`, `logits` and optionally `hidden_states.N`. Left out, it is the source's own class.
+    The class gets a quantised checkpoint's weights decoded.
     """
     opened = open_source(source, revision=revision, code=trust_remote_code)
     blueprint = opened.blueprint(spec, None)
@@ -92,7 +95,15 @@ def _reference(source: Any, opened: Source, reference: Any, blueprint: Blueprint
         found = find_reference(reference, blueprint.model_type, trust)
         return found.model_class, lambda: _with_weights(found.model_class(source.config), source)
     folder = opened.checkpoint.folder
+    if blueprint.format != "safetensors" or (folder / CONVERTED).exists():
+        raise ReferenceUnavailable(
+            f"{opened.name} is {'a GGUF file' if blueprint.format == 'gguf' else 'a converted checkpoint'}, so "
+            "transformers cannot be run on the same weights. Give recorded logits as the reference, or measure how "
+            "far it is from its source: check --parity --quantize exact --reference SOURCE."
+        )
     found = find_reference(folder if reference is None else reference, blueprint.model_type, trust)
+    if blueprint.quantization:
+        return found.model_class, lambda: with_decoded_weights(found, opened, blueprint)
     return found.model_class, lambda: found.load(folder, torch.float32)
 
 

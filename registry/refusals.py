@@ -3,27 +3,17 @@
 from collections.abc import Mapping
 from typing import Any
 
-from specloom.errors import ConfigError
 from specloom.registry.problems import shown
 from specloom.registry.scope import ABSENT, Scope
+from specloom.weights.quantized.config import read_quantization
 
 # transformers obeys these in any model.
 _FIXED_FOR_ALL: dict[str, Any] = {"is_causal": True, "is_encoder_decoder": False, "per_layer_config": {}}
 
 
 def refuse_quantized(config: Mapping[str, Any], origin: str) -> None:
-    sections = [config, *(value for value in config.values() if isinstance(value, Mapping))]
-    for section in sections:
-        for key in ("quantization_config", "quantization"):
-            if settings := section.get(key):
-                names = settings if isinstance(settings, Mapping) else {"quant_method": settings}
-                found = [str(names[k]) for k in ("quant_method", "quant_algo") if names.get(k)]
-                kind = " ".join(found) or ("MLX" if "quantization" in section else "of an unknown kind")
-                raise ConfigError(
-                    f"{origin}: {key}: the checkpoint is quantised ({kind}), which is not supported. "
-                    "Use the model's 16-bit release.",
-                    [key],
-                )
+    """Refuse, by name, a quantisation that cannot be read."""
+    read_quantization(config, origin)
 
 
 def refuse_unimplemented(scope: Scope) -> None:

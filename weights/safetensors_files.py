@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from specloom.errors import CheckpointError
-from specloom.weights.tensors import FLOAT_TYPES, Stored
+from specloom.weights.tensors import FLOAT_TYPES, Extent, Stored
 from specloom.weights.text_files import refuse_pointer
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
@@ -61,7 +61,8 @@ class SafetensorsFiles:
 
     def read_into(self, name: str, first: int, data: Tensor) -> Tensor:
         """Fill `data`, a contiguous host tensor of the stored type, with the elements from `first`."""
-        stored, (path, start) = self.stored[name], self._starts[name]
+        stored = self.stored[name]
+        path, start, _ = stored.extents[0]
         if data.dtype != TYPES[stored.dtype] or not 0 <= first <= math.prod(stored.shape) - data.numel():
             raise ValueError(f"{name} does not have {data.numel()} elements of {data.dtype} from {first}")
         rest, position = data.view(-1).view(torch.uint8).numpy().data, start + first * data.itemsize
@@ -85,10 +86,10 @@ class SafetensorsFiles:
 
     def _add(self, path: Path) -> None:
         header, data_start, size = self._header(path)
-        metadata = header.pop("__metadata__", None)
+        metadata, absolute = header.pop("__metadata__", None), path.absolute()  # reads may outlast a chdir
         self.metadata[path] = metadata if isinstance(metadata, dict) else {}
         for name, entry in header.items():
-            stored, begin, end = _entry(name, entry, path)
+            dtype, shape, begin, end = _entry(name, entry, path)
             if data_start + end > size:
                 raise CheckpointError(
                     f"{path} is truncated: {name} ends at byte {data_start + end:,}, "
@@ -96,7 +97,9 @@ class SafetensorsFiles:
                 )
             if name in self.stored:
                 raise CheckpointError(f"{name} is in both {self.stored[name].file} and {path}.")
-            self.stored[name], self._starts[name] = stored, (path, data_start + begin)
+            extent = Extent(absolute, data_start + begin, end - begin)
+            self.stored[name] = Stored(shape, dtype, str(path), extents=(extent,))
+            self._starts[name] = extent[:2]
         spans = sorted((entry["data_offsets"], name) for name, entry in header.items())
         for ((_, end), name), ((begin, _), following) in pairwise(spans):
             if begin < end:
@@ -127,7 +130,7 @@ def _read_header(path: Path) -> tuple[dict[str, Any], int, int]:
             raise CheckpointError(f"{path} is damaged: its header is not JSON.") from None
 
 
-def _entry(name: str, entry: Any, path: Path) -> tuple[Stored, int, int]:
+def _entry(name: str, entry: Any, path: Path) -> tuple[str, tuple[int, ...], int, int]:
     try:
         dtype, shape, (begin, end) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
         sound = isinstance(dtype, str) and all(type(n) is int and n >= 0 for n in (*shape, begin, end))
@@ -135,4 +138,4 @@ def _entry(name: str, entry: Any, path: Path) -> tuple[Stored, int, int]:
         sound = False
     if not sound or (dtype in TYPES and end - begin != math.prod(shape) * TYPES[dtype].itemsize):
         raise CheckpointError(f"{path} is damaged: the header's entry for {name} does not add up.")
-    return Stored(shape, dtype, str(path)), begin, end
+    return dtype, shape, begin, end
