@@ -12,14 +12,23 @@ from specloom.errors import RequestError
 
 if TYPE_CHECKING:
     from specloom.engine.inspection import Inspection
+    from specloom.engine.sources import Source
+    from specloom.parity.loss import Loss
+    from specloom.registry.factory import Blueprint
 
 
 @options.loads_a_model
 def check(
     target: Annotated[str, Argument(metavar="MODEL_OR_SPEC", help="A folder, hub id, spec file or model type.")],
-    parity: Annotated[bool, Option("--parity", help="Also run the model, and compare it with transformers.")] = False,
+    parity: Annotated[
+        bool,
+        Option("--parity", help="Also run the model, and compare it with transformers; with --quantize, with itself."),
+    ] = False,
     reference: Annotated[
         str | None, Option(metavar="MODEL", help="What --parity compares with: module:Class, a folder or a dump.")
+    ] = None,
+    text: Annotated[
+        str | None, Option(metavar="FILE", help="The text for --parity --quantize, in place of the built-in one.")
     ] = None,
     json: options.Json = False,
     *,
@@ -29,21 +38,37 @@ def check(
     from specloom.engine.inspection import inspect
     from specloom.engine.sources import config_source, open_source
     from specloom.registry.spec import is_spec_path
+    from specloom.weights.journal import WEIGHTS
 
+    everything, quantized = dict(loading), loading["quantize"] is not None
     spec, revision, overrides = loading.pop("spec"), loading.pop("revision"), loading.pop("config_overrides")
     backend, trust_remote_code = loading["backend"], loading.pop("trust_remote_code")
-    is_spec = is_spec_path(target) or not (os.path.exists(target) or "/" in target)
+    is_model = os.path.exists(target) or "/" in target or target.lower().endswith(".gguf")
+    is_spec = is_spec_path(target) or not is_model
+    if text is not None and not (parity and quantized):
+        raise RequestError("--text is for --parity with --quantize. Pass all three.")
     if reference is not None and not parity:
         raise RequestError("--reference is for --parity. Pass both.")
     if parity and (is_spec or target.endswith(".json")):
         raise RequestError(f"--parity needs a model's weights, and {target} has none. For a spec, use specloom fuzz.")
-    if parity and overrides:
+    if parity and overrides and not quantized:
         raise RequestError("--parity compares the checkpoint as it is, so it cannot take --set.")
+    if is_spec and quantized:
+        raise RequestError(f"--quantize needs a model or its config, and {target} is a spec.")
     if is_spec:
         _check_spec(target, json)
         return
     source = config_source(target) if target.endswith(".json") else open_source(target, revision=revision)
-    found = inspect(source, source.blueprint(spec, overrides), **loading)
+    blueprint = source.blueprint(spec, overrides)
+    found = inspect(source, blueprint, **loading)
+    if parity and quantized:
+        _print_loss(found, _loss(source, blueprint, target, reference, text, everything), reference, json)
+        return
+    if parity and source.folder and (source.folder / WEIGHTS).exists():
+        raise RequestError(
+            f"{target} is a converted checkpoint, which transformers cannot read. To compare it with its source, "
+            "add --quantize exact --reference SOURCE."
+        )
     if not json:
         _print(found)
     report = None
@@ -60,6 +85,40 @@ def check(
         raise Exit(1)
 
 
+def _loss(
+    source: "Source",
+    blueprint: "Blueprint",
+    target: str,
+    reference: str | None,
+    text: str | None,
+    loading: dict[str, Any],
+) -> "Loss":
+    from specloom.engine.loading import load
+    from specloom.parity.loss import MAX_TEXT_BYTES, measure, windows_of
+    from specloom.weights.text_files import read_text, user_path
+
+    decoder, tokenizer = blueprint.decoder, source.tokenizer(loading["trust_remote_code"])
+    words = None if text is None else read_text(user_path(text), MAX_TEXT_BYTES, RequestError)
+    windows = windows_of(words, tokenizer, decoder.vocabulary, loading["max_context"] or decoder.context)
+    loading = loading | {"prefix_cache": False, "max_context": len(windows[0])}
+    plain = loading | {"quantize": None} | ({"revision": None, "spec": None} if reference else {})
+    return measure(lambda: load(reference or target, **plain), lambda: load(target, **loading), windows)
+
+
+def _print_loss(found: "Inspection", loss: "Loss", reference: str | None, json: bool) -> None:
+    if json:
+        options.print_json(asdict(found) | {"parity": asdict(loss)})
+        return
+    _print(found)
+    print(f"\nAgainst {reference or 'the model with no plan'}, over {loss.tokens:,} tokens:")
+    options.print_rows(
+        [
+            ("KL divergence", f"{loss.kl_divergence:.3g} nats a token, and at most {loss.kl_divergence_max:.3g}"),
+            ("top-1 agreement", f"{loss.top1_agreement:.1%}"),
+        ]
+    )
+
+
 def _print(found: "Inspection") -> None:
     from specloom.engine.placement import in_units
 
@@ -68,14 +127,23 @@ def _print(found: "Inspection") -> None:
         tensors = f"{found.tensors['used']} fit, {found.tensors['skipped']} skipped by the spec"
     download = "unknown" if found.download_bytes is None else in_units(found.download_bytes)
     holds = f"up to {found.sequences:,} sequences at once, the longest of {found.longest_sequence:,} tokens"
+    plain = {name for sizes in found.storage.values() for name in sizes} <= {"exact"}
+    roles = [
+        (f"  {role}", ", ".join(f"{in_units(size)} {name}" for name, size in sizes.items()))
+        for role, sizes in ({} if plain else found.storage).items()
+    ]
     options.print_rows(
         [
             ("model type", found.model_type),
             ("spec", found.spec),
             ("blocks", ", ".join(f"{count} {name}" for name, count in found.blocks.items())),
             ("parameters", f"{found.parameters:,}"),
+            *([("format", found.quantization)] if found.quantization else []),
             ("download", download if found.download_bytes != 0 else "none"),
-            ("weights", f"{in_units(found.weight_bytes)} in {found.dtype}"),
+            ("weights", in_units(found.weight_bytes) + (f" in {found.dtype}" if plain else f"; dtype {found.dtype}")),
+            *roles,
+            *(("note", notice) for notice in found.notices),
+            *([("expert cache", found.expert_cache["text"])] if found.expert_cache else []),
             ("cache", f"{in_units(found.bytes_per_token)} a token, {in_units(found.bytes_per_sequence)} a sequence"),
             ("context", f"{found.context:,} tokens, for which one sequence takes {in_units(found.bytes_at_context)}"),
             ("workspace", f"{in_units(found.workspace_bytes)} for steps of {found.max_batch_tokens:,} tokens"),

@@ -1,5 +1,6 @@
 """specloom convert"""
 
+import os
 import sys
 from dataclasses import asdict
 from typing import Annotated
@@ -25,10 +26,15 @@ def convert(
     from specloom.engine.conversion import convert as run
     from specloom.engine.placement import in_units
 
-    done = run(source, target, quantize, spec, revision, trust_remote_code, options.assignments(overrides))
+    flags = [("--quantize", quantize), ("--spec", spec), ("--revision", revision)]
+    flags += [("--set", pair) for pair in overrides or ()]
+    again = [os.path.abspath(source) if os.path.exists(source) else source]
+    again += [word for flag, value in flags if value for word in (flag, value)]
+    again += ["--trust-remote-code"] * trust_remote_code
+    done = run(source, target, quantize, spec, revision, trust_remote_code, options.assignments(overrides), again)
     if json:
         options.print_json(asdict(done))
         return
-    if not done.written_bytes:
+    if not done.written:
         print(f"{target} was already converted.", file=sys.stderr)
     options.print_rows([("target", target), ("plan", done.plan), ("weights", in_units(done.file_bytes))])

@@ -14,10 +14,14 @@ from specloom.engine.placement import Placement, choose_backend, choose_device, 
 from specloom.engine.scheduler import MAX_SEQUENCES, longest_sequence, pages_at_once
 from specloom.engine.settings import Settings
 from specloom.engine.sources import Source
+from specloom.engine.streaming import streamable
+from specloom.kernels.backend import HostOp
 from specloom.kernels.batch import PAGE_SIZE, Shape
 from specloom.registry.draft import build_draft
 from specloom.registry.factory import Blueprint
 from specloom.weights.checkpoint import Checkpoint
+from specloom.weights.precision import Precision, bytes_by_role, choose_storage
+from specloom.weights.quantized.expected import expect_storage
 
 
 @dataclass(frozen=True)
@@ -26,10 +30,14 @@ class Inspection:
     spec: str
     parameters: int
     dtype: str
+    quantization: str | None  # the format that the config names
     context: int
     blocks: dict[str, int]
     download_bytes: int | None  # None where neither this machine nor the hub can say
     weight_bytes: int
+    storage: dict[str, dict[str, int]]  # bytes, by role and then by format
+    notices: list[str]  # what loading would say of that
+    expert_cache: dict[str, Any] | None  # where experts would be streamed, and so are not among the weights
     bytes_per_token: int
     bytes_per_sequence: int  # whatever its length
     bytes_at_context: int  # all that one sequence of the whole context holds
@@ -44,18 +52,27 @@ class Inspection:
     operations: dict[str, list[str]]  # by backend, with the reason where one was declined
 
 
-def inspect(source: Source, blueprint: Blueprint, dtype: Any, device: Any, backend: str, **options: Any) -> Inspection:
-    settings, counts = Settings.of(options), None
+def inspect(
+    source: Source, blueprint: Blueprint, dtype: Any, device: Any, backend: str, quantize: Any = None, **options: Any
+) -> Inspection:
+    settings, precision = Settings.of(options), Precision.of(quantize)
+    tensors, plans, counts = None, [], None
     draft = build_draft(blueprint) if settings.speculate else None
-    if source.checkpoint and source.checkpoint.has_weights():
+    if source.has_weights():
         tensors, plan = source.match(blueprint)
         extra = draft.plan(tensors) if draft else None
         draft, drafted = (draft, len(extra.fills)) if extra else (None, 0)
+        plans = [plan, extra] if extra else [plan]
         counts = {"used": len(plan.fills) + len(plan.copies) + drafted, "skipped": len(plan.skipped) - drafted}
+        settings = streamable(settings, plans, tensors)
+    else:
+        for each in (blueprint, draft.blueprint) if draft else (blueprint,):
+            expect_storage(blueprint.quantization, each.planner)
     where = choose_device(device, backend)
     chosen = choose_dtype(dtype) or declared_dtype(blueprint) or torch.float32
     placement = settings.placed(Placement(chosen, where, choose_backend(backend, where)), blueprint.decoder)
     stacks = [blueprint.decoder, *([draft.decoder] if draft else [])]
+    notices = choose_storage(precision, stacks, plans, tensors)
     memory = plan_memory(stacks, placement, settings)
     cost, context = memory.cost, memory.bounds.positions
     return Inspection(
@@ -63,10 +80,14 @@ def inspect(source: Source, blueprint: Blueprint, dtype: Any, device: Any, backe
         spec=str(blueprint.spec.path),
         parameters=blueprint.decoder.inventory.num_parameters,
         dtype=dtype_name(chosen),
+        quantization=blueprint.quantization.name if blueprint.quantization else None,
         context=context,
         blocks=dict(Counter(node["block"] for layer in blueprint.layers for node in layer.values() if node)),
         download_bytes=_download_bytes(source.checkpoint) if source.checkpoint else None,
         weight_bytes=memory.weights,
+        storage=bytes_by_role(stacks, chosen),
+        notices=notices,
+        expert_cache=memory.experts.summary() if memory.experts else None,
         bytes_per_token=sum(cost.pages.values()) // PAGE_SIZE,
         bytes_per_sequence=cost.slot,
         bytes_at_context=cost.slot + sum(size * pages_at_once(group, context) for group, size in cost.pages.items()),
@@ -86,7 +107,7 @@ def _operations(stacks: list[Decoder], meta: Placement, settings: Settings) -> d
     engine = assemble_engine(stacks, meta, settings, plan_memory(stacks, meta, settings))
     step, _, _ = engine.runner.trace(Shape(tokens=1, sequences=1, outputs=1, table_width=1))
     operations: dict[str, set[str]] = {}
-    for op in step.ops:
+    for op in (op.inner if isinstance(op, HostOp) else op for op in step.ops):
         reason = meta.backend.declines(op)
         runner, name = ("reference", f"{op.name} ({reason})") if reason else (meta.backend.name, op.name)
         operations.setdefault(runner, set()).add(name)

@@ -6,6 +6,7 @@ applies, whatever the source was.
 
 import json
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -109,7 +110,8 @@ class ConvertedFile:
         sound = sound and (order is None or (order.dtype, order.shape) == ("I32", (columns,)))
         if not sound or raw.shape[-1] != scheme.row_bytes(columns):
             raise self._damaged(f"the shape of {name}")
-        return Stored((*raw.shape[:-1], columns), str(scheme), raw.file, True, scheme, order is not None)
+        shape, reordered = (*raw.shape[:-1], columns), order is not None
+        return replace(raw, shape=shape, dtype=str(scheme), quantized=True, scheme=scheme, reordered=reordered)
 
     def _damaged(self, what: str) -> CheckpointError:
         return CheckpointError(f"{self._path} is damaged: {what:.200} does not add up. Copy or convert it again.")

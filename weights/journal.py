@@ -57,6 +57,7 @@ class Journal:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """The system frees the lock when the process ends, however it ends."""
+        made = not self.folder.exists()
         self.folder.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(self.folder, os.O_RDONLY)
         try:
@@ -69,7 +70,11 @@ class Journal:
             except OSError:
                 pass  # some network file systems cannot lock a folder
             self.require_ours()
-            yield
+            try:
+                yield
+            finally:
+                if made and not any(self.folder.iterdir()):  # refused before it began
+                    self.folder.rmdir()
         finally:
             os.close(descriptor)
 

@@ -99,14 +99,14 @@ def choose_storage(
     """
     for stack in stacks:
         stack.inventory.shared[Precision] = precision
-        for band in roles_of(stack):
+        for band in roles_of(stack) if tensors else ():  # what was expected of them no longer counts
             band.storage, band.reordered = None, False
     decoded = {name for plan in plans for name in keep_packed(plan, tensors)} if tensors else set()
     if isinstance(tensors, ConvertedFile):
         tensors.hold(plans)
     kept, changed = set[Band](), set[Band]()
     for band, storage in (choice for stack in stacks for choice in precision.wanted(stack)):
-        if not (isinstance(band.storage, Scheme) and bits(band.storage) <= bits(storage) <= 8):
+        if not (isinstance(band.storage, Scheme) and _bits(band.storage) <= _bits(storage) <= 8):
             band.storage, band.reordered = storage, False
             changed.add(band)
         elif band.storage != storage:
@@ -138,22 +138,22 @@ def roles_of(stack: Decoder) -> dict[Band, list[str]]:
 
 
 def bytes_by_role(stacks: Sequence[Decoder], dtype: torch.dtype) -> dict[str, dict[str, int]]:
-    """Then by format. Norms, biases and whatever else no plan can change count as "other"."""
+    """Then by format. The last entry is what no plan can change."""
     sizes: dict[str, Counter[str]] = {}
     for stack in stacks:
         for band, roles in roles_of(stack).items():
             role = "draft" if isinstance(stack, DraftDecoder) else " and ".join(roles)
-            sizes.setdefault(role, Counter())[format_name(band.storage or dtype)] += band.nbytes(dtype)
+            sizes.setdefault(role, Counter())[_format_name(band.storage)] += band.nbytes(dtype)
     total = sum(stack.inventory.weight_bytes(dtype) for stack in stacks)
     rest = total - sum(counts.total() for counts in sizes.values())
-    return {role: dict(counts) for role, counts in sizes.items()} | {"other": {"exact": rest}}
+    return {role: dict(counts) for role, counts in sizes.items()} | {"norms and others": {"exact": rest}}
 
 
-def format_name(storage: Storage) -> str:
+def _format_name(storage: Storage) -> str:
     return next((name for name in STORAGE if STORAGE[name] == storage), str(storage))
 
 
-def bits(storage: Scheme | torch.dtype) -> int:
+def _bits(storage: Scheme | torch.dtype) -> int:
     return storage.bits if isinstance(storage, Scheme) else 8 * storage.itemsize
 
 
@@ -162,17 +162,17 @@ def _role(parameter: Parameter) -> str:
     block = find_block(place.block) if place.block else None
     if block is None:
         return _OUTSIDE_LAYERS.get(parameter.role, "default")
-    if parameter.role in getattr(block, "gates", ()):
+    if parameter.role in block.gates:
         return "gates"
     if parameter.role == "router":
         return "router"
     if parameter.stack:
         return "experts"
-    return "shared_experts" if "shared" in place.path[1:] else getattr(block, "plan_role", "default")
+    return "shared_experts" if "shared" in place.path[1:] else block.plan_role
 
 
 def _finest(names: Sequence[str]) -> str:
-    return max(names, key=lambda name: bits(STORAGE[name] or torch.float64))
+    return max(names, key=lambda name: _bits(STORAGE[name] or torch.float64))
 
 
 def _word(given: Any, known: Sequence[str], kind: str) -> str:

@@ -83,7 +83,7 @@ class Writer:
             names = [name_of(parameter, stack, index) for index in range(shape.pop(0))]
         dtype = exact(parameter) if parameter.columns else torch.float32
         if scheme:
-            self._packed |= dict.fromkeys(names, {"columns": shape[-1], **asdict(scheme)})
+            self._packed |= {name: {"columns": shape[-1], **asdict(scheme)} for name in names}
             dtype, shape[-1] = torch.uint8, scheme.row_bytes(shape[-1])
         elif band and isinstance(band.storage, torch.dtype):
             dtype = band.storage
