@@ -1,4 +1,4 @@
-"""What callers ask of the engine: to continue a sequence, or to read one."""
+"""What callers ask of the engine: to continue a sequence, to read one, or to score one."""
 
 from abc import ABC, abstractmethod
 from collections import deque
@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from specloom.blocks.decoder import Tap
+from specloom.engine.chat.answer import Answer
+from specloom.engine.chat.constraint import Constraint
 from specloom.engine.detokenizer import Detokenizer
 from specloom.engine.logprobs import Logprob, logprobs_of
 from specloom.engine.sampling import Sampler
@@ -93,10 +95,13 @@ class Generation(Job):
         text: Detokenizer,
         ends: Container[int],
         boundaries: Collection[int] = (),
+        answer: Answer | None = None,
+        constraint: Constraint | None = None,
     ) -> None:
         super().__init__(Sequence(list(prompt), len(prompt) + limit, shares=True, boundaries=boundaries))
         self.pieces: deque[Piece] = deque()
         self._sampler, self._text, self._ends = sampler, text, ends
+        self._answer, self._constraint = answer, constraint
         self._scored: list[Logprob | None] | None = None  # the prompt's, until a piece takes them
         if sampler.options.prompt_logprobs is not None:
             self._scored, self.sequence.outputs_from = [None], 0
@@ -117,21 +122,33 @@ class Generation(Job):
                 break
 
     def _add(self, logits: Tensor, best: int | None) -> int:
-        token = self._sampler.draw(logits, best)
+        if self._constraint is None:
+            token, complete = self._sampler.draw(logits, best), False
+        else:
+            token = self._sampler.draw(self._constraint.masked(logits), None)
+            complete = self._constraint.add(token)
         self.sequence.tokens.append(token)
-        text = "" if token in self._ends else self._text.add(token)
+        ended = token in self._ends
+        text = "" if ended else self._text.add(token)
         reason: FinishReason | None = None
-        if token in self._ends or self._text.stopped or len(self.sequence.tokens) == self.sequence.limit:
+        if ended or complete or self._text.stopped or len(self.sequence.tokens) == self.sequence.limit:
             text += self._text.finish()
-            reason = "stop" if token in self._ends or self._text.stopped else "length"
+            reason = "stop" if ended or complete or self._text.stopped else "length"
         self._emit(text, [token], reason, logits)
         return token
 
     def _emit(self, text: str, tokens: list[int], reason: FinishReason | None, logits: Tensor | None) -> None:
-        logprobs = None
+        logprobs, reasoning = None, ""
+        calls: list[dict[str, Any]] = []
         if (alternatives := self._sampler.options.logprobs) is not None:
             logprobs = [] if logits is None else logprobs_of(logits[None], tokens, alternatives)
-        self.pieces.append(Piece(text, tokens, reason, self.sequence.cached or 0, logprobs, self._scored))
+        if (answer := self._answer) is not None:
+            parts = answer.add(text, final=reason is not None)
+            text, reasoning, calls = parts.text, parts.reasoning, parts.calls
+            if answer.complete or (answer.called and reason == "stop"):
+                reason = "tool_calls"
+        cached = self.sequence.cached or 0
+        self.pieces.append(Piece(text, tokens, reason, cached, logprobs, self._scored, reasoning, calls))
         self._scored, self.done = None, reason is not None
 
 
@@ -154,3 +171,23 @@ class Reading(Job):
         for tap, whole in self.tapped.items():
             whole[rows] = taps[tap]
         self.done = rows.stop == length
+
+
+class Scoring(Job):
+    """The log-probability of a continuation. Its context needs no logits, so the prefix cache can supply it."""
+
+    def __init__(self, context: list[int], continuation: list[int]) -> None:
+        tokens, first = [*context, *continuation[:-1]], len(context) - 1
+        super().__init__(Sequence(tokens, len(tokens), outputs_from=first, shares=True, boundaries=[first]))
+        self._continuation, self._first = continuation, first
+        self.logprob = 0.0
+        self.greedy = True  # whether every token was the likeliest
+        self.done = not continuation
+
+    def consume(self, results: Results) -> None:
+        start, end = results.position - self._first, results.position - self._first + len(results.logits)
+        tokens = self._continuation[start:end]
+        self.logprob += sum(entry.logprob for entry in logprobs_of(results.logits, tokens, 0))
+        self.greedy &= results.logits.argmax(1).tolist() == tokens
+        self.sequence.outputs_from = self._first + end  # so that no row is counted again after a restart
+        self.done = end == len(self._continuation)

@@ -1,23 +1,25 @@
 """A loaded model."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import torch
 
 from specloom.blocks.decoder import Decoder, Tap
+from specloom.engine.chat.request import Requests
 from specloom.engine.detokenizer import Detokenizer
 from specloom.engine.jobs import Completion, Generation, Piece, Reading
 from specloom.engine.loop import Engine
 from specloom.engine.padded import Output, pad, unpad
 from specloom.engine.placement import Placement
-from specloom.engine.prompts import Prompt, boundaries, check_ids, encode
+from specloom.engine.prompts import Prompt, PromptTooLong, check_ids
 from specloom.engine.sampling import Sampler, SamplingOptions
 from specloom.engine.scheduler import longest_sequence
 from specloom.errors import RequestError
 from specloom.registry.factory import Blueprint
-from specloom.weights.checkpoint import Checkpoint
+from specloom.weights.tensors import Tensors
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Loaded:
     placement: Placement
     text: TextSettings
     # Where a draft that was skipped can still be had.
-    checkpoint: Checkpoint | None = None
+    reopen: Callable[[], Tensors] | None = None
     seed: int | None = None
 
 
@@ -52,6 +54,7 @@ class Model:
         self.tokenizer: Any = text.tokenizer
         self.num_parameters: int = engine.runner.decoder.inventory.num_parameters
         self._text = text
+        self._requests = Requests(text.tokenizer, text.end_tokens, loaded.blueprint.spec.schema.chat)
         self._open: tuple[Loaded, Engine] | None = loaded, engine
 
     def __repr__(self) -> str:
@@ -113,7 +116,8 @@ class Model:
         """Continue text, token ids or chat messages.
 
         The other options are top_k, top_p, min_p, repetition_penalty, presence_penalty,
-        frequency_penalty, seed, stop, ignore_eos, logprobs, prompt_logprobs and chat_template_kwargs.
+        frequency_penalty, seed, stop, ignore_eos, logprobs, prompt_logprobs, json_schema and, for chat
+        messages, chat_template_kwargs, tools, tool_choice, parallel_tool_calls and tool_format.
         One left at None comes from the checkpoint's generation_config.json; failing that, decoding
         is greedy, to the end of the context.
         """
@@ -147,7 +151,7 @@ class Model:
         settings = self._text.defaults.updated(
             {"max_new_tokens": max_new_tokens, "temperature": temperature, **options}
         )
-        return _pieces(self._engine, self._generation(prompt, settings))
+        return pieces_of(self._engine, self._generation(prompt, settings))
 
     def _opened(self) -> tuple[Loaded, Engine]:
         if (opened := self._open) is None:
@@ -165,34 +169,50 @@ class Model:
             raise RequestError('this model is on the meta device and has no weights. Build it with device="cpu".')
         return engine
 
+    @property
+    def _context(self) -> int:
+        """The longest sequence that both the model and the memory budget allow."""
+        return longest_sequence(self._engine.runner.bounds)
+
     def _generation(self, prompt: Prompt, options: SamplingOptions) -> Generation:
-        if options.stop and self.tokenizer is None:
-            raise RequestError("this model has no tokenizer, so it cannot look for stop strings.")
-        ids = encode(prompt, self.tokenizer, options.chat_template_kwargs)
-        room = self._room_after(ids, needed=int(options.max_new_tokens != 0))
-        limit = room if options.max_new_tokens is None else min(room, options.max_new_tokens)
-        text = Detokenizer(self.tokenizer, ids, options.stop)
-        ends = () if options.ignore_eos else self._text.end_tokens
-        caches = self._engine.scheduler.policy.prefix_cache
-        marks = boundaries(prompt, ids, self.tokenizer, options.chat_template_kwargs) if caches else ()
-        return Generation(ids, limit, Sampler(options, ids), text, ends, marks)
+        return self._generations(prompt, options, [options.seed])[0]
+
+    def _generations(self, prompt: Prompt, options: SamplingOptions, seeds: Sequence[int | None]) -> list[Generation]:
+        """One for each seed."""
+        if self._requests.tokenizer is not self.tokenizer:
+            self._requests = Requests(self.tokenizer, self._text.end_tokens, self._loaded.blueprint.spec.schema.chat)
+        room_after = partial(self._room_after, needed=int(options.max_new_tokens != 0))
+        request = self._requests.make(prompt, options, room_after, self._engine.scheduler.policy.prefix_cache)
+        ids, room = request.ids, room_after(request.ids)
+        return [
+            Generation(
+                ids,
+                room if options.max_new_tokens is None else min(room, options.max_new_tokens),
+                Sampler(options.model_copy(update={"seed": seed}), ids),
+                Detokenizer(self.tokenizer, ids, options.stop, request.hidden),
+                () if options.ignore_eos else self._text.end_tokens,
+                request.boundaries,
+                request.answer() if request.answer else None,
+                request.constraint.copy() if request.constraint else None,
+            )
+            for seed in seeds
+        ]
 
     def _room_after(self, ids: Sequence[int], needed: int) -> int:
-        bounds = self._engine.runner.bounds
+        bounds, longest = self._engine.runner.bounds, self._context
         check_ids(ids, bounds.vocabulary)
-        longest = longest_sequence(bounds)
         if len(ids) + needed > longest:
             limit, remedy = "the context is", ""
             if longest < bounds.positions:
                 limit, remedy = "the memory budget holds", ", raise --memory or use --kv-dtype int8"
-            raise RequestError(
+            raise PromptTooLong(
                 f"the prompt has {len(ids):,} tokens, but {limit} {longest:,}"
                 f"{', the answer included' * needed}. Shorten the prompt{remedy}."
             )
         return longest - len(ids)
 
 
-def _pieces(engine: Engine, job: Generation) -> Iterator[Piece]:
+def pieces_of(engine: Engine, job: Generation) -> Generator[Piece, None, None]:
     with engine.running([job]):
         while True:
             engine.wait(job, lambda: job.pieces)

@@ -1,13 +1,10 @@
-"""Prompts of every form to token ids."""
+"""Tokenizers, and prompts of text or token ids."""
 
 import operator
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from specloom.engine.sequence import common_length
 from specloom.errors import CheckpointError, ConfigError, RequestError
 from specloom.weights.text_files import read_json, refuse_pointer
 
@@ -15,8 +12,10 @@ Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "*.tiktoken", "sp*.model")
 _TAIL = 16  # tokens: longer than the opening of an answer in any template
-_SHORTEST = 8  # tokens that are worth a snapshot
-_LATER = [{"role": "assistant", "content": "a"}, {"role": "user", "content": "b"}]
+
+
+class PromptTooLong(RequestError):
+    """It leaves no room in the context, or in the memory budget."""
 
 
 def load_tokenizer(folder: Path, name: str, trust_remote_code: bool) -> Any:
@@ -61,38 +60,32 @@ def end_tokens(tokenizer: Any, *configs: Mapping[str, Any]) -> frozenset[int]:
     return frozenset(token for token in tokens if token is not None)
 
 
-def encode(prompt: Any, tokenizer: Any, template_options: Mapping[str, Any]) -> list[int]:
-    if hasattr(prompt, "tolist"):
-        prompt = prompt.tolist()
+def is_chat(prompt: Any) -> bool:
+    return isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
+
+
+def encode(prompt: Any, tokenizer: Any) -> list[int]:
+    """Text, as it is, or token ids."""
     if isinstance(prompt, bytes) or not isinstance(prompt, Sequence):
         raise RequestError(f"a prompt is text, token ids or chat messages, not a {type(prompt).__name__}.")
     if len(prompt) == 0:
         raise RequestError("the prompt is empty.")
-    if not isinstance(prompt, str) and not isinstance(prompt[0], Mapping):
-        return token_ids(prompt)
-    if tokenizer is None:
+    if tokenizer is None and (isinstance(prompt, str) or is_chat(prompt)):
         raise RequestError("this model has no tokenizer, so a prompt must be token ids.")
-    text = prompt if isinstance(prompt, str) else _templated(prompt, tokenizer, template_options)
+    return tokenizer.encode(require_unicode(prompt), verbose=False) if isinstance(prompt, str) else token_ids(prompt)
+
+
+def require_unicode(text: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError:
         raise RequestError("the prompt is not valid Unicode.") from None
-    # A template writes its own start token.
-    return tokenizer.encode(text, add_special_tokens=isinstance(prompt, str), verbose=False)
+    return text
 
 
-def boundaries(prompt: Any, ids: list[int], tokenizer: Any, template_options: Mapping[str, Any]) -> set[int]:
-    """The lengths of the prefixes of `ids`, the encoded `prompt`, that later prompts are likely to repeat."""
-    if not (isinstance(prompt, Sequence) and isinstance(prompt[0], Mapping)):
-        # It may be a chat that the caller has templated, whose last few tokens the next turn rewrites.
-        return {len(ids), len(ids) - _TAIL} if len(ids) >= 4 * _TAIL else {len(ids)}
-    # The template itself shows what survives in another conversation, and in this one's next turn.
-    system = list(takewhile(lambda message: message["role"] in ("system", "developer"), prompt))
-    lengths = {len(ids)}
-    for messages in ([*system, {"role": "user", "content": "\N{PILCROW SIGN}"}], [*prompt, *_LATER]):
-        with suppress(RequestError):  # some templates insist on an order of roles
-            lengths.add(common_length(ids, encode(messages, tokenizer, template_options)))
-    return {length for length in lengths if length >= _SHORTEST or length == len(ids)}
+def boundaries(ids: list[int]) -> set[int]:
+    """It may be a chat that the caller has templated, whose last few tokens the next turn rewrites."""
+    return {len(ids), len(ids) - _TAIL} if len(ids) >= 4 * _TAIL else {len(ids)}
 
 
 def token_ids(values: Sequence[Any]) -> list[int]:
@@ -109,16 +102,3 @@ def check_ids(ids: Sequence[int], vocabulary: int) -> None:
     if min(ids) < 0 or max(ids) >= vocabulary:
         bad = next(token for token in ids if not 0 <= token < vocabulary)
         raise RequestError(f"token id {bad} is outside the vocabulary, which runs from 0 to {vocabulary - 1}.")
-
-
-def _templated(messages: Sequence[Any], tokenizer: Any, options: Mapping[str, Any]) -> str:
-    if not tokenizer.chat_template:
-        raise RequestError("this model's tokenizer has no chat template, so a prompt must be text or token ids.")
-    for message in messages:
-        if not (isinstance(message, Mapping) and "role" in message and message.keys() & {"content", "tool_calls"}):
-            raise RequestError(f'a chat message needs a "role" and a "content", unlike {message!r:.60}.')
-    try:
-        settings = {"add_generation_prompt": True, **options, "tokenize": False}
-        return tokenizer.apply_chat_template([dict(message) for message in messages], **settings)
-    except Exception as cause:  # the template is the checkpoint's, and may raise anything
-        raise RequestError(f"the chat template refused these messages: {cause}") from cause

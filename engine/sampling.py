@@ -1,5 +1,6 @@
 """The options of `generate`, and drawing a token under them."""
 
+import math
 import random
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -25,6 +26,7 @@ Penalty = Annotated[Real, Field(ge=-MAX_PENALTY, le=MAX_PENALTY)]
 Share = Annotated[Real, Field(ge=0, le=1)]
 Stops = Annotated[list[Annotated[str, Field(min_length=1, max_length=1000)]], Field(max_length=64)]
 
+_FIRST_TRY = 64  # tokens among which top_p is first looked for
 _FROM_CHECKPOINT = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
@@ -89,8 +91,9 @@ class Sampler:
         if best is not None and options.temperature == 0 and not penalized:
             return best
         logits = self._penalized(logits.float().cpu())
-        best = int(logits.numpy().argmax())  # a NaN counts as the largest
-        if not logits[best].isfinite():
+        scores = logits.numpy()
+        best = int(scores.argmax())  # a NaN counts as the largest
+        if not math.isfinite(scores[best]):
             raise RequestError("the model's logits are not finite. Its weights are damaged, or overflow this dtype.")
         token = best if options.temperature == 0 else self._sample(logits - logits[best])
         self._seen.add(token)
@@ -114,19 +117,30 @@ class Sampler:
         """The largest of `logits` is 0."""
         options, tokens = self.options, None
         if 0 < options.top_k < len(logits):
-            (kept,) = (logits >= logits.topk(options.top_k).values[-1]).nonzero().T  # with any that tie
+            least = (
+                logits.topk(options.top_k).values[-1].clamp(min=torch.finfo(logits.dtype).min)
+            )  # a grammar may leave fewer
+            (kept,) = (logits >= least).nonzero().T  # with any that tie
             logits, order = logits[kept].sort(descending=True)
             tokens = kept[order]
         weights = (logits.double() / options.temperature).exp()
         if options.top_p < 1:
             total = weights.sum()
             if tokens is None:
-                # Those below this weigh less than 1 - top_p all together, so only the rest need sorting.
-                (kept,) = (weights >= ((1 - options.top_p) * total / len(weights)).clamp(max=1)).nonzero().T
-                weights, order = weights[kept].sort(descending=True)
-                tokens = kept[order]
+                weights, tokens = _likeliest(weights, float(options.top_p * total))
             before = weights.cumsum(0) - weights
             weights = weights[: max(1, int((before < options.top_p * total).sum()))]
         totals = weights.masked_fill(weights < options.min_p, 0).cumsum(0)
         index = int(torch.searchsorted(totals, totals[-1] * (1 - self._random.random())))
         return index if tokens is None else int(tokens[index])
+
+
+def _likeliest(weights: Tensor, wanted: float) -> tuple[Tensor, Tensor]:
+    """Enough of the largest to weigh `wanted`, in order, and their places. Seldom more than a few dozen."""
+    count = _FIRST_TRY
+    while True:
+        values, places = weights.topk(min(count, len(weights)))
+        missing, least = wanted - float(values.sum()), float(values[-1])
+        if missing <= 0 or least == 0 or count >= len(weights):
+            return values, places
+        count = max(4 * count, count + int(min(missing / least, len(weights))))  # none of the rest outweighs `least`

@@ -1,0 +1,1 @@
+"""Conversations: messages to token ids, and an answer to its thinking, text and tool calls."""

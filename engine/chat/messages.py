@@ -1,0 +1,89 @@
+"""Messages as clients send them, to the one form that templates take."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from specloom.engine.chat.values import plain
+from specloom.errors import RequestError
+
+Message = dict[str, Any]
+
+_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # and their keys
+_MEDIA = ("image", "video", "audio", "file")
+
+
+def normalized(messages: Sequence[Any], knows_developer: bool) -> list[Message]:
+    result: list[Message] = []
+    developer = False
+    for index, given in enumerate(messages):
+        message = _message(given, f"messages.{index}")
+        if message["role"] == "developer" and not knows_developer:
+            message["role"], developer = "system", True
+        if developer and len(result) == 1 and result[0]["role"] == message["role"] == "system":
+            result[0]["content"] += "\n\n" + message["content"]  # many templates take only one
+        else:
+            result.append(message)
+    return result
+
+
+def _message(given: Any, name: str) -> Message:
+    if not (
+        isinstance(given, Mapping)
+        and isinstance(given.get("role"), str)
+        and given.keys() & {"content", "tool_calls", "reasoning_content"}
+    ):
+        raise RequestError(f'{name}: a chat message needs a "role" and a "content", unlike {given!r:.60}.')
+    message = {key: value for key, value in plain(given, name).items() if value is not None}
+    message["content"] = _content(message.get("content", ""), message["role"], f"{name}.content")
+    if (reasoning := message.get("reasoning_content", message.get("reasoning"))) is not None:
+        if not isinstance(reasoning, str):
+            raise RequestError(f"{name}.reasoning_content must be text, not {reasoning!r:.60}.")
+        message["reasoning_content"] = reasoning
+    calls = message.get("tool_calls", [])
+    if not isinstance(calls, list):
+        raise RequestError(f"{name}.tool_calls must be a list, not {calls!r:.60}.")
+    for index, call in enumerate(calls):
+        _read_arguments(call, f"{name}.tool_calls.{index}")
+    if not calls:
+        message.pop("tool_calls", None)  # templates test for the key
+    return message
+
+
+def _content(content: Any, role: str, name: str) -> Any:
+    if isinstance(content, str):
+        return content
+    parts = content if isinstance(content, list) else []
+    if role == "tool" and content != [] and not any(isinstance(part, dict) and "type" in part for part in parts):
+        return content  # a result as data, which the template writes in its own way
+    if not isinstance(content, list):
+        raise RequestError(f"{name} must be text or a list of text parts, not {content!r:.60}.")
+    return "".join(_part(part, f"{name}.{index}") for index, part in enumerate(parts))
+
+
+def _part(part: Any, name: str) -> str:
+    if isinstance(part, str):
+        return part
+    if isinstance(part, dict):
+        kind = str(part.get("type", next(iter(part), "")))
+        if isinstance(text := part.get(_TEXT_PARTS.get(kind)), str):
+            return text
+        if medium := next((medium for medium in _MEDIA if medium in kind), None):
+            raise RequestError(f'{name}: {medium} input ("{kind:.40}") is not implemented. Send only text.')
+    raise RequestError(f'{name} must be {{"type": "text", "text": "..."}}, not {part!r:.60}.')
+
+
+def _read_arguments(call: Any, name: str) -> None:
+    """In place. OpenAI's clients send them as JSON text, and templates want a mapping."""
+    function = call.get("function", call) if isinstance(call, dict) else None
+    if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+        raise RequestError(f'{name} needs a "function" with a "name", unlike {call!r:.60}.')
+    arguments = function.get("arguments")
+    if isinstance(arguments, str):
+        try:
+            arguments = plain(json.loads(arguments.strip() or "{}"), name)
+        except (ValueError, RecursionError) as error:
+            raise RequestError(f"{name}: the arguments are not JSON: {error}.") from None
+    if not isinstance(arguments, dict | None):
+        raise RequestError(f"{name}: the arguments must be a JSON object, not {arguments!r:.60}.")
+    function["arguments"] = arguments or {}

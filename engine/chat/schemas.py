@@ -1,0 +1,105 @@
+"""What a JSON schema lets a value be."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+from urllib.parse import unquote
+
+from specloom.engine.chat.values import read_value
+
+Schema = dict[str, Any]
+
+_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
+_WORDS = {"true": True, "false": False, "null": None, "none": None}
+_STEPS = 1000  # alternatives multiply, so only so many are followed
+
+
+def branches(schema: Any, root: Schema) -> list[Schema]:
+    """The alternatives in `schema`, each with at most one `type`, and with references into `root` followed."""
+    found, pending, seen = [], [_merged(schema)], set()
+    for _ in range(_STEPS):
+        if not pending:
+            break
+        one = pending.pop()
+        if isinstance(reference := one.pop("$ref", None), str):
+            pending += [] if reference in seen else [_merged(_target(reference, root), one)]
+            seen.add(reference)
+        elif isinstance(parts := one.pop("allOf", None), list):
+            pending.append(_merged(*parts, one))
+        elif isinstance(parts := one.pop("anyOf", None) or one.pop("oneOf", None), list):
+            pending += [_merged(one, part) for part in reversed(parts)]
+        elif one.pop("nullable", None) is True:
+            pending += [{"type": "null"}, one]
+        elif isinstance(kinds := one.get("type"), list):
+            pending += [one | {"type": kind} for kind in reversed(kinds)]
+        elif kinds is None and (values := choices(one)):
+            pending.append(one | {"type": list(dict.fromkeys(map(type_of, values)))})
+        else:
+            found.append(one)
+    return found
+
+
+def choices(schema: Schema) -> list[Any]:
+    values = [schema["const"]] if "const" in schema else schema.get("enum")
+    return values if isinstance(values, list) else []
+
+
+def type_of(value: Any) -> str:
+    return _TYPES.get(type(value), "null")
+
+
+def admits(options: list[Schema], value: Any) -> bool:
+    """By type and `enum` alone."""
+    kinds = (None, type_of(value), *["number"] * (type(value) is int))
+    return any(one.get("type") in kinds and value in (choices(one) or [value]) for one in options)
+
+
+def is_quoted(schema: Schema) -> bool:
+    """Whether a grammar has this string written as JSON, which alone can hold it to a pattern or format."""
+    return not choices(schema) and bool(schema.keys() & {"pattern", "format"})
+
+
+def typed(text: str, options: list[Schema]) -> Any:
+    """The value that `text` stands for. It stays text where the schema allows nothing better."""
+    if any(text in choices(one) for one in options):
+        return text
+    with suppress(ValueError):
+        word = text.strip().lower()
+        value = _WORDS[word] if word in _WORDS else read_value(text)
+        if isinstance(value, str):
+            return value if any(map(is_quoted, options)) else text
+        if admits(options, value):
+            return value
+        if isinstance(value, float) and value.is_integer() and admits(options, int(value)):
+            return int(value)
+    return text
+
+
+def references(node: Any) -> Iterator[Schema]:
+    """Every part that has a `$ref`."""
+    if isinstance(node, dict) and isinstance(node.get("$ref"), str):
+        yield node
+    for child in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
+        yield from references(child)
+
+
+def _merged(*schemas: Any) -> Schema:
+    result: Schema = {}
+    for schema in schemas:
+        for key, value in schema.items() if isinstance(schema, dict) else ():
+            if key == "properties" and isinstance(value, dict) and isinstance(result.get(key), dict):
+                value = result[key] | value
+            elif key == "required" and isinstance(value, list) and isinstance(result.get(key), list):
+                value = result[key] + value
+            result[key] = value
+    return result
+
+
+def _target(reference: str, root: Schema) -> Any:
+    """None for one that leads nowhere, or out of the schema."""
+    start, *path = unquote(reference).split("/")
+    node: Any = root if start == "#" else None
+    for key in path:
+        node = {str(index): item for index, item in enumerate(node)} if isinstance(node, list) else node
+        node = node.get(key.replace("~1", "/").replace("~0", "~")) if isinstance(node, dict) else None
+    return node

@@ -1,0 +1,112 @@
+"""Keeping a caller's spellings of special tokens as text.
+
+A template is rendered with a mark after those of the caller's characters that could be part of a spelling. In the
+result, a spelling that holds a mark is text, however the template has cut and joined the strings.
+"""
+
+import re
+import secrets
+import threading
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
+from typing import Any
+
+from tokenizers import AddedToken, Tokenizer
+
+from specloom.errors import RequestError
+
+_TAG = re.compile(r"[<\[][^<>\[\]\s]{1,60}[>\]]")
+
+
+def new_mark() -> str:
+    """Digits, since no filter of a template escapes or changes them. A caller cannot guess it."""
+    return str(10**30 + secrets.randbelow(9 * 10**30))
+
+
+class Spellings:
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        added = tokenizer.added_tokens_decoder
+        self._tokens = {index: token for index, token in added.items() if token.special and token.content}
+        self.ids: dict[str, int] = {token.content: index for index, token in self._tokens.items()}
+        self.ordinary = {token.content for token in added.values() if not token.special}
+        whole = "|".join(map(re.escape, sorted(self.ids, key=len, reverse=True))) or "(?!)"
+        first, later = _signs(text[0] for text in self.ids), _signs(text[1:2] + text[-1] for text in self.ids)
+        self._whole = re.compile(whole)
+        self._possible = re.compile(rf"{whole}|{first}|\A\s*{later}")
+        self._lock = threading.Lock()
+        self._twin: _Twin | None = None
+
+    def markers(self, mark: str, template: str) -> Iterator[Callable[[str], str]]:
+        """Ways to mark a string. The first is thorough; the second is less likely to mislead the template."""
+
+        def possible(found: re.Match[str]) -> str:
+            tag = _TAG.match(found.string, found.start())
+            if tag and found[0] not in self.ids and (tag[0] in self.ordinary or tag[0] in template):
+                return found[0]  # such as </think>, which the template looks for
+            return found[0] + mark
+
+        yield lambda text: self._possible.sub(possible, text)
+        yield lambda text: self._whole.sub(lambda found: found[0][0] + mark + found[0][1:], text)
+
+    def encode(self, text: str, marks: Sequence[int]) -> list[int]:
+        """`marks` are the places in `text`, in order, that follow a character of the caller's."""
+        own, callers = list[re.Match[str]](), list[re.Match[str]]()
+        for found in self._whole.finditer(text):
+            marked = bisect_right(marks, found.start()) < bisect_right(marks, found.end())
+            (callers if marked else own).append(found)
+        if not callers:
+            ids = self._plain(text)
+            if self._count(ids) <= len(own):  # else normalising the text has made a spelling
+                return ids
+        if hasattr(self._tokenizer, "backend_tokenizer"):
+            with self._lock:
+                self._twin = self._twin or _Twin(self._tokenizer.backend_tokenizer, self._tokens)
+            ids = self._twin.encode(text, own)
+        else:
+            cuts = [0, *(found.start() + 1 for found in callers), len(text)]
+            ids = [token for start, end in pairwise(cuts) for token in self._plain(text[start:end])]
+        if self._count(ids) > len(own):
+            raise RequestError("the messages spell a special token, which this tokenizer cannot keep as text.")
+        return ids
+
+    def _plain(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)  # a template writes its own
+
+    def _count(self, ids: list[int]) -> int:
+        unknown = self._tokenizer.unk_token_id
+        return sum(token in self._tokens and token != unknown for token in ids)
+
+
+class _Twin:
+    """A copy of a tokenizer that knows its special tokens only by secret names. The original is shared by threads."""
+
+    def __init__(self, original: Tokenizer, tokens: dict[int, Any]) -> None:
+        secret = new_mark()
+        self._names = {token.content: f"<{secret}:{index}>" for index, token in tokens.items()}
+        self._core = Tokenizer.from_str(original.to_str())
+        self._core.no_padding()
+        self._core.no_truncation()
+        self._core.add_tokens(
+            [
+                AddedToken(self._names[t.content], lstrip=t.lstrip, rstrip=t.rstrip, normalized=t.normalized)
+                for t in tokens.values()
+            ]
+        )
+        self._core.encode_special_tokens = True
+        self._ids = {self._core.token_to_id(self._names[token.content]): index for index, token in tokens.items()}
+
+    def encode(self, text: str, own: Sequence[re.Match[str]]) -> list[int]:
+        parts, end = [], 0
+        for found in own:
+            parts += [text[end : found.start()], self._names[found[0]]]
+            end = found.end()
+        ids = self._core.encode("".join([*parts, text[end:]]), add_special_tokens=False).ids
+        return [self._ids.get(token, token) for token in ids]
+
+
+def _signs(texts: Iterator[str]) -> str:
+    """A pattern for any punctuation that is in `texts`."""
+    signs = {sign for text in texts for sign in re.findall(r"[^\w\s]", text)}
+    return f"[{re.escape(''.join(sorted(signs)))}]" if signs else "(?!)"
