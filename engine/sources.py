@@ -17,8 +17,11 @@ from specloom.registry.overrides import overridden
 from specloom.registry.refusals import refuse_quantized
 from specloom.registry.spec import SpecLike, spec_for
 from specloom.weights.checkpoint import Checkpoint, read_config
+from specloom.weights.gguf.choosing import Wanted, has_suffix, wanted_gguf
 from specloom.weights.live import live_layouts
 from specloom.weights.plan import Plan
+from specloom.weights.quantized.checkpoint import logical_tensors
+from specloom.weights.quantized.config import quantization_settings
 from specloom.weights.tensors import Tensors
 from specloom.weights.text_files import user_path
 
@@ -31,6 +34,7 @@ class Source:
     layouts: Callable[[], Iterator[Tensors]] = lambda: iter(())  # the same weights, named in each known way
     generation_config: Mapping[str, Any] = field(default_factory=dict)
     checkpoint: Checkpoint | None = None
+    format: str = "safetensors"  # the map of names that a spec needs for it
 
     @property
     def name(self) -> str:
@@ -39,7 +43,7 @@ class Source:
     @property
     def quantized(self) -> bool:
         """Whether its weights may take less memory than 16 bits each, which only their headers can settle."""
-        return bool(self.config.get("quantization_config"))
+        return bool(quantization_settings(self.config))
 
     def has_weights(self) -> bool:
         """Whether `match` finds files on this machine, with no download."""
@@ -59,12 +63,13 @@ class Source:
         if not overrides:
             refuse_quantized(config, self.origin)
         found = spec_for(config, self.origin, spec, self.folder)
-        return build(found, overridden(config, overrides, found) if overrides else config, self.origin)
+        return build(found, overridden(config, overrides, found) if overrides else config, self.origin, self.format)
 
     def match(self, blueprint: Blueprint) -> tuple[Tensors, Plan]:
         errors = []
-        for tensors in self.layouts():
+        for files in self.layouts():
             try:
+                tensors = logical_tensors(files, blueprint.quantization, blueprint.planner)
                 return tensors, blueprint.plan(tensors)
             except CheckpointError as error:
                 errors.append(error)
@@ -84,7 +89,12 @@ def open_source(source: Any, config: Any = None, revision: str | None = None, co
     if config is not None:
         raise RequestError("config= is for a state dict. To change a checkpoint's config, use config_overrides.")
     if isinstance(source, str | os.PathLike):
+        if (wanted := wanted_gguf(source)) and (gguf := _gguf_source(wanted, revision)):
+            return gguf
         checkpoint = Checkpoint(source, revision, code)
+        unnamed = checkpoint.on_hub and not wanted and not (checkpoint.folder / "config.json").exists()
+        if unnamed and (gguf := _gguf_source(Wanted(checkpoint.name, None, None), revision)):
+            return gguf
         return Source(
             checkpoint.config(),
             os.path.join(checkpoint.name, "config.json"),
@@ -101,15 +111,23 @@ def open_source(source: Any, config: Any = None, revision: str | None = None, co
             found.generation_config = generation.to_diff_dict()
         return found
     raise RequestError(
-        f"a {type(source).__name__} cannot be loaded. Give a folder, a hub id, a transformers model or a state dict."
+        f"a {type(source).__name__} cannot be loaded. Give a path, a hub id, a transformers model or a state dict."
     )
+
+
+def _gguf_source(wanted: Wanted, revision: str | None) -> Source | None:
+    from specloom.engine.gguf_source import GgufSource
+    from specloom.weights.gguf.checkpoint import find_checkpoint
+
+    checkpoint = find_checkpoint(wanted, revision)
+    return checkpoint and GgufSource(checkpoint)
 
 
 def config_source(config: Any) -> Source:
     """From a dict, a transformers config, or the path of a config file or its folder."""
     if isinstance(config, str | os.PathLike):
         path = user_path(config)
-        if os.path.isdir(path):
+        if os.path.isdir(path) or has_suffix(path.name):
             return open_source(path)
         return Source(read_config(path), str(path), path.parent)
     if hasattr(config, "to_dict"):

@@ -9,6 +9,7 @@ from specloom.errors import CheckpointError, SpecError
 from specloom.registry.factory import Blueprint, build_layers
 from specloom.registry.scope import Scope
 from specloom.registry.tree import locate, merge
+from specloom.weights.converted import planner_for
 from specloom.weights.names import WeightMap, alternatives
 from specloom.weights.plan import Plan, Planner
 from specloom.weights.tensors import Tensors
@@ -22,7 +23,7 @@ class Draft:
 
     def plan(self, tensors: Tensors) -> Plan | None:
         """None where the checkpoint has none of its tensors, as many fine-tunes do not."""
-        planner = self.blueprint.planner
+        planner = planner_for(tensors, self.decoder, self.blueprint.planner)
         names = (way.name for parameter in planner.parameters for way in planner.ways(parameter))
         if not any(name in tensors.stored for name in names):
             return None
@@ -39,7 +40,7 @@ def build_draft(main: Blueprint) -> Draft | None:
     if not spec.schema.draft:
         return None
     scope, site = _scope(main), replace(main.site, inventory=Inventory())
-    weights = spec.tree["weights"]["safetensors"]
+    weights = spec.names(main.format)
     names = merge(weights.only(["layer"]), weights["draft"])
     join = Join(site)
     layers, bound_layers, layer_names = build_layers(scope, site, names)
@@ -51,10 +52,11 @@ def build_draft(main: Blueprint) -> Draft | None:
     decoder = DraftDecoder(site.inventory, site.context, ends.embedding, layers, final_norm, ends.head, join=join)
 
     outside = scope.bind(names.without("layer"), locate(names, ()))
-    planner = Planner(site.inventory.parameters, WeightMap(outside, layer_names, skip=["*"]))
+    first = len(main.layers) if outside.pop("after_layers", False) else 0
+    planner = Planner(site.inventory.parameters, WeightMap(outside, layer_names, ["*"], main.format, first))
     planner.require_names(f"{weights.where['draft']}: draft")
-    prefixes = tuple(f"{prefix}." for prefix in alternatives(outside.get("prefix")))
-    return Draft(decoder, Blueprint(scope, decoder, planner, main.ends, bound_layers, site), prefixes)
+    prefixes = tuple(f"{prefix}.".replace("{layer}", str(first)) for prefix in alternatives(outside.get("prefix")))
+    return Draft(decoder, Blueprint(scope, decoder, planner, main.ends, bound_layers, site, main.format), prefixes)
 
 
 def _scope(main: Blueprint) -> Scope:

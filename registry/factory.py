@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from pydantic import ValidationError
@@ -21,8 +22,11 @@ from specloom.registry.scope import Scope
 from specloom.registry.spec import Spec
 from specloom.registry.tree import KeyPath, Map, locate, merge, trail
 from specloom.registry.validation import Ends, block_of, steps_of, validate
+from specloom.weights.converted import planner_for
 from specloom.weights.names import WeightMap, alternatives
 from specloom.weights.plan import Plan, Planner
+from specloom.weights.quantized.config import read_quantization
+from specloom.weights.quantized.description import Quantization
 from specloom.weights.tensors import Tensors
 
 _SIZES = ("hidden_size", "vocab_size")
@@ -49,12 +53,16 @@ class Blueprint:
         own = self.scope.outer.get("model_type")
         return own if own in self.spec.schema.model_type else self.spec.model_type
 
+    @cached_property
+    def quantization(self) -> Quantization | None:
+        return read_quantization(self.scope.outer, self.scope.origin)
+
     def again(self) -> "Blueprint":
         """The same model, with blocks of its own."""
         return build(self.spec, self.scope.outer, self.scope.origin, self.format)
 
     def plan(self, tensors: Tensors) -> Plan:
-        return self.planner.match(tensors, self._explain)
+        return planner_for(tensors, self.decoder, self.planner).match(tensors, self._explain)
 
     def _explain(self, parameters: Sequence[Parameter]) -> str:
         keys: set[str] = set()
@@ -65,7 +73,7 @@ class Blueprint:
                 for option in (axis.name, *axis.options):
                     nested = _keys_behind(self.scope, node, [".".join((*place.path[1:], option))])
                     keys |= nested or _keys_behind(self.scope, node, [option])
-        return f"{self.scope.describe(keys)} in config.json"
+        return f"{self.scope.describe(keys)} {'by its metadata' if self.format == 'gguf' else 'in config.json'}"
 
 
 def build(spec: Spec, config: Mapping[str, Any], origin: str = "config.json", format: str = "safetensors") -> Blueprint:
@@ -89,7 +97,7 @@ def assemble(spec: Spec, config: Mapping[str, Any], origin: str, format: str = "
     per_layer = options.embedding.per_layer
     layer_inputs = LayerInputs(per_layer, vocabulary, scope.layer_count(), site) if per_layer else None
 
-    names = spec.tree["weights"][format]
+    names = spec.names(format)
     layers, bound_layers, layer_names = build_layers(scope, site, names)
     final_norm = site.norm("final_norm", whole(hidden), options.final_norm) if options.final_norm else None
     head = Head(options.head, embedding, site)
@@ -97,7 +105,7 @@ def assemble(spec: Spec, config: Mapping[str, Any], origin: str, format: str = "
 
     outside = scope.bind(names.without("layer", "draft"), locate(names, ()))
     skip = [pattern for pattern in alternatives(outside.pop("skip", None)) if pattern]
-    planner = Planner(site.inventory.parameters, WeightMap(outside, layer_names, skip))
+    planner = Planner(site.inventory.parameters, WeightMap(outside, layer_names, skip, format))
     return Blueprint(scope, decoder, planner, ends, bound_layers, site, format)
 
 

@@ -24,6 +24,13 @@ _TENSOR = {
     "bias": {"type": "string", "description": "The bias, where it is not the name with `.bias`."},
     "transpose": {"type": "boolean", "description": "It is stored as [inputs, outputs]."},
     "ungroup": {"type": ["string", "integer"], "description": "Its fused roles alternate this often, or by this axis."},
+    "alternating": {"type": "string", "description": "The leading roles that `ungroup` applies to, if not all."},
+    "permuted": {"type": ["object", "string", "null"], "description": "Roles, as `a | b`, whose rows were reordered."},
+    "stored_as": {
+        "type": ["object", "string", "null"],
+        "description": "Roles, as `a | b`, that are stored as `one_plus` (1 + x) or `negative_exp` (-exp(x)).",
+    },
+    "after_layers": {"type": "boolean", "description": "The draft's layers are numbered on from the model's."},
     "prefix": {"type": ["string", "array"], "description": "Joined before the names within. A list is alternatives."},
     "skip": {"type": ["string", "array"], "description": "Patterns of tensors that the model does not use."},
     "draft_layers": {"type": "integer", "description": "Layers stored after the last, which are skipped."},
@@ -62,6 +69,7 @@ def spec_schema(installed: bool = True) -> dict[str, Any]:
         definition.pop("required", None)
         definition["properties"] = {key: _or_expression(value) for key, value in definition["properties"].items()}
     schema["$defs"]["Weights"]["properties"]["safetensors"]["anyOf"][0] = _ref("Names")
+    schema["$defs"]["GgufRules"]["properties"]["names"]["anyOf"][0] = _ref("Names")
     properties = schema["properties"]
     properties |= {key: _or_expression(properties[key]) for key in ("config", "fuzz")}
     for key, value in ends.items():

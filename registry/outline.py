@@ -58,7 +58,8 @@ def branches(node: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
 def used_keys(spec: Spec) -> list[str]:
     """The keys of a config that some case of the spec reads."""
     rules = spec.tree.get("config", {})
-    pending = [*_ALWAYS_READ, *keys_under(spec.tree.without("config", "fuzz")), *keys_under(rules.get("fixed"))]
+    pending = [*_ALWAYS_READ, *keys_under([spec.tree.without("config", "fuzz", "weights"), spec.names("safetensors")])]
+    pending += keys_under(rules.get("fixed"))
     pending += [key for text in rules.get("constraints", ()) for key in keys_in(parse(text))]
     if "tied" not in spec.tree.get("head", ()):
         pending.append("tie_word_embeddings")

@@ -49,11 +49,33 @@ class ConfigRules(Section):
     """Keys that are known not to change the result, though they look as if they might."""
 
 
+class GgufRules(Section):
+    """How to read a GGUF file. Outside `names`, `$key` is the file's metadata under its architecture's prefix.
+
+    `$outer.key` is any key in full, `$shapes['name']` a tensor's shape or null, and `$vectors['name']` its values.
+    """
+
+    architecture: Name
+    """The `general.architecture` of the files. It is never inherited, and without it a spec has no GGUF map."""
+    when: str | None = None
+    """Tells its files from those of another spec with the same architecture. It is never inherited."""
+    config: dict[Name, Any]
+    """The config's keys. A lone `$key` must be in the file. A `per_layer` key is worked out for each `$layer`."""
+    fixed: dict[Name, Any] = {}
+    """Metadata that is refused unless absent or of this value, or of one in this list."""
+    inert: Texts = []
+    """Patterns of metadata that cannot change the result. Any other that the spec does not read is refused."""
+    names: dict[str, Any]
+    """The names of the tensors."""
+
+
 class Weights(Section):
     """The names of the tensors, in each file format."""
 
     safetensors: dict[str, Any]
     """For safetensors and PyTorch files."""
+    gguf: GgufRules | None = None
+    """For GGUF files."""
 
 
 class DraftRules(Section):

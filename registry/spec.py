@@ -11,12 +11,13 @@ from specloom.registry import discovery
 from specloom.registry.document import to_yaml
 from specloom.registry.files import SpecSource, read_source, validated
 from specloom.registry.schema import Header, SpecFile
-from specloom.registry.tree import Map, merge, settled
+from specloom.registry.tree import Map, merge, settled, trail
 from specloom.registry.unknown import no_spec_for
 from specloom.weights.text_files import user_path
 
 MAX_EXTENDS_DEPTH = 16
 LOCAL_SPEC = "specloom.yaml"
+_GGUF = ("weights", "gguf")
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +36,11 @@ class Spec:
     @property
     def model_type(self) -> str:
         return self.schema.model_type[0]
+
+    def names(self, format: str) -> Map:
+        """The map of tensors' names for a format that the spec has."""
+        own = self.tree["weights"][format]
+        return own["names"] if format == "gguf" else own
 
     def to_yaml(self) -> str:
         return to_yaml(self.tree.only(SpecFile.model_fields))
@@ -82,6 +88,8 @@ def spec_for(config: Mapping[str, Any], origin: str, spec: SpecLike | None, fold
 def resolve(source: SpecSource) -> Spec:
     tree = source.tree.only(("spec_version", "model_type", "architectures"))
     body = settled(inherited(source))
+    if not trail(source.tree, _GGUF)[1:]:
+        body = _without(body, _GGUF)  # a relative's map of names proves nothing about this family's files
     tree.update(body)
     tree.where.update(body.where)
     return Spec.of(source.path, tree)
@@ -99,9 +107,28 @@ def inherited(source: SpecSource, chain: tuple[Path, ...] = (), done: dict[Path,
                 raise SpecError(f"{where}: extends forms a cycle: {cycle}.")
             if len(chain) >= MAX_EXTENDS_DEPTH:
                 raise SpecError(f"{where}: extends goes deeper than the limit of {MAX_EXTENDS_DEPTH} files.")
-            body = merge(body, inherited(parent, chain, done))
+            body = merge(body, _anonymous(inherited(parent, chain, done)))
         done[source.path] = merge(body, source.tree.without(*Header.model_fields))
     return done[source.path]
+
+
+def gguf_architecture(tree: Map) -> Any:
+    steps = trail(tree, (*_GGUF, "architecture"))
+    return steps[-1][0]["architecture"] if len(steps) > len(_GGUF) else None
+
+
+def _anonymous(body: Map) -> Map:
+    return _without(_without(body, (*_GGUF, "architecture")), (*_GGUF, "when"))
+
+
+def _without(node: Any, path: tuple[str, ...]) -> Any:
+    if not (isinstance(node, Map) and path[0] in node):
+        return node
+    if len(path) == 1:
+        return node.without(path[0])
+    copy = node.only(node)
+    copy[path[0]] = _without(node[path[0]], path[1:])
+    return copy
 
 
 def _parent(child: SpecSource, name: str) -> SpecSource:

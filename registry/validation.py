@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, get_args
 from weakref import WeakSet
 
 from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
 
 from specloom.blocks.catalog import block_names, find_block
 from specloom.blocks.layer import StepOptions
@@ -19,7 +20,8 @@ from specloom.registry.problems import dotted, first_of, sentence, shown
 from specloom.registry.scope import chosen, declared_keys
 from specloom.registry.spec import Spec
 from specloom.registry.tree import REMOVE, KeyPath, Map, locate, walk
-from specloom.weights.names import ENTRY_KEYS, alternatives
+from specloom.weights.changes import CHANGE_KEYS, Form, Permutation
+from specloom.weights.names import ENTRY_KEYS, alternatives, names_key
 
 MAX_VARIANTS = 2000
 
@@ -59,9 +61,11 @@ def validate(spec: Spec) -> None:
     _check_expressions(spec)
     for variant in variants(spec):
         _check_options(spec, variant)
-    _check_draft(spec)
-    for weights in _expand(spec.tree["weights"]["safetensors"]):
-        _check_weights(spec, weights)
+    for format in (format for format, own in spec.tree["weights"].items() if own is not None):
+        root = tuple(names_key(format).split("."))
+        _check_draft(spec, spec.names(format), root)
+        for weights in _expand(spec.names(format)):
+            _check_weights(spec, weights, root)
     _valid.add(spec)
 
 
@@ -135,7 +139,8 @@ def _check_expressions(spec: Spec) -> None:
             keys = keys_in(parse(text))
         except ExpressionError as error:
             raise _error(spec, path, f"`{text[:90]}`: {error}{'' if str(error).endswith('?') else '.'}") from None
-        for key in keys:
+        reads_metadata = path[:2] == ("weights", "gguf") and path[2:3] != ("names",)
+        for key in () if reads_metadata else keys:
             if key not in known and key.partition(".")[0] not in known | {"outer"}:
                 advice = did_you_mean(key, known) or " List it under config.required or config.defaults."
                 raise _error(spec, path, f"${key} is not declared.{advice}")
@@ -147,35 +152,38 @@ def _check_expressions(spec: Spec) -> None:
 
 
 def _check_options(spec: Spec, variant: Variant) -> None:
+    if error := _first_error(variant.model, variant.node):
+        also = tuple(StepOptions.model_fields) if variant.path else ()
+        path, message = sentence(error, variant.model, variant.owner, "option", also)
+        own = error["loc"] and error["loc"][0] in variant.node
+        where = locate(variant.node, error["loc"]) if own else locate(spec.tree, variant.path)
+        raise SpecError(f"{where}: {dotted((*variant.path, *path))}: {message}")
+
+
+def _first_error(model: type[BaseModel], node: Any) -> ErrorDetails | None:
     try:
-        variant.model.model_validate(variant.node)
+        model.model_validate(node)
     except ValidationError as invalid:
         errors = [e for e in invalid.errors() if e["type"] == "extra_forbidden" or not _awaits_config(e["input"])]
-        if errors:
-            error = first_of(errors)
-            also = tuple(StepOptions.model_fields) if variant.path else ()
-            path, message = sentence(error, variant.model, variant.owner, "option", also)
-            own = error["loc"] and error["loc"][0] in variant.node
-            where = locate(variant.node, error["loc"]) if own else locate(spec.tree, variant.path)
-            raise SpecError(f"{where}: {dotted((*variant.path, *path))}: {message}") from None
+        return first_of(errors) if errors else None
+    return None
 
 
 def _awaits_config(value: Any) -> bool:
     return any(isinstance(item, Unbound) for item in (value if isinstance(value, list) else [value]))
 
 
-def _check_draft(spec: Spec) -> None:
+def _check_draft(spec: Spec, names: Map, root: KeyPath) -> None:
     if not spec.schema.draft:
         return
     declared = declared_keys(spec.schema.config)
     for key in spec.schema.draft.config.keys() - declared:
         raise _error(spec, ("draft", "config", key), f"{key} is not declared.{did_you_mean(key, declared)}")
-    if not isinstance(spec.tree["weights"]["safetensors"].get("draft"), Map):
-        raise _error(spec, ("draft",), "its tensors need a map of names, under weights.safetensors.draft.")
+    if not isinstance(names.get("draft"), Map):
+        raise _error(spec, ("draft",), f"its tensors need a map of names, under {dotted(root)}.draft.")
 
 
-def _check_weights(spec: Spec, weights: Any) -> None:
-    root: KeyPath = ("weights", "safetensors")
+def _check_weights(spec: Spec, weights: Any, root: KeyPath) -> None:
     for pattern in alternatives(weights.get("skip")):
         if not isinstance(pattern, str | Unbound | None):
             raise _error(spec, (*root, "skip"), "skip takes a list of patterns.")
@@ -193,17 +201,34 @@ def _check_weights(spec: Spec, weights: Any) -> None:
 
 def _check_group(group: Map, path: KeyPath) -> None:
     types: dict[str, Any] = {"name": str, "bias": str, "prefix": str, "transpose": bool, "ungroup": str | int}
+    types |= {"alternating": str, "after_layers": bool}
     is_entry = bool(group.keys() & set(ENTRY_KEYS))
     for key, value in group.items():
         here = f"{group.where[key]}: {dotted((*path, key))}"
         if is_entry and ("name" not in group or key not in ENTRY_KEYS):
             advice = did_you_mean(key, ENTRY_KEYS) if key not in ENTRY_KEYS else ""
             raise SpecError(f"{here}: a tensor takes a name, and may take {', '.join(ENTRY_KEYS[1:])}.{advice}")
+        if key in CHANGE_KEYS:
+            _check_changes(key, value, here)
+            continue
         for item in [value] if is_entry else alternatives(value):
             if isinstance(item, Map) and key not in types:
                 _check_group(item, (*path, key))
             elif not isinstance(item, types.get(key, str) | Unbound | None) or (key == "ungroup" and _too_few(item)):
                 raise SpecError(f"{here}: {shown(item)} will not do here.")
+
+
+def _check_changes(kind: str, entries: Any, here: str) -> None:
+    if not isinstance(entries, Map | None):
+        raise SpecError(f"{here}: a map from roles to changes is needed.")
+    for roles, node in (entries or {}).items():
+        if kind == "stored_as" and node not in (*get_args(Form), None):
+            raise SpecError(
+                f"{here}.{roles}: {shown(node)} is not implemented. It must be {' or '.join(get_args(Form))}."
+            )
+        if kind == "permuted" and node is not None and (error := _first_error(Permutation, node)):
+            path, message = sentence(error, Permutation, "a permutation", "option")
+            raise SpecError(f"{here}.{dotted((roles, *path))}: {message}")
 
 
 def _too_few(groups: Any) -> bool:

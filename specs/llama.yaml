@@ -2,6 +2,7 @@
 spec_version: 1
 model_type: llama
 architectures: [LlamaForCausalLM]
+extends: parts/gguf
 
 config:
   required: [intermediate_size, num_attention_heads]
@@ -37,3 +38,10 @@ weights:
               out: self_attn.o_proj}
       ffn: {norm: post_attention_layernorm, gate: mlp.gate_proj, up: mlp.up_proj, down: mlp.down_proj}
     skip: ["*.rotary_emb.inv_freq"]
+  gguf:
+    architecture: llama
+    config: {mlp_bias: "$shapes['blk.0.ffn_down.bias'] != null"}
+    names:
+      layer:
+        mixer:
+          permuted: {q | k: {swap: [2, $head_dim // 2]}}  # each rotary pair lies side by side

@@ -12,6 +12,12 @@ layer:
   mixer: {bias: false}
   ffn: {bias: false}
 
+weights:
+  gguf:  # a file that records no window is read as llama, which is the same
+    architecture: llama
+    when: $attention.sliding_window and not $expert_count
+    config: {sliding_window: $attention.sliding_window or null}
+
 fuzz:
   assume:
     $layer_types[$layer] == (sliding_attention if $sliding_window else full_attention):

@@ -29,3 +29,9 @@ weights:
           experts:  # one by one, or stacked
             - {prefix: "experts.{expert}", gate: w1, up: w3, down: w2}
             - {prefix: experts, gate+up: gate_up_proj, down: down_proj}
+  gguf:
+    architecture: llama
+    when: $expert_count
+    config: {num_local_experts: $expert_count, num_experts_per_tok: $expert_used_count,
+             sliding_window: $attention.sliding_window or null}
+    fixed: {expert_count: $remove}

@@ -18,3 +18,6 @@ layer:
   ffn: {bias: false}
 
 chat: {tool_format: json}
+
+weights:
+  gguf: {architecture: qwen2, names: {layer: {mixer: {permuted: $remove}}}}

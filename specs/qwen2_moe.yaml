@@ -2,7 +2,7 @@
 spec_version: 1
 model_type: qwen2_moe
 architectures: [Qwen2MoeForCausalLM]
-extends: [llama, parts/windows, parts/experts]
+extends: [llama, parts/windows, parts/experts, parts/gguf_experts]
 
 config:
   defaults: {num_key_value_heads: 16, max_position_embeddings: 32768, qkv_bias: true,
@@ -28,6 +28,10 @@ weights:
   safetensors:
     layer:
       ffn: {shared: {prefix: mlp.shared_expert}, shared_gate: mlp.shared_expert_gate}
+  gguf:
+    architecture: qwen2moe
+    config: {norm_topk_prob: false}
+    names: {layer: {mixer: {permuted: $remove}}}
 
 fuzz:
   values: {num_key_value_heads: [1, 2, 3, 4, 6]}  # transformers accepts null, and then cannot run

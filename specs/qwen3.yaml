@@ -2,6 +2,7 @@
 spec_version: 1
 model_type: qwen3
 architectures: [Qwen3ForCausalLM]
+extends: parts/gguf
 
 config:
   required: [intermediate_size, num_attention_heads]
@@ -44,3 +45,4 @@ weights:
       mixer: {norm: input_layernorm, q: self_attn.q_proj, k: self_attn.k_proj, v: self_attn.v_proj,
               out: self_attn.o_proj, q_norm: self_attn.q_norm, k_norm: self_attn.k_norm}
       ffn: {norm: post_attention_layernorm, gate: mlp.gate_proj, up: mlp.up_proj, down: mlp.down_proj}
+  gguf: {architecture: qwen3}

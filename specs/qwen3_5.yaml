@@ -3,6 +3,7 @@
 spec_version: 1
 model_type: [qwen3_5, qwen3_5_text]
 architectures: [Qwen3_5ForConditionalGeneration, Qwen3_5ForCausalLM]
+extends: parts/gguf_delta_net
 
 config:
   section: text_config
@@ -69,3 +70,4 @@ weights:
     draft: {prefix: mtp, token_norm: pre_fc_norm_embedding, hidden_norm: pre_fc_norm_hidden, join: fc,
             final_norm: norm}
     skip: [model.visual.*, mtp.*]  # the vision tower; the draft head, unless speculating
+  gguf: {architecture: qwen35}

@@ -2,7 +2,7 @@
 spec_version: 1
 model_type: [qwen3_5_moe, qwen3_5_moe_text]
 architectures: [Qwen3_5MoeForConditionalGeneration, Qwen3_5MoeForCausalLM]
-extends: qwen3_5
+extends: [qwen3_5, parts/gguf_experts]
 
 config:
   defaults: {num_key_value_heads: 2, num_experts: 256, num_experts_per_tok: 8,
@@ -27,3 +27,4 @@ weights:
           - {prefix: "mlp.experts.{expert}", gate: gate_proj, up: up_proj, down: down_proj}
         shared: {prefix: mlp.shared_expert, gate: gate_proj, up: up_proj, down: down_proj}
         shared_gate: mlp.shared_expert_gate
+  gguf: {architecture: qwen35moe}

@@ -2,7 +2,7 @@
 spec_version: 1
 model_type: qwen3_moe
 architectures: [Qwen3MoeForCausalLM]
-extends: qwen3
+extends: [qwen3, parts/gguf_experts]
 
 config:
   defaults: {num_key_value_heads: 4, head_dim: $hidden_size // $num_attention_heads,
@@ -32,3 +32,4 @@ weights:
         experts:  # one by one, or stacked
           - {prefix: "mlp.experts.{expert}", gate: gate_proj, up: up_proj, down: down_proj}
           - {prefix: mlp.experts, gate+up: gate_up_proj, down: down_proj}
+  gguf: {architecture: qwen3moe}

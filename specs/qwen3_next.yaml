@@ -29,3 +29,12 @@ weights:
           q+k+v+gate: {name: in_proj_qkvz, ungroup: key_heads}
           beta+decay: {name: in_proj_ba, ungroup: key_heads}
     skip: [mtp.*]
+  gguf:
+    architecture: qwen3next
+    names:
+      layer:
+        mixer:
+          gated_delta_net:
+            q+k+v+gate: {name: ssm_in, ungroup: key_heads}
+            beta+decay: {name: ssm_ba, ungroup: key_heads}
+            permuted: $remove

@@ -8,14 +8,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from specloom.errors import CheckpointError, ConfigError
+from specloom.weights.journal import WEIGHTS as CONVERTED
+from specloom.weights.journal import refuse_unfinished
+from specloom.weights.quantized.side_file import with_side_file
 from specloom.weights.text_files import read_json, user_path
 
 if TYPE_CHECKING:
     from specloom.weights.tensors import Tensors
 
-_WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # in order of preference
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin", CONVERTED)  # in order of preference
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "specloom.yaml"]
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 class Checkpoint:
@@ -25,11 +28,12 @@ class Checkpoint:
         self.folder = user_path(source)
         self.on_hub = not (self.name and os.path.exists(self.folder))
         if not self.on_hub and not self.folder.is_dir():
-            raise CheckpointError(f"{self.name} is a file. Give the folder that holds config.json and the weights.")
+            raise CheckpointError(f"{self.name} is a file. Give a .gguf file, or the folder that holds config.json.")
         if not self.on_hub and revision is not None:
             raise CheckpointError(f"{self.name} is a local folder, which has no revision {revision!r}.")
+        refuse_unfinished(self.folder)
         if self.on_hub:
-            if not isinstance(source, str) or not _HUB_ID.fullmatch(source):
+            if not isinstance(source, str) or not HUB_ID.fullmatch(source):
                 raise CheckpointError(f'there is no folder "{self.name}", and it is not a hub id like org/model.')
             self._download(_SMALL_FILES + ["*.py"] * code, quiet=True)
             self.revision = self.folder.name  # the commit, so that the weights match these files
@@ -59,6 +63,7 @@ class Checkpoint:
         return any(present) and (all(present) or not self.on_hub)
 
     def open(self) -> "Tensors":
+        from specloom.weights.converted import ConvertedFile
         from specloom.weights.pickle_files import read_pickles
         from specloom.weights.safetensors_files import SafetensorsFiles
 
@@ -68,12 +73,16 @@ class Checkpoint:
         if not paths and any(self.folder.glob("model-*-of-*.safetensors")):
             raise CheckpointError(f"{self.name} has shards but no {_WEIGHTS[0]}.index.json. Download or copy it too.")
         if not paths:
-            raise CheckpointError(f"{self.name} has no weights: no {' or '.join(_WEIGHTS)}, and no index of shards.")
+            raise CheckpointError(
+                f"{self.name} has no weights: no {' or '.join(_WEIGHTS[:2])}, and no index of shards."
+            )
         if missing := [path.name for path in paths if not path.exists()]:
             raise CheckpointError(
                 f"{self.name} lacks {len(missing)} of the {len(paths)} shards that its index lists, "
                 f"first {missing[0]}. Download or copy them again."
             )
+        if paths[0].name == CONVERTED:
+            return ConvertedFile(paths[0], self.name)
         return read_pickles(paths, self.name) if paths[0].suffix == ".bin" else SafetensorsFiles(paths, self.name)
 
     def _fetch_weights(self) -> None:
@@ -83,7 +92,7 @@ class Checkpoint:
             if self.has_weights():
                 return
 
-    def _download(self, patterns: list[str], quiet: bool) -> None:
+    def _download(self, patterns: list[str], quiet: bool, nested: bool = False) -> None:
         from huggingface_hub import snapshot_download
         from huggingface_hub.utils import (
             are_progress_bars_disabled,
@@ -95,9 +104,12 @@ class Checkpoint:
         try:
             if hide:
                 disable_progress_bars()
-            with _hub_errors(self.name):
+            with hub_errors(self.name):
                 folder = snapshot_download(
-                    self.name, revision=self.revision, allow_patterns=patterns, ignore_patterns="*/*"
+                    self.name,
+                    revision=self.revision,
+                    allow_patterns=patterns,
+                    ignore_patterns=None if nested else "*/*",
                 )
         finally:
             if hide:
@@ -105,12 +117,18 @@ class Checkpoint:
         self.folder = Path(str(folder))
 
 
+def holds_weights(folder: Path) -> bool:
+    """Whether it is a checkpoint with a config, whatever else lies in it."""
+    names = (name for single in _WEIGHTS for name in (single, f"{single}.index.json"))
+    return os.path.exists(folder / "config.json") and any(os.path.exists(folder / name) for name in names)
+
+
 def read_config(path: Path) -> dict[str, Any]:
     """Sometimes only a file beside the config says that the model is quantised."""
     config, beside = read_json(path, ConfigError), path.with_name("hf_quant_config.json")
-    if beside.exists() and not config.get("quantization_config"):
+    if beside.exists():
         side = read_json(beside, ConfigError)
-        config["quantization_config"] = side.get("quantization", side)
+        config["quantization_config"] = with_side_file(config.get("quantization_config"), side)
     return config
 
 
@@ -125,7 +143,7 @@ def _shards(index: Path) -> list[str]:
 
 
 @contextmanager
-def _hub_errors(name: str) -> Iterator[None]:
+def hub_errors(name: str) -> Iterator[None]:
     from huggingface_hub import errors
 
     try:

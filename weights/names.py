@@ -8,8 +8,9 @@ from functools import cached_property
 from typing import Any
 
 from specloom.blocks.parameters import Parameter
+from specloom.weights.changes import CHANGE_KEYS
 
-ENTRY_KEYS = ("name", "bias", "transpose", "ungroup")
+ENTRY_KEYS = ("name", "bias", "transpose", "ungroup", "alternating")
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,8 @@ class WeightMap:
     model: Mapping[str, Any]  # `prefix`, `draft_layers`, and the roles outside the layers
     layers: Sequence[Any]  # the `layer` node, as each layer binds it
     skip: Sequence[str]
+    format: str = "safetensors"
+    first_layer: int = 0  # the number under which the first of `layers` is stored
 
     def skips(self, name: str) -> bool:
         """Whether a stored tensor matches `skip`, or lies in one of the `draft_layers` that follow the last layer."""
@@ -45,6 +48,8 @@ class Candidate:
     ungroup: str | int | None = None
     where: object = field(default="", compare=False)  # the line of the spec
     further: tuple[str, ...] = ()  # tensors that hold the rest of its rows, where a map names `a + b`
+    alternating: tuple[str, ...] = ()  # the leading roles to which `ungroup` applies, if not to all
+    changes: Mapping[str, Any] = field(default_factory=dict, compare=False)  # of the group in which it is named
 
 
 class _BlockName(str):
@@ -57,25 +62,39 @@ def candidates(weights: WeightMap, parameter: Parameter, siblings: Collection[st
     root, path = weights.model, place.path
     if place.layer is not None:
         root, path = {**root, "layer": weights.layers[place.layer]}, ("layer", *path)
+    number = str(weights.first_layer + (place.layer or 0))
     if place.block:
         path = (*path[:2], _BlockName(place.block), *path[2:])
     for group, prefix in _groups(root, path, ""):
-        # A later entry overrides an earlier one, so a relative need only add what it fuses.
+        changes = {key: group[key] for key in CHANGE_KEYS if key in group}
         for key in reversed(list(group)):
-            roles = tuple(role.strip() for role in key.split("+"))
+            roles = _roles(key)
             if parameter.role in roles and all(role in siblings for role in roles):
                 where = getattr(group, "where", {}).get(key, "")
                 for node in alternatives(group[key]):
                     entry = node if isinstance(node, Mapping) else {"name": node}
                     transpose, ungroup = bool(entry.get("transpose")), entry.get("ungroup")
+                    some = _roles(entry["alternating"]) if entry.get("alternating") else ()
                     for pieces in _spellings(entry, parameter.kind):
-                        names = [_join(prefix, piece).replace("{layer}", str(place.layer)) for piece in pieces]
-                        yield Candidate(names[0], roles, transpose, ungroup, where, tuple(names[1:]))
-                break
+                        names = [_join(prefix, piece).replace("{layer}", number) for piece in pieces]
+                        yield Candidate(names[0], roles, transpose, ungroup, where, tuple(names[1:]), some, changes)
+                # A later entry overrides an earlier one, so a relative need only add what it fuses.
+                # In GGUF both stand, since the converter's flags decide what a file fuses.
+                if weights.format != "gguf":
+                    break
+
+
+def names_key(format: str) -> str:
+    """Where a spec has the map of names for a format."""
+    return "weights.gguf.names" if format == "gguf" else f"weights.{format}"
 
 
 def alternatives(node: Any) -> list[Any]:
     return [] if node is None else node if isinstance(node, list) else [node]
+
+
+def _roles(key: str) -> tuple[str, ...]:
+    return tuple(role.strip() for role in key.split("+"))
 
 
 def _groups(node: Any, path: Sequence[str], outer: str) -> Iterator[tuple[Any, str]]:

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from specloom.blocks.parameters import Parameter, Place
 from specloom.errors import CheckpointError, SpecError
-from specloom.weights.names import Candidate, WeightMap, candidates
+from specloom.weights.changes import UNCHANGED, Change, change_of
+from specloom.weights.names import Candidate, WeightMap, candidates, names_key
 from specloom.weights.tensors import FLOAT_TYPES, Tensors
 
 Explain = Callable[[Sequence[Parameter]], str]  # the config values behind these parameters' shapes
@@ -24,6 +25,11 @@ class Fill:
     index: int | None  # which matrix of their stack it is, where they are stored one by one
     groups: int  # its rows are this many runs, each with an equal share of every part
     transpose: bool
+    trailing: int = 0  # parts at the end that lie whole after the runs, and have no share in them
+    changes: tuple[Change, ...] = ()  # what the file did to each part, if to any
+
+    def change(self, part: Parameter) -> Change:
+        return self.changes[self.parts.index(part)] if self.changes else UNCHANGED
 
     @property
     def count(self) -> int:
@@ -62,7 +68,7 @@ class Planner:
     def require_names(self, spec: str) -> None:
         for parameter in self.parameters:
             if parameter.tied_to is None and next(self.ways(parameter), None) is None:
-                place = ".".join(filter(None, ("weights.safetensors", str(parameter.place))))
+                place = ".".join(filter(None, (names_key(self.weights.format), str(parameter.place))))
                 raise SpecError(f'{spec}: {place} gives no name for the tensor "{parameter.role}". Add one.')
 
     def fills(self, parameter: Parameter, way: Candidate) -> list[Fill]:
@@ -71,11 +77,19 @@ class Planner:
         parts = tuple(siblings[role] for role in way.roles if role in siblings)
         if len({(p.columns and p.columns.size, p.stack) for p in parts}) > 1:
             raise SpecError(f"{way.where}: {'+'.join(way.roles)} cannot share a tensor: their columns differ.")
-        groups = _groups(way, parts, self._siblings[parameter.place, "weight"].values())
+        if way.roles[: len(way.alternating)] != way.alternating:
+            raise SpecError(f"{way.where}: alternating must be the first roles of {'+'.join(way.roles)}.")
+        shared = [part for part in parts if part.role in (way.alternating or way.roles)]
+        groups = _groups(way, shared, self._siblings[parameter.place, "weight"].values())
+        changes = tuple(change_of(part, way.changes, way.where) for part in parts) if way.changes else ()
+        in_pieces = groups > 1 or way.further or "{head}" in way.name
+        if in_pieces and any(change != UNCHANGED for change in changes):
+            raise SpecError(f"{way.where}: a tensor that is grouped or in pieces cannot be changed as well.")
+        whole = Fill(way.name, parts, None, groups, way.transpose, len(parts) - len(shared), changes)
         if parameter.stack and "{expert}" in way.name:
             names = [way.name.replace("{expert}", str(index)) for index in range(parameter.stack.size)]
-            return [Fill(name, parts, i, groups, way.transpose) for i, name in enumerate(names)]
-        return [Fill(way.name, parts, None, groups, way.transpose)]
+            return [replace(whole, name=name, index=index) for index, name in enumerate(names)]
+        return [whole]
 
     def match(self, tensors: Tensors, explain: Explain) -> Plan:
         """Every parameter is filled, every tensor is used or skipped by a rule, and all shapes agree."""
@@ -83,7 +97,7 @@ class Planner:
         fills: list[Fill] = []
         for parameter in self.parameters:
             if parameter not in found and (way := self._stored_way(parameter, tensors)):
-                own = self.fills(parameter, way)
+                own = [_as_stored(fill, tensors) for fill in self.fills(parameter, way)]
                 found.update(dict.fromkeys(own[0].parts, own))
                 fills += [piece for fill in own for piece in _pieces(fill, way, tensors)]
         used = {fill.name for fill in fills}
@@ -96,16 +110,20 @@ class Planner:
         missing = [fill.name for fill in fills if fill.name not in tensors.stored]
         missing += [self._likeliest(p, used) for p in self.parameters if p not in filled and not p.tied_to]
         if missing:
-            raise CheckpointError(_missing_message(tensors, list(dict.fromkeys(missing)), extra))
+            raise CheckpointError(_missing_message(tensors, list(dict.fromkeys(missing)), extra, self._belongs))
         for fill in fills:
             _check(fill, tensors, explain)
         if extra:
             raise CheckpointError(
                 f"{tensors.stored[extra[0]].file}: no part of the model uses {_some(extra)}. Check that "
-                "config.json belongs to these weights; a tensor that is not needed goes under `skip` in the spec."
+                f"{self._belongs}; a tensor that is not needed goes under `skip` in the spec."
             )
         again = [copy for _, copy in copies]
         return Plan([fill for fill in fills if fill not in again], copies, skipped)
+
+    @property
+    def _belongs(self) -> str:
+        return "it is a whole model" if self.weights.format == "gguf" else "config.json belongs to these weights"
 
     def _stored_way(self, parameter: Parameter, tensors: Tensors) -> Candidate | None:
         # Either of the first two experts shows the layout, so that a missing first one is named as such.
@@ -119,6 +137,11 @@ class Planner:
         names = [_numbered(way.name, 0) for way in self.ways(parameter)]
         stems = {name.rsplit(".", 3)[0] for name in used}
         return next((name for name in names if name.rsplit(".", 3)[0] in stems), names[0])
+
+
+def _as_stored(fill: Fill, tensors: Tensors) -> Fill:
+    upright = fill.transpose and fill.name in tensors.stored and tensors.stored[fill.name].upright
+    return replace(fill, transpose=False) if upright else fill
 
 
 def _pieces(whole: Fill, way: Candidate, tensors: Tensors) -> list[Fill]:
@@ -164,6 +187,8 @@ def _groups(way: Candidate, parts: Sequence[Parameter], siblings: Iterable[Param
 
 def _check(fill: Fill, tensors: Tensors, explain: Explain) -> None:
     stored = tensors.stored[fill.name]
+    if stored.fault:
+        raise CheckpointError(f"{stored.file}: {stored.fault}")
     if stored.dtype not in FLOAT_TYPES and not stored.quantized:
         raise CheckpointError(
             f"{stored.file}: {fill.name} is of type {stored.dtype}, but the config names no quantisation that "
@@ -183,8 +208,8 @@ def _some(names: Sequence[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
-def _missing_message(tensors: Tensors, missing: list[str], extra: list[str]) -> str:
+def _missing_message(tensors: Tensors, missing: list[str], extra: list[str], belongs: str) -> str:
     message = f"{tensors.origin} lacks {_some(missing)}."
     if near := get_close_matches(missing[0], extra[:5000], 1):
         return f"{message} It has {near[0]}, which the spec does not name."
-    return f"{message} Check that config.json belongs to these weights, and that no shard is missing."
+    return f"{message} Check that {belongs}, and that no shard is missing."

@@ -1,8 +1,9 @@
 """What the loader needs of any checkpoint format."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -11,6 +12,12 @@ from specloom.errors import CheckpointError
 from specloom.kernels.schemes import Scheme
 
 FLOAT_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
+
+class Extent(NamedTuple):
+    path: Path  # absolute
+    start: int  # bytes
+    length: int
 
 
 @dataclass(frozen=True)
@@ -23,6 +30,10 @@ class Stored:
     quantized: bool = False  # `dtype` then names a format that `read` decodes, and `shape` is that of the weights
     scheme: Scheme | None = None  # in which `read_packed` gives exactly the same weights, if any does
     reordered: bool = False  # whether packed rows have their columns in the order of `column_order`
+    extents: tuple[Extent, ...] = field(default=(), compare=False)  # its bytes, with any scales; none if in memory
+    exact: bool = False  # left in float32 among narrower tensors, on purpose, so it is not to be rounded
+    upright: bool = False  # whether its rows are outputs even in a family that stores this matrix transposed
+    fault: str | None = None  # why it cannot be read, which matters only if it is used
 
 
 class Tensors(Protocol):

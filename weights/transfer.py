@@ -11,8 +11,8 @@ from specloom.blocks.parameters import Parameter
 from specloom.errors import CheckpointError
 from specloom.weights.plan import Fill, Plan
 from specloom.weights.rounding import quantize
-from specloom.weights.storage import packed_as
-from specloom.weights.tensors import PackedTensors, Stored, Tensors
+from specloom.weights.storage import packed_as, reorders
+from specloom.weights.tensors import PackedTensors, Tensors
 
 SLICE = 2**21  # elements read at once, which bounds the memory that loading needs beyond the weights
 
@@ -37,7 +37,8 @@ def transfer_matrix(fill: Fill, index: int, tensors: Tensors) -> None:
         flipped = tensors.read(fill.name, start * columns, fill.rows * columns).view(columns, fill.rows).T
 
     def stays_packed(part: Parameter) -> bool:
-        return part.scheme is not None and part.scheme == packed_as(fill, tensors) and _same_order(part, stored)
+        in_order = not reorders(fill, part, tensors) or bool(part.band and part.band.reordered)
+        return part.scheme is not None and part.scheme == packed_as(fill, tensors) and in_order
 
     def read(first: int, count: int, packed: bool) -> Tensor:
         if packed:
@@ -47,32 +48,40 @@ def transfer_matrix(fill: Fill, index: int, tensors: Tensors) -> None:
         return tensors.read(fill.name, (start + first) * columns, count * columns).view(count, columns)
 
     def write(part: Parameter, first: int, rows: Tensor) -> None:
-        if part.scheme and not stays_packed(part):
-            rows = quantize(rows, part.scheme)
+        if not packed[part]:
+            rows = fill.change(part).restore(rows, f"{stored.file}: {fill.name}")
+            rows = quantize(rows, part.scheme, f"{stored.file}: {fill.name}") if part.scheme else rows
         part.write(target, first, rows if axis else rows[:, 0])
 
+    packed = {part: stays_packed(part) for part in fill.parts}
     for part in fill.parts:
-        if part.band and part.band.reordered and stored.reordered and stays_packed(part):
-            part.band.reorder(target, cast(PackedTensors, tensors).column_order(fill.name))
-    if fill.groups == 1:
-        offset = 0
-        for part in fill.parts:
-            for first, count in _slices(part.rows.count, part.rows.unit, columns):
-                write(part, first, read(offset + first, count, stays_packed(part)))
-            offset += part.rows.size
-        return
-    shares = [part.rows.size // fill.groups for part in fill.parts]
-    for first, count in _slices(fill.groups, sum(shares), columns):
+        if part.band and packed[part] and reorders(fill, part, tensors):
+            part.band.reorder(target, _column_order(fill, part, tensors, columns))
+    grouped = fill.parts[: len(fill.parts) - fill.trailing] if fill.groups > 1 else ()
+    shares = [part.rows.size // fill.groups for part in grouped]
+    for first, count in _slices(fill.groups, sum(shares), columns) if grouped else ():
         runs = {
-            packed: read(first, count, packed).unflatten(0, (-1, sum(shares))).split(shares, dim=1)
-            for packed in {stays_packed(part) for part in fill.parts}
+            kind: read(first, count, kind).unflatten(0, (-1, sum(shares))).split(shares, dim=1)
+            for kind in {packed[part] for part in grouped}
         }
-        for place, (part, share) in enumerate(zip(fill.parts, shares, strict=True)):
-            write(part, first // sum(shares) * share, runs[stays_packed(part)][place].flatten(0, 1))
+        for place, (part, share) in enumerate(zip(grouped, shares, strict=True)):
+            write(part, first // sum(shares) * share, runs[packed[part]][place].flatten(0, 1))
+    offset = sum(shares) * fill.groups
+    for part in fill.parts[len(grouped) :]:
+        order, unit = fill.change(part).rows, part.rows.unit
+        if order and (order.after or unit % order.run):  # rows cross between units, so all are read together
+            unit = part.rows.size
+        for first, count in _slices(part.rows.size // unit, unit, columns):
+            rows = read(offset + first, count, packed[part])
+            write(part, first, rows[order.places(count)] if order else rows)
+        offset += part.rows.size
 
 
-def _same_order(part: Parameter, stored: Stored) -> bool:
-    return not stored.reordered or bool(part.band and part.band.reordered)
+def _column_order(fill: Fill, part: Parameter, tensors: Tensors, columns: int) -> Tensor:
+    """Which of the model's columns each packed one is."""
+    permutation, reordered = fill.change(part).columns, tensors.stored[fill.name].reordered
+    order = cast(PackedTensors, tensors).column_order(fill.name) if reordered else torch.arange(columns)
+    return permutation.places(columns).argsort()[order] if permutation else order
 
 
 def _slices(units: int, unit: int, columns: int) -> list[tuple[int, int]]:

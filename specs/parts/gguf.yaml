@@ -1,0 +1,74 @@
+# The metadata and tensor names that GGUF's architectures share. A spec takes them up by naming its architecture.
+spec_version: 1
+
+weights:
+  gguf:
+    config:
+      vocab_size: $shapes['token_embd.weight'][0] if $shapes['token_embd.weight'] else $vocab_size or 1
+      hidden_size: $embedding_length
+      intermediate_size: $feed_forward_length
+      num_hidden_layers: $block_count
+      max_position_embeddings: $context_length
+      num_attention_heads: $attention.head_count
+      num_key_value_heads: $attention.head_count_kv or $attention.head_count
+      head_dim: &head_dim $attention.key_length or $embedding_length // $attention.head_count
+      rms_norm_eps: $attention.layer_norm_rms_epsilon
+      attention_bias: $shapes['blk.0.attn_output.bias'] != null
+      tie_word_embeddings: $shapes['output.weight'] == null
+      rope_parameters:
+        rope_theta: $rope.freq_base or 10000.0
+        match: $rope.scaling.type or (linear if $rope.scaling.factor or $rope.scale_linear else none)
+        cases:
+          none:
+            rope_type: default
+            match: $shapes['rope_freqs.weight']
+            cases:
+              true:  # a divisor for each pair, as Llama 3 has: longrope with one regime
+                rope_type: longrope
+                short_factor: $vectors['rope_freqs.weight']
+                long_factor: $vectors['rope_freqs.weight']
+                factor: 1.0
+                attention_factor: 1.0
+                original_max_position_embeddings: $context_length
+          linear: {rope_type: linear, factor: $rope.scaling.factor or $rope.scale_linear or 1.0}
+          yarn:
+            rope_type: yarn
+            factor: $rope.scaling.factor or 1.0
+            original_max_position_embeddings: $rope.scaling.original_context_length or $context_length
+            attention_factor: $rope.scaling.yarn_attn_factor
+            beta_fast: $rope.scaling.yarn_beta_fast or 32.0
+            beta_slow: $rope.scaling.yarn_beta_slow or 1.0
+            truncate: $rope.scaling.yarn_truncate != false
+    fixed:
+      attention.causal: true
+      attention.value_length: *head_dim
+      rope.dimension_count: *head_dim
+      rope.scaling.attn_factor: 1.0
+      rope.scaling.yarn_ext_factor: 1.0
+      expert_count: 0
+      expert_used_count: $expert_used_count if $expert_count else 0
+      expert_gating_func: 1  # softmax
+      expert_group_count: [0, 1]
+      expert_group_used_count: [0, 1]
+      expert_weights_scale: [0.0, 1.0]
+      nextn_predict_layers: 0
+      outer.prism.hadamard.version: null  # weights that are stored rotated
+    inert: [rope.scaling.finetuned, pooling_type, tensor_data_layout, attention.layer_norm_epsilon]
+    names:
+      embedding: token_embd
+      final_norm: output_norm
+      head: output
+      layer:
+        prefix: blk.{layer}
+        mixer: {norm: attn_norm, q+k+v: attn_qkv, q: attn_q, k: attn_k, v: attn_v, out: attn_output,
+                q_norm: attn_q_norm, k_norm: attn_k_norm}
+        ffn:
+          norm: ffn_norm
+          gate: ffn_gate
+          up: ffn_up
+          down: ffn_down
+          router: ffn_gate_inp
+          experts: {gate+up: ffn_gate_up_exps, gate: ffn_gate_exps, up: ffn_up_exps, down: ffn_down_exps}
+          shared: {gate: ffn_gate_shexp, up: ffn_up_shexp, down: ffn_down_shexp}
+          shared_gate: ffn_gate_inp_shexp
+      skip: ["'rope_freqs.weight' if $rope_parameters.short_factor else null"]
