@@ -8,8 +8,10 @@ from typing import Annotated
 import typer
 
 from specloom.cli.bench import bench
+from specloom.cli.chat import chat
 from specloom.cli.check import check
 from specloom.cli.convert import convert
+from specloom.cli.evaluate import SETTINGS, evaluate
 from specloom.cli.fuzz import fuzz
 from specloom.cli.generate import generate
 from specloom.cli.listing import list_types
@@ -20,8 +22,9 @@ from specloom.cli.show import show
 from specloom.errors import SpecloomError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (generate, serve, show, check, convert, fuzz, new, schema, bench):
+for command in (generate, chat, serve, show, check, convert, fuzz, new, schema, bench):
     app.command()(command)
+app.command("eval", context_settings=SETTINGS)(evaluate)
 app.command("list")(list_types)
 
 
