@@ -1,6 +1,7 @@
 """Prefill and decode in bfloat16 on a GPU, beside transformers, vLLM where it is installed, and the bandwidth limit.
 
 Each engine has a process to itself, so that one copy of the weights is enough to fit. The weights are random.
+specloom also runs with them quantised, against the limit that their own size sets.
 """
 
 import argparse
@@ -10,15 +11,19 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
 from geometries import GEOMETRIES
 
 import specloom
+from specloom.engine.placement import table_bytes
 from specloom.engine.speed import Generate, Stopwatch, median_of
+from specloom.weights import rounding, transfer
 
 DENSE: dict[str, dict[str, Any]] = {
     "qwen3-8b": GEOMETRIES["qwen3-0.6b"]
@@ -32,6 +37,7 @@ DENSE: dict[str, dict[str, Any]] = {
     "qwen3-0.6b": GEOMETRIES["qwen3-0.6b"],
 }
 CONTEXT = 2048
+PLANS = ["int4", "int8", "fp8", "nvfp4"]
 WORKLOADS: dict[str, Callable[[Stopwatch, int], float]] = {
     "prefill": lambda watch, _: watch.prefill(512),
     "decode": lambda watch, tokens: watch.decode(tokens),
@@ -56,10 +62,17 @@ def random_weights(config: Any, device: str) -> dict[str, torch.Tensor]:
     }
 
 
-def load_specloom(config: Any, device: str, cuda_graphs: bool = True) -> Generate:
-    options = {"config": config.to_dict(), "max_context": CONTEXT, "cuda_graphs": cuda_graphs}
+def round_a_few(values: torch.Tensor, scheme: Any, name: str = "") -> torch.Tensor:
+    """Rounding every row would take the CPU longer than all the rest, and speed does not depend on the values."""
+    few = rounding.quantize(values[:3], scheme).to(values.device)
+    return few[torch.arange(len(values), device=values.device) % len(few)]
+
+
+def load_specloom(config: Any, device: str, **options: Any) -> Generate:
+    options |= {"config": config.to_dict(), "max_context": CONTEXT}
     backend = "auto" if device == "cpu" else "triton"
-    model = specloom.load(random_weights(config, device), "bfloat16", device, backend, **options)
+    with mock.patch.object(transfer, "quantize", round_a_few):
+        model = specloom.load(random_weights(config, device), "bfloat16", device, backend, **options)
     return lambda prompts, count: model.generate_batch(prompts, count, temperature=0, ignore_eos=True)
 
 
@@ -97,8 +110,9 @@ def load_vllm(config: Any, device: str) -> Generate:
 ENGINES: dict[str, Callable[[Any, str], Generate]] = {
     "specloom": load_specloom,
     "transformers": load_transformers,
-    "specloom without graphs": lambda config, device: load_specloom(config, device, cuda_graphs=False),
+    "specloom without graphs": partial(load_specloom, cuda_graphs=False),
     "vLLM": load_vllm,
+    **{f"specloom {plan}": partial(load_specloom, quantize=plan) for plan in PLANS},
 }
 
 
@@ -116,11 +130,11 @@ def bandwidth(device: str) -> float:
     return max(rate(read) for read in [matrix.view(torch.float32).sum, lambda: matrix @ matrix[0]] * 3)
 
 
-def bytes_per_token(config: Any) -> int:
+def bytes_per_token(config: Any, plan: str | None = None) -> int:
     """Every weight but the embedding table, of which a token reads one row."""
-    model = on_meta(config)
-    table = 0 if config.tie_word_embeddings else model.get_input_embeddings().weight.nbytes
-    return sum(parameter.nbytes for parameter in model.parameters()) - table
+    decoder = specloom.from_config(config.to_dict(), dtype="bfloat16", quantize=plan)._open[1].runner.decoder
+    table = 0 if config.tie_word_embeddings else table_bytes(decoder, torch.bfloat16)
+    return decoder.inventory.weight_bytes(torch.bfloat16) - table
 
 
 def measure(arguments: argparse.Namespace, config: Any) -> dict[str, float]:
@@ -136,12 +150,13 @@ def compare(arguments: argparse.Namespace, config: Any) -> None:
     torch.cuda.empty_cache()
     limit, rates = speed / bytes_per_token(config), {}
     print(f"Tokens a second: {arguments.geometry}, {config.num_hidden_layers} layers, bfloat16, {arguments.device}.")
-    print(f"Memory is read at {speed / 1e9:,.0f} GB/s, which limits decode to {limit:,.1f}.\n")
+    print(f"Memory is read at {speed / 1e9:,.0f} GB/s, which limits unquantised decode to {limit:,.1f}.\n")
     print(
         "| Engine |", " | ".join(WORKLOADS), "| Decode, of the limit |\n|" + " --- |" * (len(WORKLOADS) + 2), flush=True
     )
     for engine in ENGINES:
-        if engine == "vLLM" and find_spec("vllm") is None:
+        plan = next((plan for plan in PLANS if engine == f"specloom {plan}"), None)
+        if (engine == "vLLM" and find_spec("vllm") is None) or plan not in (None, *arguments.quantize):
             continue
         done = subprocess.run([sys.executable, *sys.argv, "--engine", engine], capture_output=True, text=True)
         if done.returncode:
@@ -152,8 +167,8 @@ def compare(arguments: argparse.Namespace, config: Any) -> None:
             next(line for line in done.stdout.splitlines() if line.startswith('{"prefill'))
         )
         cells = " | ".join(f"{rate:,.1f}" for rate in own.values())
-        print(f"| {engine} | {cells} | {own['decode'] / limit:.0%} |", flush=True)
-    if not {"specloom", "transformers"} <= rates.keys():
+        print(f"| {engine} | {cells} | {own['decode'] * bytes_per_token(config, plan) / speed:.0%} |", flush=True)
+    if not {"specloom", "transformers", *(f"specloom {plan}" for plan in arguments.quantize)} <= rates.keys():
         sys.exit(1)
     ours, theirs = rates["specloom"]["decode"], rates["transformers"]["decode"]
     print(f"\nDecode is {ours / theirs:.2f} times transformers (target 3) and {ours / limit:.0%} of the limit (70%).")
@@ -165,6 +180,7 @@ def main() -> None:
     parser.add_argument("--layers", type=int, help="cut the model to this many layers, for a smaller GPU")
     parser.add_argument("--decode", type=int, default=32, help="tokens, after a prompt of 32")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--quantize", nargs="*", choices=PLANS, default=PLANS[:2], help="formats to measure too")
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--engine", choices=ENGINES, help="measure this one alone, and print JSON")
     arguments = parser.parse_args()

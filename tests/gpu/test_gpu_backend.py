@@ -25,12 +25,35 @@ SMALL = {"num_attention_heads": 2, "num_key_value_heads": 1, "linear_num_key_hea
 GPU = torch.device("cuda", 0)
 
 
+@pytest.fixture
+def reasons(monkeypatch):
+    """The backend's answer each time that it was asked whether it declines an operation."""
+    declines, given = TritonBackend.declines, []
+    monkeypatch.setattr(TritonBackend, "declines", lambda self, op: given.append(declines(self, op)) or given[-1])
+    return given
+
+
 @pytest.mark.parametrize("spec", ["qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe", "qwen3_next"])
-def test_a_spec_agrees_with_transformers_with_nothing_declined(spec, monkeypatch):
-    declines, reasons = TritonBackend.declines, []
-    monkeypatch.setattr(TritonBackend, "declines", lambda self, op: reasons.append(declines(self, op)) or reasons[-1])
+def test_a_spec_agrees_with_transformers_with_nothing_declined(spec, reasons):
     report = Fuzzer.of(spec, backend="triton").run(max(1, settings().max_examples // 12), seed=0)
     assert report.failure is None, report
+    assert set(reasons) == {None}
+
+
+def test_a_quantised_model_agrees_with_the_reference_with_nothing_declined(reasons):
+    config, plan = tiny.config("qwen3_moe", **SMALL), "experts=int4,head=nvfp4,embedding=bf16,router=fp8,default=int8"
+    ours, theirs = (
+        specloom.from_config(config, device, backend=backend, quantize=plan, memory="64MiB")([[1, 2, 3]]).logits
+        for device, backend in ((DEVICE, "triton"), ("cpu", "reference"))
+    )
+    tiny.assert_same(ours.cpu(), theirs)
+    assert set(reasons) == {None}
+
+
+def test_streamed_experts_agree_with_transformers_with_nothing_declined(tmp_path, reasons):
+    reference, ids = tiny.saved(tmp_path, "qwen3_moe", **SMALL), torch.tensor([[1, 2, 3]])
+    with specloom.load(tmp_path, device=DEVICE, backend="triton", expert_cache=1, memory="64MiB") as model:
+        tiny.assert_same(model(ids).logits.cpu(), reference(ids).logits)
     assert set(reasons) == {None}
 
 
