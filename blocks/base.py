@@ -18,6 +18,7 @@ class Block(ABC, Generic[OptionsT]):
     options_type: ClassVar[type[Options]]
     plan_role: ClassVar[str] = "default"  # what a precision plan calls its matrices: "attention" or "mlp"
     gates: ClassVar[tuple[str, ...]] = ()  # matrices that are small and sensitive, which its default leaves exact
+    row_wise: ClassVar[bool] = False  # whether each row's output depends on that row alone, and no memory is kept
 
     @abstractmethod
     def __init__(self, options: OptionsT, site: Site) -> None:

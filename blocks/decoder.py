@@ -57,14 +57,22 @@ class Decoder:
         watch(None, "embedding", stream)
         if self.layer_inputs:
             self.layer_inputs.forward(step, stream)
-        for index, layer in enumerate(self.layers):
+        # Unless they are watched, the rows that need no logits stop after the last step that mixes rows.
+        last, rest = (self.layers[-1], None) if taps else self.layers[-1].split()
+        for index, layer in enumerate((*self.layers[:-1], last)):
             layer.forward(step, stream, partial(watch, index))
             watch(index, "output", stream)
-        if self.final_norm:
-            self.final_norm.forward(step, stream, out=stream)
-        watch(None, "final_norm", stream)
+        if rest is None:
+            watch(None, "final_norm", self._normed(step, stream))
         if not step.batch.shape.outputs:
             return None, tapped
         rows = step.new(step.batch.shape.outputs, stream.shape[1])
         step.run(ops.Gather(stream, step.batch.output_rows, rows))
+        if rest is not None:
+            rest.forward(step, rows, lambda *_: None)
+            self._normed(step, rows)
         return self.head.forward(step, rows), tapped
+
+    def _normed(self, step: Step, x: Tensor) -> Tensor:
+        """In place."""
+        return self.final_norm.forward(step, x, out=x) if self.final_norm else x

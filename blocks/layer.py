@@ -114,6 +114,13 @@ class Layer:
             else:
                 self.steps.append([branch])
 
+    def split(self) -> tuple["Layer", "Layer"]:
+        """Its steps up to the last that mixes rows, and those after."""
+        cut = max((i + 1 for i, step in enumerate(self.steps) if not all(b.block.row_wise for b in step)), default=0)
+        mixing, rest = Layer(()), Layer(())
+        mixing.steps, rest.steps = self.steps[:cut], self.steps[cut:]
+        return mixing, rest
+
     def forward(self, step: Step, stream: Tensor, watch: Watch) -> None:
         """Updates the residual stream in place."""
         for branches in self.steps:

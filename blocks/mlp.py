@@ -34,6 +34,7 @@ class Mlp(Block[MlpOptions]):
 
     options_type = MlpOptions
     plan_role = "mlp"
+    row_wise = True
     inputs: ClassVar[tuple[str, ...]] = ("up",)
 
     def __init__(self, options: MlpOptions, site: Site) -> None:

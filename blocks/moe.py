@@ -73,6 +73,7 @@ class MixtureOfExperts(Block[MoeOptions]):
 
     options_type = MoeOptions
     plan_role = "mlp"
+    row_wise = True
     gates = ("shared_gate",)
 
     def __init__(self, options: MoeOptions, site: Site) -> None:

@@ -27,6 +27,7 @@ class XieluMlp(Block[XieluMlpOptions]):
 
     options_type = XieluMlpOptions
     plan_role = "mlp"
+    row_wise = True
 
     def __init__(self, options: XieluMlpOptions, site: Site) -> None:
         width, one = Axis("width", options.width), Axis("number", 1)

@@ -39,6 +39,8 @@ class Recording:
 
 
 class Runner:
+    latest: Recording  # that of the last step
+
     def __init__(self, decoder: Decoder, placement: Placement, bounds: Bounds) -> None:
         self.decoder, self.placement, self.bounds = decoder, placement, bounds
         self.workspace = Workspace(placement.device)
@@ -92,4 +94,5 @@ class Runner:
             if len(kept) > most:
                 kept.popitem(last=False)
         kept.move_to_end(key)
-        return kept[key]
+        self.latest = kept[key]
+        return self.latest
