@@ -21,6 +21,7 @@ from specloom.registry.schema import SpecFile
 from specloom.registry.spec import resolve
 from specloom.registry.tree import Map, walk
 from specloom.registry.validation import Ends
+from specloom.weights.changes import Permutation
 
 DOCS = Path(__file__).parent
 NOTICE = "<!-- Written by docs/generate.py: run `make docs`. -->\n"
@@ -77,7 +78,7 @@ def reference() -> Iterator[str]:
         yield from table(block.options_type.model_fields)
     yield "\n## Groups of keys"
     tables = [top, StepOptions.model_fields, *(block.options_type.model_fields for block in BUILT_IN.values())]
-    groups: list[type[BaseModel]] = []
+    groups: list[type[BaseModel]] = [Permutation]  # within a map of names, which has no model of its own
     for fields in tables:  # it grows as groups are found
         for model in (model for field in fields.values() for model in models_in(field.annotation)):
             if model not in groups:
@@ -103,7 +104,8 @@ def architectures() -> Iterator[str]:
     count = sum(len(read_source(path).header.model_type) for path in SHIPPED.glob("*.yaml"))
     yield "# Supported architectures\n"
     yield f"{count} model types in {len(rows)} specs. The median spec has {statistics.median_high(lengths)} lines."
-    yield "The `safetensors` names also serve `pytorch_model.bin`. [Coverage](coverage.md) says what is proved.\n"
+    yield "The `safetensors` names also serve `pytorch_model.bin` and quantised checkpoints."
+    yield "[GGUF](gguf.md) has its own. [Coverage](coverage.md) says what is proved.\n"
     yield "| Model type | Extends | Blocks | Formats | Lines |\n| --- | --- | --- | --- | --- |"
     yield from rows
 

@@ -10,6 +10,8 @@ from specloom.registry.gguf import gguf_config, gguf_spec
 from specloom.registry.spec import SpecLike
 from specloom.weights.gguf.checkpoint import GgufCheckpoint
 from specloom.weights.gguf.vocabulary import Vocabulary
+from specloom.weights.plan import Plan
+from specloom.weights.tensors import Tensors
 
 
 class GgufSource(Source):
@@ -27,6 +29,9 @@ class GgufSource(Source):
     def quantized(self) -> bool:
         return any(stored.quantized for stored in self._header.stored.values())
 
+    def preview(self, blueprint: Blueprint) -> tuple[Tensors, Plan]:
+        return self._header, blueprint.plan(self._header)
+
     def tokenizer(self, trust_remote_code: bool) -> Any:
         return self._vocabulary.tokenizer()
 
@@ -37,5 +42,5 @@ class GgufSource(Source):
         if (tokens := len(self._vocabulary.tokens)) > (rows := blueprint.scope.size("vocab_size")):
             raise CheckpointError(f"{self.origin} has {tokens:,} tokens, but an embedding of only {rows:,} rows.")
         if not self.has_weights():
-            blueprint.plan(self._header)  # so that tensors that do not fit are refused before the download
+            self.preview(blueprint)  # so that tensors that do not fit are refused before the download
         return blueprint

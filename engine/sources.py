@@ -18,6 +18,7 @@ from specloom.registry.refusals import refuse_quantized
 from specloom.registry.spec import SpecLike, spec_for
 from specloom.weights.checkpoint import Checkpoint, read_config
 from specloom.weights.gguf.choosing import Wanted, has_suffix, wanted_gguf
+from specloom.weights.journal import RECORD, WEIGHTS
 from specloom.weights.live import live_layouts
 from specloom.weights.plan import Plan
 from specloom.weights.quantized.checkpoint import logical_tensors
@@ -43,11 +44,16 @@ class Source:
     @property
     def quantized(self) -> bool:
         """Whether its weights may take less memory than 16 bits each, which only their headers can settle."""
-        return bool(quantization_settings(self.config))
+        converted = self.folder and any((self.folder / name).exists() for name in (WEIGHTS, RECORD))
+        return bool(converted or quantization_settings(self.config))
 
     def has_weights(self) -> bool:
         """Whether `match` finds files on this machine, with no download."""
         return bool(self.checkpoint and self.checkpoint.has_weights())
+
+    def preview(self, blueprint: Blueprint) -> tuple[Tensors, Plan] | None:
+        """As `match`, if the tensors' names and shapes can be had without downloading them."""
+        return self.match(blueprint) if self.has_weights() else None
 
     def tokenizer(self, trust_remote_code: bool) -> Any:
         return load_tokenizer(self.checkpoint.folder, self.name, trust_remote_code) if self.checkpoint else None

@@ -24,6 +24,8 @@ layer:
     cases:
       true: {shared: {width: $shared_expert_intermediate_size, output_gate: true}}
 
+chat: {tool_format: json}
+
 weights:
   safetensors:
     layer:

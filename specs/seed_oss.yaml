@@ -11,3 +11,5 @@ config:
 
 layer:
   mixer: {out_bias: $attention_out_bias}
+
+chat: {thinking: ["<seed:think>", "</seed:think>"]}

@@ -19,3 +19,5 @@ config:
 layer:
   mixer:
     rope: {match: $rotates, cases: {false: null}}
+
+chat: {tool_format: json, thinking: [<think>, </think>]}

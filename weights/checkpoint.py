@@ -62,6 +62,23 @@ class Checkpoint:
         present = [path.exists() for path in self.weight_files()]
         return any(present) and (all(present) or not self.on_hub)
 
+    def download_bytes(self) -> int | None:
+        """From the index of shards, or for a lone file, from the hub's headers."""
+        if self.has_weights():
+            return 0
+        for name in ("model.safetensors", "pytorch_model.bin"):
+            metadata = self.optional_json(f"{name}.index.json").get("metadata")
+            if isinstance(metadata, dict) and isinstance(size := metadata.get("total_size"), int | float):
+                return int(size)
+        if not self.on_hub:
+            return None
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+        try:
+            return get_hf_file_metadata(hf_hub_url(self.name, "model.safetensors", revision=self.revision)).size
+        except Exception:  # the client's transport raises errors of many kinds, and the plan is of use without this
+            return None
+
     def open(self) -> "Tensors":
         from specloom.weights.converted import ConvertedFile
         from specloom.weights.pickle_files import read_pickles

@@ -26,9 +26,6 @@ class GgufCheckpoint(Checkpoint):
     def weight_files(self) -> list[Path]:
         return [self.folder / name for name in self._files]
 
-    def download_bytes(self) -> int:
-        return 0
-
     def open(self) -> GgufTensors:
         return self.header
 
@@ -48,7 +45,7 @@ class HubGguf(GgufCheckpoint):
         self.header = self._local() if self._fetched else GgufTensors(self._remote, self._remote[0].name)
 
     def download_bytes(self) -> int:
-        return sum(file.size for file, path in zip(self._remote, self.weight_files(), strict=True) if not path.exists())
+        return sum(file.size for file in self._remote if not file.path.exists())
 
     def open(self) -> GgufTensors:
         if not self._fetched:

@@ -93,7 +93,7 @@ def choose(names: Iterable[str], tag: str | None, place: str) -> list[str]:
 
 def _tagged(models: dict[str, str], tag: str) -> list[str]:
     word = re.escape(next(iter(models_among([tag])), tag))
-    for pattern in (f"^{word}$", f"(^|/){word}$", f"[-._]{word}$", f"(^|[-./]){word}[-./]"):
+    for pattern in (f"^{word}$", f"(^|/){word}$", f"[-.]{word}$", f"_(?=[bfiqt]){word}$", f"(^|[-./]){word}[-./]"):
         if found := [stem for stem in models if re.search(pattern, stem, re.IGNORECASE)]:
             # Of model-Q4_0 and model-UD-Q4_0, the tag Q4_0 means the first: the other has a tag of its own.
             heads = {stem: re.split(word, PurePosixPath(stem).name, flags=re.IGNORECASE)[0] for stem in found}

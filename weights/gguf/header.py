@@ -25,7 +25,8 @@ _LENGTH = struct.Struct("<Q")
 
 
 class File(Protocol):
-    name: str
+    name: str  # in messages
+    path: Path  # absolute: where it is, or will be once it is fetched
     size: int
 
     def read(self, offset: int, count: int) -> np.ndarray:

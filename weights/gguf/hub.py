@@ -18,6 +18,7 @@ _TIMEOUT = 30  # seconds
 class HubFile:
     def __init__(self, repository: str, commit: str, name: str, size: int) -> None:
         self.name, self.size, self._repository = f"{repository}/{name}", size, repository
+        self.path = snapshot_folder(repository, commit) / name
         self._url = hub.hf_hub_url(repository, name, revision=commit)
 
     def read(self, offset: int, count: int) -> np.ndarray:
@@ -42,7 +43,7 @@ def list_files(repository: str, revision: str | None) -> tuple[str, dict[str, in
     """The commit, and the size of each file. With no connection, of those that were fetched before."""
     with hub_errors(repository):
         try:
-            info = hub.model_info(repository, revision=revision, files_metadata=True, timeout=_TIMEOUT)
+            info = hub.HfApi().model_info(repository, revision=revision, files_metadata=True, timeout=_TIMEOUT)
         except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
             raise
         except Exception:  # the client's transport raises errors of many kinds
@@ -56,7 +57,7 @@ def list_files(repository: str, revision: str | None) -> tuple[str, dict[str, in
 def snapshot_folder(repository: str, commit: str) -> Path:
     """Where the cache has, or will have, the files."""
     own = repo_folder_name(repo_id=repository, repo_type="model")
-    return user_path(constants.HF_HUB_CACHE) / own / "snapshots" / commit
+    return user_path(constants.HF_HUB_CACHE).absolute() / own / "snapshots" / commit
 
 
 def _cached_snapshot(repository: str, revision: str | None) -> Path | None:

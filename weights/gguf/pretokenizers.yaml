@@ -1,6 +1,5 @@
 # How a byte-level BPE vocabulary cuts text into words, by the name in `tokenizer.ggml.pre`. A file has only the name.
 #   split: regular expressions, applied in turn; each match and each gap is a word
-#   nfc: text is normalised first
 #   whole_words: a word that is a token is taken as it is, whatever the merges would make of it
 #   start: the start token is added, where the file does not say
 pretokenizers:
@@ -17,11 +16,9 @@ pretokenizers:
   - names: [dbrx, smaug-bpe]
     split: [*threes]
   - names: [qwen2, deepseek-r1-qwen]
-    nfc: true
     split:
       - '(?i:''s|''t|''re|''ve|''m|''ll|''d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+'
   - names: [qwen35]
-    nfc: true
     split:
       - '(?i:''s|''t|''re|''ve|''m|''ll|''d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+'
   - names: [tekken, pixtral]

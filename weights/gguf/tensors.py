@@ -100,5 +100,5 @@ class GgufTensors:
         kind, file = entry.type, entry.file
         scheme = kind.packing.scheme if kind.packing else None
         exact = kind.name == "F32" != self.main_type
-        extents = (Extent(file.path, entry.offset, entry.nbytes),) if isinstance(file, LocalFile) else ()
+        extents = (Extent(file.path, entry.offset, entry.nbytes),)
         return Stored(entry.shape, kind.name, file.name, kind.quantized, scheme, extents=extents, exact=exact)

@@ -84,7 +84,7 @@ class Vocabulary:
             ):
                 raise self._damaged("merges", f"has {' '.join(merge)!r:.60}, which is not two tokens that make a third")
         tokenizer.model = models.BPE(vocabulary, merges, ignore_merges=rules.get("whole_words", False))
-        if self._setting("normalizer.nfc", bool, rules.get("nfc", False)):
+        if self._setting("normalizer.nfc", bool, False):
             tokenizer.normalizer = normalizers.NFC()
         splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rules["split"]]
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
