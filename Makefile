@@ -7,7 +7,7 @@ INSTALLED := $(VENV)/.installed
 OLD_TRITON := $(abspath $(VENV))/old-triton
 NATIVE := $(shell find kernels/cpu/native -name '*.h' -o -name '*.cpp')
 
-.PHONY: demo install test test-deep test-old-triton test-gpu lint docs bench
+.PHONY: demo install test test-deep test-old-triton test-arm test-sanitized test-gpu lint docs bench
 
 demo: $(INSTALLED)
 	$(BIN)/specloom generate HuggingFaceTB/SmolLM2-135M-Instruct "What is the capital of France?"
@@ -26,6 +26,28 @@ test-old-triton: $(INSTALLED) $(OLD_TRITON)
 	PYTHONPATH=$(OLD_TRITON) $(BIN)/python -c 'import triton; assert triton.__version__.startswith("3.6.")'
 	PYTHONPATH=$(OLD_TRITON) $(BIN)/python -m pytest $(PYTEST_ARGS) -W ignore::DeprecationWarning \
 		tests/gpu/test_gpu_compile.py tests/gpu/test_gpu_kernels.py
+
+# The tests of the CPU kernels, on a build that runs in a process of its own.
+REMOTE_FLAGS := -std=c++17 -ffp-contract=fast -pthread tests/support/remote.cpp
+REMOTE_TESTS := $(BIN)/python -m pytest $(PYTEST_ARGS) tests/kernels
+SANITIZED_ISA ?= $(if $(filter x86_64,$(shell uname -m)),avx2,neon)
+
+# Needs g++-aarch64-linux-gnu and qemu-user.
+test-arm: $(INSTALLED) build/remote-neon
+	SPECLOOM_TEST_RUNNER="qemu-aarch64 build/remote-neon" $(REMOTE_TESTS)
+
+test-sanitized: $(INSTALLED) build/remote-sanitized-$(SANITIZED_ISA)
+	SPECLOOM_TEST_RUNNER=build/remote-sanitized-$(SANITIZED_ISA) $(REMOTE_TESTS)
+
+build/remote-neon: $(NATIVE) tests/support/remote.cpp
+	mkdir -p build
+	aarch64-linux-gnu-g++ -O2 -static -march=armv8.2-a+dotprod -include kernels/cpu/native/isa/neon.cpp \
+		$(REMOTE_FLAGS) -o $@
+
+build/remote-sanitized-%: $(NATIVE) tests/support/remote.cpp
+	mkdir -p build
+	$(CXX) -Og -g1 -march=native -fsanitize=address,undefined -fno-sanitize-recover=all \
+		-include kernels/cpu/native/isa/$*.cpp $(REMOTE_FLAGS) -o $@
 
 # Needs a GPU. GPU_ARGS="--layers 12" suits one with less than 24 GiB.
 test-gpu: $(INSTALLED)

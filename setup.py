@@ -23,6 +23,9 @@ if sysconfig.get_platform().endswith(("x86_64", "universal2")) and os.uname().ma
 elif sysconfig.get_platform().endswith(("aarch64", "arm64", "universal2")):
     TARGETS["neon"] = ["-march=armv8.2-a+dotprod"]
 
+if chosen := os.environ.get("SPECLOOM_BUILD_ISAS"):  # fewer build sooner; the portable one is always needed
+    TARGETS = {isa: flags for isa, flags in TARGETS.items() if isa in ("portable", *chosen.split(","))}
+
 # torch brings GCC's OpenMP runtime on Linux. Any other would be a second pool that fights with it.
 OPENMP_PROBE = """
 #if defined(__clang__) || !defined(__linux__)

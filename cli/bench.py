@@ -32,16 +32,17 @@ def bench(
     input_len: Annotated[int, Option(min=1, help="Tokens in each prompt.")] = 512,
     output_len: Annotated[int, Option(min=1, help="Tokens in each answer.")] = 32,
     repeats: Annotated[int, Option(min=1, help="Runs, of which the median is reported.")] = 3,
+    profile: Annotated[bool, Option("--profile", help="Give the time of a step by operation instead.")] = False,
     json: options.Json = False,
     *,
     loading: dict[str, Any],
 ) -> None:
     """Throughput and latency on random prompts, at each concurrency."""
-    import torch
-
+    from specloom.cli.profiles import print_profiles
     from specloom.engine.loading import prepare
     from specloom.engine.scheduler import longest_sequence
     from specloom.engine.speed import Stopwatch, median_of, under_load
+    from specloom.kernels.cpu.threads import thread_count
 
     levels = _levels(concurrency)
     loaded, read_weights = prepare(model, **loading)
@@ -54,18 +55,26 @@ def bench(
         lambda prompts, count: loaded.generate_batch(prompts, count, 0, ignore_eos=True), bounds.vocabulary
     )
     watch.seconds(1, DECODE_PROMPT, 2)  # warms up
+    setup = {"model_type": loaded.model_type, "backend": loaded.backend, "threads": thread_count()}
+    if profile:
+        steps = {"prefill": watch.prompts(1, input_len)}
+        steps |= {f"decode of {level}": watch.prompts(level, input_len) for level in levels}
+        print_profiles(loaded, steps, repeats, setup, json)
+        return
     prefill = median_of(repeats, lambda: watch.prefill(input_len))
     decode = median_of(repeats, lambda: watch.decode(output_len, DECODE_PROMPT))
-    setup = {"model_type": loaded.model_type, "backend": loaded.backend, "threads": torch.get_num_threads()}
+    experts = loaded._engine.runner.expert_stats
     rows = (
         asdict(under_load(loaded, [watch.prompts(level, input_len) for _ in range(repeats)], output_len))
         for level in levels
     )
     if json:
         rates = {"prefill_tokens_per_second": prefill, "decode_tokens_per_second": decode}
-        options.print_json({**setup, **rates, "levels": list(rows)})
+        cache = {"expert_hit_rate": experts.hit_rate, "expert_bytes_read": experts.bytes_read} if experts else {}
+        options.print_json({**setup, **rates, **cache, "levels": list(rows)})
         return
     alone = [("prefill", f"{prefill:,.1f} tokens a second"), ("decode", f"{decode:,.1f} tokens a second")]
+    alone += [("expert cache", f"{experts.hit_rate:.0%} hits")] if experts else []
     options.print_rows([*((name.replace("_", " "), value) for name, value in setup.items()), *alone])
     print("\n" + "  ".join(title.rjust(9) for title, _ in _COLUMNS.values()), flush=True)
     for row in rows:

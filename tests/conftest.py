@@ -11,6 +11,11 @@ if not torch.cuda.is_available():
 pytest.register_assert_rewrite("support")
 pytest_plugins = ["support.fixtures"]
 
+if runner := os.environ.get("SPECLOOM_TEST_RUNNER"):  # see the Makefile
+    from support import remote
+
+    remote.install(runner)
+
 _ALWAYS = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", max_examples=25, derandomize=True, **_ALWAYS)
 settings.register_profile("deep", max_examples=500, derandomize=False, **_ALWAYS)

@@ -11,6 +11,7 @@ from specloom.kernels.backend import Backend, Launch
 from specloom.kernels.cpu import library
 from specloom.kernels.cpu.panels import Panels
 from specloom.kernels.cpu.records import TYPES, Declined, Records
+from specloom.kernels.cpu.threads import thread_count
 from specloom.kernels.layouts import Layout
 from specloom.kernels.ops import Experts, Linear, Op
 from specloom.kernels.schemes import Scheme
@@ -34,23 +35,23 @@ class CpuBackend(Backend):
                 f'this machine cannot run the instruction set "{self.isa}", or its kernels were not built. '
                 f"Set SPECLOOM_CPU_ISA to one of {', '.join(available)}, or unset it."
             )
-        self._library = library.load(self.isa)
+        self.library = library.load(self.isa)
 
     def allocate(self, count: int, rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> Layout:
         if dtype not in TYPES or device.type not in ("cpu", "meta"):
             return super().allocate(count, rows, columns, dtype, device)
-        return Panels((count, rows, columns), dtype, None, device, self._library)
+        return Panels((count, rows, columns), dtype, None, device, self.library)
 
     def allocate_packed(
         self, count: int, rows: int, columns: int, scheme: Scheme, dtype: torch.dtype, device: torch.device
     ) -> Layout:
         if dtype not in TYPES or device.type not in ("cpu", "meta"):
             return super().allocate_packed(count, rows, columns, scheme, dtype, device)
-        return Panels((count, rows, columns), dtype, scheme, device, self._library)
+        return Panels((count, rows, columns), dtype, scheme, device, self.library)
 
     def declines(self, op: Op) -> str | None:
         try:
-            Records().add(op)
+            Records([op])
         except Declined as reason:
             return str(reason)
         return None
@@ -58,10 +59,8 @@ class CpuBackend(Backend):
     def lower(self, ops: Sequence[Op]) -> Launch:
         calls, on_meta = [], False
         for piece in _pieces(ops):
-            records = Records()
-            for op in piece:
-                records.add(op)
-            calls.append((array("q", b"".join(records.parts)), piece))
+            records = Records(piece)
+            calls.append((records.words(), piece))
             on_meta |= records.on_meta
 
         # The records hold bare addresses. Keeping each piece here keeps their buffers alive.
@@ -69,9 +68,15 @@ class CpuBackend(Backend):
             if on_meta:
                 raise ValueError("operations on the meta device cannot be run")
             for words, piece in calls:
-                self._library.run(words, len(piece), torch.get_num_threads(), self.grain)
+                self.library.run(words, len(piece), thread_count(), self.grain)
 
         return launch
+
+    def seconds(self, ops: Sequence[Op]) -> list[float]:
+        """Runs the operations in one launch, and gives the time of each."""
+        times = array("d", bytes(8 * len(ops)))
+        self.library.run(Records(ops).words(), len(ops), thread_count(), self.grain, times.buffer_info()[0])
+        return list(times)
 
 
 def _pieces(ops: Sequence[Op]) -> Iterator[list[Op]]:

@@ -18,28 +18,29 @@ def _path(isa: str) -> Path:
 class Library:
     def __init__(self, path: Path) -> None:
         self._handle = ctypes.CDLL(str(path))  # calls through it release the GIL
-        size = ctypes.c_int64
-        self._handle.specloom_run.argtypes = [
-            ctypes.c_void_p,
-            size,
-            ctypes.c_int,
-            size,
-            ctypes.c_char_p,
-            size,
-        ]
+        size, number, address = ctypes.c_int64, ctypes.c_int, ctypes.c_void_p
+        self._handle.specloom_run.argtypes = [address, size, number, size, address, ctypes.c_char_p, size]
         self.write_rows = self._handle.specloom_write_rows
-        self.write_rows.argtypes = [ctypes.c_void_p, size, size, size, ctypes.c_void_p, size]
+        self.write_rows.argtypes = [address, size, size, size, address, size]
+        self.ceiling = self._handle.specloom_ceiling
+        self.ceiling.argtypes, self.ceiling.restype = [number, number, address, size, number], ctypes.c_double
 
     def other_sets(self) -> list[str]:
         """The instruction sets that this machine runs, worst first. Only the portable library answers."""
         self._handle.specloom_instruction_sets.restype = ctypes.c_char_p
         return str(self._handle.specloom_instruction_sets().decode()).split()
 
-    def run(self, records: "array[int]", count: int, threads: int, grain: int) -> None:
+    def run(self, records: "array[int]", count: int, threads: int, grain: int, seconds: int | None = None) -> None:
+        """`seconds` is the address of a double for each operation."""
         message = ctypes.create_string_buffer(_MESSAGE_BYTES)
         address, _ = records.buffer_info()
-        if status := self._handle.specloom_run(address, count, threads, grain, message, _MESSAGE_BYTES):
-            raise (IndexError if status == _BAD_INDEX else ResourceError)(message.value.decode())
+        status = self._handle.specloom_run(address, count, threads, grain, seconds, message, _MESSAGE_BYTES)
+        raise_for(status, message.value)
+
+
+def raise_for(status: int, message: bytes) -> None:
+    if status:
+        raise (IndexError if status == _BAD_INDEX else ResourceError)(message.decode())
 
 
 @cache

@@ -33,7 +33,7 @@ class Panels(Layout):
         self.scheme, self._library = scheme, by
         element = torch.int16 if dtype == torch.float16 and not scheme else torch.int32
         size = scheme.row_bytes(self.columns) if scheme else (self.columns + self.columns % 2) * dtype.itemsize
-        self.data = _zeros((self.count, -(-self.rows // PANEL), size // element.itemsize, PANEL), element, device)
+        self.data = zeros((self.count, -(-self.rows // PANEL), size // element.itemsize, PANEL), element, device)
 
     @property
     def panel_bytes(self) -> int:
@@ -76,7 +76,7 @@ class Panels(Layout):
         return elements.view(self.dtype)[..., : self.columns]
 
 
-def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+def zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Large tensors go on huge pages where the system has them, and use memory only once written."""
     size = math.prod(shape) * dtype.itemsize
     if device.type == "meta" or size < _HUGE_PAGE:

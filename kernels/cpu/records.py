@@ -1,7 +1,8 @@
 """Operations as the structs of native/: eight-byte fields, in the order of the table below."""
 
 import math
-from collections.abc import Callable
+from array import array
+from collections.abc import Callable, Iterable
 from functools import cache
 from struct import Struct
 from typing import Any, get_args
@@ -32,17 +33,22 @@ class Declined(ValueError):
 
 
 class Records:
-    def __init__(self) -> None:
-        self.parts: list[bytes] = []
+    def __init__(self, listed: Iterable[ops.Op]) -> None:
+        self._parts: list[bytes] = []
         self.on_meta = False
+        for op in listed:
+            self._add(op)
 
-    def add(self, op: ops.Op) -> None:
+    def words(self) -> "array[int]":
+        return array("q", b"".join(self._parts))
+
+    def _add(self, op: ops.Op) -> None:
         if type(op) not in _FIELDS:
             raise Declined("it has no native kernel")
         if isinstance(op, ops.Attend) and op.keys.dtype != op.values.dtype:
             raise Declined("its keys and values differ in type")
         fields = b"".join([pack(self, getattr(op, name)) for name, pack in _FIELDS[type(op)].items()])
-        self.parts += _HEADER.pack(_KINDS[type(op)], len(fields)), fields
+        self._parts += _HEADER.pack(_KINDS[type(op)], len(fields)), fields
 
     def address(self, tensor: Tensor) -> int:
         if not tensor.is_cpu:

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from specloom.errors import ResourceError
 from specloom.kernels import ops
 from specloom.kernels.backend import Program
-from specloom.kernels.cpu import CpuBackend, instruction_sets, library, records
+from specloom.kernels.cpu import CpuBackend, instruction_sets, library, records, threads
 from specloom.kernels.layouts import Dense
 from specloom.kernels.reference import ReferenceBackend
 from support.kernels import CPU, Buffers, Setting, each_dtype, each_isa, eager_backend, native, run, sizes
@@ -84,6 +84,29 @@ def test_it_declines_with_a_reason_on_the_meta_device():
         backend.lower([ops.Linear(x, weight, None, x)])()
 
 
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({}, 4),
+        ({"fs/cgroup/cpu.max": "max 100000"}, 4),
+        ({"fs/cgroup/cpu.max": "150000 100000"}, 2),
+        ({"fs/cgroup/cpu/cpu.cfs_quota_us": "-1", "fs/cgroup/cpu/cpu.cfs_period_us": "100000"}, 4),
+        ({"fs/cgroup/cpu/cpu.cfs_quota_us": "300000", "fs/cgroup/cpu/cpu.cfs_period_us": "100000"}, 3),
+        ({f"devices/system/cpu/cpu{n}/topology/thread_siblings_list": f"{n % 4},{n % 4 + 4}" for n in range(8)}, 3),
+    ],
+)
+def test_threads_default_to_the_physical_cores_that_may_be_used(monkeypatch, tmp_path, files, cores):
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(threads.os, "sched_getaffinity", lambda _: {0, 1, 2, 4}, raising=False)
+    monkeypatch.setattr(threads, "_SYSTEM", tmp_path)
+    monkeypatch.setattr(threads, "_UNASKED", 8)
+    for torchs, expected in ((8, cores), (6, 6)):
+        monkeypatch.setattr(torch, "get_num_threads", lambda count=torchs: count)
+        assert threads.thread_count() == expected
+
+
 @native
 def test_it_accepts_every_operation_but_formula():
     defined = {kind for kind in ops.Op.__subclasses__() if kind.__module__ == ops.__name__}
@@ -101,9 +124,9 @@ def chain(make: Buffers) -> list[ops.Op]:
 
 
 @each_isa
-@pytest.mark.parametrize("threads", [1, 2, 5])
-def test_a_program_mixes_shared_and_lone_operations(isa, threads):
-    setting = Setting(threads=threads)
+@pytest.mark.parametrize("team", [1, 2, 5])
+def test_a_program_mixes_shared_and_lone_operations(isa, team):
+    setting = Setting(threads=team)
     actual, expected = (run(backend, setting, chain) for backend in (CpuBackend(isa), ReferenceBackend()))
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
 

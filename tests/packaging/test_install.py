@@ -46,7 +46,8 @@ class Install:
 
 @pytest.mark.skipif(not shutil.which("c++"), reason="there is no C++ compiler")
 def test_a_wheel_built_from_the_sdist_runs_on_native_kernels(checkout, tmp_path, llama_folder, llama):
-    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path / "dist", checkout, cwd=tmp_path)
+    build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path / "dist", checkout]
+    run(*build, cwd=tmp_path, SPECLOOM_BUILD_ISAS="portable")
     shutil.rmtree(checkout)
     (wheel,) = (tmp_path / "dist").glob("*.whl")
     install = Install(wheel, tmp_path)

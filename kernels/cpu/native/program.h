@@ -8,6 +8,7 @@
 #include <stdexcept>
 
 #include "attend.h"
+#include "ceilings.h"
 #include "convolve.h"
 #include "experts.h"
 #include "lookup.h"
@@ -44,7 +45,7 @@ struct Call {
 };
 
 // A record is the number of its kind, the size of its fields in bytes, and the fields.
-inline void run_records(const i64* records, i64 count, int threads, i64 grain) {
+inline void run_records(const i64* records, i64 count, int threads, i64 grain, double* seconds) {
   std::vector<Call> calls;
   calls.reserve(count);
   i64 shared_work = 0;
@@ -60,6 +61,7 @@ inline void run_records(const i64* records, i64 count, int threads, i64 grain) {
   Team::gather(shared_work >= 32 * grain ? threads : 1, [&](Team& team) {
     Team alone = team.alone();
     bool together = true;
+    double last = seconds ? now() : 0;
     for (const Call& call : calls) {
       if (call.shared && !together) team.barrier();
       if (call.shared)
@@ -67,16 +69,19 @@ inline void run_records(const i64* records, i64 count, int threads, i64 grain) {
       else if (team.rank == 0)
         call.kind.run(call.op, alone);
       together = call.shared;
+      if (seconds && team.rank == 0) last += seconds[&call - calls.data()] = now() - last;
     }
   });
 }
 
 enum Status { kDone, kBadIndex, kNoResource };
 
-// An operation with less work than `grain` is left to one thread. A failure fills `message`.
-EXPORT int specloom_run(const i64* records, i64 count, int threads, i64 grain, char* message, i64 room) {
+// An operation with less work than `grain` is left to one thread. `seconds`, unless null, gets each one's
+// time. A failure fills `message`.
+EXPORT int specloom_run(const i64* records, i64 count, int threads, i64 grain, double* seconds, char* message,
+                        i64 room) {
   try {
-    run_records(records, count, threads, grain);
+    run_records(records, count, threads, grain, seconds);
     return kDone;
   } catch (const BadIndex& bad) {
     std::snprintf(message, room, "%s %lld is outside [%lld, %lld)", bad.what, (long long)bad.value,

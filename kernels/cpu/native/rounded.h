@@ -101,6 +101,7 @@ struct Rounded {
         };
         if constexpr (kNibbles) {
           add_run(sums, x, run, factors, false, 1, [&](int v, int i) INLINED { return four(v, i) & 0x0f0f0f0f; });
+          reload();
           add_run(sums, x, run, factors, true, 16,
                   [&](int v, int i) INLINED { return four(v, i) >> 4 & 0x0f0f0f0f; });
         } else {

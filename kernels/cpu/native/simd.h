@@ -59,6 +59,9 @@ INLINE void clear(Vec (&sums)[Rows][Vectors]) {
     UNROLLED_FOR (int v = 0; v < Vectors; v++) sums[r][v] = Vec{};
 }
 
+// Stops the compiler from carrying loads across this point, in registers that it does not have.
+INLINE void reload() { __asm__ volatile("" ::: "memory"); }
+
 // Lanes past the count read as zero.
 template <class V, class T>
 INLINE V read(const T* from, int lanes = kLanes) {

@@ -90,7 +90,9 @@ struct Widened {
     i64 k = 0;
     for (; k + 4 <= depth; k += 4) {
       tile.ahead.fetch<4 * kPanel * sizeof(T)>(panels, k);
-      add<4>(sums, x, panels, k);
+      add<2>(sums, x, panels, k);
+      reload();
+      add<2>(sums, x, panels, k + 2);
     }
     for (; k + 2 <= depth; k += 2) add<2>(sums, x, panels, k);
     if (k < depth) add<1>(sums, x, panels, k);
