@@ -11,13 +11,11 @@ from torch import Tensor
 
 from specloom.blocks.parameters import Mixture
 from specloom.kernels.batch import NONE
-from specloom.weights.expert_files import ReadAhead, StoredExperts
+from specloom.weights.expert_files import Staging, StoredExperts
 from specloom.weights.expert_pools import Pool
 from specloom.weights.expert_slots import Places
 from specloom.weights.expert_stats import ExpertStats
-from specloom.weights.team import run_together
-
-WORTH_SHARING = 2**17  # bytes: smaller experts take longer to hand to another thread than to read
+from specloom.weights.read_ahead import ReadAhead
 
 
 class ExpertCache:
@@ -26,7 +24,7 @@ class ExpertCache:
     def __init__(self, nbytes: int, device: torch.device) -> None:
         self.nbytes, self.device = nbytes, device
         self.counts = Counter(vars(ExpertStats()))
-        self.read_ahead = ReadAhead()
+        self.read_ahead, self.staging = ReadAhead(), list[Staging]()
         self._lock = threading.Lock()
         self._done = torch.cuda.Event() if device.type == "cuda" else None
 
@@ -105,17 +103,7 @@ class CachedExperts:
         counts["foreseen"] += len(missing.keys() & self._guessed)
 
     def _read(self, missing: Places) -> None:
-        reads = [partial(self.stored.read, expert, slot) for expert, slot in missing.items()]
-        size = sum(self.stored.sizes[expert] for expert in missing)
-        try:
-            if size >= WORTH_SHARING * len(reads):
-                run_together(reads)
-            else:
-                for read in reads:
-                    read()
-        finally:  # afterwards, so that no change can slip in between; and it explains a failed read best
-            self.stored.require_unchanged()
-        self.cache.counts["bytes_read"] += size
+        self.cache.counts["bytes_read"] += self.stored.read(missing, self.cache.staging)
 
 
 def _latest_first(ids: Tensor) -> list[int]:

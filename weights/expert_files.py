@@ -1,26 +1,66 @@
-"""Experts where they lie in a checkpoint's files: reading them, and having the system read them early."""
+"""Reading experts from where they lie in a checkpoint's files."""
 
-import fcntl
+import math
 import os
-import struct
-import sys
-from collections import deque
-from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import Self
 
 import torch
 
 from specloom.errors import CheckpointError
+from specloom.kernels.layouts import Joined, Matrix
+from specloom.weights.converted import ConvertedFile
+from specloom.weights.expert_slots import Places
 from specloom.weights.plan import Fill
-from specloom.weights.tensors import Tensors
+from specloom.weights.team import run_together
+from specloom.weights.tensors import Extent, Tensors
 from specloom.weights.transfer import transfer_matrix
 
-Extent = tuple[Path, int, int]
-_ADVICE = 2**17  # bytes: Linux cuts longer advice to the device's read-ahead, which may be this short
-_F_RDADVISE = 44  # macOS
+WORTH_SHARING = 2**17  # bytes: smaller experts take longer to hand to another thread than to read
+PIECE = 5 * 2**17  # bytes read at once, which a core's own cache holds until they are laid out
+
+
+class Descriptors(dict[Path, int]):
+    """Opens files as they are asked for, and closes them at the end."""
+
+    def __missing__(self, path: Path) -> int:
+        self[path] = os.open(path, os.O_RDONLY)
+        return self[path]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for descriptor in self.values():
+            os.close(descriptor)
+
+
+@dataclass(eq=False, slots=True)
+class _Piece:
+    """Rows of every expert of a stack, which the file has just as their matrix takes them."""
+
+    matrix: Matrix
+    first: int
+    shape: tuple[int, int]
+    path: Path
+    start: int  # bytes, for the first expert
+    stride: int
+
+
+class Staging(dict[_Piece, tuple[memoryview, Callable[[int], None]]]):
+    """One buffer. For each piece, where to read it to and what then writes it to a slot."""
+
+    def __init__(self) -> None:
+        self._bytes = torch.empty(PIECE, dtype=torch.uint8)
+
+    def __missing__(self, piece: _Piece) -> tuple[memoryview, Callable[[int], None]]:
+        flat = self._bytes[: math.prod(piece.shape)]
+        layout, first = Joined(piece.matrix.segments).locate(piece.first)
+        self[piece] = flat.numpy().data, partial(layout.write, first_row=first, values=flat.view(piece.shape))
+        return self[piece]
 
 
 class StoredExperts:
@@ -28,36 +68,74 @@ class StoredExperts:
 
     def __init__(self, fills: Sequence[Fill], count: int, tensors: Tensors) -> None:
         self._tensors = tensors
-        self._fills: list[list[Fill]] = [[] for _ in range(count)]
+        self._pieces: list[_Piece] = []
+        self._fills: list[list[Fill]] = [[] for _ in range(count)]  # those that have no pieces
+        self.extents: list[list[Extent]] = [[] for _ in range(count)]
         for fill in fills:
-            for expert in range(count) if fill.index is None else [fill.index]:
-                self._fills[expert].append(fill)
-        self.extents = [list(self._extents(expert)) for expert in range(count)]
-        self.sizes = [sum(length for _, _, length in extents) for extents in self.extents]  # bytes
-        self._marks = {path: _mark(path) for path in {path for each in self.extents for path, _, _ in each}}
+            self._pieces += (pieces := list(_pieces(fill, tensors)))
+            for index, expert in enumerate(range(count) if fill.index is None else [fill.index]):
+                self._fills[expert] += [] if pieces else [fill]
+                for path, start, length in tensors.stored[fill.name].extents:
+                    if each := length // fill.count:
+                        self.extents[expert].append(Extent(path, start + index * each, each))
+        self._sizes = [sum(extent.length for extent in extents) for extents in self.extents]
+        self._marks = {path: _mark(path) for path in {extent.path for each in self.extents for extent in each}}
         bands = {part.band for fill in fills for part in fill.parts}
         self._reordered = [band for band in bands if band and band.reordered]
 
-    def read(self, expert: int, slot: int) -> None:
+    def read(self, places: Places, spare: list[Staging]) -> int:
+        """Into their slots, by way of any `spare` buffers. Returns the bytes read."""
+        size = sum(self._sizes[expert] for expert in places)
+        try:
+            with Descriptors() as opened:
+                descriptors = [opened[piece.path] for piece in self._pieces]
+                reads = [partial(self._read, expert, slot, descriptors, spare) for expert, slot in places.items()]
+                run_together(reads, alone=size < WORTH_SHARING * len(reads))
+        except OSError as cause:
+            raise CheckpointError(f"{self._tensors.origin} cannot be read: {cause.strerror}.") from None
+        finally:  # afterwards, so that no change can slip in between; and it explains a failed read best
+            self._require_unchanged()
+        return size
+
+    def _read(self, expert: int, slot: int, descriptors: list[int], spare: list[Staging]) -> None:
         for band in self._reordered:  # an expert with no order of its own must not inherit one
             band.reorder(slot, torch.arange(band.matrix.columns))
         for fill in self._fills[expert]:
             transfer_matrix(replace(fill, index=slot), expert if fill.index is None else 0, self._tensors)
+        try:
+            staging = spare.pop()
+        except IndexError:
+            staging = Staging()
+        for piece, descriptor in zip(self._pieces, descriptors, strict=True):
+            (rest, write), position = staging[piece], piece.start + expert * piece.stride
+            while rest:
+                if not (done := os.preadv(descriptor, [rest], position)):
+                    raise CheckpointError(f"{piece.path} was cut short while its experts were being read.")
+                rest, position = rest[done:], position + done
+            write(slot)
+        spare.append(staging)
 
-    def require_unchanged(self) -> None:
+    def _require_unchanged(self) -> None:
         for path, mark in self._marks.items():
             if (now := _mark(path)) != mark:
                 how = "removed" if now is None else "cut short" if mark and now[0] < mark[0] else "changed"
                 raise CheckpointError(
                     f"{path} was {how} after the model was loaded, but its experts are still read from it. "
                     "Load the model again, and leave its files alone while it runs."
-                )
+                ) from None
 
-    def _extents(self, expert: int) -> Iterable[Extent]:
-        for fill in self._fills[expert]:
-            for path, start, length in self._tensors.stored[fill.name].extents:
-                if each := length // fill.count:
-                    yield path, start + each * expert * (fill.index is None), each
+
+def _pieces(fill: Fill, tensors: Tensors) -> Iterator[_Piece]:
+    """Only of a converted checkpoint's packed stacks. The general transfer takes as long again as reading those."""
+    stored, band = tensors.stored[fill.name], fill.parts[0].band
+    if not (isinstance(tensors, ConvertedFile) and band and fill.index is None and not stored.reordered):
+        return
+    (path, start, length), rows = stored.extents[0], band.rows
+    width = length // (fill.count * rows)
+    if stored.scheme and stored.scheme == band.storage and (most := PIECE // width // 64 * 64):  # whole tiles
+        for first in range(0, rows, most):
+            shape = min(most, rows - first), width
+            yield _Piece(band.matrix, band.first + first, shape, path, start + first * width, rows * width)
 
 
 def _mark(path: Path) -> tuple[int, int, int] | None:
@@ -66,54 +144,3 @@ def _mark(path: Path) -> tuple[int, int, int] | None:
     except OSError:
         return None
     return status.st_size, status.st_mtime_ns, status.st_ino
-
-
-class ReadAhead:
-    """Brings experts into the system's page cache in the background.
-
-    They take no slot until they are needed, so a wrong guess evicts nothing, and no core copies them in vain.
-    """
-
-    def __init__(self) -> None:
-        self._pending: deque[Extent] = deque()
-        # Advice blocks while the disk's queue is full. The thread starts when needed, and ends with this object.
-        self._thread = ThreadPoolExecutor(1, "specloom-read-ahead")
-
-    def want(self, experts: Iterable[Sequence[Extent]]) -> None:
-        """These, in order, take the place of any that are still waiting."""
-        self._pending.clear()
-        opened: dict[Path, int] = {}
-        with suppress(OSError, RuntimeError):  # the read itself will report a fault; an ending process has no threads
-            try:
-                for extents in experts:
-                    path, start, length = extents[0]
-                    if path not in opened:
-                        opened[path] = os.open(path, os.O_RDONLY)
-                    if not in_page_cache(opened[path], start + length // 2):
-                        self._pending.extend(extents)
-            finally:
-                for descriptor in opened.values():
-                    os.close(descriptor)
-            if self._pending:
-                self._thread.submit(_advise, self._pending)
-
-
-def in_page_cache(descriptor: int, position: int) -> bool:
-    """False also where the system cannot say."""
-    try:
-        return hasattr(os, "RWF_NOWAIT") and os.preadv(descriptor, [bytearray(1)], position, os.RWF_NOWAIT) == 1
-    except OSError:
-        return False
-
-
-def _advise(pending: deque[Extent]) -> None:
-    with suppress(IndexError, OSError):
-        while True:
-            path, start, length = pending.popleft()
-            with open(path, "rb", buffering=0) as file:
-                if sys.platform == "darwin":
-                    fcntl.fcntl(file, _F_RDADVISE, struct.pack("qi4x", start, length))
-                else:
-                    for first in range(start, start + length, _ADVICE):
-                        size = min(_ADVICE, start + length - first)
-                        os.posix_fadvise(file.fileno(), first, size, os.POSIX_FADV_WILLNEED)

@@ -16,11 +16,14 @@ import torch
 _Member = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
-def run_together(calls: Iterable[Callable[[], None]]) -> None:
-    """Every call has ended when this does. The first error, or an interrupt, stops the others from starting."""
+def run_together(calls: Iterable[Callable[[], None]], alone: bool = False) -> None:
+    """Every call has ended when this does. The first error, or an interrupt, stops the others from starting.
+
+    With `alone`, the caller makes them all itself.
+    """
     waiting, errors = deque(calls), list[BaseException]()
     threads = torch.get_num_threads()
-    if threads == 1 or len(waiting) == 1 or (parallel := _parallel()) is None:
+    if alone or threads == 1 or len(waiting) == 1 or (parallel := _parallel()) is None:
         for call in waiting:
             call()
         return
