@@ -156,19 +156,25 @@ def _decoded(rows, index, FORM: tl.constexpr):
     HEIGHT: tl.constexpr = rows.shape[0]
     STEP: tl.constexpr = FORM.step
     UNIT: tl.constexpr = FORM.unit
+    # Triton 3.6 passes an object to a function only if it is declared a constant.
+    SCALES: tl.constexpr = FORM.scales
+    ZEROS: tl.constexpr = FORM.zeros
+    MINIMA: tl.constexpr = FORM.minima
+    OUTER: tl.constexpr = FORM.outer
+    OUTER_MINIMA: tl.constexpr = FORM.outer_minima
     codes = tl.reshape(_codes(rows, index, FORM), (HEIGHT, STEP // UNIT, UNIT))
     if FORM.integer:
         # These are the bits of 2**23 + code. A conversion would take several times as long as a difference.
         values = (codes | 0x4B000000).to(tl.float32, bitcast=True)
-        values -= 2.0**23 + (FORM.zero if FORM.zeros is None else _values(rows, index, FORM.zeros, FORM))
+        values -= 2.0**23 + (FORM.zero if ZEROS is None else _values(rows, index, ZEROS, FORM))
     else:
         values = _small_float(codes, FORM.bits)
-    scales = _values(rows, index, FORM.scales, FORM)
-    if FORM.outer is not None:
-        scales *= _values(rows, index, FORM.outer, FORM)
+    scales = _values(rows, index, SCALES, FORM)
+    if OUTER is not None:
+        scales *= _values(rows, index, OUTER, FORM)
     values *= scales
-    if FORM.minima is not None:
-        values -= _values(rows, index, FORM.minima, FORM) * _values(rows, index, FORM.outer_minima, FORM)
+    if MINIMA is not None:
+        values -= _values(rows, index, MINIMA, FORM) * _values(rows, index, OUTER_MINIMA, FORM)
     return tl.reshape(values, (HEIGHT, STEP))
 
 

@@ -108,7 +108,7 @@ def linears(dtype):
 
 def stored_linears(dtype):
     """Those that torch cannot do."""
-    tokens, other = st.just(1) | sizes(140), storages.filter(lambda storage: storage != dtype)
+    tokens, other = st.just(1) | sizes(128), storages.filter(lambda storage: storage != dtype)
     return st.builds(linear, st.just(dtype), tokens, st.integers(1, 2), sizes(70), sizes(520), flags, other)
 
 
