@@ -1,7 +1,7 @@
 """How weights lie in memory, and the handles through which blocks reach them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -27,6 +27,10 @@ class Layout(ABC):
 
         A layout with a scheme takes that scheme's packed rows instead.
         """
+
+    def writer(self, first_row: int, values: Tensor) -> Callable[[int], None]:
+        """`write` to the matrix of any index, from a buffer that is refilled between calls."""
+        return lambda index: self.write(index, first_row, values)
 
     @abstractmethod
     def matrix(self, index: int = 0) -> Tensor:

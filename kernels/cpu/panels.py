@@ -3,6 +3,7 @@
 import contextlib
 import math
 import mmap
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -53,6 +54,19 @@ class Panels(Layout):
         for first in range(0, len(values), step):
             rows = self._as_stored(values[first : first + step])
             self._library.write_rows(matrix, first_row + first, len(rows), length, rows.data_ptr(), self.data.itemsize)
+
+    def writer(self, first_row: int, values: Tensor) -> Callable[[int], None]:
+        """Checks once. After a large copy the interpreter's own caches are cold, and each call to torch is slow."""
+        if not self.scheme or self.data.is_meta or self._as_stored(values) is not values:
+            return super().writer(first_row, values)
+        require_packed(values, self.scheme, self.columns)
+        if not 0 <= first_row <= self.rows - len(values):
+            raise ValueError(f"{list(values.shape)} at row {first_row} is outside [{self.rows}, {self.columns}]")
+        matrices = range(self.data.data_ptr(), self.data.data_ptr() + self.data.nbytes, self.data[0].nbytes)
+        rows, length, itemsize = len(values), self.data.shape[2], self.data.itemsize
+        return lambda index: self._library.write_rows(
+            matrices[index], first_row, rows, length, values.data_ptr(), itemsize
+        )
 
     def matrix(self, index: int = 0) -> Tensor:
         return self._values(self.data[index].transpose(1, 2).flatten(0, 1)[: self.rows])
