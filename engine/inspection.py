@@ -19,7 +19,6 @@ from specloom.kernels.backend import HostOp
 from specloom.kernels.batch import PAGE_SIZE, Shape
 from specloom.registry.draft import build_draft
 from specloom.registry.factory import Blueprint
-from specloom.weights.checkpoint import Checkpoint
 from specloom.weights.precision import Precision, bytes_by_role, choose_storage
 from specloom.weights.quantized.expected import expect_storage
 
@@ -58,8 +57,8 @@ def inspect(
     settings, precision = Settings.of(options), Precision.of(quantize)
     tensors, plans, counts = None, [], None
     draft = build_draft(blueprint) if settings.speculate else None
-    if source.has_weights():
-        tensors, plan = source.match(blueprint)
+    if found := source.preview(blueprint):
+        tensors, plan = found
         extra = draft.plan(tensors) if draft else None
         draft, drafted = (draft, len(extra.fills)) if extra else (None, 0)
         plans = [plan, extra] if extra else [plan]
@@ -83,7 +82,7 @@ def inspect(
         quantization=blueprint.quantization.name if blueprint.quantization else None,
         context=context,
         blocks=dict(Counter(node["block"] for layer in blueprint.layers for node in layer.values() if node)),
-        download_bytes=_download_bytes(source.checkpoint) if source.checkpoint else None,
+        download_bytes=source.checkpoint.download_bytes() if source.checkpoint else None,
         weight_bytes=memory.weights,
         storage=bytes_by_role(stacks, chosen),
         notices=notices,
@@ -112,21 +111,3 @@ def _operations(stacks: list[Decoder], meta: Placement, settings: Settings) -> d
         runner, name = ("reference", f"{op.name} ({reason})") if reason else (meta.backend.name, op.name)
         operations.setdefault(runner, set()).add(name)
     return {runner: sorted(names) for runner, names in operations.items()}
-
-
-def _download_bytes(checkpoint: Checkpoint) -> int | None:
-    """From the index of shards, or for a lone file, from the hub's headers."""
-    if checkpoint.has_weights():
-        return 0
-    for name in ("model.safetensors", "pytorch_model.bin"):
-        metadata = checkpoint.optional_json(f"{name}.index.json").get("metadata")
-        if isinstance(metadata, dict) and isinstance(size := metadata.get("total_size"), int | float):
-            return int(size)
-    if not checkpoint.on_hub:
-        return None
-    from huggingface_hub import get_hf_file_metadata, hf_hub_url
-
-    try:
-        return get_hf_file_metadata(hf_hub_url(checkpoint.name, "model.safetensors", revision=checkpoint.revision)).size
-    except Exception:  # the client's transport raises errors of many kinds, and the plan is of use without this
-        return None

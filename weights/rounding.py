@@ -1,7 +1,7 @@
 """Rounding weights to a scheme.
 
-Each group tries a few scales and keeps the one with the least squared error. Only elementwise arithmetic and
-maxima are used, so the bytes depend on neither the number of threads nor how the rows are sliced.
+Below 8 bits, each group tries a few scales and keeps the one with the least squared error. Only elementwise
+arithmetic and maxima are used, so the bytes depend on neither the number of threads nor how the rows are sliced.
 """
 
 import torch
@@ -21,7 +21,6 @@ FORMATS = {
 
 # The values at which a group's largest weight is tried. Integers have one more code below zero than above.
 _PEAKS: dict[Code, tuple[float, ...]] = {
-    "int8": (-128, -127, -126, -125, -124, -123),
     "int6": (-32, -31, -30, -29, -28, -27),
     "int4": (-8, -8.25, -8.5, -7.75, -7.5, -7.25, -7, -6.75),
     "e2m1": (6, 6.5, 5.5, 5, 4.4, 4),
@@ -41,7 +40,7 @@ def quantize(values: Tensor, scheme: Scheme, name: str = "a tensor") -> Tensor:
         chunk = values[first : first + height].to("cpu", torch.float32)
         if not (largest := chunk.abs().max()).isfinite():
             raise CheckpointError(f"{name} holds NaN or infinity, so it cannot be quantised. Its source is damaged.")
-        parts = _by_groups(chunk, scheme) if scheme.group else _by_rows(chunk)
+        parts = _searched(chunk, scheme) if scheme.bits < 8 else _plain(chunk, scheme)
         if not all(part.isfinite().all() for part in parts.values() if part.dtype == torch.float16):
             raise CheckpointError(
                 f"{name} holds {float(largest):.3g}, which overflows the float16 scales of {scheme.code}. "
@@ -51,27 +50,33 @@ def quantize(values: Tensor, scheme: Scheme, name: str = "a tensor") -> Tensor:
     return rows
 
 
-def _by_rows(values: Tensor) -> dict[str, Tensor]:
-    scales = values.abs().amax(1, keepdim=True) / _E4M3_MAX
-    return {"codes": _to_e4m3(values * _inverse(scales)).view(torch.uint8), "scales": scales}
+def _plain(values: Tensor, scheme: Scheme) -> dict[str, Tensor]:
+    """The largest weight sets the scale. For int8 that is GGUF's Q8_0 exactly, which a search does not improve on."""
+    if not scheme.integer:
+        scales = values.abs().amax(1, keepdim=True) / _E4M3_MAX
+        return {"codes": _to_e4m3(values * _inverse(scales)).view(torch.uint8), "scales": scales}
+    groups = _grouped(values, scheme.group)
+    scales = groups.abs().amax(2) / 127
+    steps = groups * _inverse(scales)[..., None]
+    codes = (2 * steps).trunc_().sub_(steps.trunc_()).add_(scheme.zero)  # halves round away from zero
+    return {"codes": codes.to(torch.uint8).flatten(1)[:, : values.shape[1]], "scales": scales.half()}
 
 
-def _by_groups(values: Tensor, scheme: Scheme) -> dict[str, Tensor]:
+def _searched(values: Tensor, scheme: Scheme) -> dict[str, Tensor]:
     columns = values.shape[1]
     # [group, rows, groups]: with a group's weights outermost, its sums and maxima are elementwise.
-    groups = F.pad(values, (0, -columns % scheme.group)).unflatten(1, (-1, scheme.group)).permute(2, 0, 1).contiguous()
+    groups = _grouped(values, scheme.group).permute(2, 0, 1).contiguous()
     low, high = groups.amin(0), groups.amax(0)
     peak = torch.where(-low > high, low, high) if scheme.integer else torch.maximum(-low, high)
     wanted = peak / torch.tensor(_PEAKS[scheme.code], dtype=torch.float32, device="cpu")[:, None, None]
     tries, outer, parts = _storable(wanted, scheme)
 
-    best, least = tries[0], torch.full_like(peak, torch.inf)
-    for scales in tries:
-        step = scales * outer
-        steps = groups * _inverse(step)
-        error = _sum(steps.sub_(_nearest(steps, scheme)).square_()).sqrt_().mul_(step.abs())
-        better = (error < least) & (step != 0)
-        best, least = torch.where(better, scales, best), torch.where(better, error, least)
+    sizes, errors, steps = tries * outer, torch.empty_like(tries), torch.empty_like(groups)
+    for inverse, error in zip(_inverse(sizes), errors, strict=True):
+        torch.mul(groups, inverse, out=steps)
+        error.copy_(_sum(steps.sub_(_nearest(steps, scheme)).square_()))
+    errors.sqrt_().mul_(sizes.abs()).masked_fill_(sizes == 0, torch.inf).nan_to_num_(torch.inf, torch.inf)
+    best = tries.gather(0, errors.min(0, keepdim=True).indices)[0]
 
     nearest = _nearest(groups * _inverse(best * outer), scheme)
     if scheme.integer:
@@ -104,6 +109,10 @@ def _nearest(steps: Tensor, scheme: Scheme) -> Tensor:
     # E2M1's values lie half of their power of two apart, and that power is a float32's exponent bits.
     gap = steps.abs().clamp_(1, E2M1[-1]).view(torch.int32).bitwise_and_(0x7F800000).view(torch.float32).mul_(0.5)
     return (steps / gap).round_().mul_(gap).clamp_(-E2M1[-1], E2M1[-1])
+
+
+def _grouped(values: Tensor, group: int) -> Tensor:
+    return F.pad(values, (0, -values.shape[1] % group)).unflatten(1, (-1, group))
 
 
 def _to_e4m3(values: Tensor) -> Tensor:

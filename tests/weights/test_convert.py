@@ -20,7 +20,6 @@ import specloom
 from specloom import SpecloomError
 from specloom.engine import conversion
 from specloom.engine.conversion import convert
-from specloom.registry.discovery import SHIPPED
 from specloom.weights import transfer
 from specloom.weights.journal import WEIGHTS, Journal
 from specloom.weights.safetensors_files import SafetensorsFiles
@@ -112,7 +111,7 @@ def test_it_stands_alone_and_no_other_loader_takes_it(llama_folder, llama, tmp_p
     model = specloom.load(moved := (tmp_path / "out").rename(tmp_path / "moved"), device="cpu")
     chat = [{"role": "user", "content": "Hi"}]
     assert (model.model_type, model.generate(chat).token_ids) == ("mine", llama.generate(chat, 3).token_ids)
-    assert "extends" not in (moved / "specloom.yaml").read_text() and "extends" in (SHIPPED / "llama.yaml").read_text()
+    assert "extends" not in (moved / "specloom.yaml").read_text()
     with pytest.raises(OSError, match="no file named"):
         transformers.LlamaForCausalLM.from_pretrained(moved)
 
@@ -196,13 +195,14 @@ def test_kills_change_no_byte(tmp_path, monkeypatch):
         assert status == -signal.SIGKILL
         if Journal(target).work.exists() and not Journal(target).finished:
             states.add(Journal(target).state().get("done"))
-            with pytest.raises(SpecloomError, match="unfinished conversion. To resume"):
+            with pytest.raises(SpecloomError, match=r"unfinished conversion\. To resume"):
                 specloom.load(target)
     assert status == 0 and len(states) > 4 and contents(target) == contents(tmp_path / "whole")
 
 
 def test_a_kill_while_tidying_leaves_a_model(llama_folder, tmp_path):
-    assert convert(llama_folder, target := tmp_path / "out", "int8").written
+    target = tmp_path / "out"
+    assert convert(llama_folder, target, "int8").written
     whole = contents(target)
     Journal(target).save({})
     assert specloom.load(target) and not convert(llama_folder, target, "int8").written
@@ -248,7 +248,7 @@ def test_a_source_that_changes_meanwhile_spoils_nothing(llama_folder, tmp_path, 
 
     monkeypatch.setattr(conversion, "SAVE_SECONDS", 0)
     monkeypatch.setattr(conversion, "transfer", meddling)
-    with pytest.raises(SpecloomError, match="model.safetensors changed while"):
+    with pytest.raises(SpecloomError, match=r"model\.safetensors changed while"):
         convert(llama_folder, tmp_path / "out", "int8")
     path.write_bytes(original)
     convert(llama_folder, tmp_path / "out", "int8")
@@ -271,5 +271,5 @@ def test_a_target_that_cannot_be_used_is_left_as_it_is(llama_folder, tmp_path, r
 
 def test_values_beyond_fp16_are_refused(llama_folder, tmp_path):
     tiny.edit_tensors(llama_folder, lambda tensors: tensors["lm_head.weight"][0].fill_(1e5))
-    with pytest.raises(SpecloomError, match="head.weight has values too large for fp16"):
+    with pytest.raises(SpecloomError, match=r"head\.weight has values too large for fp16"):
         convert(llama_folder, tmp_path / "out", "fp16")

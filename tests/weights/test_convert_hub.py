@@ -26,7 +26,8 @@ def hub(llama_folder, tmp_path, monkeypatch):
             path = llama_folder / self.path.rpartition("/")[2]
             data, whole = path.read_bytes(), self.command == "GET" and "range" not in self.headers
             if whole and path.name == state.failing:
-                return self.send_error(403)
+                self.send_error(403)
+                return
             state.downloads += [(path.name, list(state.target.rglob("model*.safetensors")))] * whole
             self.send_response(200)
             self.send_header("X-Repo-Commit", state.commit)

@@ -24,12 +24,14 @@ def error(ours, values):
     return float((ours - values).norm() / values.norm())
 
 
-@pytest.mark.parametrize(("name", "kind", "share"), [("int8", "Q8_0", 0.92), ("int4", "Q4_0", 0.96)])
-def test_the_search_beats_ggufs_rounding_in_as_many_bytes(name, kind, share):
-    values, kind = weights(64, 576) * 0.05, GGMLQuantizationType[kind]
-    theirs = their_quantize(values.numpy(), kind)
-    assert quantize(values, FORMATS[name]).nbytes == theirs.nbytes
-    assert error(rounded(values, name), values) < share * error(torch.from_numpy(dequantize(theirs, kind)), values)
+def test_int8_is_q8_0_and_int4_beats_q4_0_in_as_many_bytes():
+    values, theirs = (weights(64, 576) * 0.05).bfloat16().float(), {}
+    for name, kind in (("int8", GGMLQuantizationType.Q8_0), ("int4", GGMLQuantizationType.Q4_0)):
+        blocks = their_quantize(values.numpy(), kind)
+        assert quantize(values, FORMATS[name]).nbytes == blocks.nbytes
+        theirs[name] = torch.from_numpy(dequantize(blocks, kind))
+    assert torch.equal(rounded(values, "int8"), theirs["int8"])
+    assert error(rounded(values, "int4"), values) < 0.96 * error(theirs["int4"], values)
 
 
 @pytest.mark.parametrize("size", [0.002, 1, 300])
