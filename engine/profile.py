@@ -50,18 +50,39 @@ def profile(model: Model, prompts: list[list[int]], decode: bool, repeats: int, 
             if job.error:
                 raise job.error
         recording = engine.runner.latest
-        runs = [_seconds(model, recording) for _ in range(repeats)]
+        costs, runs = _costs(model, recording), [_seconds(model, recording) for _ in range(repeats)]
     totals: dict[str, list[float]] = defaultdict(lambda: [0.0] * 4)
-    for op, times in zip(recording.program.ops, zip(*runs, strict=True), strict=True):
-        op = op.inner if isinstance(op, HostOp) else op
-        amounts = (1, statistics.median(times), *_cost(op))
-        totals[_label(op)] = [a + b for a, b in zip(totals[_label(op)], amounts, strict=True)]
+    for op, cost, *times in zip(recording.program.ops, costs, *runs, strict=True):
+        label, amounts = _label(_inner(op)), (1, statistics.median(times), *cost)
+        totals[label] = [a + b for a, b in zip(totals[label], amounts, strict=True)]
     whole, rows = sum(total[1] for total in totals.values()), []
     for label, (count, seconds, size, work) in totals.items():
         rate, flops = size / max(seconds, 1e-9), work / max(seconds, 1e-9)
         shares = (rate / ceilings.bytes_read, flops / ceilings.float32_operations) if ceilings else (None, None)
         rows.append(Row(label, int(count), 1000 * seconds, seconds / whole, rate, flops, *shares))
     return sorted(rows, key=lambda row: -row.milliseconds)
+
+
+def latest_cost(model: Model) -> tuple[int, int]:
+    """The bytes that the products of the latest step had to read, and their arithmetic. It too spoils the cache."""
+    costs = _costs(model, model._engine.runner.latest)
+    return sum(size for size, work in costs if work), sum(work for _, work in costs)
+
+
+def _costs(model: Model, recording: Recording) -> list[tuple[int, int]]:
+    """The step is run as far as each mixture, whose choices lie in a buffer that later operations reuse."""
+    costs, pending = [], []
+    for op in recording.program.ops:
+        pending.append(op)
+        if isinstance(inner := _inner(op), ops.Experts):
+            Program(pending, model._engine.runner.backend, ReferenceBackend()).run()
+            pending = []
+        costs.append(_cost(inner))
+    return costs
+
+
+def _inner(op: ops.Op) -> ops.Op:
+    return op.inner if isinstance(op, HostOp) else op
 
 
 def _seconds(model: Model, recording: Recording) -> list[float]:

@@ -24,9 +24,9 @@ class Ceilings:
 class Probe:
     """Holds its buffer, so that it can take turns with what it is the yardstick for."""
 
-    def __init__(self, library: Library, size: int = READ_BYTES) -> None:
+    def __init__(self, library: Library) -> None:
         self._library = library
-        self._data = zeros((size // 4,), torch.float32, torch.device("cpu")).fill_(2.0**-30)
+        self._data = zeros((READ_BYTES // 4,), torch.float32, torch.device("cpu")).fill_(2.0**-30)
 
     def measure(self) -> Ceilings:
         def best(kind: int, *streams: int) -> float:

@@ -36,7 +36,10 @@ void write_rows(T* panels, i64 first, i64 rows, i64 length, const T* from) {
         Bits square[kLanes];
         UNROLLED_FOR (int j = 0; j < kLanes; j++) square[j] = read<Bits>(from + (lane + j) * length + i);
         transpose(square);
-        UNROLLED_FOR (int j = 0; j < kLanes; j++) write(to + (i + j) * kPanel + lane, square[j]);
+        UNROLLED_FOR (int j = 0; j < kLanes; j++) {
+          prefetch(to, ((i + j) * kPanel + lane) * sizeof(T) + 2048);  // a line is read before it is written
+          write(to + (i + j) * kPanel + lane, square[j]);
+        }
       }
     }
     for (; i < length; i++)
