@@ -23,7 +23,6 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import specloom
 from specloom.engine.jobs import Completion
-from specloom.engine.placement import in_units
 
 WORDS = ["river", "engine", "winter", "market", "garden", "letter", "bridge", "doctor", "island", "music", "forest"]
 NEAR_TIE = 1e-3  # between log-probabilities: sums depend on the batch, so the choice may then go either way
@@ -138,7 +137,7 @@ def main() -> None:
     parser.add_argument("--dtype", default="float32", help="16-bit sums differ with the batch, and so would answers")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--clients", type=int, default=64)
-    parser.add_argument("--tokens", type=int, default=32, help="in a whole answer")
+    parser.add_argument("--tokens", type=int, default=48, help="in a whole answer")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     arguments = parser.parse_args()
@@ -170,7 +169,8 @@ def main() -> None:
     print(f"Throughput: {statistics.median(ratios):.2f} of generate_batch ({min(ratios):.2f} to {max(ratios):.2f})")
     print(f"{arguments.clients} clients, {sum(leaving)} leaving:", ", ".join(f"{n} {k}" for k, n in counts.items()))
     print(f"Pages, slots and queue still held after a round: {left or 'none'}")
-    print(f"Resident memory: {in_units(idle)} before; after each round {', '.join(map(in_units, resident))}")
+    before, *after = (f"{size / 2**20:,.1f}" for size in (idle, *resident))
+    print(f"Resident MiB: {before} before; after each round {', '.join(after)}")
     # Pages count as resident from when they are first used, so the first round sets the level.
     sys.exit(bool(counts["wrong"] or counts["lost"] or left or resident[-1] > resident[0] * (1 + RSS_SLACK)))
 

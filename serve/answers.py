@@ -12,7 +12,7 @@ from specloom.engine.jobs import Piece
 from specloom.engine.logprobs import Logprob
 from specloom.serve.errors import encode
 from specloom.serve.schemas import Parameters, TextParameters
-from specloom.serve.spellings import Offsets, Spellings
+from specloom.serve.vocabulary import Offsets, Vocabulary
 
 IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
@@ -32,8 +32,8 @@ class Answer(ABC):
     whole_kind: ClassVar[str]
     chunk_kind: ClassVar[str]
 
-    def __init__(self, name: str, asked: Parameters, prompts: Sequence[Prompt], spellings: Spellings) -> None:
-        self._prompts, self._spellings, self._n = prompts, spellings, asked.n or 1
+    def __init__(self, name: str, asked: Parameters, prompts: Sequence[Prompt], vocabulary: Vocabulary) -> None:
+        self._prompts, self._vocabulary, self._n = prompts, vocabulary, asked.n or 1
         self._head = {"id": self.prefix + secrets.token_hex(16), "created": int(time.time()), "model": name}
         self._with_usage = bool(asked.stream_options and asked.stream_options.include_usage)
         self._before = "data: " + encode(self._head | {"object": self.chunk_kind})[:-1] + ',"choices":['
@@ -91,8 +91,8 @@ class Answer(ABC):
 class ChatAnswer(Answer):
     prefix, whole_kind, chunk_kind = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, name: str, asked: Parameters, prompts: Sequence[Prompt], spellings: Spellings) -> None:
-        super().__init__(name, asked, prompts, spellings)
+    def __init__(self, name: str, asked: Parameters, prompts: Sequence[Prompt], vocabulary: Vocabulary) -> None:
+        super().__init__(name, asked, prompts, vocabulary)
         self._calls = [0] * self._n  # streamed so far
 
     def opening(self) -> str:
@@ -141,18 +141,18 @@ class ChatAnswer(Answer):
         return {"content": content, "refusal": None}
 
     def _scored(self, token: int, score: float) -> Json:
-        data = list(self._spellings.bytes(token)) or None
-        return {"token": self._spellings.text(token), "logprob": _finite(score), "bytes": data}
+        data = list(self._vocabulary.bytes(token)) or None
+        return {"token": self._vocabulary.text(token), "logprob": _finite(score), "bytes": data}
 
 
 class TextAnswer(Answer):
     prefix, whole_kind, chunk_kind = "cmpl-", "text_completion", "text_completion"
 
-    def __init__(self, name: str, asked: TextParameters, prompts: Sequence[Prompt], spellings: Spellings) -> None:
-        super().__init__(name, asked, prompts, spellings)
+    def __init__(self, name: str, asked: TextParameters, prompts: Sequence[Prompt], vocabulary: Vocabulary) -> None:
+        super().__init__(name, asked, prompts, vocabulary)
         self._echo, self._texts = asked.echo, []
         if asked.echo or asked.logprobs is not None:
-            self._texts = [p.given if isinstance(p.given, str) else spellings.decode(p.ids) for p in prompts]
+            self._texts = [p.given if isinstance(p.given, str) else vocabulary.decode(p.ids) for p in prompts]
         self._offsets: dict[int, Offsets] = {}  # of the choices that have begun
 
     def _choice(self, index: int, pieces: list[Piece]) -> Json:
@@ -162,17 +162,17 @@ class TextAnswer(Answer):
             prompt, ids = self._texts[index // self._n], self._prompts[index // self._n].ids
             begins = index not in self._offsets
             if begins:
-                self._offsets[index] = Offsets(self._spellings, len(prompt))
+                self._offsets[index] = Offsets(self._vocabulary, len(prompt))
             offsets = list(self._offsets[index].of(tokens))
             if begins and self._echo:
                 text = prompt + text
                 if scored := pieces[0].prompt_logprobs:
                     tokens, scores = ids + tokens, scored + scores
-                    offsets = [*Offsets(self._spellings).of(ids, prompt), *offsets]
+                    offsets = [*Offsets(self._vocabulary).of(ids, prompt), *offsets]
         logprobs = None
         if pieces[0].logprobs is not None:
             logprobs = {
-                "tokens": [self._spellings.text(token) for token in tokens],
+                "tokens": [self._vocabulary.text(token) for token in tokens],
                 "token_logprobs": [entry and _finite(entry.logprob) for entry in scores],
                 "top_logprobs": [entry and self._top(entry) for entry in scores],
                 "text_offset": offsets,
@@ -188,7 +188,7 @@ class TextAnswer(Answer):
         """The token itself is there too. Of two that are spelt alike, the likelier stands."""
         top: dict[str, float] = {}
         for token, score in (*entry.top.items(), (entry.token_id, entry.logprob)):
-            top.setdefault(self._spellings.text(token), _finite(score))
+            top.setdefault(self._vocabulary.text(token), _finite(score))
         return top
 
 

@@ -64,24 +64,18 @@ class StreamOptions(_Strict):
     continuous_usage_stats: Literal[False] | None = None
 
 
-class JsonSchema(_Strict):
-    name: str | None = None
-    description: str | None = None
-    schema_: dict[str, Any] | None = Field(None, alias="schema")
-    strict: bool | None = None  # it is enforced either way
-
-
 class ResponseFormat(_Strict):
     type: Literal["text", "json_object", "json_schema"]
-    json_schema: JsonSchema | None = None
+    json_schema: dict[str, Any] | None = None
 
     def enforced(self) -> dict[str, Any] | None:
-        if (self.type == "json_schema") != (self.json_schema is not None):
-            message = 'response_format needs a "json_schema" if its type is "json_schema", and otherwise takes none.'
-            raise ApiError(400, message, "response_format")
-        if self.json_schema and self.json_schema.schema_ is not None:
-            return self.json_schema.schema_
-        return None if self.type == "text" else {"type": "object"}
+        """Whether or not it is called strict."""
+        if self.type != "json_schema" and self.json_schema is None:
+            return None if self.type == "text" else {"type": "object"}
+        if self.type == "json_schema" and isinstance(schema := (self.json_schema or {}).get("schema"), dict):
+            return schema
+        message = 'response_format takes a schema as {"type": "json_schema", "json_schema": {"schema": {...}}}.'
+        raise ApiError(400, message, "response_format")
 
 
 class Parameters(_Strict):

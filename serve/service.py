@@ -24,7 +24,7 @@ from specloom.serve.errors import ApiError, encode, failure
 from specloom.serve.metrics import Metrics
 from specloom.serve.schemas import Parameters, TextParameters
 from specloom.serve.settings import MAX_CHOICES, ServerSettings
-from specloom.serve.spellings import Spellings
+from specloom.serve.vocabulary import Vocabulary
 
 _WORKERS = 4  # threads, so that one long prompt does not hold up the short ones
 _STREAM_HEADERS = [
@@ -47,7 +47,7 @@ class Service:
         self.metrics, self.bodies = Metrics(self.bridge), Bodies(settings)
         self.workers = ThreadPoolExecutor(_WORKERS, "specloom-request")
         self._defaults = model._text.defaults.updated({"tool_format": settings.tool_format})
-        self._spellings = Spellings(model.tokenizer)
+        self._vocabulary = Vocabulary(model.tokenizer)
 
     async def aside(self, work: Callable[..., T], *arguments: Any) -> T:
         """Whatever takes longer with a larger request stays off the event loop and off the step thread."""
@@ -79,8 +79,8 @@ class Service:
         jobs = [job for group in groups for job in group]
         prompts = [Prompt(p, list(group[0].sequence.tokens)) for p, group in zip(asked.prompts(), groups, strict=True)]
         if isinstance(asked, TextParameters):
-            return jobs, TextAnswer(self.settings.name, asked, prompts, self._spellings)
-        return jobs, ChatAnswer(self.settings.name, asked, prompts, self._spellings)
+            return jobs, TextAnswer(self.settings.name, asked, prompts, self._vocabulary)
+        return jobs, ChatAnswer(self.settings.name, asked, prompts, self._vocabulary)
 
 
 class Endpoint:

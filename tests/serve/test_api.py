@@ -290,9 +290,10 @@ class Verdict(pydantic.BaseModel):
 
 def test_a_schema_and_a_forced_call_bind_a_model_that_talks_nonsense(server):
     options = {"model": NAME, "messages": user(), "temperature": 1, "seed": 0, "max_tokens": 400}
+    options["extra_body"] = {"chat_template_kwargs": {"enable_thinking": False}}
     done = server.client.chat.completions.parse(response_format=Verdict, n=2, **options)
     assert [type(choice.message.parsed) for choice in done.choices] == [Verdict] * 2
-    assert chat(server, response_format={"type": "json_object"}, max_tokens=2).choices[0].message.content[0] == "{"
+    assert chat(server, response_format={"type": "json_object"}, **options).choices[0].message.content[0] == "{"
     tools = [tool("wait"), openai.pydantic_function_tool(Verdict)]
     forced = {"type": "function", "function": {"name": "Verdict"}}
     with server.client.chat.completions.stream(tools=tools, tool_choice=forced, **options) as stream:

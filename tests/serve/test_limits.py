@@ -207,6 +207,20 @@ def test_a_large_body_is_refused_before_it_has_all_come(server):
     assert "20,000 bytes" in error_of(server.http.post("/v1/completions", content=b" " * 3_000_000), 413)["message"]
 
 
+def test_a_vast_prompt_is_refused_without_being_tokenised_whole(llama, monkeypatch):
+    def encode(text, **options):
+        lengths.append(len(text))
+        return original(text, **options)
+
+    lengths, original, text = [], llama.tokenizer.encode, "a b " * 250_000
+    monkeypatch.setattr(llama.tokenizer, "encode", encode)
+    with in_thread(llama) as server:
+        for route, body in (("", {"prompt": text}), ("chat/", {"messages": [{"role": "user", "content": text}]})):
+            response = server.http.post(f"/v1/{route}completions", json=body)
+            assert error_of(response, 400)["code"] == "context_length_exceeded"
+    assert 0 < sum(lengths) < len(text) / 5
+
+
 def test_unfinished_bodies_have_a_limit_together(server, monkeypatch):
     def ask():
         return server.http.post("/v1/completions", json={"prompt": "a", "max_tokens": 0}).status_code
@@ -332,6 +346,17 @@ def test_a_model_with_no_tokenizer_takes_ids():
         done = server.client.completions.create(model="tiny", prompt=[1, 2], max_tokens=3, logprobs=0)
         assert done.choices[0].logprobs.tokens == [f"token_id:{token}" for token in model.generate([1, 2], 3).token_ids]
         assert "no tokenizer" in error_of(server.http.post("/v1/completions", json={"prompt": "a"}), 400)["message"]
+
+
+def test_metrics_show_the_expert_cache_only_where_there_is_one(server, tmp_path):
+    tiny.saved(tmp_path, "qwen3_moe")
+    model = specloom.load(tmp_path, device="cpu", expert_cache="1MB")
+    with in_thread(model) as streaming:
+        streaming.client.completions.create(model="tiny", prompt=[1, 2], max_tokens=8)
+        found = [streaming.metric(f"expert_{name}_total") for name in ("cache_hits", "cache_misses", "read_bytes")]
+    stats = model._engine.runner.expert_stats
+    assert found == [stats.hits, stats.misses, stats.bytes_read] and all(found)
+    assert "expert" not in server.http.get("/metrics").text
 
 
 def test_the_command_refuses_bad_options_before_it_loads(refused, llama_folder, monkeypatch):

@@ -12,11 +12,13 @@ _BYTE_OF = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
 _ONE_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
-class Spellings:
+class Vocabulary:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         # Some tokenizers drop the space that begins a text, so a token is read after another.
         self._lead = [] if tokenizer is None else tokenizer.encode("a", add_special_tokens=False)[-1:]
+        self._lead_text = self.decode(self._lead)
+        self._size = 0 if tokenizer is None else len(tokenizer)
         added = {} if tokenizer is None else tokenizer.added_tokens_decoder
         self.special = frozenset(token for token, entry in added.items() if entry.special)
         self.bytes = cache(self._bytes)
@@ -36,9 +38,9 @@ class Spellings:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
     def _bytes(self, token: int) -> bytes:
-        if self._tokenizer is None or token >= len(self._tokenizer):  # a head may have more rows
+        if token >= self._size:  # a head may have more rows
             return b""
-        text = self.decode([*self._lead, token]).removeprefix(self.decode(self._lead))
+        text = self.decode([*self._lead, token]).removeprefix(self._lead_text)
         if "\ufffd" in text:
             symbols = self._tokenizer.convert_ids_to_tokens(token)
             if match := _ONE_BYTE.fullmatch(symbols):
@@ -51,14 +53,14 @@ class Spellings:
 class Offsets:
     """Where in a text each token begins, in characters. The parts of one character share its place."""
 
-    def __init__(self, spellings: Spellings, start: int = 0) -> None:
-        self._spellings, self._position = spellings, start
+    def __init__(self, vocabulary: Vocabulary, start: int = 0) -> None:
+        self._vocabulary, self._position = vocabulary, start
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def of(self, tokens: Iterable[int], prompt: str | None = None) -> Iterator[int]:
         """An answer shows no special token. A `prompt` may, but not the one or the space that its tokenizer added."""
         for token in tokens:
-            data, special = self._spellings.bytes(token), token in self._spellings.special
+            data, special = self._vocabulary.bytes(token), token in self._vocabulary.special
             if special and not (prompt and prompt.startswith(data.decode(errors="replace"), self._position)):
                 data = b""
             if prompt is not None and not prompt.startswith(" ", self._position):
