@@ -1,23 +1,26 @@
 """How often `specloom new` drafts a passing spec for a type whose own spec is hidden.
 
 With each type go the other types of its file, and every spec that inherits a line from that file.
-A draft that passes only by refusing a key which the hidden spec obeys is counted apart.
+A draft that passes only by refusing a key which the hidden spec obeys, or under an assumption that the hidden spec
+does not make, is counted apart. Types run in a shuffled order, so that a part of a run is a fair sample.
 
-    python benchmarks/drafting.py [TYPE...] [--tiers FAMILIES.tsv] [--seconds 75] [--examples 100]
+    python benchmarks/drafting.py [TYPE...] [--tiers FAMILIES.tsv] [--results FILE]
 """
 
 import argparse
 import csv
+import random
 import tempfile
-import time
 from collections import Counter
 from pathlib import Path
 
 from transformers import CONFIG_MAPPING
 
 import specloom
-from specloom.parity.draft.drafting import SEARCH_SECONDS, draft_spec
+from specloom.parity.draft import SEARCH_SECONDS
+from specloom.parity.draft.drafting import draft_spec
 from specloom.parity.draft.library import Library
+from specloom.parity.draft.search import processor_time
 from specloom.parity.reference import quietly, stock_reference
 from specloom.registry.outline import used_keys
 from specloom.registry.spec import load_spec
@@ -40,10 +43,17 @@ def attempt(model_type: str, folder: Path, seconds: float, examples: int) -> tup
     if drafted.report.failure:
         return "failed", f"from {drafted.base}: {drafted.report.failure.message}"
     hidden = load_spec(model_type)
-    obeyed = {name for key in used_keys(hidden) for name in (key, *hidden.schema.config.aliases.get(key, ()))}
-    if lost := obeyed & set(drafted.refused):
-        return "narrower", f"from {drafted.base}, refusing {', '.join(sorted(lost))}"
-    return "passed", f"from {drafted.base}"
+    rules = hidden.schema.config
+    obeyed = {name for key in used_keys(hidden) for name in (key, *rules.aliases.get(key, ()))} - rules.fixed.keys()
+    lost = [f"refusing {key}" for key in drafted.refused if key in obeyed]
+    lost += [f"assuming {text}" for text in drafted.assumed if text not in hidden.schema.fuzz.assume]
+    return "narrower" if lost else "passed", ", ".join([f"from {drafted.base}", *lost])
+
+
+def recorded(results: Path) -> dict[str, str]:
+    """The outcome of each type that has been run."""
+    lines = results.read_text().splitlines() if results.exists() else []
+    return {words[0]: words[1] for words in map(str.split, lines) if words}
 
 
 def main() -> None:
@@ -53,24 +63,28 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=SEARCH_SECONDS)
     parser.add_argument("--examples", type=int, default=100)
     parser.add_argument("--keep", type=Path, help="a folder in which to leave the drafts")
+    parser.add_argument("--results", type=Path, help="a file that gains a line for each type; those in it are skipped")
+    parser.add_argument("--order", type=int, default=0, help="a seed; give another to a second process on one file")
     arguments = parser.parse_args()
     types = [name for name in arguments.types or specloom.architectures() if name in CONFIG_MAPPING]
     if arguments.tiers:
         types = [name for name in types if name in first_tiers(arguments.tiers)]
+    random.Random(arguments.order).shuffle(types)
 
-    outcomes: Counter[str] = Counter()
     with tempfile.TemporaryDirectory() as scratch:
-        for model_type in types:
-            start = time.process_time()
-            outcome, remark = attempt(
-                model_type, arguments.keep or Path(scratch), arguments.seconds, arguments.examples
-            )
-            outcomes[outcome] += 1
-            remark = " ".join(remark.split())[:110]
-            print(f"{model_type:22} {outcome:9} {time.process_time() - start:4.0f} s  {remark}", flush=True)
+        results, folder = arguments.results or Path(scratch, "results"), arguments.keep or Path(scratch)
+        folder.mkdir(parents=True, exist_ok=True)
+        for model_type in (name for name in types if name not in recorded(results)):
+            start = processor_time()
+            outcome, remark = attempt(model_type, folder, arguments.seconds, arguments.examples)
+            line = f"{model_type:22} {outcome:9} {processor_time() - start:4.0f} s  {' '.join(remark.split())[:110]}"
+            with results.open("a") as file:
+                print(line, file=file)
+            print(line, flush=True)
+        outcomes = Counter(outcome for name, outcome in recorded(results).items() if name in types)
     print(
         f"{outcomes['passed']} of {len(types)} passed ({outcomes['passed'] / len(types):.0%}); "
-        f"{outcomes['narrower']} more passed by refusing a key that the hidden spec obeys"
+        f"{outcomes['narrower']} more passed by giving up something that the hidden spec does"
     )
 
 

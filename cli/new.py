@@ -11,6 +11,7 @@ from typer import Argument, Option
 from specloom.cli import options
 from specloom.cli.fuzz import imported
 from specloom.errors import RequestError
+from specloom.parity.draft import SEARCH_SECONDS
 
 
 def new(
@@ -20,7 +21,7 @@ def new(
     output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="Where the spec goes.")],
     force: Annotated[bool, Option("--force", help="Overwrite the file.")] = False,
     examples: Annotated[int, Option(min=1, help="Examples that the draft must pass.")] = 100,
-    seconds: Annotated[float, Option(min=1, help="Processor time for the search.")] = 75,
+    seconds: Annotated[float, Option(min=1, help="Processor time for the search.")] = SEARCH_SECONDS,
     trust_remote_code: options.TrustRemoteCode = False,
     json: options.Json = False,
 ) -> None:

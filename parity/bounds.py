@@ -15,6 +15,11 @@ def largest_error(ours: Tensor, theirs: Tensor) -> float:
     return float(error) if error.isfinite() else float("inf")
 
 
+def excess(error: float) -> str:
+    """The words for a `largest_error` past the bound."""
+    return f"logits differ by {error:.2g} of the largest, and the bound is {FLOAT32_BOUND:g}"
+
+
 def rms_error(ours: Tensor, theirs: Tensor) -> float:
     if ours.shape != theirs.shape:
         return float("inf")

@@ -1,6 +1,7 @@
 """The choices that make each example, from hypothesis."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
 from itertools import cycle
 from typing import Any
 
@@ -37,7 +38,8 @@ def explore(attempt: Callable[[Pick], bool | None], examples: int, seed: int) ->
             return
 
 
-def _generated(count: int, seed: int) -> list[bytes]:
+@lru_cache(8)  # `fuzz --all` asks for the same again for each spec
+def _generated(count: int, seed: int) -> tuple[bytes, ...]:
     # One string of bytes makes all of an example's choices. Given a draw for each, hypothesis would spend most
     # examples on near-copies of earlier ones, and a reference model is too dear to build for those.
     found: list[bytes] = []
@@ -57,4 +59,4 @@ def _generated(count: int, seed: int) -> list[bytes]:
         found.append(choices)
 
     collect()
-    return found
+    return tuple(found)

@@ -25,11 +25,10 @@ from specloom.parity.divergence import lines_behind, locate_divergence, quoted, 
 from specloom.parity.examples import choice_strings, picker
 from specloom.parity.reference import ReferenceUnavailable, find_reference, quietly
 from specloom.parity.reports import Failure, FuzzReport
-from specloom.parity.shrinking import MAX_TRIALS, shrink
+from specloom.parity.shrinking import shrink
 from specloom.parity.space import Space, Unusable
 from specloom.parity.trial import Mismatch, SetAside, Trial, run_case, trial_of
 from specloom.parity.workers import in_order, worker_count
-from specloom.registry.factory import build
 from specloom.registry.outline import ROPE_KEYS
 from specloom.registry.spec import SpecLike, load_spec
 from specloom.registry.validation import validate
@@ -127,7 +126,7 @@ class Fuzzer:
                         break
             if (case := self.failing) and (mismatch := self.mismatch):
                 found = Failure(mismatch.message, mismatch.backend, config=case.config)
-                report.failure = self._explain(self.shrunk(case, mismatch)) if explain else found
+                report.failure = self._explain(self._shrunk(case, mismatch)) if explain else found
         report.set_aside, report.fields = dict(aside), self._statuses(seen)
         if report.passed and not report.compared:
             commonest = report.set_aside_examples[aside.most_common(1)[0][0]]
@@ -170,7 +169,7 @@ class Fuzzer:
         finally:
             shutil.rmtree(staging, ignore_errors=True)
 
-    def shrunk(self, case: Case, like: Mismatch, trials: int = MAX_TRIALS) -> Case:
+    def _shrunk(self, case: Case, like: Mismatch) -> Case:
         def fails(simpler: Case) -> bool:
             with suppress(SetAside):
                 found = run_case(self.space.spec, self.space.reference, simpler)
@@ -178,7 +177,7 @@ class Fuzzer:
                 return found is not None and found.kind == like.kind and found.error >= min(like.error, 3)
             return False
 
-        return shrink(self.space, case, fails, trials)
+        return shrink(self.space, case, fails)
 
     def _explain(self, case: Case) -> Failure:
         space, self.failing = self.space, case
@@ -197,7 +196,7 @@ class Fuzzer:
             sequences, _ = trial.sequences(model)
             jobs = trial.read(model, sequences, EveryTap())
             worst = max(jobs, key=lambda job: largest_error(job.logits.cpu(), trial.expected(job.sequence.tokens)))
-            blueprint = build(space.spec, case.config)
+            blueprint = space.blueprint(case.config)
             theirs = trace(
                 trial.module, worst.sequence.tokens, len(blueprint.layers), blueprint.scope.size("hidden_size")
             )
@@ -220,7 +219,7 @@ class Fuzzer:
 
     def _note_values(self, case: Case, seen: dict[str, set[str]]) -> None:
         space = self.space
-        given, read = space.flatten(case.config), build(space.spec, case.config).scope.values
+        given, read = space.flatten(case.config), space.blueprint(case.config).scope.values
         for key in (*space.domains, *space.rope_keys):
             if key in read:
                 seen[key].add(repr(read[key]))

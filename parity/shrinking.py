@@ -15,19 +15,19 @@ _NEVER = float("inf")
 Move = tuple[Hashable, Case]  # what was simplified, and the result
 
 
-def shrink(space: Space, case: Case, fails: Callable[[Case], bool], trials: int = MAX_TRIALS) -> Case:
+def shrink(space: Space, case: Case, fails: Callable[[Case], bool]) -> Case:
     """Keeps each simplification after which the case still fails, until a whole pass finds none."""
     tried = {case.to_json()}
-    before = None
+    before, size = None, _size(space, case)
     while case != before:
         before, spent = case, set[Hashable]()
-        while len(tried) < trials and (move := next((m for m in _moves(space, case) if m[0] not in spent), None)):
+        while len(tried) < MAX_TRIALS and (move := next((m for m in _moves(space, case) if m[0] not in spent), None)):
             name, simpler = move
-            fresh = simpler.to_json() not in tried and _size(space, simpler) <= GROWTH * _size(space, case) < _NEVER
+            fresh = simpler.to_json() not in tried and _size(space, simpler) <= GROWTH * size < _NEVER
             if fresh:
                 tried.add(simpler.to_json())
             if fresh and fails(simpler):
-                case = simpler
+                case, size = simpler, _size(space, simpler)
             else:
                 spent.add(name)
     return case

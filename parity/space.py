@@ -45,6 +45,7 @@ class Space:
         self.rope_keys = [key for key in ROPE_KEYS if key in used_keys(spec)]
         self._rotary = bool(self.rope_keys or self.fields.by_key.keys() & {ROPE, "rope_theta"})
         self._partial = any(s.option.endswith("rope.partial") and s.value for s in settings(spec))
+        self._built: dict[str, Blueprint] = {}
 
     def draw(self, pick: Pick, backends: Sequence[str], seed: int) -> Case:
         dtype = pick(("float32",) * 8 + ("bfloat16", "float16"))
@@ -113,10 +114,17 @@ class Space:
                 values[f"outer.{key}"] = value
         return {key: value for key, value in values.items() if key.removeprefix("outer.") != "model_type"}
 
+    def blueprint(self, config: Mapping[str, Any]) -> Blueprint:
+        """To look at, and never to allocate: the last few are kept, since drawing and shrinking ask again."""
+        key = json.dumps(config)
+        blueprint = self._built.pop(key, None) or build(self.spec, config)
+        self._built = dict([*self._built.items(), (key, blueprint)][-4:])
+        return blueprint
+
     def admit(self, config: Mapping[str, Any]) -> Blueprint:
         """Raises Unusable, with the keys to draw again, unless both sides accept `config`."""
         try:
-            blueprint = build(self.spec, config)
+            blueprint = self.blueprint(config)
             self._check_assumptions(blueprint.scope)
         except ConfigError as error:
             raise Unusable(f"the spec refuses it: {error}", error.keys) from None

@@ -19,7 +19,7 @@ from specloom.engine.loading import load
 from specloom.engine.model import Model
 from specloom.engine.placement import DTYPES
 from specloom.errors import CheckpointError, ConfigError, ResourceError
-from specloom.parity.bounds import FLOAT32_BOUND, HALF_BOUND, ROUTER_TIE, largest_error, rms_error
+from specloom.parity.bounds import FLOAT32_BOUND, HALF_BOUND, ROUTER_TIE, excess, largest_error, rms_error
 from specloom.parity.cases import Case, Layout
 from specloom.parity.reference import Reference, brief, logits_of, save
 from specloom.parity.routing import closest_choice
@@ -141,8 +141,7 @@ class Trial:
         for tokens, our_logits, their_logits in zip(sequences, ours, theirs, strict=True):
             if (error := largest_error(our_logits, their_logits)) > FLOAT32_BOUND:
                 self._excuse(spec, tokens, error)
-                message = f"logits differ by {error:.2g} of the largest, and the bound is {FLOAT32_BOUND:g}"
-                return Mismatch("logits", message, model.backend, error / FLOAT32_BOUND)
+                return Mismatch("logits", excess(error), model.backend, error / FLOAT32_BOUND)
         tokens = sequences[0]
         for index in range(len(tokens) - generated, len(tokens)):
             if tokens[index] != theirs[0][index - 1].argmax():

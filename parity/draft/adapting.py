@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from specloom.parity.draft.layer_rules import learn_rule
-from specloom.parity.draft.library import RULE_KINDS, Loan
+from specloom.parity.draft.library import RULE_KINDS, Library, Loan
 from specloom.parity.fields import UNKNOWN, Fields
 from specloom.registry.editing import at, edited
 from specloom.registry.outline import ROPE_KEYS, keys_under, used_keys
@@ -15,6 +15,7 @@ from specloom.registry.spec import Spec
 from specloom.registry.tree import REMOVE, Map
 
 DRAFT = Path("draft.yaml")
+_SIZES = {"hidden_size", "num_attention_heads"}
 _NEVER_CONSTANT = {*STANDARD_REQUIRED, *ROPE_KEYS, "max_position_embeddings", "original_max_position_embeddings"}
 
 
@@ -24,7 +25,7 @@ def as_spec(tree: Map) -> Spec:
 
 def borrow(tree: Map, loan: Loan, replace: bool = False) -> Map:
     """Declares what the loan's node reads, as its lender does; with `replace`, over the draft's own rules."""
-    theirs, pending = loan.lender.tree.get("config", {}), keys_under(loan.node)
+    theirs, pending = loan.lender.tree.get("config", {}), sorted(loan.keys)
     own = set(STANDARD_DEFAULTS) | set(STANDARD_REQUIRED) | {"layer"}
     for kind in () if replace else ("required", "defaults", *RULE_KINDS):
         own.update(at(tree, ("config", kind), ()))
@@ -40,18 +41,20 @@ def borrow(tree: Map, loan: Loan, replace: bool = False) -> Map:
                 pending += keys_under(theirs[kind][key])
             elif replace and kind == "derived":
                 tree = edited(tree, ("config", kind, key))
-    if "$rope_parameters[" in repr(loan.node) and "rope_by_kind" in theirs:
-        kinds = theirs["rope_by_kind"]
-        tree = borrow(edited(tree, ("config", "rope_by_kind"), kinds), Loan(kinds, loan.lender))
     return tree
 
 
 @dataclasses.dataclass(frozen=True)
 class Adapter:
     fields: Fields
+    library: Library
     roles: Mapping[str, str]
-    rope: Mapping[str, Any]  # the reference's `rope_parameters` when a config has none
+    filled: Mapping[str, Any]  # the reference's config, when no key is given
     _rules: dict[str, str | None] = dataclasses.field(default_factory=dict)
+
+    @property
+    def rope(self) -> Mapping[str, Any]:
+        return (self.filled.get("rope_parameters") or {}) if "rope_parameters" in self.fields.by_key else {}
 
     @property
     def rope_by_kind(self) -> bool:
@@ -67,30 +70,40 @@ class Adapter:
         if "rope_parameters" not in self.fields.by_key and "rope_parameters" in used_keys(as_spec(tree)):
             theta: Any = STANDARD_DEFAULTS["rope_theta"]
             if name := self.spelling("rope_theta", tree):
-                tree, theta = _with_default(tree, name, self.fields.by_key[name].default), f"${name}"
+                tree, theta = with_default(tree, name, self.fields.by_key[name].default), f"${name}"
             tree = edited(tree, ("config", "derived", "rope_parameters"), {"rope_theta": theta})
-        for key in at(tree, ("config", "fixed"), ()):
-            if key not in self.fields.by_key:
-                tree = edited(tree, ("config", "fixed", key))
         scaled = self.rope.get("rope_type", "default") != "default"
-        tree = edited(tree, ("config", "if_null", "rope_parameters"), dict(self.rope) if scaled else REMOVE)
+        if not self.rope_by_kind:
+            tree = edited(tree, ("config", "if_null", "rope_parameters"), dict(self.rope) if scaled else REMOVE)
         for key in at(tree, ("config", "per_layer"), ()):
             tree = self._with_their_rule(tree, key)
         spec = as_spec(tree)
         declared = declared_keys(spec.schema.config)
         for key in used_keys(spec):
             if key in ("rope_theta", "partial_rotary_factor") and self.rope and not self.rope_by_kind:
-                tree = _with_default(tree, key, self.rope.get(key))
+                tree = with_default(tree, key, self.rope.get(key))
             elif name := self.spelling(key, tree):
                 tree = self._with_their_default(tree, key, name)
             elif key in declared and key not in _NEVER_CONSTANT and not key.startswith("outer."):
-                tree = _as_constant(tree, key)
+                tree = _as_constant(self._worked_out(tree, key), key)
         return tree
 
     def unread(self, tree: Map) -> dict[str, Any]:
         """The reference's keys that the spec does not read, with their defaults."""
         read = {self.spelling(key, tree) for key in (*used_keys(as_spec(tree)), *at(tree, ("config", "fixed"), ()))}
         return {key: field.default for key, field in self.fields.by_key.items() if key not in read}
+
+    def _worked_out(self, tree: Map, key: str) -> Map:
+        """A list with no default is what the reference fills in; a size follows from the others, as in some spec."""
+        filled = self.filled.get(self.spelling(key, tree) or "")
+        layers = self.filled.get(self.spelling("num_hidden_layers", tree) or "")
+        if isinstance(filled, list) and len(filled) != layers:  # one with an entry for each layer needs a rule
+            return edited(tree, ("config", "if_null", key), filled)
+        loans = (loan for kind, loan in self.library.rules.get(key, {}).values() if kind == "if_null")
+        loan = next((loan for loan in loans if loan.keys and loan.keys <= _SIZES), None)
+        if loan is None or key in at(tree, ("config", "if_null"), ()):
+            return tree
+        return edited(tree, ("config", "if_null", key), loan.node)
 
     def _with_their_rule(self, tree: Map, key: str) -> Map:
         name, count = self.spelling(key, tree), self.spelling("num_hidden_layers", tree)
@@ -100,7 +113,7 @@ class Adapter:
         if rule is None or rule == at(tree, ("config", "per_layer", key)):
             return tree
         for read in set(keys_under(rule)) - {"layer", "num_hidden_layers"}:
-            tree = _with_default(edited(tree, ("config", "derived", read)), read, self.fields.by_key[read].default)
+            tree = with_default(edited(tree, ("config", "derived", read)), read, self.fields.by_key[read].default)
         return edited(tree, ("config", "per_layer", key), rule)
 
     def _with_their_default(self, tree: Map, key: str, name: str) -> Map:
@@ -108,17 +121,21 @@ class Adapter:
             tree = edited(tree, ("config", "aliases", key), name)
         field = self.fields.by_key[name]
         required = key in (*STANDARD_REQUIRED, *at(tree, ("config", "required"), ()))
+        if (field.default is None or field.default is UNKNOWN) and not required:
+            tree = self._worked_out(tree, key)
         has_rule = any(key in at(tree, ("config", kind), ()) for kind in ("if_null", "per_layer"))
+        if (field.default is None or field.default is UNKNOWN) and has_rule:
+            return edited(tree, ("config", "defaults", key))
         if field.default is UNKNOWN or (required and key not in at(tree, ("config", "defaults"), ())):
             return tree
-        if field.default is None and (has_rule or key in STANDARD_DEFAULTS):
+        if field.default is None and key in STANDARD_DEFAULTS:
             return edited(tree, ("config", "defaults", key))
         if field.default is None and not field.declared:
             return tree
-        return _with_default(tree, key, list(field.default) if isinstance(field.default, tuple) else field.default)
+        return with_default(tree, key, list(field.default) if isinstance(field.default, tuple) else field.default)
 
 
-def _with_default(tree: Map, key: str, value: Any) -> Map:
+def with_default(tree: Map, key: str, value: Any) -> Map:
     current = at(tree, ("config", "defaults", key), STANDARD_DEFAULTS.get(key, UNKNOWN))
     return tree if current == value else edited(tree, ("config", "defaults", key), value)
 

@@ -3,10 +3,13 @@
 import os
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from specloom.errors import RequestError, SpecError
+from specloom.parity.cases import Case
+from specloom.parity.draft import SEARCH_SECONDS
 from specloom.parity.draft.library import Library
 from specloom.parity.draft.search import Draft, Search
 from specloom.parity.draft.writing import spec_text
@@ -14,14 +17,13 @@ from specloom.parity.fuzzing import Fuzzer, one_thread
 from specloom.parity.reference import Reference, quietly
 from specloom.parity.reports import Failure, FuzzReport
 
-SEARCH_SECONDS = 75
-
 
 @dataclass(frozen=True)
 class Drafted:
     report: FuzzReport
     base: str  # the spec that it started from
     refused: list[str]  # keys that it holds to their defaults, having found no way to obey them
+    assumed: list[str]  # conditions outside which it was not fuzzed
 
 
 def model_type_of(reference: Reference) -> str:
@@ -39,32 +41,55 @@ def draft_spec(
 ) -> Drafted:
     """Writes `target` whether or not the draft passes; if not, its comments say where it stands."""
     model_type = model_type_of(reference)
-    with quietly(), one_thread():
-        draft = Search(reference, model_type, library, seconds, say).run()
-    notes = [f"Drafted from {draft.base.model_type}, against {reference.name}."]
-    notes += [f"No way was found to obey {', '.join(draft.refused)}, so other values are refused."] * bool(
-        draft.refused
-    )
-    say("fuzzing the draft")
-    with tempfile.TemporaryDirectory(prefix="specloom-") as folder:
-        path = Path(folder, "draft.yaml")
-        path.write_text(spec_text(draft.tree, draft.base, notes), encoding="utf-8")
-        report = _verdict(path, reference, model_type, examples, trust_remote_code)
-        if failure := report.failure:
-            replay = failure.replay and failure.replay.replace(str(path), str(target))
-            report.failure = replace(
-                failure, message=failure.message.replace(str(path), str(target)), spec_lines=[], replay=replay
-            )
-            notes += _unfinished(draft, report.failure)
+    with quietly(), one_thread(), tempfile.TemporaryDirectory(prefix="specloom-") as folder:
+        court = _Court(reference, Path(folder, "draft.yaml"), examples, trust_remote_code)
+        draft = Search(reference, model_type, library, seconds, court.fuzz, say).run()
+        report = draft.report if draft.report and draft.passed else court.explain(draft)
+    notes = _notes(draft, reference)
+    if failure := report.failure:
+        message, replay = (
+            text and text.replace(str(court.path), str(target)) for text in (failure.message, failure.replay)
+        )
+        report.failure = replace(failure, message=message or "", spec_lines=[], replay=replay)
+        notes += _unfinished(draft, report.failure)
     _write(target, spec_text(draft.tree, draft.base, notes))
-    return Drafted(report, draft.base.model_type, draft.refused)
+    return Drafted(report, draft.base.model_type, draft.refused, draft.assumed)
 
 
-def _verdict(path: Path, reference: Reference, model_type: str, examples: int, trust: bool) -> FuzzReport:
-    try:
-        return Fuzzer.of(path, reference, None, trust).run(examples, seed=0)
-    except SpecError as error:
-        return FuzzReport(model_type, reference.name, Failure(str(error)))
+@dataclass
+class _Court:
+    """Fuzzes drafts as the files that they would be."""
+
+    reference: Reference
+    path: Path
+    examples: int
+    trust_remote_code: bool
+    runs: int = 0  # each has a seed of its own, so that no draft is judged on the cases that it was edited for
+
+    def fuzz(self, draft: Draft, explain: bool = False) -> tuple[FuzzReport, Case | None]:
+        try:
+            fuzzer, self.runs = self._fuzzer(draft), self.runs + 1
+            return fuzzer.run(self.examples, self.runs - 1, explain), fuzzer.failing
+        except SpecError as error:
+            return FuzzReport(model_type_of(self.reference), self.reference.name, Failure(str(error))), None
+
+    def explain(self, draft: Draft) -> FuzzReport:
+        """A case that it is known to get wrong fails it, however rarely the fuzzer would draw one."""
+        with suppress(SpecError):
+            fuzzer = self._fuzzer(draft)
+            report = draft.wrong and fuzzer.replay(draft.wrong.changed(backends=tuple(fuzzer.backends)))
+            if report and report.failure and report.failure.replay:
+                return report
+        return self.fuzz(draft, explain=True)[0]
+
+    def _fuzzer(self, draft: Draft) -> Fuzzer:
+        self.path.write_text(spec_text(draft.tree, draft.base, []), encoding="utf-8")
+        return Fuzzer.of(self.path, self.reference, None, self.trust_remote_code)
+
+
+def _notes(draft: Draft, reference: Reference) -> list[str]:
+    refusal = f"No way was found to obey {', '.join(draft.refused)}, so other values are refused."
+    return [f"Drafted from {draft.base.model_type}, against {reference.name}.", *[refusal] * bool(draft.refused)]
 
 
 def _unfinished(draft: Draft, failure: Failure) -> list[str]:

@@ -1,26 +1,29 @@
 """The small changes that the search tries on a draft, likeliest first."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Any
 
+from pydantic.fields import FieldInfo
+
 from specloom.errors import SpecError
 from specloom.parity.draft.adapting import Adapter, as_spec, borrow
-from specloom.parity.draft.library import Library, Loan
+from specloom.parity.draft.library import Loan
 from specloom.parity.draft.placing import NAMES
+from specloom.parity.draft.sites import option_sites, step_of
 from specloom.parity.draft.specimens import MISPLACED, Score
 from specloom.registry.editing import at, edited
-from specloom.registry.expressions import is_expression
-from specloom.registry.outline import ROPE_KEYS, Setting, drawn_for, keys_under, settings, used_keys
-from specloom.registry.problems import models_in
+from specloom.registry.outline import ROPE_KEYS, Setting, drawn_for, keys_under, used_keys
+from specloom.registry.problems import models_in, shown
 from specloom.registry.scope import ABSENT
-from specloom.registry.tree import REMOVE, STEP_KEYS, KeyPath, Map, plain, walk
+from specloom.registry.tree import REMOVE, STEP_KEYS, KeyPath, Map, merge, plain, walk
 from specloom.weights.names import ENTRY_KEYS
 
 _BOOKKEEPING = re.compile("token_(id|index)|drop|initializer|init_std|use_cache|output_router|loss_coef|jitter")
+_SHAPING = re.compile("bias|norm|gate|shared|sinks|tied|dim|width|heads|experts|positions")
 _FAR = 1.8
 _OTHER_MLP = {"mlp": "gated_mlp", "gated_mlp": "mlp"}
 
@@ -39,14 +42,14 @@ class Edit:
 
 
 class Editor:
-    """`given` is the config of the case at hand, with dotted keys."""
+    """`given` is the config of the case at hand, with dotted keys; without its `suspects` the draft agrees."""
 
-    def __init__(self, library: Library, adapter: Adapter, score: Score, given: Mapping[str, Any]) -> None:
-        self.library, self.adapter, self.tree, self.part = library, adapter, score.tree, score.part
+    def __init__(self, adapter: Adapter, score: Score, given: Mapping[str, Any], suspects: Collection[str]) -> None:
+        self.library, self.adapter, self.tree, self.part = adapter.library, adapter, score.tree, score.part
         self.structural = score.cost >= MISPLACED
         unread = {k: v for k, v in adapter.unread(self.tree).items() if not _BOOKKEEPING.search(k)}
         self.unread = {key: given.get(key, default) for key, default in unread.items()}
-        self.suspects = sorted(self.unread.keys() & given.keys())  # the case was shrunk, so those left in it matter
+        self.given, self.suspects = given, set(suspects)
 
     def drafts(self) -> Iterator[Map]:
         found = [*self._options(), *self._rules(), *self._steps(), *([] if self.structural else self._tensors())]
@@ -64,49 +67,66 @@ class Editor:
         return replace(edit, doubt=edit.doubt - 0.05, changes=changes) if len(changes) > len(edit.changes) else None
 
     def _options(self) -> Iterator[Edit]:
-        for setting in settings(as_spec(self.tree)):
-            path, step = setting.path, str(setting.path[1]) if setting.path[0] == "layer" else ""
+        for setting in option_sites(as_spec(self.tree)):
+            path, step = setting.path, step_of(setting.path)
             distance = self._distance(step or str(path[0]), setting.option)
-            distance += 0.6 * (
-                self.structural and not re.search("bias|norm|gate|shared|sinks|tied|dim|width", setting.option)
-            )
+            distance += 0.6 * (self.structural and not _SHAPING.search(setting.option))
+            distance -= 0.6 * (setting.given and self._suspect(keys_under(setting.value)))
             for loan in self.library.options.get((step, setting.option), {}).values():
                 yield from self._loans(distance, path, loan)
             yield from (Edit(distance + 1, {path: value}) for value in self._values(setting))
             yield from (Edit(distance + 1.1, {path: group}) for group in _spelt_out(setting))
-            samples = setting.draw.values if setting.draw else ()
-            yield from self._readings(distance, path, samples)
-            for key in (key for key, value in self.unread.items() if type(value) is bool):
-                for word in ("after_sum", "after") if setting.option == "norm" and step else ():
-                    yield self._reading(distance, path, key, f"before if ${key} else {word}")
-                for word in _shorthands(setting):
-                    yield self._reading(distance, path, key, f"{word} if ${key} else false")
-            if None in samples and is_expression(setting.value):  # a flag may switch it off
-                for key in (key for key, value in self.unread.items() if type(value) is bool):
-                    yield self._reading(distance, path, key, f"({setting.value}) if ${key} else null")
+            yield from self._readings(distance, path, _samples(setting.field))
+            yield from () if setting.given or setting.field.default else self._groups(distance, setting)
+
+    def _groups(self, distance: float, setting: Setting) -> Iterator[Edit]:
+        """A part that the draft lacks, with one of its sizes read from an unread key."""
+        loans = self.library.options.get((step_of(setting.path), setting.option), {}).values()
+        simple = [loan for loan in loans if isinstance(loan.node, Map) and "match" not in loan.text]
+        for model in models_in(setting.field.annotation):
+            for name, field in model.model_fields.items():
+                sizes = [value for value in _samples(field) if type(value) is int]
+                for edit in self._readings(distance + 0.3, (*setting.path, name), sizes):
+                    yield edit
+                    for loan in (loan for loan in simple if name not in loan.node):
+                        yield Edit(edit.doubt + 0.1, {setting.path: loan.node, **edit.changes}, loan)
 
     def _rules(self) -> Iterator[Edit]:
         derived = at(self.tree, ("config", "derived"), {})
-        for name in sorted({*used_keys(as_spec(self.tree)), *keys_under(self.tree.without("fuzz"))}):
+        used = {*used_keys(as_spec(self.tree)), *keys_under(self.tree.without("fuzz", "config"))}
+        for name in sorted(used | set(keys_under([derived.get(key) for key in used]))):
+            path, old = ("config", "derived", name), derived.get(name, ABSENT)
+            distance = 0.5 - 0.6 * self._suspect([name])
             for kind, loan in self.library.rules.get(name, {}).values():
-                yield from self._loans(0.5, ("config", kind, name), loan)
+                yield from self._loans(distance, ("config", kind, name), loan)
             if name in ROPE_KEYS[2:]:  # a reference may have older names for these
-                for key in (key for key in self.suspects if type(self.unread[key]) in (int, float)):
-                    yield self._reading(0, ("config", "derived", name), key, f"${key}")
-            if name in derived and not isinstance(derived[name], Map):
-                path, old = ("config", "derived", name), derived[name]
-                yield from self._readings(-0.5, path, (1,) if keys_under(old) else (old,))
-                yield from [Edit(0.5, {path: not old})] * isinstance(old, bool)
+                for key in (key for key in self.unread if re.search("rope|rotary", key)):
+                    stated = type(self.adapter.fields.by_key[key].default) in (int, float)
+                    fallback = "" if stated else f" or {shown(self.adapter.rope.get(name))}"
+                    yield self._reading(distance - 0.8, path, key, f"${key}{fallback}")
+            if self.given.get(self.adapter.spelling(name, self.tree) or name, ABSENT) is None:
+                yield from (Edit(distance + 0.5, {("config", "if_null", name): value}) for value in (False, 1))
+            if old is ABSENT or isinstance(old, Map):
+                continue
+            yield from self._readings(-0.5, path, (1,) if keys_under(old) else (old,))
+            if name in keys_under(old):  # the key as it is given
+                yield Edit(distance + 0.5, {path: REMOVE})
+            others = (not old,) if type(old) is bool else (0, 1, 2) if type(old) is int else ()
+            yield from (Edit(0.6, {path: other}) for other in others)
 
     def _steps(self) -> Iterator[Edit]:
         for step, node in self.tree["layer"].items():
+            path = ("layer", step)
             if self.structural and (other := _OTHER_MLP.get(at(node, ("block",)))):
-                yield Edit(0.5, {("layer", step, "block"): other})
+                yield Edit(0.5, {(*path, "block"): other})
             if step != next(iter(self.tree["layer"])):
-                yield Edit(0.7, {("layer", step, "norm"): "shared", ("layer", step, "parallel"): True})
-                yield Edit(0.7, {("layer", step, "norm"): "before", ("layer", step, "parallel"): REMOVE})
+                yield Edit(0.7, {(*path, "norm"): "shared", (*path, "parallel"): True})
+                yield Edit(0.7, {(*path, "norm"): "before", (*path, "parallel"): REMOVE})
             for loan in self.library.options.get((step, ""), {}).values():
-                yield from self._loans(2 + self._distance(step, ""), ("layer", step), loan)
+                distance = (0.9 if self.structural else 1.5) + self._distance(step, "")
+                if isinstance(node, Map) and isinstance(loan.node, Map):  # the block, under the draft's own norms
+                    loan = Loan(merge(loan.node.without(*STEP_KEYS), node.only(STEP_KEYS)), loan.lender)
+                yield from self._loans(distance, path, loan)
 
     def _tensors(self) -> Iterator[Edit]:
         entries = [
@@ -153,9 +173,10 @@ class Editor:
         """Sizes come from a config; flags and names may be constant."""
         if setting.given and not setting.field.is_required():
             yield REMOVE
-        values = setting.draw.values if setting.draw else ()
-        if all(isinstance(value, bool | str) for value in values):
-            yield from (value for value in (*values, *_shorthands(setting)) if value != setting.value)
+        values = [*(setting.draw.values if setting.draw else ()), *_shorthands(setting)]
+        if setting.field.default in (None, False) and models_in(setting.field.annotation):
+            values.append(True)  # a group, with its defaults
+        yield from (value for value in values if isinstance(value, bool | str) and value != setting.value)
 
     def _readings(self, distance: float, path: KeyPath, samples: Sequence[Any]) -> Iterator[Edit]:
         """Expressions on unread keys whose values are of the same kind as `samples`."""
@@ -170,33 +191,56 @@ class Editor:
                 forms = ("${}",)
             yield from (self._reading(distance, path, key, form.format(key)) for form in forms)
 
-    def _reading(self, distance: float, path: KeyPath, key: str, text: str) -> Edit:
+    def _reading(self, distance: float, path: KeyPath, key: str, node: Any, like: str = "") -> Edit:
         default = self.adapter.fields.by_key[key].default
-        alike = set(re.split(r"[_.]", key)) & set(re.split(r"[_.]", str(path[-1])))
+        alike = set(re.split(r"[_.]", key)) & set(re.split(r"[_.]", f"{path[-1]}.{like}"))
         doubt = distance + 1.6 - 0.8 * (key in self.suspects) - 0.7 * bool(alike)
         declared = default if isinstance(default, int | float | str) else None
-        return Edit(doubt, {("config", "defaults", key): declared, path: text})
+        return Edit(doubt, {("config", "defaults", key): declared, path: node})
+
+    def _suspect(self, keys: Iterable[str]) -> bool:
+        derived = at(self.tree, ("config", "derived"), {})
+        behind = {other for key in keys for other in (key, *keys_under(derived.get(key)))}
+        return any(key in self.suspects or self.adapter.spelling(key, self.tree) in self.suspects for key in behind)
 
     def _loans(self, distance: float, path: KeyPath, loan: Loan) -> Iterator[Edit]:
         """Least doubtful is a node that reads what the draft has so far ignored."""
-        rules = loan.lender.tree.get("config", {})
-        if "rope_by_kind" in rules and not self.adapter.rope_by_kind and re.search("rope|rotary", repr(loan.node)):
+        rules, own = loan.lender.tree.get("config", {}), at(self.tree, path, ABSENT)
+        if "$rope_parameters[" in loan.text and not self.adapter.rope_by_kind:
             return
-        keys = set(keys_under(loan.node))
-        behind = {k for key in keys for kind in ("derived", "per_layer") for k in keys_under(at(rules, (kind, key)))}
-        keys = (keys | behind) - ({"layer", *rules.get("derived", ())} - self.unread.keys())
-        lacking = sum(self.adapter.spelling(key, loan.lender.tree) is None for key in keys)
-        doubt = (
-            distance
-            + 0.9
-            - 0.5 * bool(keys & self.unread.keys())
-            - 0.4 * bool(keys.intersection(self.suspects))
-            + 0.6 * lacking
-        )
-        if plain(loan.node) != plain(at(self.tree, path, ABSENT)):
-            yield Edit(doubt, {path: loan.node}, loan)
-        if behind:
-            yield Edit(doubt + 0.1, {path: loan.node}, loan, with_rules=True)
+        keys = (loan.keys | loan.behind) - ({"layer", *rules.get("derived", ())} - self.unread.keys())
+        names = {key: self.adapter.spelling(key.partition(".")[0], loan.lender.tree) for key in keys}
+        lacking, fresh = [key for key in keys if not names[key]], self.unread.keys() & set(names.values())
+        doubt = distance + 0.9 - 0.5 * len(fresh) ** 0.5 - 0.4 * bool(self.suspects & fresh) + 0.6 * len(lacking)
+        dropped = set(keys_under(own)) - loan.keys - loan.behind
+        doubt += 0.5 * any(self.adapter.spelling(key, self.tree) for key in dropped - self.suspects)
+        whole = not (loan.node and self.adapter.rope and "rope_parameters" in dropped)  # else scalings would be lost
+        nodes = [loan.node] * whole
+        if isinstance(own, Map) and isinstance(loan.node, Map) and "match" in loan.node:
+            nodes.append(merge(own.without("match", "cases"), loan.node.only(("match", "cases"))))
+        for node in nodes:
+            if node != own:
+                yield Edit(doubt, {path: node}, loan)
+            if loan.behind:
+                yield Edit(doubt + 0.1, {path: node}, loan, with_rules=True)
+        if whole and len(lacking) == 1 and lacking[0] in loan.keys:  # the reference may have it under another name
+            kind = type(at(rules, ("defaults", lacking[0])))
+            for key in (key for key, value in self.unread.items() if type(value) is kind):
+                edit = self._reading(doubt - 1.5, path, key, _renamed(loan.node, lacking[0], key), lacking[0])
+                yield replace(edit, loan=loan)
+
+
+def _renamed(node: Any, old: str, new: str) -> Any:
+    if isinstance(node, dict):
+        return {key: _renamed(value, old, new) for key, value in node.items()}
+    return re.sub(rf"\${re.escape(old)}\b", f"${new}", node) if isinstance(node, str) else node
+
+
+def _samples(field: FieldInfo) -> Sequence[Any]:
+    """Values of the kinds that an option takes."""
+    if draw := drawn_for(field):
+        return draw.values
+    return [sample for sample in (1, 1.0) if re.search(rf"\b{type(sample).__name__}\b", str(field.annotation))]
 
 
 def _shorthands(setting: Setting) -> list[str]:

@@ -42,7 +42,8 @@ def key_roles(reference: Reference, fields: Fields, library: Library) -> dict[st
     own = fields.by_key
     roles = {key: name for key, name in fields.spellings.items() if name in own}
     for key, names in library.spellings.items():
-        if key not in {*own, *roles} and (found := sorted(names & own.keys())):
+        further = {other for name in names for other in library.spellings[name]}
+        if key not in {*own, *roles} and (found := sorted(names & own.keys()) or sorted(further & own.keys())):
             roles[key] = found[0]
     values = {key: reference.sample.get(key, field.default) for key, field in own.items() if "." not in key}
     known = {*roles.values(), *_SIZES, *_BY_NAME, "num_key_value_heads", "head_dim", "rms_norm_eps", "hidden_act"}
@@ -78,7 +79,16 @@ def key_roles(reference: Reference, fields: Fields, library: Library) -> dict[st
             assign(role, [key for key in candidates if key in sizes])
     for role, pattern in _BY_NAME.items():
         assign(role, [key for key in sizes if re.search(pattern, key)])
+    for role in sorted({key for keys in library.keys.values() for key in keys} - {*own, *roles}):
+        if alike := [key for key in free if _gist(key) == _gist(role)]:
+            roles[role] = alike[0]
     return roles
+
+
+def _gist(key: str) -> list[str]:
+    """A name without the words that families add or leave out. `moe` tells two widths apart, but no counts."""
+    words = [word[:5] for word in key.split("_") if word not in ("n", "num")]
+    return words[1:] if words[:1] == ["moe"] and "size" not in words else words
 
 
 def _by_shape(reference: Reference, sample: Mapping[str, Any], sizes: list[str]) -> dict[str, list[str]]:

@@ -41,7 +41,7 @@ def learn_rule(fields: Fields, key: str, layer_count: str) -> str | None:
             rows += [({**values, "layer": layer}, entry) for layer, entry in enumerate(entries)]
     kinds = list(dict.fromkeys(entry for _, entry in rows))
     if len(kinds) != 2:
-        return None
+        return kinds[0] if len(kinds) == 1 and isinstance(kinds[0], str) else None
     tests = _tests(counts, flags + windows)
     rules = [
         f"{_word(kind)} if {' and '.join(found)} else {_word(other)}"
@@ -57,6 +57,9 @@ def _tests(counts: Sequence[str], flags: Sequence[str]) -> list[str]:
         for index in ("$layer", "($layer + 1)"):
             tests += [f"{index} % {count} == 0", f"{index} % {count} != 0"]
         tests += [f"$layer >= {count}", f"$layer < {count}"]
+    tests += [
+        f"$layer % {count} {test} {rest}" for count in range(4, 7) for rest in range(1, 3) for test in ("==", "!=")
+    ]
     return [*tests, "$layer + 1 < $num_hidden_layers", "$layer + 1 == $num_hidden_layers"]
 
 

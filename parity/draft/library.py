@@ -4,14 +4,17 @@ from collections import Counter, defaultdict
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from specloom.errors import SpecError
+from specloom.parity.draft.sites import option_sites, step_of
 from specloom.registry import discovery
+from specloom.registry.editing import at
 from specloom.registry.files import SpecSource
-from specloom.registry.outline import branches, settings
+from specloom.registry.outline import branches, keys_under, used_keys
 from specloom.registry.spec import Spec, resolve
-from specloom.registry.tree import Map, plain, walk
+from specloom.registry.tree import Map, walk
 from specloom.registry.validation import validate
 from specloom.weights.names import alternatives
 
@@ -25,6 +28,20 @@ class Loan:
     node: Any
     lender: Spec
 
+    @cached_property
+    def keys(self) -> frozenset[str]:
+        return frozenset(keys_under(self.node)) - {"layer"}
+
+    @cached_property
+    def behind(self) -> frozenset[str]:
+        """The keys that the lender's rules read, to work out `keys`."""
+        rules = self.lender.tree.get("config", {})
+        return frozenset(keys_under([at(rules, (kind, key)) for key in self.keys for kind in RULE_KINDS[:2]]))
+
+    @cached_property
+    def text(self) -> str:
+        return repr(self.node)
+
 
 class Library:
     def __init__(self, specs: Collection[Spec]) -> None:
@@ -33,6 +50,7 @@ class Library:
         self.rules: dict[str, dict[str, tuple[str, Loan]]] = defaultdict(dict)  # by key, each with its kind
         self.names: dict[str, Counter[str]] = defaultdict(Counter)  # by role: last words of tensors' names
         self.spellings: dict[str, set[str]] = defaultdict(set)
+        self.keys = {spec: used_keys(spec) for spec in self.specs}
         for spec in self.specs:
             self._learn(spec)
 
@@ -51,26 +69,25 @@ class Library:
                     specs.append(spec)
         return Library(specs)
 
+    def obeys(self, key: str) -> bool:
+        return any(key in keys and key not in spec.schema.config.fixed for spec, keys in self.keys.items())
+
     def _learn(self, spec: Spec) -> None:
         def lend(shelf: dict[str, Loan], node: Any) -> None:
-            shelf.setdefault(repr(plain(node)), Loan(node, spec))
+            shelf.setdefault(repr(node), Loan(node, spec))
 
-        for setting in settings(spec):
-            step = str(setting.path[1]) if setting.path[0] == "layer" else ""
+        for setting in option_sites(spec):
             if setting.given:
-                node: Any = spec.tree
-                for key in setting.path[: _last_index(setting.path, setting.option.rpartition(".")[2]) + 1]:
-                    node = node[key]
-                lend(self.options[step, setting.option], node)
-                lend(self.options[step, setting.option], setting.value)
+                lend(self.options[step_of(setting.path), setting.option], setting.value)
         for _, layer in branches(spec.tree["layer"], ()):
             for step, node in layer.items() if isinstance(layer, Map) else ():
                 lend(self.options[step, ""], node)
         for kind in RULE_KINDS:
             for key, node in spec.tree.get("config", {}).get(kind, {}).items():
-                self.rules[key].setdefault(repr(plain(node)), (kind, Loan(node, spec)))
+                self.rules[key].setdefault(repr(node), (kind, Loan(node, spec)))
         for key, others in spec.schema.config.aliases.items():
-            self.spellings[key].update(others)
+            for name in (key, *others):
+                self.spellings[name].update((key, *others))
         for path, group in walk(spec.tree["weights"]["safetensors"]):
             for role, node in group.items() if isinstance(group, Map) else ():
                 for entry in alternatives(node):
@@ -78,7 +95,3 @@ class Library:
                     step = str(path[1]) if role.endswith("norm") and path[:1] == ("layer",) and path[1:] else ""
                     if isinstance(name, str):
                         self.names[f"{step}.{role}"][name.lstrip("/").rpartition(".")[2]] += 1
-
-
-def _last_index(path: tuple[str | int, ...], key: str) -> int:
-    return len(path) - 1 - path[::-1].index(key)

@@ -130,6 +130,9 @@ def _role_sets(
         for roles in sorted(fused):
             if roles[0] == role and all((path, block, other) in slots for other in roles):
                 yield (path, block), roles
+    for where in dict.fromkeys(slot[:2] for slot in slots if slot[1]):  # any run of a block's roles may be fused
+        own = [slot[2] for slot in slots if slot[:2] == where]
+        yield from ((where, own[start : start + size]) for size in (2, 3, 4) for start in range(len(own) - size + 1))
 
 
 def _orientation(parts: Sequence[Sequence[Parameter]], template: Template) -> bool | None:
@@ -137,8 +140,13 @@ def _orientation(parts: Sequence[Sequence[Parameter]], template: Template) -> bo
     needed = {}
     for together in zip(*parts, strict=False):
         first = together[0]
+        if len({part.columns and part.columns.size for part in together}) > 1 or (together[1:] and not first.columns):
+            return None
         matrix = (sum(part.rows.size for part in together), *([first.columns.size] if first.columns else ()))
         needed[first.place.layer] = (first.stack.size,) if first.stack else (), matrix
+    ranks, first = {len(shape) for shape in template.shapes.values()}, parts[0][0]
+    if ranks == {1} if first.columns else ranks != {1} and not first.place.block:  # a norm is no matrix of one row
+        return None
     for transposed in (False, True) if needed.keys() == template.shapes.keys() else ():
         wanted = {layer: stack + matrix[:: 1 - 2 * transposed] for layer, (stack, matrix) in needed.items()}
         if all(_fits(shape, wanted[layer], bool(parts[0][0].columns)) for layer, shape in template.shapes.items()):

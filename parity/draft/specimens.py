@@ -40,7 +40,7 @@ class Score:
 
 class Specimen:
     def __init__(self, reference: Reference, case: Case, wrapped: bool) -> None:
-        self.config, self._case = case.config, case.changed(lengths=(max(TOKENS, *case.lengths),))
+        self.config, self.case = case.config, case.changed(lengths=(max(TOKENS, *case.lengths),))
         self.module = reference.build(case.config, case.seed)
         self.tensors = _as_stored(self.module, _call_order(self.module))
         self.shapes = {name: tuple(tensor.shape) for name, tensor in self.tensors.items()}
@@ -57,23 +57,31 @@ class Specimen:
             if bound in self._scores:  # many edits change nothing for this config
                 return replace(self._scores[bound], tree=tree)
             fit = measure_fit(blueprint, self.shapes)
-            placed = place(tree, blueprint, fit, self.shapes, self.prefix, library)
-            if placed is not tree:
-                blueprint = assemble(as_spec(placed), self.config, "config.json")
+            placed = tree
+            for _ in range(2):  # a new name may take the place of a whole group, whose others are then placed again
+                if (named := place(placed, blueprint, fit, self.shapes, self.prefix, library)) is placed:
+                    break
+                placed, blueprint = named, assemble(as_spec(named), self.config, "config.json")
                 fit = measure_fit(blueprint, self.shapes)
             unplaced = sorted({split(name, self.prefix)[0] for name in fit.unplaced})
             problems = fit.problems(self.prefix)
-            score = Score(MISPLACED + problems, placed, None, unplaced) if problems else self._run(blueprint, placed)
+            part = next((str(p.place.path[0]) for p in fit.unfilled if p.place.block and p.place.path), None)
+            score = Score(MISPLACED + problems, placed, part, unplaced) if problems else self._run(blueprint, placed)
         except Exception:  # edits are blind and are not validated, so some make nonsense
             return Score(UNBUILT, tree)
         if placed is tree:
             self._scores[bound] = score
         return score
 
+    def agrees(self, tree: Map, library: Library) -> bool:
+        """As the draft stands, with no tensor still to place."""
+        score = self.score(tree, library)
+        return score.cost == 0 and score.tree is tree
+
     def _run(self, blueprint: Blueprint, tree: Map) -> Score:
         sizes = blueprint.decoder.vocabulary, len(blueprint.layers), blueprint.scope.size("hidden_size")
         if sizes not in self._traces:
-            tokens = self._case.prompts(sizes[0])[0]
+            tokens = self.case.prompts(sizes[0])[0]
             self._traces[sizes] = tokens, trace(self.module, tokens, *sizes[1:])
         tokens, theirs = self._traces[sizes]
         tensors = TensorDict(self.tensors, "the reference")
@@ -88,21 +96,30 @@ class Specimen:
 
 
 def _progress(theirs: Trace, taps: Mapping[Tap, Tensor], logits: Tensor) -> tuple[int, str, float]:
-    """How many of the reference's values no tap equals, and the first tap that equals none, with its error."""
+    """How many of the reference's values no tap equals, and the first tap that equals none, with its error.
+
+    The first token is counted again by itself. It attends to itself alone, so it shows an edit to be
+    right while positions, masks or scores are still wrong.
+    """
     unmatched, errors = 0, dict[Tap, float]()
     for layer, values in theirs.within.items():
         own = [tap for tap in taps if tap.layer == layer or (layer is not None and tap.part == "output")]
         if own:
-            stacked, ours = torch.stack(values).flatten(1), torch.stack([taps[tap] for tap in own]).flatten(1)
-            distance = torch.cdist(ours, stacked, compute_mode="donot_use_mm_for_euclid_dist") / stacked.norm(dim=1)
-            distance = distance.nan_to_num(1e3, 1e3)
-            unmatched += int((distance.min(0).values > FLOAT32_BOUND).sum())
+            stacked, ours = torch.stack(values), torch.stack([taps[tap] for tap in own])
+            distance, first = _distances(ours.flatten(1), stacked.flatten(1)), _distances(ours[:, 0], stacked[:, 0])
+            unmatched += sum(int((each.min(0).values > FLOAT32_BOUND).sum()) for each in (distance, first))
             errors |= {tap: float(row.min()) for tap, row in zip(own, distance, strict=True) if tap.layer == layer}
     for tap, x in taps.items():
         error = largest_error(x, theirs.exact[tap]) if tap in theirs.exact else errors.get(tap, 0.0)
         if error > FLOAT32_BOUND:
             return unmatched, tap.part, min(error, 1e3)
     return unmatched, "head", min(largest_error(logits, theirs.logits), 1e3)
+
+
+def _distances(ours: Tensor, theirs: Tensor) -> Tensor:
+    """Between each row of one and each of the other, as shares of the latter."""
+    distance = torch.cdist(ours, theirs, compute_mode="donot_use_mm_for_euclid_dist") / theirs.norm(dim=1)
+    return distance.nan_to_num(1e3, 1e3)
 
 
 def _call_order(module: Any) -> list[str]:

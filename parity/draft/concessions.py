@@ -1,0 +1,63 @@
+"""What a draft may give up, where no edit mends a case."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from specloom.errors import SpecloomError
+from specloom.parity.draft.adapting import Adapter, as_spec
+from specloom.parity.draft.evidence import Lesson
+from specloom.parity.fields import UNKNOWN
+from specloom.registry.editing import at, edited
+from specloom.registry.outline import ROPE_KEYS, keys_under
+from specloom.registry.scope import Scope
+from specloom.registry.tree import KeyPath, Map, locate
+
+
+@dataclass(frozen=True)
+class Concession:
+    path: KeyPath
+    value: Any
+    words: str
+    usual: bool  # other specs make it and none does better, so few edits are worth trying first
+
+
+def concession(adapter: Adapter, tree: Map, lesson: Lesson, earlier: list[Lesson]) -> Concession | None:
+    found = _assumption(adapter, tree, lesson, earlier) or _refusal(adapter, lesson)
+    return found if found and at(tree, found.path, UNKNOWN) is UNKNOWN else None
+
+
+def _assumption(adapter: Adapter, tree: Map, lesson: Lesson, earlier: list[Lesson]) -> Concession | None:
+    """A fault of transformers that another spec has recorded, and that this case alone runs into."""
+    known = {text: reason for spec in adapter.library.specs for text, reason in spec.schema.fuzz.assume.items()}
+    for text, reason in known.items() if earlier else ():
+        keys = {adapter.spelling(key, tree) or key.partition(".")[0] for key in keys_under(text)}
+        blamed = keys & lesson.suspects.keys()
+        related, usual = blamed or "rope_parameters" in keys, bool(blamed.intersection(ROPE_KEYS))
+        with suppress(SpecloomError):  # it reads keys that the draft lacks
+            if related and not _holds(text, tree, lesson) and all(_holds(text, tree, other) for other in earlier):
+                return Concession(("fuzz", "assume", text), reason, f"assuming {text}", usual)
+    return None
+
+
+def _holds(text: str, tree: Map, lesson: Lesson) -> bool:
+    scope = Scope(as_spec(tree), lesson.specimen.config, "config.json")
+    for layer in range(scope.layer_count()):
+        with scope.in_layer(layer):
+            if not scope.bind(text, locate(tree, ())):
+                return False
+    return True
+
+
+def _refusal(adapter: Adapter, lesson: Lesson) -> Concession | None:
+    """The one key to blame is held to its default."""
+    if len(lesson.suspects) != 1 or (key := next(iter(lesson.suspects))) not in adapter.fields.by_key:
+        return None
+    default, library = adapter.fields.by_key[key].default, adapter.library
+    held = [spec.schema.config.fixed[key] for spec in library.specs if key in spec.schema.config.fixed]
+    if default is UNKNOWN:  # it is worked out from the other keys
+        default = next((value for value in held if keys_under(value)), None)
+    if key == "rope_parameters" or not isinstance(default, bool | int | float | str | None):
+        return None
+    usual = bool(held) and not library.obeys(key)
+    return Concession(("config", "fixed", key), default, f"refusing other values of {key}", usual)

@@ -1,0 +1,122 @@
+"""The cases that a search learns from: a first, plain one, and then those that its draft gets wrong."""
+
+import random
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from specloom.errors import SpecloomError
+from specloom.parity.cases import Case
+from specloom.parity.draft.library import Library
+from specloom.parity.draft.specimens import TOKENS, Specimen
+from specloom.parity.reference import ReferenceUnavailable, brief
+from specloom.parity.space import Space, Unusable
+from specloom.parity.trial import SetAside, run_case
+
+
+@dataclass(frozen=True)
+class Lesson:
+    specimen: Specimen
+    given: dict[str, Any]  # its config, with dotted keys
+    suspects: dict[str, Any]  # those of its keys without which the draft agrees
+
+
+def first_lesson(spaces: Iterable[Space]) -> Lesson:
+    """With sizes that differ, so that shapes tell the tensors apart, and all else as the reference defaults it."""
+    problem, draw, name = "no spec's sizes fit its config", random.Random(0), ""
+    for space in spaces:
+        cases, name = list(_drawn(space, draw, 12)), space.reference.name
+        bare = (case.changed(config=space.assemble(_sizes(space, case)), lengths=(1,)) for case in cases)
+        for case in (*sorted(bare, key=lambda case: _sameness(space, case))[:6], *cases):
+            try:
+                return Lesson(_specimen(space, case), space.flatten(case.config), {})
+            except Exception as cause:
+                problem = brief(cause)
+    raise ReferenceUnavailable(f"{name} cannot be built at a small size: {problem}")
+
+
+def counterexample(space: Space, library: Library, draw: random.Random, count: int) -> Lesson | None:
+    """From up to `count` random configs. It costs less than fuzzing, since nothing is saved or loaded."""
+    for case in _drawn(space, draw, count):
+        if (lesson := lesson_from(space, library, case)) and _confirmed(space, lesson.specimen.case):
+            return lesson
+    return None
+
+
+def lesson_from(space: Space, library: Library, case: Case) -> Lesson | None:
+    """The case with as few keys as still show the fault; None if one plain pass in float32 does not show it."""
+
+    def tried(values: dict[str, Any], length: int) -> tuple[Specimen | None, bool]:
+        """The specimen if the draft gets it wrong, and whether the two agree. Either may also refuse the config."""
+        with suppress(Exception):
+            simpler = Case(config=space.assemble(values), backends=case.backends, lengths=(length,), seed=case.seed)
+            space.admit(simpler.config)
+            specimen = _specimen(space, simpler)
+            return (None, True) if specimen.agrees(space.spec.tree, library) else (specimen, False)
+        return None, False
+
+    values, length = space.flatten(case.config), max(case.lengths)
+    if not (specimen := tried(values, length)[0]):
+        return None
+    if length > TOKENS and (shorter := tried(values, TOKENS)[0]):
+        specimen, length = shorter, TOKENS
+    sizes, suspects = _sizes(space, case), {}
+    padding = {key: value for key, value in sizes.items() if key.endswith("pad_token_id")}
+    groups = [[key for key in values if key not in sizes]]
+    while groups:  # halves, then quarters, of what could not be left out together
+        group = groups.pop()
+        fewer = {key: value for key, value in values.items() if key not in group} | padding
+        found, agrees = tried(fewer, length)
+        if found:
+            specimen, values = found, fewer
+        elif len(group) > 1:
+            groups += [group[: len(group) // 2], group[len(group) // 2 :]]
+        elif agrees:
+            suspects |= {key: values[key] for key in group}
+    return Lesson(specimen, values, suspects)
+
+
+def _drawn(space: Space, draw: random.Random, count: int) -> Iterator[Case]:
+    for _ in range(count):
+        with suppress(Unusable, SpecloomError):
+            yield space.draw(draw.choice, ["auto"], 0).changed(dtype="float32")
+
+
+def _specimen(space: Space, case: Case) -> Specimen:
+    return Specimen(space.reference, case, bool(space.fields.section))
+
+
+def _confirmed(space: Space, case: Case) -> bool:
+    """The fuzzer knows a fault from a near-tie in a router."""
+    with suppress(SetAside):
+        return run_case(space.spec, space.reference, case) is not None
+    return False
+
+
+def _sizes(space: Space, case: Case) -> dict[str, Any]:
+    """The keys of a case that keep its model small."""
+    needed = {name for domain in space.domains.values() if not domain.optional for name in domain.spellings}
+    needed = {name for name in needed if not re.search("token_(id|index)$", name)}  # large, but no sizes
+    sizes = {name for domain in space.domains.values() if domain.role == "read" for name in domain.spellings}
+    sizes &= {name for name, field in space.fields.by_key.items() if field.declared} | space.fields.spellings.keys()
+    values = space.flatten(case.config)
+    kept = {k: v for k, v in values.items() if k in needed or (k in sizes and type(v) is int)}
+    return kept | {key: 0 for key in space.domains if key.endswith("pad_token_id")}
+
+
+def _sameness(space: Space, case: Case) -> float:
+    """How many of its tensors' sizes coincide."""
+    try:
+        parameters = space.admit(case.config).decoder.inventory.parameters
+    except (Unusable, SpecloomError):
+        return float("inf")
+    axes = {(axis.name, axis.options, axis.size) for p in parameters for axis in p.axes if p.columns}
+    layers = len({p.place.layer for p in parameters}) - 1
+    return (
+        len(axes)
+        - len({size for _, _, size in axes})
+        + 0.4 * abs(layers - 2)
+        + sum(p.rows.count == 1 for p in parameters if p.columns) / 4
+    )
