@@ -47,7 +47,6 @@ class SafetensorsFiles:
         self.origin = origin
         self.stored: dict[str, Stored] = {}
         self.metadata: dict[Path, dict[str, Any]] = {}  # each file's __metadata__
-        self._starts: dict[str, tuple[Path, int]] = {}
         self._open = lru_cache(MAX_OPEN_FILES)(_OpenFile)
         for path in paths:
             try:
@@ -99,7 +98,6 @@ class SafetensorsFiles:
                 raise CheckpointError(f"{name} is in both {self.stored[name].file} and {path}.")
             extent = Extent(absolute, data_start + begin, end - begin)
             self.stored[name] = Stored(shape, dtype, str(path), extents=(extent,))
-            self._starts[name] = extent[:2]
         spans = sorted((entry["data_offsets"], name) for name, entry in header.items())
         for ((_, end), name), ((begin, _), following) in pairwise(spans):
             if begin < end:

@@ -23,6 +23,13 @@ def fields(words: Tensor, bits: int) -> Tensor:
 
 def awq_fields(words: Tensor) -> Tensor:
     """uint8 [8 n, columns] from int32 [columns, n]."""
-    data = words.contiguous().view(-1).view(torch.uint8).view(len(words), -1).T.contiguous()
-    nibbles = torch.stack([data & 15, data >> 4], 1).view(-1, 8, len(words))
-    return nibbles[:, _AWQ_NIBBLES].flatten(0, 1)
+    turned = transposed(words)
+    values = torch.empty(len(turned), 8, len(words), dtype=torch.uint8)
+    for place, nibble in enumerate(_AWQ_NIBBLES):
+        values[:, place] = turned >> 4 * nibble  # the cast keeps the low byte
+    return values.bitwise_and_(15).flatten(0, 1)
+
+
+def transposed(words: Tensor) -> Tensor:
+    """torch has a blocked transpose, but only for a contiguous matrix."""
+    return words.contiguous().T.contiguous()

@@ -74,13 +74,14 @@ class QuantizedTensors:
         return self._matrices[name].order()
 
     def _logical(self, name: str, own: Sequence[str], table: bool) -> Stored:
-        raw = self._raw.stored
+        raw, module, find = self._raw.stored, module_of(name), self._quantization.encoding
         some = raw[name if name in own else own[0]]
         if list(own) == [name] and some.dtype in FLOAT_TYPES:
             return some
         try:
-            if not (encoding := self._quantization.encoding(module_of(name), table)):
-                raise Misfit(f"{own[0]} is of a quantised weight, but the config leaves {module_of(name)} unquantised")
+            # Only compressed-tensors has a way to say that a table is quantised.
+            if not (encoding := (table and find(module, table=True)) or find(module)):
+                raise Misfit(f"{own[0]} is of a quantised weight, but the config leaves {module} unquantised")
             matrix = self._matrices[name] = checked(self._raw, name, own, encoding)
         except Misfit as misfit:
             return replace(some, fault=f"{misfit}. {_REMEDY}")
@@ -113,7 +114,7 @@ class QuantizedTensors:
             if not stored or stored.dtype not in FLOAT_TYPES or stored.fault or len(stored.shape) < 2:
                 continue
             if roles <= _PROJECTIONS and fill.parts[0].kind == "weight":
-                encoding = quantization.expected(module_of(fill.name))
+                encoding = quantization.demands(module_of(fill.name))
                 if not encoding or (encoding.layout == "blocks" and len(stored.shape) == 2):
                     continue
                 listed = quantization.complete and fill.name.endswith(".weight") and len(stored.shape) == 2

@@ -67,18 +67,11 @@ class Quantization:
         return f"{self.maker} {kinds or 'of the KV cache only'}".strip()
 
     def encoding(self, module: str, table: bool = False) -> Encoding | None:
-        """That in which a module may be stored."""
         if self.ignored and self.ignored.match(module):
             return None
-        for patterns, encoding in self.rules:
-            if patterns.match(module):
-                return encoding
-        return (self.table or self.linear) if table else self.linear
+        usual = self.table if table else self.linear
+        return next((encoding for patterns, encoding in self.rules if patterns.match(module)), usual)
 
-    def expected(self, module: str, table: bool = False) -> Encoding | None:
-        """That in which a module is stored by every reading of the ignore list, on which makers differ."""
-        if self.ignored and self.ignored.may_match(module):
-            return None
-        if table and not self.table and not any(patterns.match(module) for patterns, _ in self.rules):
-            return None
-        return self.encoding(module, table)
+    def demands(self, module: str) -> Encoding | None:
+        """The encoding of a linear module that no reading of the ignore list leaves alone. Makers differ on that."""
+        return None if self.ignored and self.ignored.may_match(module) else self.encoding(module)

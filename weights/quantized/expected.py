@@ -29,6 +29,6 @@ def _expected(quantization: Quantization, planner: Planner) -> Iterator[tuple[Pa
         if not (parameter.band and ways) or role == "router" or (role == "head" and not quantization.head):
             continue
         way = next((way for way in ways if "{expert}" in way.name), ways[0])  # as most makers store experts
-        encoding = quantization.expected(module_of(way.name.replace("{expert}", "0")), role in TABLES)
+        encoding = quantization.encoding(module_of(way.name.replace("{expert}", "0")), role in TABLES)
         if encoding and (parameter.stack or encoding.layout != "blocks"):
             yield parameter, encoding

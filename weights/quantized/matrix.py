@@ -8,7 +8,7 @@ from torch import Tensor
 
 from specloom.errors import CheckpointError
 from specloom.kernels.schemes import BITS, E2M1, Scheme
-from specloom.weights.quantized.bits import awq_fields, fields
+from specloom.weights.quantized.bits import awq_fields, fields, transposed
 from specloom.weights.quantized.description import Block, Encoding
 from specloom.weights.quantized.raw import Raw
 
@@ -31,7 +31,7 @@ class QuantizedMatrix:
         assert self.scheme
         parts = self._parts(first, count)
         if self.reordered:
-            parts["codes"] = parts["codes"][:, self.order()]
+            parts["codes"] = parts["codes"].gather(1, self.order().long().expand(count, -1))
         if self.scheme.integer and not self.scheme.zeros and self.encoding.bits != BITS[self.scheme.code]:
             parts["codes"] = parts["codes"] + (self.scheme.zero - self._middle)
         return self.scheme.pack(**parts)
@@ -75,7 +75,7 @@ class QuantizedMatrix:
             codes = awq_fields(raw.columns(names["codes"], start, words))[skip : skip + count]
             zeros = awq_fields(packed_zeros)[skip : skip + count]
         else:
-            codes = fields(raw.columns(names["codes"], first, count).T, bits)
+            codes = fields(transposed(raw.columns(names["codes"], first, count)), bits)
             zeros = fields(packed_zeros, bits).T[skip : skip + count]
         if self.encoding.zeros_less_one:
             zeros = zeros + 1 & 2**bits - 1

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, Literal
 
-import regex
+import regex  # type: ignore[import-untyped]
 
 from specloom.errors import ConfigError
 

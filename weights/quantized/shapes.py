@@ -24,7 +24,7 @@ class Misfit(Exception):
     """The start of a sentence that names the tensor at fault."""
 
 
-def spelling(name: str, encoding: Encoding) -> dict[str, str]:
+def _spelling(name: str, encoding: Encoding) -> dict[str, str]:
     """The usual name of each tensor that the weight `name` may have."""
     if encoding.layout in ("awq", "gptq"):
         suffixes = {"codes": "qweight", "scales": "scales", "zeros": "qzeros", "groups": "g_idx"}
@@ -62,7 +62,7 @@ def checked(raw: Raw, name: str, stored: Collection[str], encoding: Encoding) ->
 
 
 def _names(name: str, stored: Collection[str], encoding: Encoding) -> dict[str, str]:
-    usual = spelling(name, encoding)
+    usual = _spelling(name, encoding)
     # Whatever its name, a scale multiplies. The tensors of a stack have no `.weight` of their own to extend.
     others = {"scales": [f"{name}_scale_inv", f"{name}_weight_scale"], "outer": [f"{name}_weight_scale_2"]}
     names = {}
@@ -139,7 +139,7 @@ def _grouping(
     columns, count = shape[-1], _grid(shape, block)[-1]
     if "groups" not in names:
         if encoding.ordered and count > 1:
-            missing = spelling(name, encoding)["groups"]
+            missing = _spelling(name, encoding)["groups"]
             raise Misfit(f"{missing} is missing, but the config says that columns were grouped by activation order")
         return False, True
     _require_type(raw, names["groups"], _INDICES, encoding)
