@@ -25,7 +25,7 @@ test-deep: $(INSTALLED)
 test-old-triton: $(INSTALLED) $(OLD_TRITON)
 	PYTHONPATH=$(OLD_TRITON) $(BIN)/python -c 'import triton; assert triton.__version__.startswith("3.6.")'
 	PYTHONPATH=$(OLD_TRITON) $(BIN)/python -m pytest $(PYTEST_ARGS) -W ignore::DeprecationWarning \
-		tests/gpu/test_gpu_compile.py tests/gpu/test_gpu_kernels.py
+		tests/gpu/test_gpu_compile.py tests/gpu/test_gpu_kernels.py tests/gpu/test_gpu_packed.py
 
 # The tests of the CPU kernels, on a build that runs in a process of its own.
 REMOTE_FLAGS := -std=c++17 -ffp-contract=fast -pthread tests/support/remote.cpp
@@ -62,21 +62,23 @@ lint: $(INSTALLED)
 docs: $(INSTALLED)
 	$(BIN)/python docs/generate.py
 
+# llama-cpp-python compiles llama.cpp for this processor, in about ten minutes.
 bench: $(INSTALLED)
+	$(BIN)/pip install --quiet llama-cpp-python
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/memory.py
-	$(BIN)/python benchmarks/versus_transformers.py
 	$(BIN)/python benchmarks/fuzzing.py
+	$(BIN)/python benchmarks/versus.py --chart docs/speed.svg
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: set PYTHON=.")'
 	$(PYTHON) -m venv $(VENV)
 
 $(OLD_TRITON): | $(BIN)/pip
-	$(BIN)/pip install --quiet --no-deps --target $@ 'triton==3.6.*' 'numpy<2.4'
+	$(BIN)/pip install --quiet --no-compile --no-deps --target $@ 'triton==3.6.*' 'numpy<2.4'
 
 # The kernels are optional, so a failed build would otherwise leave the old libraries in use.
 $(INSTALLED): pyproject.toml constraints.txt setup.py $(NATIVE) | $(BIN)/pip
 	rm -f kernels/cpu/_native_*.so
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
+	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e '.[dev]'
 	touch $@
