@@ -127,6 +127,7 @@ def _print(found: "Inspection") -> None:
         tensors = f"{found.tensors['used']} fit, {found.tensors['skipped']} skipped by the spec"
     download = "unknown" if found.download_bytes is None else in_units(found.download_bytes)
     holds = f"up to {found.sequences:,} sequences at once, the longest of {found.longest_sequence:,} tokens"
+    weights = in_units(found.weight_bytes) + " besides the experts" * bool(found.expert_cache)
     plain = {name for sizes in found.storage.values() for name in sizes} <= {"exact"}
     roles = [
         (f"  {role}", ", ".join(f"{in_units(size)} {name}" for name, size in sizes.items()))
@@ -140,7 +141,7 @@ def _print(found: "Inspection") -> None:
             ("parameters", f"{found.parameters:,}"),
             *([("format", found.quantization)] if found.quantization else []),
             ("download", download if found.download_bytes != 0 else "none"),
-            ("weights", in_units(found.weight_bytes) + (f" in {found.dtype}" if plain else f"; dtype {found.dtype}")),
+            ("weights", f"{weights} in {found.dtype}" if plain else f"{weights}, with dtype {found.dtype}"),
             *roles,
             *(("note", notice) for notice in found.notices),
             *([("expert cache", found.expert_cache["text"])] if found.expert_cache else []),

@@ -80,7 +80,7 @@ def convert(
         journal.require_ours()
         opened = open_source(source, None, revision, trust_remote_code)
         blueprint = opened.blueprint(spec, overrides)
-        with journal.locked():
+        with journal.claimed():
             return _Conversion(opened, blueprint, precision, journal, trust_remote_code).run(arguments)
     except OSError as error:
         resume = f" Nothing is lost. {journal.how_to_resume()}" if os.path.isdir(journal.work) else ""

@@ -9,7 +9,7 @@ import torch
 from specloom.blocks.decoder import Decoder
 from specloom.engine.assembly import assemble_engine
 from specloom.engine.budget import plan_memory, shortfall
-from specloom.engine.loading import declared_dtype
+from specloom.engine.loading import _stored_dtype, declared_dtype
 from specloom.engine.placement import Placement, choose_backend, choose_device, choose_dtype, dtype_name
 from specloom.engine.scheduler import MAX_SEQUENCES, longest_sequence, pages_at_once
 from specloom.engine.settings import Settings
@@ -68,7 +68,8 @@ def inspect(
         for each in (blueprint, draft.blueprint) if draft else (blueprint,):
             expect_storage(blueprint.quantization, each.planner)
     where = choose_device(device, backend)
-    chosen = choose_dtype(dtype) or declared_dtype(blueprint) or torch.float32
+    stored = _stored_dtype(tensors, plans[0]) if tensors else torch.bfloat16 if source.quantized else torch.float32
+    chosen = choose_dtype(dtype) or declared_dtype(blueprint) or stored
     placement = settings.placed(Placement(chosen, where, choose_backend(backend, where)), blueprint.decoder)
     stacks = [blueprint.decoder, *([draft.decoder] if draft else [])]
     notices = choose_storage(precision, stacks, plans, tensors)

@@ -55,31 +55,22 @@ class Journal:
             raise RequestError(f"{self.folder} has other files in it. Give a new or an empty folder as the target.")
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
-        """The system frees the lock when the process ends, however it ends."""
-        made = not self.folder.exists()
+    def claimed(self) -> Iterator[None]:
+        """Marks the folder as unfinished, and locks it. If nothing is saved meanwhile, it is left as it was."""
+        made = [] if self.folder.exists() else [self.folder]
         self.folder.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(self.folder, os.O_RDONLY)
-        try:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise RequestError(
-                    f"another conversion is writing to {self.folder}. Wait for it, or give another target."
-                ) from None
-            except OSError:
-                pass  # some network file systems cannot lock a folder
+        with _locked(self.folder):
             self.require_ours()
             try:
+                if not self.finished:
+                    self.work.mkdir(exist_ok=True)
                 yield
             finally:
-                if made and not any(self.folder.iterdir()):  # refused before it began
-                    self.folder.rmdir()
-        finally:
-            os.close(descriptor)
+                for folder in (self.work, *made):
+                    with suppress(OSError):  # it is not empty
+                        folder.rmdir()
 
     def save(self, state: Mapping[str, Any]) -> None:
-        self.work.mkdir(exist_ok=True)
         self.put(self._state, json.dumps(state).encode())
 
     def put(self, path: Path, data: bytes) -> None:
@@ -96,3 +87,19 @@ class Journal:
             os.replace(self.weights, self.folder / WEIGHTS)
         if self.work.exists():
             shutil.rmtree(self.work)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """The system frees the lock when the process ends, however it ends."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise RequestError(f"another conversion is writing to {folder}. Wait, or give another target.") from None
+        except OSError:
+            pass  # some network file systems cannot lock a folder
+        yield
+    finally:
+        os.close(descriptor)

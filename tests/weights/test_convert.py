@@ -204,9 +204,9 @@ def test_a_kill_while_tidying_leaves_a_model(llama_folder, tmp_path):
     target = tmp_path / "out"
     assert convert(llama_folder, target, "int8").written
     whole = contents(target)
-    Journal(target).save({})
+    (Journal(target).work / "shards").mkdir(parents=True)
     assert specloom.load(target) and not convert(llama_folder, target, "int8").written
-    assert contents(target) == whole
+    assert contents(target) == whole and not Journal(target).work.exists()
     with pytest.raises(SpecloomError, match="holds a finished conversion by the plan 'default=int8'"):
         convert(llama_folder, target, "int4")
 
@@ -261,7 +261,7 @@ def test_a_target_that_cannot_be_used_is_left_as_it_is(llama_folder, tmp_path, r
     assert "is not a folder" in refused("convert", llama_folder, llama_folder / "config.json")
     assert "cannot be written" in refused("convert", llama_folder, llama_folder / "config.json" / "below")
     assert "no format" in refused("convert", llama_folder, tmp_path / "out", "--quantize", "q4")
-    with Journal(tmp_path / "out").locked():
+    with Journal(tmp_path / "out").claimed():
         assert "another conversion is writing" in refused("convert", llama_folder, tmp_path / "out")
     usage = shutil.disk_usage(tmp_path)._replace(free=20_000)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
