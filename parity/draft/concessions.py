@@ -8,7 +8,7 @@ from specloom.errors import SpecloomError
 from specloom.parity.draft.adapting import Adapter, as_spec
 from specloom.parity.draft.evidence import Lesson
 from specloom.parity.fields import UNKNOWN
-from specloom.registry.editing import at, edited
+from specloom.registry.editing import at
 from specloom.registry.outline import ROPE_KEYS, keys_under
 from specloom.registry.scope import Scope
 from specloom.registry.tree import KeyPath, Map, locate

@@ -29,6 +29,8 @@ class Descent:
 
     def run(self, tree: Map, hurried: bool) -> Score:
         score, seen, slow = self._score(tree), set[str](), 0
+        if not score.cost and not self._keeps(score.tree, self.earlier):  # its names take the place of needed ones
+            return Score(MISPLACED, tree)
         while score.cost and slow < (1 if hurried else SLOW_STEPS):
             if (best := self._step(score, seen, 2 * PATIENCE if hurried else REACH)) is score:
                 break
