@@ -18,15 +18,15 @@ class Conversation:
         """The answer, and how many of the oldest turns have been forgotten to make room for it."""
         context, turns = self._model._context, len(self.messages) // 2
         needed = min(context // 4, self._options.max_new_tokens or context)
-        for forgotten in range(turns + 1):
+        # Forgetting loses the cached prefix, so it is done seldom and amply: half of the turns at a time.
+        for forgotten in (turns - (turns >> halvings) for halvings in range(turns.bit_length() + 1)):
             try:
                 job = self._job(forgotten, text)
             except PromptTooLong:
                 if forgotten == turns:
                     raise
                 continue
-            # Forgetting loses the cached prefix, so it is done seldom and amply.
-            if context - len(job.sequence.tokens) >= (context // 2 if forgotten else needed):
+            if context - len(job.sequence.tokens) >= needed:
                 break
         del self.messages[: 2 * forgotten]
         return pieces_of(self._model._engine, job), forgotten

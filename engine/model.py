@@ -182,7 +182,8 @@ class Model:
         if self._requests.tokenizer is not self.tokenizer:
             self._requests = Requests(self.tokenizer, self._text.end_tokens, self._loaded.blueprint.spec.schema.chat)
         room_after = partial(self._room_after, needed=int(options.max_new_tokens != 0))
-        request = self._requests.make(prompt, options, room_after, self._engine.scheduler.policy.prefix_cache)
+        longest, caches = self._context, self._engine.scheduler.policy.prefix_cache
+        request = self._requests.make(prompt, options, room_after, longest, caches)
         ids, room = request.ids, room_after(request.ids)
         return [
             Generation(

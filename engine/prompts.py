@@ -12,6 +12,8 @@ Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "*.tiktoken", "sp*.model")
 _TAIL = 16  # tokens: longer than the opening of an answer in any template
+_SLICE = 2**16  # characters
+_SEAM = 256  # tokens: more than cutting a text in two can add
 
 
 class PromptTooLong(RequestError):
@@ -73,6 +75,17 @@ def encode(prompt: Any, tokenizer: Any) -> list[int]:
     if tokenizer is None and (isinstance(prompt, str) or is_chat(prompt)):
         raise RequestError("this model has no tokenizer, so a prompt must be token ids.")
     return tokenizer.encode(require_unicode(prompt), verbose=False) if isinstance(prompt, str) else token_ids(prompt)
+
+
+def refuse_vast(text: str, tokenizer: Any, longest: int) -> None:
+    """A tokenizer needs over 100 bytes a character, so text that may be far too long is first counted in slices."""
+    count = 0
+    for start in range(0, len(text), _SLICE) if len(text) > max(_SLICE, 4 * longest) else ():
+        count += len(tokenizer.encode(require_unicode(text[start : start + _SLICE]), verbose=False)) - _SEAM
+        if count > longest:
+            raise PromptTooLong(
+                f"the prompt has over {count:,} tokens, but the context holds {longest:,}. Shorten the prompt."
+            )
 
 
 def require_unicode(text: str) -> str:

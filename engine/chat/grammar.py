@@ -5,13 +5,16 @@ import json
 import re
 from collections.abc import Callable, Iterable, Sequence
 
-from specloom.engine.chat.schemas import Schema, branches, choices, is_quoted, references
+from specloom.engine.chat.schemas import Schema, branches, choices, is_quoted, objects, references
 from specloom.engine.chat.tools import CLOSE, OPEN, Tools
 from specloom.engine.chat.values import as_json
 from specloom.errors import RequestError
 
 MAX_SCHEMA_BYTES = 2**17
-MAX_GRAMMAR_BYTES = 2**21
+MAX_GRAMMAR_BYTES = 2**20
+MAX_PROPERTIES = 256  # of one object: compiling them takes quadratic time
+MAX_INTERSECTIONS = 64  # and these, cubic
+MAX_REFERENCE_DEPTH = 1000  # llguidance follows them by recursion, and a long chain overflows its stack
 
 # Free whitespace would let a model write blank lines for ever. This also displaces any options in the schema itself.
 _STYLE = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}}
@@ -97,11 +100,22 @@ class Grammar:
 
 def _checked(schema: Schema, name: str) -> Schema:
     schema = as_json(schema, name, MAX_SCHEMA_BYTES)
-    for part in references(schema):
+    for part, _ in (found := references(schema)):
         if not part["$ref"].startswith("#"):
             raise RequestError(
                 f'{name}: the $ref "{part["$ref"]:.80}" leads out of the schema, and nothing is fetched. Use $defs.'
             )
+
+    def sizes(key: str) -> list[int]:
+        return [0, *(len(part[key]) for part, _ in objects(schema) if isinstance(part.get(key), dict | list))]
+
+    for what, size, limit in (
+        ("the depths of its $refs add up to", sum(depth for _, depth in found), MAX_REFERENCE_DEPTH),
+        ("the properties of one object number", max(sizes("properties") + sizes("required")), MAX_PROPERTIES),
+        ("the parts of its allOf lists number", sum(n for n in sizes("allOf") if n > 1), MAX_INTERSECTIONS),
+    ):
+        if size > limit:
+            raise RequestError(f"{name}: {what} {size:,}, past the limit of {limit:,}. Simplify the schema.")
     return schema
 
 
@@ -116,10 +130,10 @@ def _members(name: str, schema: Schema) -> tuple[Schema, set[str]]:
 
 def _standing_alone(schema: Schema | bool, root: Schema) -> Schema:
     """A part of `root`, with all that it refers to."""
-    if not any(references(schema)):
+    if not references(schema):
         return schema if isinstance(schema, dict) else {}
     whole = {"allOf": [copy.deepcopy(schema)], "$defs": {"root": copy.deepcopy(root)}}
-    for part in references(whole):
+    for part, _ in references(whole):
         part["$ref"] = "#/$defs/root" + part["$ref"][1:]
     return whole
 

@@ -43,7 +43,7 @@ class Requests:
     def spellings(self) -> Spellings:
         return Spellings(self.tokenizer)
 
-    def make(self, prompt: Any, options: SamplingOptions, room: Room, caches: bool) -> Request:
+    def make(self, prompt: Any, options: SamplingOptions, room: Room, longest: int, caches: bool) -> Request:
         """`room` refuses a prompt that does not fit, before more work is spent on it."""
         if hasattr(prompt, "tolist"):
             prompt = prompt.tolist()
@@ -52,7 +52,9 @@ class Requests:
         if self.tokenizer is None and options.stop:
             raise RequestError("this model has no tokenizer, so it cannot look for stop strings.")
         if self.tokenizer is not None and prompts.is_chat(prompt):
-            return self._chat(prompt, options, tools, callable_tools, room, caches)
+            return self._chat(prompt, options, tools, callable_tools, room, longest, caches)
+        if self.tokenizer is not None and isinstance(prompt, str):
+            prompts.refuse_vast(prompt, self.tokenizer, longest)
         room(ids := prompts.encode(prompt, self.tokenizer))
         if tools:
             raise RequestError("tools need a prompt of chat messages, since the chat template presents them.")
@@ -66,12 +68,13 @@ class Requests:
         offered: list[Any],
         parameters: dict[str, Any],
         room: Room,
+        longest: int,
         caches: bool,
     ) -> Request:
         template = Template(self.tokenizer, self.spellings, options.chat_template_kwargs, offered)
         tools = self._tools(parameters, options, template.source) if parameters else None
         messages = normalized(prompt, template.knows("developer"))
-        text, ids = template.encode(messages)
+        text, ids = template.encode(messages, longest)
         room(ids)
         thinking, opened = self._thinking(template, text, str(messages[-1]["content"]))
         schema, answer, constraint = options.json_schema, None, None

@@ -75,12 +75,16 @@ def typed(text: str, options: list[Schema]) -> Any:
     return text
 
 
-def references(node: Any) -> Iterator[Schema]:
-    """Every part that has a `$ref`."""
-    if isinstance(node, dict) and isinstance(node.get("$ref"), str):
-        yield node
+def objects(node: Any, depth: int = 1) -> Iterator[tuple[Schema, int]]:
+    """Every object in `node`, and how many objects deep it lies."""
+    if isinstance(node, dict):
+        yield node, depth
     for child in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
-        yield from references(child)
+        yield from objects(child, depth + isinstance(node, dict))
+
+
+def references(node: Any) -> list[tuple[Schema, int]]:
+    return [(part, depth) for part, depth in objects(node) if isinstance(part.get("$ref"), str)]
 
 
 def _merged(*schemas: Any) -> Schema:

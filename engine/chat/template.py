@@ -9,7 +9,7 @@ from typing import Any
 from specloom.engine.chat.messages import Message
 from specloom.engine.chat.spellings import Spellings, new_mark
 from specloom.engine.chat.values import plain
-from specloom.engine.prompts import require_unicode
+from specloom.engine.prompts import refuse_vast, require_unicode
 from specloom.engine.sequence import common_length
 from specloom.errors import RequestError
 
@@ -40,10 +40,12 @@ class Template:
     def knows(self, role: str) -> bool:
         return role in _ROLES or f"'{role}'" in self.source or f'"{role}"' in self.source
 
-    def encode(self, messages: Sequence[Message]) -> tuple[str, list[int]]:
+    def encode(self, messages: Sequence[Message], longest: int | None = None) -> tuple[str, list[int]]:
         """The prompt's text, and its ids."""
         given, mark = [list(messages), self._variables], new_mark()
         text = self.render(*given)
+        if longest is not None:
+            refuse_vast(text, self._tokenizer, longest)
         parts = [text]
         for marker in self._spellings.markers(mark, self.source):
             marked = [[plain(message, "messages", marker) for message in messages], plain(given[1], "tools", marker)]

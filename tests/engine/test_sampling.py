@@ -88,3 +88,19 @@ def test_the_checkpoints_defaults_apply_until_overridden(llama_folder, llama):
     assert model.generate("a", 5, 0, repetition_penalty=1) == llama.generate("a", 5)
     tiny.edit_json(llama_folder / "generation_config.json", do_sample=False)
     assert specloom.load(llama_folder, device="cpu").generate("a") == llama.generate("a", 14, repetition_penalty=1.2)
+
+
+@pytest.mark.parametrize(("spread", "options"), [(6, {"top_p": 0.999}), (6, {"top_k": 500}), (1, {"top_p": 0.3})])
+def test_a_large_vocabulary_is_never_sorted_whole(spread, options, monkeypatch):
+    logits = torch.randn(20_000, generator=torch.Generator().manual_seed(0)) * spread
+    if "top_k" in options:
+        logits[100:] = -torch.inf  # as a grammar leaves them
+    weights, order = logits.double().softmax(0).sort(descending=True)
+    weights = weights[weights.cumsum(0) - weights < options.get("top_p", 1)]
+    expected = order[torch.searchsorted(weights.cumsum(0), weights.sum() * (1 - 1e-3))]
+    sizes, sort, topk = [], torch.Tensor.sort, torch.Tensor.topk
+    monkeypatch.setattr(torch.Tensor, "sort", lambda x, **rest: sizes.append(len(x)) or sort(x, **rest))
+    monkeypatch.setattr(torch.Tensor, "topk", lambda x, count: sizes.append(count) or topk(x, count))
+    sampler = Sampler(SamplingOptions(temperature=1, **options), [0])
+    monkeypatch.setattr(sampler._random, "random", lambda: 1e-3)
+    assert sampler.draw(logits) == expected and 64 < max(sizes) < 5000

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from tokenizers import AddedToken
 
-from support import tiny
+from support import llama_cpp, tiny
 
 CHECKPOINTS = Path(__file__).resolve().parents[3] / "shared" / "checkpoints"
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]  # added tokens that are not special
@@ -56,6 +56,9 @@ def functions(calls):
 
 
 def published_template(name):
+    """A checkpoint's, or a file of llama.cpp's."""
+    if name.endswith(".jinja"):
+        return (llama_cpp.source() / "models" / "templates" / name).read_text()
     folder = CHECKPOINTS / name
     if (folder / "chat_template.jinja").exists():
         return (folder / "chat_template.jinja").read_text()
