@@ -16,7 +16,7 @@ from specloom.engine.loading import load
 from specloom.engine.model import Model
 from specloom.engine.sources import Source, open_source
 from specloom.errors import SpecloomError
-from specloom.parity.bounds import FLOAT32_BOUND
+from specloom.parity.bounds import FLOAT32_BOUND, excess
 from specloom.parity.decoded import with_decoded_weights
 from specloom.parity.divergence import HEAD, Trace, lines_behind, locate_divergence, trace
 from specloom.parity.reference import ReferenceUnavailable, brief, class_name, find_reference, quietly
@@ -80,9 +80,8 @@ def compare(
     found = locate_divergence(theirs, ours.tapped, ours.logits)
     report = CompareReport(blueprint.model_type, name, tokens=len(tokens), errors=found.errors)
     if (error := found.errors[HEAD.part]) > FLOAT32_BOUND:
-        message = f"logits differ by {error:.2g} of the largest, and the bound is {FLOAT32_BOUND:g}"
         lines = lines_behind(blueprint, found)
-        report.failure = Failure(message, model.backend, found.layer, found.part, found.errors, lines)
+        report.failure = Failure(excess(error), model.backend, found.layer, found.part, found.errors, lines)
     return report
 
 
