@@ -2,7 +2,8 @@
 
 import ctypes
 from array import array
-from functools import cache
+from collections.abc import Callable
+from functools import cache, cached_property
 from pathlib import Path
 
 from specloom.errors import ResourceError
@@ -29,6 +30,13 @@ class Library:
         """The instruction sets that this machine runs, worst first. Only the portable library answers."""
         self._handle.specloom_instruction_sets.restype = ctypes.c_char_p
         return str(self._handle.specloom_instruction_sets().decode()).split()
+
+    @cached_property
+    def repack(self) -> Callable[..., None]:
+        """GGUF's blocks to packed rows. Only the portable library has it."""
+        function, size, address = self._handle.specloom_repack, ctypes.c_int64, ctypes.c_void_p
+        function.argtypes, function.restype = [ctypes.c_int, address, size, size, address, size, address], None
+        return function
 
     def run(self, records: "array[int]", count: int, threads: int, grain: int, seconds: int | None = None) -> None:
         """`seconds` is the address of a double for each operation."""

@@ -30,6 +30,7 @@ INLINE Bits look_up(const std::uint8_t (&table)[16], Bits nibbles) {
 }
 
 #include "../program.h"
+#include "../repack.h"
 
 #if defined(__x86_64__)
 #include <cpuid.h>
