@@ -98,16 +98,16 @@ def _plan(
     for stack in stacks:
         stack.inventory.allocate(placement.backend, placement.dtype, _META)
     Cache(stacks, least, dtype, _META)
-    reserved, meta = (
-        max(cost.total(least), min(_one_sequence(plan, context), spare // 2)),
-        replace(placement, device=_META),
-    )
+    meta = replace(placement, device=_META)
+    reserved = max(cost.total(least), min(_one_sequence(plan, context), spare // 2))
     with rehearsal(stacks, experts, meta, settings.expert_prefetch):
-        for tokens in _batch_sizes(settings, context, streams=bool(experts or cache_of(stacks[0]))):
+        sizes = _batch_sizes(settings, context, streams=bool(experts or cache_of(stacks[0])))
+        for tokens in sizes if reserved < spare else sizes[-1:]:
             workspace = _workspace(stacks, meta, least, tokens)
             if workspace + reserved <= spare and (tokens <= BATCH_TOKENS[0] or workspace <= spare // 4):
                 break
-    spare -= workspace
+    lacking = min(reserve, max(0, workspace + cost.total(least) - spare))  # the reserve is never why a plan fails
+    spare, reserve = spare - workspace + lacking, reserve - lacking
     if experts and settings.expert_cache == "auto":
         grown = ExpertPlan.of(experts.groups, CacheSize(experts.nbytes + spare - _for_sequences(plan, settings, spare)))
         spare, experts = spare - (grown.nbytes - experts.nbytes), grown
@@ -153,9 +153,8 @@ def shortfall(plan: MemoryPlan, placement: Placement, settings: Settings, loaded
         f"{in_units(sum(plan.cost.pages.values()) + plan.cost.slot)} or more"
     )
     remedy = "--dtype bfloat16, which halves the weights, " * (placement.dtype == torch.float32)
-    remedy += "a smaller --expert-cache, " * (
-        isinstance(settings.expert_cache, CacheSize) and plan.weights < plan.budget
-    )
+    if isinstance(settings.expert_cache, CacheSize) and plan.weights < plan.budget:
+        remedy += "a smaller --expert-cache, "
     remedy += "a lower --max-batch-tokens, " * (plan.held < plan.budget)
     remedy += "--embedding-device cpu for an untied head, " * (placement.device.type == "cuda")
     free = available_memory(placement.device) + loaded

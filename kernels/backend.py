@@ -72,8 +72,11 @@ class Program:
         def runner_of(op: Op) -> Backend:
             return fallback if backend.declines(op) else backend
 
+        def launcher_of(op: Op) -> HostOp | Backend:
+            return op if isinstance(op, HostOp) else runner_of(op)
+
         self.launches: list[Launch] = []
-        for runner, run in groupby(ops, lambda op: op if isinstance(op, HostOp) else runner_of(op)):
+        for runner, run in groupby(ops, launcher_of):
             if isinstance(runner, HostOp):
                 self.launches.append(runner.lower(lambda op: runner_of(op).lower([op])))
             else:

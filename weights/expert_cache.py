@@ -25,7 +25,7 @@ class ExpertCache:
         self.nbytes, self.device = nbytes, device
         self.counts = Counter(vars(ExpertStats()))
         self.read_ahead, self.staging = ReadAhead(), list[Staging]()
-        self._lock = threading.Lock()
+        self.lock = threading.Lock()
         self._done = torch.cuda.Event() if device.type == "cuda" else None
 
     @property
@@ -33,15 +33,15 @@ class ExpertCache:
         return ExpertStats(**self.counts)
 
     @contextmanager
-    def turn(self) -> Iterator[None]:
-        with self._lock:
-            if self._done:  # another engine's stream may still be reading the slots
-                self._done.synchronize()
-            try:
-                yield
-            finally:
-                if self._done:
-                    self._done.record(torch.cuda.current_stream(self.device))
+    def after_earlier_work(self) -> Iterator[None]:
+        """On a GPU, another engine's stream may still be reading the slots."""
+        if self._done is not None:
+            self._done.synchronize()
+        try:
+            yield
+        finally:
+            if self._done is not None:
+                self._done.record(torch.cuda.current_stream(self.device))
 
 
 class CachedExperts:
@@ -64,7 +64,7 @@ class CachedExperts:
 
     def serve(self, ids: Tensor, guesses: Tensor | None, one_pass: Callable[[], None]) -> None:
         recent, table = _latest_first(ids), self._table.numpy()
-        with self.cache.turn():
+        with self.cache.lock, self.cache.after_earlier_work():
             if guesses is not None:
                 self._prefetch(recent, _latest_first(guesses))
             counts, fill = self.cache.counts, partial(self._fill, recent)

@@ -59,7 +59,7 @@ class Staging(dict[_Piece, tuple[memoryview, Callable[[int], None]]]):
     def __missing__(self, piece: _Piece) -> tuple[memoryview, Callable[[int], None]]:
         flat = self._bytes[: math.prod(piece.shape)]
         layout, first = Joined(piece.matrix.segments).locate(piece.first)
-        self[piece] = flat.numpy().data, partial(layout.write, first_row=first, values=flat.view(piece.shape))
+        self[piece] = flat.numpy().data, layout.writer(first, flat.view(piece.shape))
         return self[piece]
 
 

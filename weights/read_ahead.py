@@ -4,10 +4,12 @@ import fcntl
 import os
 import struct
 import sys
+import threading
+import weakref
 from collections import deque
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from queue import SimpleQueue
 
 from specloom.weights.expert_files import Descriptors
 from specloom.weights.tensors import Extent
@@ -24,8 +26,7 @@ class ReadAhead:
 
     def __init__(self) -> None:
         self._pending: deque[Extent] = deque()
-        # Advice blocks while the disk's queue is full. The thread starts when needed, and ends with this object.
-        self._thread = ThreadPoolExecutor(1, "specloom-read-ahead")
+        self._go_on: SimpleQueue[bool] | None = None  # unlike an executor, it has no lock for Ctrl-C to leave held
 
     def want(self, experts: Iterable[Sequence[Extent]]) -> None:
         """These, in order, take the place of any that are still waiting."""
@@ -37,7 +38,16 @@ class ReadAhead:
                 if not in_page_cache(opened[path], start + length // 2):
                     self._pending.extend(extents)
             if self._pending:
-                self._thread.submit(_advise, self._pending)
+                self._wake()
+
+    def _wake(self) -> None:
+        """Advice blocks while the disk's queue is full, so a thread gives it. That ends with this object."""
+        if self._go_on is None:
+            go_on: SimpleQueue[bool] = SimpleQueue()
+            weakref.finalize(self, go_on.put, False)
+            threading.Thread(target=_work, args=(go_on, self._pending), name="specloom-read-ahead", daemon=True).start()
+            self._go_on = go_on
+        self._go_on.put(True)
 
 
 def in_page_cache(descriptor: int, position: int) -> bool:
@@ -46,6 +56,11 @@ def in_page_cache(descriptor: int, position: int) -> bool:
         return hasattr(os, "RWF_NOWAIT") and os.preadv(descriptor, [bytearray(1)], position, os.RWF_NOWAIT) == 1
     except OSError:
         return False
+
+
+def _work(go_on: SimpleQueue[bool], pending: deque[Extent]) -> None:
+    while go_on.get():
+        _advise(pending)
 
 
 def _advise(pending: deque[Extent]) -> None:

@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
-import torch
+from specloom.kernels.cpu.threads import thread_count
 
 _Member = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
@@ -22,7 +22,7 @@ def run_together(calls: Iterable[Callable[[], None]], alone: bool = False) -> No
     With `alone`, the caller makes them all itself.
     """
     waiting, errors = deque(calls), list[BaseException]()
-    threads = torch.get_num_threads()
+    threads = thread_count()
     if alone or threads == 1 or len(waiting) == 1 or (parallel := _parallel()) is None:
         for call in waiting:
             call()

@@ -6,9 +6,7 @@ import os
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
-from dataclasses import astuple
-from types import SimpleNamespace
+from dataclasses import astuple, replace
 
 import psutil
 import pytest
@@ -23,7 +21,7 @@ from specloom.engine.settings import Settings
 from specloom.engine.sources import config_source
 from specloom.kernels.batch import PAGE_SIZE
 from specloom.kernels.reference import ReferenceBackend
-from specloom.weights import expert_files, read_ahead
+from specloom.weights import expert_files, read_ahead, team
 from specloom.weights.precision import Precision, choose_storage
 from support import tiny
 from support.streaming import PROMPT, answers, assert_streams, load, stats
@@ -31,6 +29,7 @@ from support.streaming import PROMPT, answers, assert_streams, load, stats
 SIZES = {"num_experts": 12, "num_experts_per_tok": 5, "num_hidden_layers": 3}
 EXPERT = 3 * 22 * 36 * 4  # bytes
 ONE_SLOT = f"{EXPERT}B"
+ON_CPU = Placement(torch.float32, torch.device("cpu"), ReferenceBackend())
 
 
 @pytest.fixture(scope="module")
@@ -54,6 +53,10 @@ def expected(folder):
 @pytest.fixture
 def own_copy(folder, tmp_path):
     return shutil.copytree(folder, tmp_path / "mixture")
+
+
+def stacks_of(config):
+    return [config_source(config).blueprint(None, None).decoder]
 
 
 @pytest.mark.parametrize("prefetch", [True, False])
@@ -87,27 +90,10 @@ def test_host_memory_may_be_smaller_than_the_cache(folder, expected, monkeypatch
 def test_layers_in_several_pools_read_by_several_threads(folder, expected, monkeypatch):
     monkeypatch.setattr(streaming, "POOL_SLOTS", 7)
     monkeypatch.setattr(expert_files, "WORTH_SHARING", 0)
-    model, threads = load(folder, expert_cache=4), torch.get_num_threads()
+    monkeypatch.setattr(team, "thread_count", lambda: 2)
+    model = load(folder, expert_cache=4)
     assert [m.source.up.count for m in model._loaded.stacks[0].inventory.mixtures] == [4, 8, 8]
-    torch.set_num_threads(2)
-    try:
-        assert answers(model) == expected
-    finally:
-        torch.set_num_threads(threads)
-
-
-def test_no_graph_captures_a_fetch(folder, resident, monkeypatch):
-    """The stand-in's graphs replay what they captured, but a launch that reads ids on the host is an error."""
-    pytest.importorskip("triton")
-    from specloom.kernels.triton import TritonBackend
-
-    model, captured = load(folder, expert_cache=1), []
-    runner = model._engine.runner
-    runner.capturer = SimpleNamespace(aside=nullcontext, capture=lambda launch: captured.append(launch) or launch)
-    monkeypatch.setattr(runner.backend, "can_capture", TritonBackend().can_capture)
-    assert model.generate(PROMPT, 5).token_ids == resident.generate(PROMPT, 5).token_ids
-    (recording,) = runner._graphs.values()
-    assert not captured and len(recording.replays) == 7
+    assert answers(model) == expected
 
 
 def test_a_step_reads_each_expert_that_it_needs_once(folder):
@@ -125,7 +111,7 @@ def test_a_step_reads_each_expert_that_it_needs_once(folder):
 def test_prefetching_asks_for_the_next_layers_experts_unless_they_are_in_memory(folder, monkeypatch):
     asked = []
     monkeypatch.setattr(os, "posix_fadvise", lambda _, start, length, advice: asked.append((start, length)))
-    monkeypatch.setattr(ThreadPoolExecutor, "submit", lambda _, call, *arguments: call(*arguments))
+    monkeypatch.setattr(read_ahead.ReadAhead, "_wake", lambda self: read_ahead._advise(self._pending))
 
     def one_step(warm, **options):
         asked.clear()
@@ -153,6 +139,10 @@ def test_it_turns_itself_on_for_a_model_that_does_not_fit(folder, resident, expe
         load(folder, memory=weights, expert_cache="off", **options)
     with pytest.raises(SpecloomError, match="without its experts"):
         load(folder, memory=weights // 4, **options)
+    plan = budget.plan_memory(
+        stacks_of(tiny.config("qwen3_moe", **SIZES)), ON_CPU, Settings.of(options | {"memory": 1})
+    )
+    assert load(folder, memory=plan.total, **options).generate(PROMPT[:3], 1).token_ids  # the least that would run
     monkeypatch.setattr(budget, "available_memory", lambda _: weights)
     assert stats(load(folder, **options)) is not None
 
@@ -161,10 +151,9 @@ def test_a_35b_model_is_planned_within_6_gib(monkeypatch):
     monkeypatch.setattr(budget, "available_memory", lambda _: 2**34)
     sizes = {"vocab_size": 248_320, "hidden_size": 2048, "num_hidden_layers": 40, "num_attention_heads": 16}
     config = sizes | {"model_type": "qwen3_5_moe_text", "max_position_embeddings": 262_144}
-    stacks = [config_source(config).blueprint(None, None).decoder]
+    stacks = stacks_of(config)
     choose_storage(Precision.of("int4"), stacks)
-    placement = Placement(torch.bfloat16, torch.device("cpu"), ReferenceBackend())
-    plan = budget.require_memory(stacks, placement, Settings.of({"memory": "6GiB"}))
+    plan = budget.require_memory(stacks, replace(ON_CPU, dtype=torch.bfloat16), Settings.of({"memory": "6GiB"}))
     assert plan.reserve == 2**30 and plan.total <= 6 * 2**30 and plan.max_batch_tokens > 1024
     assert plan.experts.per_layer > 24 and plan.bounds.pages[None] * PAGE_SIZE >= 8192
 
@@ -226,8 +215,11 @@ def test_the_working_directory_may_change(folder, resident, monkeypatch, tmp_pat
 
 def test_closing_ends_the_thread_and_closes_the_files(own_copy, monkeypatch):
     monkeypatch.setattr(read_ahead, "in_page_cache", lambda *_: False)
+    advised, advise = threading.Event(), read_ahead._advise
+    monkeypatch.setattr(read_ahead, "_advise", lambda pending: advise(pending) or advised.set())
     others, model = set(threading.enumerate()), load(own_copy, expert_cache=1)
     model.generate(PROMPT, 2)
+    assert advised.wait(30)
     (thread,) = set(threading.enumerate()) - others
     gc.disable()
     try:

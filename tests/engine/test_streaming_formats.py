@@ -1,14 +1,18 @@
 """Every kind of checkpoint streams its experts, and gives the resident model's answers bit for bit."""
 
+import os
+
 import pytest
 import torch
 import transformers
 from safetensors.torch import save_file
 
+from specloom import SpecloomError
 from specloom.engine import streaming
 from specloom.engine.conversion import convert
 from specloom.engine.drafting import HeadDrafter
-from specloom.weights import expert_files
+from specloom.weights import expert_files, team
+from specloom.weights.journal import WEIGHTS
 from support import gguf_files, quantized, tiny
 from support.streaming import PROMPT, answers, assert_streams, load, stats
 
@@ -71,6 +75,8 @@ def test_a_gguf_whose_layers_differ_in_type(tmp_path):
 
 def test_a_converted_checkpoint_with_its_draft_head(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(expert_files, "PIECE", 64 * 40)
+    monkeypatch.setattr(expert_files, "WORTH_SHARING", 0)
+    monkeypatch.setattr(team, "thread_count", lambda: 2)
     state = tiny.saved(tmp_path / "source", "qwen3_5_moe_text", moe_intermediate_size=70).state_dict()
     head = {name.replace("model.layers.1", "mtp.layers.0"): -state[name] for name in state if ".layers.1." in name}
     head |= {f"mtp.{name}.weight": torch.zeros(36) for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")}
@@ -85,3 +91,6 @@ def test_a_converted_checkpoint_with_its_draft_head(tmp_path, caplog, monkeypatc
     # A second engine reads the head that the first skipped, and keeps that one's experts in memory.
     late = load(load(tmp_path / "converted", expert_cache=1), speculate=3)
     assert late.generate(PROMPT, 6).token_ids == resident.generate(PROMPT, 6).token_ids
+    os.truncate(tmp_path / "converted" / WEIGHTS, 20_000)
+    with pytest.raises(SpecloomError, match="was cut short after the model was loaded"):
+        tiny.logits(model, PROMPT)

@@ -5,19 +5,15 @@ import threading
 from functools import partial
 
 import pytest
-import torch
 
 from specloom.weights import team
 
 
 @pytest.fixture(autouse=True)
-def _two_threads():
+def _two_threads(monkeypatch):
     if team._parallel() is None:
         pytest.skip("torch has loaded no OpenMP runtime")
-    before = torch.get_num_threads()
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(before)
+    monkeypatch.setattr(team, "thread_count", lambda: 2)
 
 
 def test_calls_run_at_the_same_time_and_once_each():

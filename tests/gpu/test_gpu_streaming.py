@@ -1,0 +1,28 @@
+"""Streamed experts on the Triton kernels, with host memory behind the cache and graphs around each fetch."""
+
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import specloom
+from specloom.engine import streaming
+from support import tiny
+from support.gpu import DEVICE
+
+SMALL = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_experts_per_tok": 3}
+
+
+def test_fetches_run_between_graphs(tmp_path, monkeypatch):
+    monkeypatch.setattr(streaming, "BACKED_BY_HOST", (DEVICE.type,))
+    reference, prompt, graphs = tiny.saved(tmp_path, "qwen3_moe", **SMALL), tiny.tokens(2), []
+    model = specloom.load(tmp_path, device=DEVICE, backend="triton", memory="64MiB", expert_cache=1)
+    runner = model._engine.runner
+    capturer = runner.capturer or SimpleNamespace(aside=nullcontext, capture=lambda launch: launch)
+    runner.capturer = SimpleNamespace(
+        aside=capturer.aside, capture=lambda launch: graphs.append(launch) or capturer.capture(launch)
+    )
+    assert model.generate(prompt, 3).token_ids == tiny.greedy(reference, prompt, 3)
+    tiny.assert_same(
+        runner.latest.logits[0].cpu(), tiny.logits(reference, prompt + tiny.greedy(reference, prompt, 2))[-1]
+    )
+    assert graphs == runner.latest.program.launches[::2] and len(runner.latest.replays) == 5
+    assert runner.expert_stats.host_hits
