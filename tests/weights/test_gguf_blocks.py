@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from specloom.weights.gguf import blocks as types
 from specloom.weights.gguf import tensors as reading
 from specloom.weights.gguf.tensors import GgufTensors, LocalFile
 from support import gguf_files
@@ -22,6 +23,15 @@ def stored(tmp_path, kind, shape):
     return GgufTensors([LocalFile(path)], "one.gguf"), raw.decoded()
 
 
+@pytest.fixture
+def rearranging(backend, monkeypatch):
+    if backend == "reference":
+        monkeypatch.setattr(types, "_native", lambda: None)
+    else:
+        assert types._native()
+
+
+@pytest.mark.usefixtures("rearranging")
 @pytest.mark.parametrize("blocks", [1, 2, 3])
 @pytest.mark.parametrize("kind", PACKED)
 def test_packed_rows_hold_exactly_the_same_weights(tmp_path, monkeypatch, kind, blocks):

@@ -1,6 +1,7 @@
 """GGUF's tensor types. Six are rearranged, exactly, into the packed rows of a scheme; the `gguf` package decodes.
 
 The rearranging moves whole words, and never spreads codes out to a byte each: streamed experts pass through it.
+Where the native kernels are built, they do it in one pass.
 """
 
 from collections.abc import Callable
@@ -13,23 +14,31 @@ import torch
 from torch import Tensor
 
 from specloom.errors import CheckpointError
+from specloom.kernels.cpu import library
 from specloom.kernels.schemes import Scheme
 from specloom.weights.tensors import FLOAT_TYPES
 
 _EACH_BYTE = 0x01010101
+_NATIVE_PARTS = ("outer", "outer_minima", "scales", "minima", "codes")
 _SPAN_SCALES = [("outer", "u2"), ("outer_minima", "u2"), ("scales", "3u4")]
+_SPAN_LOW = ("low", "(4,2)V16")
 
 
 @dataclass(frozen=True)
 class Packing:
+    number: int  # of the type
     scheme: Scheme
     fields: np.dtype  # of a block in the file
     fill: Callable[[np.ndarray, dict[str, np.ndarray]], None]  # from blocks [rows, n] to the bytes of each part
 
     def repack(self, raw: np.ndarray, columns: int, rows: np.ndarray) -> None:
-        """From the bytes of whole rows, into `rows`."""
-        parts = {name: rows[:, part.start : part.stop] for name, part in self.scheme.parts(columns).items()}
-        self.fill(raw.view(self.fields).reshape(len(rows), -1), parts)
+        """From the bytes of whole rows, into `rows`, which are contiguous."""
+        blocks, parts = raw.view(self.fields).reshape(len(rows), -1), self.scheme.parts(columns)
+        if native := _native():
+            starts = np.array([parts[name].start if name in parts else 0 for name in _NATIVE_PARTS], np.int64)
+            native(self.number, blocks.ctypes.data, *blocks.shape, rows.ctypes.data, rows.shape[1], starts.ctypes.data)
+        else:
+            self.fill(blocks, {name: rows[:, part.start : part.stop] for name, part in parts.items()})
 
 
 @dataclass(frozen=True)
@@ -65,11 +74,19 @@ def block_type(number: int, tensor: str) -> BlockType:
 def _block_type(number: int) -> BlockType | None:
     try:
         kind = gguf.GGMLQuantizationType(number)
-        found = BlockType(kind.name, *gguf.GGML_QUANT_SIZES[kind], PACKINGS.get(kind.name))
+        found = BlockType(kind.name, *gguf.GGML_QUANT_SIZES[kind], _PACKINGS.get(kind))
         found.decode(np.zeros(found.size, np.uint8))
     except (ValueError, NotImplementedError):
         return None
     return found
+
+
+@cache
+def _native() -> Callable[..., None] | None:
+    try:
+        return library.load("portable").repack
+    except (OSError, AttributeError):  # not built, or built from other sources
+        return None
 
 
 def _q8_0(blocks: np.ndarray, parts: dict[str, np.ndarray]) -> None:
@@ -164,23 +181,25 @@ def _fifth_bits() -> tuple[np.ndarray, np.ndarray]:
     return first, first << 4
 
 
-PACKINGS = {
-    "Q8_0": Packing(Scheme("int8"), np.dtype([("scales", "u2"), ("codes", "V32")]), _q8_0),
-    "Q4_0": Packing(Scheme("int4"), np.dtype([("scales", "u2"), ("codes", "V16")]), _q4_0),
-    "Q5_0": Packing(
-        Scheme("int5"), np.dtype([("scales", "u2"), ("first", "u2"), ("second", "u2"), ("low", "V16")]), _q5_0
-    ),
-    "Q4_K": Packing(
-        Scheme("int4", 32, "int8", outer="span", minima=True), np.dtype([*_SPAN_SCALES, ("low", "(4,2)V16")]), _q4_k
-    ),
-    "Q5_K": Packing(
-        Scheme("int5", 32, "int8", outer="span", minima=True),
-        np.dtype([*_SPAN_SCALES, ("high", "8u4"), ("low", "(4,2)V16")]),
-        _q5_k,
-    ),
-    "Q6_K": Packing(
-        Scheme("int6", 16, "int8", outer="span"),
-        np.dtype([("low", "(4,2)V16"), ("high", "(2,2,4)u4"), ("scales", "V16"), ("outer", "u2")]),
-        _q6_k,
-    ),
+_TYPES = gguf.GGMLQuantizationType
+_PACKINGS = {
+    number: Packing(number, scheme, np.dtype(fields), fill)
+    for number, scheme, fields, fill in (
+        (_TYPES.Q8_0, Scheme("int8"), [("scales", "u2"), ("codes", "V32")], _q8_0),
+        (_TYPES.Q4_0, Scheme("int4"), [("scales", "u2"), ("codes", "V16")], _q4_0),
+        (_TYPES.Q5_0, Scheme("int5"), [("scales", "u2"), ("first", "u2"), ("second", "u2"), ("low", "V16")], _q5_0),
+        (_TYPES.Q4_K, Scheme("int4", 32, "int8", outer="span", minima=True), [*_SPAN_SCALES, _SPAN_LOW], _q4_k),
+        (
+            _TYPES.Q5_K,
+            Scheme("int5", 32, "int8", outer="span", minima=True),
+            [*_SPAN_SCALES, ("high", "8u4"), _SPAN_LOW],
+            _q5_k,
+        ),
+        (
+            _TYPES.Q6_K,
+            Scheme("int6", 16, "int8", outer="span"),
+            [_SPAN_LOW, ("high", "(2,2,4)u4"), ("scales", "V16"), ("outer", "u2")],
+            _q6_k,
+        ),
+    )
 }
