@@ -124,7 +124,7 @@ def _typed(history: Path | None) -> Iterator[str]:
 
     keys = KeyBindings()
     keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
-    session: PromptSession[str] = PromptSession("> ", history=history and FileHistory(history), key_bindings=keys)
+    session = PromptSession[str]("> ", history=FileHistory(history) if history else None, key_bindings=keys)
     with suppress(EOFError):
         while True:
             with suppress(KeyboardInterrupt):  # it only clears the line

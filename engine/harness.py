@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import takewhile
 from typing import Any, TypeVar
 
 from lm_eval.api.instance import Instance
@@ -87,7 +86,7 @@ class HarnessModel(TemplateLM):
         for request in requests:
             ids = self.tok_encode(request.args[0])
             windows = get_rolling_token_windows(ids, self.prefix_token_id, self.max_length, context_len=1)
-            documents.append([(None, *make_disjoint_window(window)) for window in windows])
+            documents.append([(None, context, rest) for context, rest in map(make_disjoint_window, windows)])
         scores = iter(self._loglikelihood_tokens([each for windows in documents for each in windows], disable_tqdm))
         totals = [sum((next(scores)[0] for _ in windows), 0.0) for windows in documents]
         for request, total in zip(requests, totals, strict=True):
@@ -101,8 +100,9 @@ class HarnessModel(TemplateLM):
         for index, job in self._finished(jobs, disable_tqdm):
             until = [stop for stop in settings[index]["until"] if stop]
             ends = {special.get(stop) for stop in until}  # these have no text for the engine to stop at
-            ids = list(takewhile(lambda token, ends=ends: token not in ends, Completion.of(job.pieces).token_ids))
-            text = self.tokenizer.decode(ids, skip_special_tokens=True)
+            ids = Completion.of(job.pieces).token_ids
+            end = next((place for place, token in enumerate(ids) if token in ends), None)
+            text = self.tokenizer.decode(ids[:end], skip_special_tokens=True)
             texts[index] = postprocess_generated_text(text, until, self._thinking_end)
             self.cache_hook.add_partial("generate_until", requests[index].args, texts[index])
             job.pieces.clear()

@@ -35,7 +35,7 @@ class Grammar:
         answers = [self._calls(tools)] if tools else []
         if schema is not None and not (tools and tools.forced):
             answers.append(self._json(_checked(schema, "json_schema")))
-        thought = self._thought(*thinking, opened=opened) if thinking else ""
+        thought = self._thought(thinking[0], thinking[1], opened) if thinking else ""
         return "\n".join([f"start: {thought} {_either(answers)}", *self._rules])
 
     def _thought(self, opening: str, closing: str, opened: bool) -> str:

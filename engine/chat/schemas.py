@@ -61,7 +61,8 @@ def is_quoted(schema: Schema) -> bool:
 
 def typed(text: str, options: list[Schema]) -> Any:
     """The value that `text` stands for. It stays text where the schema allows nothing better."""
-    if any(text in choices(one) for one in options):
+    only_text = all(one.get("type") == "string" and not is_quoted(one) for one in options)
+    if only_text or any(text in choices(one) for one in options):
         return text
     with suppress(ValueError):
         word = text.strip().lower()
