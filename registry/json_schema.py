@@ -71,7 +71,7 @@ def spec_schema(installed: bool = True) -> dict[str, Any]:
     schema["$defs"]["Weights"]["properties"]["safetensors"]["anyOf"][0] = _ref("Names")
     schema["$defs"]["GgufRules"]["properties"]["names"]["anyOf"][0] = _ref("Names")
     properties = schema["properties"]
-    properties |= {key: _or_expression(properties[key]) for key in ("config", "fuzz")}
+    properties |= {key: _or_expression(properties[key]) for key in ("config", "draft", "chat", "fuzz")}
     for key, value in ends.items():
         properties[key] = _loose(value) | {"description": properties[key]["description"]}
     steps = {"anyOf": [_ref("Step"), _EXPRESSION, {"type": "null"}]}

@@ -42,6 +42,10 @@ class Spec:
         own = self.tree["weights"][format]
         return own["names"] if format == "gguf" else own
 
+    def without_gguf(self) -> "Spec":
+        """For a copy that is to become another family's spec, which must not claim this one's files."""
+        return Spec.of(self.path, _without(self.tree, _GGUF)) if "gguf" in self.tree["weights"] else self
+
     def to_yaml(self) -> str:
         return to_yaml(self.tree.only(SpecFile.model_fields))
 

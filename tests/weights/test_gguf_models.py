@@ -187,7 +187,7 @@ def test_a_file_of_halves_runs_in_them(tmp_path):
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"])
-def test_original_or_converted_with_or_without_a_draft_head(tmp_path, family):
+def test_original_or_converted_with_or_without_a_draft_head(tmp_path, cli, family):
     """The 1 that a converter adds to the norms is taken off once, whatever else the file holds."""
     theirs = reference(family)
     qwen, after = gguf_files.draft_head(theirs)
@@ -197,7 +197,9 @@ def test_original_or_converted_with_or_without_a_draft_head(tmp_path, family):
     assert_matches(gguf_files.saved(tmp_path / "headless.gguf", theirs), theirs, speculate=2)
 
     original = specloom.load(theirs.state_dict() | qwen, config=theirs.config, device="cpu", speculate=2)
-    for model in (specloom.load(path, device="cpu", speculate=2), specloom.load(plain, speculate=2)):
+    assert cli("convert", path, tmp_path / "again", "--quantize", "exact").status == 0
+    for source in (path, plain, tmp_path / "again"):
+        model = specloom.load(source, device="cpu", speculate=2)
         tiny.assert_same(gguf_files.first_draft(model, IDS), gguf_files.first_draft(original, IDS))
         assert model.generate(IDS, max_new_tokens=6).token_ids == tiny.greedy(theirs, IDS, 6)
 
