@@ -45,6 +45,8 @@ def bench(
     from specloom.kernels.cpu.threads import thread_count
 
     levels = _levels(concurrency)
+    if profile and (loading.get("tensor_parallel") or 1) > 1:
+        raise RequestError("--profile times the steps of one process, so it cannot take --tensor-parallel.")
     loaded, read_weights = prepare(model, **loading)
     bounds = loaded._engine.runner.bounds
     if max(input_len, DECODE_PROMPT + 1) + output_len > (longest := longest_sequence(bounds)):

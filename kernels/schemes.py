@@ -133,13 +133,14 @@ class Scheme:
             values -= (parts["minima"] * by_group("outer_minima"))[..., None]
         return values.flatten(1)[:, :columns]
 
-    def cuts_at(self, column: int) -> bool:
-        """Whether rows can be divided before this column with no scale or block shared across the cut."""
-        return all(column % unit == 0 for unit in (self.group or 1, SPAN if self.outer == "span" else 1))
+    def cuts_at(self, column: int, count: int | None = None) -> bool:
+        """Whether the columns from this one, or `count` of them, make rows of this scheme with the same scales."""
+        units = (self.group or 1, SPAN if self.outer == "span" else 1)
+        return all(column % unit == 0 or (count is not None and column % unit + count <= unit) for unit in units)
 
     def slice_columns(self, rows: Tensor, columns: int, first: int, count: int) -> Tensor:
         """The same weights, exactly, for columns from `first`, at which the scheme must cut."""
-        if not self.cuts_at(first):
+        if not self.cuts_at(first, count):
             raise ValueError(f"column {first} is inside a group of {self!r}")
         units = dict.fromkeys(("scales", "zeros", "minima"), self.group) | {"codes": 1}
         units |= dict.fromkeys(("outer", "outer_minima"), SPAN if self.outer == "span" else 0)

@@ -42,6 +42,8 @@ def test_a_slice_of_columns_keeps_its_weights(name):
     rows = scheme.pack(**random_parts(scheme, 3, 800, torch.Generator().manual_seed(0)))
     sliced = scheme.slice_columns(rows, 800, 256, 300)
     assert torch.equal(scheme.decode(sliced, 300), scheme.decode(rows, 800)[:, 256:556])
+    within_a_group = scheme.slice_columns(rows, 800, 260, 8)
+    assert torch.equal(scheme.decode(within_a_group, 8), scheme.decode(rows, 800)[:, 260:268])
 
 
 @pytest.mark.parametrize(
