@@ -101,7 +101,7 @@ def _loss(
     words = None if text is None else read_text(user_path(text), MAX_TEXT_BYTES, RequestError)
     windows = windows_of(words, tokenizer, decoder.vocabulary, loading["max_context"] or decoder.context)
     loading = loading | {"prefix_cache": False, "max_context": len(windows[0])}
-    plain = loading | {"quantize": None} | ({"revision": None, "spec": None} if reference else {})
+    plain: dict[str, Any] = loading | {"quantize": None} | ({"revision": None, "spec": None} if reference else {})
     return measure(lambda: load(reference or target, **plain), lambda: load(target, **loading), windows)
 
 

@@ -65,7 +65,7 @@ class Precision:
     def __str__(self) -> str:
         return ",".join(f"{role}={self.formats[role]}" for role in ROLES if role in self.formats) or "exact"
 
-    def wanted(self, stack: Decoder) -> Iterator[tuple[Band, Storage]]:
+    def wanted(self, stack: Decoder) -> Iterator[tuple[Band, Scheme | torch.dtype]]:
         """The bands of which the plan says something."""
         for band, roles in roles_of(stack).items():
             named = [self.formats[role] for role in roles if role in self.formats]
