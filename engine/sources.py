@@ -126,7 +126,7 @@ def _gguf_source(wanted: Wanted, revision: str | None) -> Source | None:
     from specloom.weights.gguf.checkpoint import find_checkpoint
 
     checkpoint = find_checkpoint(wanted, revision)
-    return checkpoint and GgufSource(checkpoint)
+    return GgufSource(checkpoint) if checkpoint else None
 
 
 def config_source(config: Any) -> Source:

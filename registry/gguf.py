@@ -53,7 +53,7 @@ def gguf_spec(file: "GgufTensors", spec: SpecLike | None, folder: Path) -> Spec:
 def gguf_config(spec: Spec, file: "GgufTensors") -> dict[str, Any]:
     metadata, rules = Metadata(spec, file), _rules(spec)
     metadata.refuse_unimplemented()
-    config = {"model_type": spec.model_type, "dtype": _DTYPES.get(file.main_type, "bfloat16")}
+    config: dict[str, Any] = {"model_type": spec.model_type, "dtype": _DTYPES.get(file.main_type, "bfloat16")}
     entries = rules["config"]
     config |= {key: metadata.value(entries, key) for key in entries if key not in spec.schema.config.per_layer}
     count: Any = config.get("num_hidden_layers")

@@ -72,14 +72,15 @@ def change_of(parameter: Parameter, group: Mapping[str, Any], where: object) -> 
         fault = invalid.errors()[0]
         raise SpecError(f"{where}: permuted: {fault['loc'][0]} cannot be {fault['input']!r:.40}.") from None
     is_weight = parameter.kind == "weight"
+    form = form if is_weight else None
     if order is None or 1 in order.swap or (order.columns and not is_weight):
-        return Change(form=form if is_weight else None)
+        return Change(form=form)
     axis = parameter.columns if order.columns else parameter.rows
     if (size := axis.size if axis else 0) <= order.after or (size - order.after) % order.run:
         raise SpecError(
             f"{where}: permuted: {parameter.role} has {size:,} entries, which are not runs of {order.run:,}."
         )
-    return Change(*((None, order) if order.columns else (order, None)), form if is_weight else None)
+    return Change(columns=order, form=form) if order.columns else Change(rows=order, form=form)
 
 
 def _entry(entries: Mapping[str, Any] | None, role: str) -> Any:

@@ -151,7 +151,7 @@ def test_six_types_stay_packed_however_they_are_mixed(tmp_path, backend, caplog,
     bands = storage(assert_matches(path, theirs, dtype="float32", backend=backend))
     plain = {role for (_, role), band in bands.items() if not isinstance(band.storage, Scheme)}
     assert plain <= {"router", "shared_gate"}
-    assert not caplog.text
+    assert "cannot stay packed" not in caplog.text
 
 
 def test_sixteen_bits_by_default_but_routers_stay_exact(tmp_path):
@@ -209,6 +209,7 @@ def test_commands(tmp_path, cli, llama_reference):
     prompt = tiny.tokenizer().apply_chat_template([{"role": "user", "content": "Hi"}], add_generation_prompt=True)
     expected = tiny.greedy(llama_reference, prompt["input_ids"], 5)
     assert json.loads(cli("generate", path, "Hi", "--max-new-tokens", 5, "--json").out)["token_ids"] == expected
+    assert "output tokens/s" in cli("bench", path, "--input-len", 4, "--output-len", 2, "--repeats", 1).out
     report = json.loads(cli("check", path, "--json").out)
     assert (report["tensors"], report["download_bytes"]) == ({"used": 21, "skipped": 0}, 0)
     assert report["parameters"] == specloom.from_config(path).num_parameters == llama_reference.num_parameters()

@@ -74,7 +74,8 @@ def block_type(number: int, tensor: str) -> BlockType:
 def _block_type(number: int) -> BlockType | None:
     try:
         kind = gguf.GGMLQuantizationType(number)
-        found = BlockType(kind.name, *gguf.GGML_QUANT_SIZES[kind], _PACKINGS.get(kind))
+        columns, size = gguf.GGML_QUANT_SIZES[kind]
+        found = BlockType(kind.name, columns, size, _PACKINGS.get(kind))
         found.decode(np.zeros(found.size, np.uint8))
     except (ValueError, NotImplementedError):
         return None

@@ -42,7 +42,7 @@ class Vocabulary:
 
     def generation_config(self) -> dict[str, Any]:
         given = {name: self._metadata.get(f"general.sampling.{key}") for key, name in _SAMPLING.items()}
-        given = {name: value for name, value in given.items() if type(value) in (int, float) and value > 0}
+        given = {name: value for name, value in given.items() if isinstance(value, int | float) and value > 0}
         return given | {"do_sample": "temperature" in given, "eos_token_id": self.end_tokens()}
 
     def tokenizer(self) -> Any:
