@@ -1,18 +1,23 @@
 """specloom serve"""
 
-import logging
+import math
 import os
 from typing import Annotated, Any
 
 from typer import Option
 
 from specloom.cli import options
-
-KEY_VARIABLE = "SPECLOOM_API_KEY"
+from specloom.engine.sizes import parse_size
+from specloom.errors import RequestError
+from specloom.serve.settings import KEY_VARIABLE, MAX_REPLICAS, ServerSettings
 
 
 def limit(help: str, metavar: str, min: int | None = None) -> Any:
     return Option(help=help, metavar=metavar, min=min, rich_help_panel="Limits")
+
+
+def on_ray(help: str, metavar: str, min: int | None = None, max: int | None = None) -> Any:
+    return Option(help=help, metavar=metavar, min=min, max=max, rich_help_panel="Replicas")
 
 
 @options.loads_a_model
@@ -30,16 +35,16 @@ def serve(
     max_body: Annotated[str, limit("Past it, a request gets 413.", "SIZE")] = "8MiB",
     client_timeout: Annotated[float, limit("A client that stalls for so long is dropped.", "SECONDS")] = 30,
     drain: Annotated[float, limit("What requests in hand get to finish after SIGTERM.", "SECONDS", 0)] = 60,
+    replicas: Annotated[int | None, on_ray("Run so many engines, on Ray Serve.", "N", 1, MAX_REPLICAS)] = None,
+    ray_address: Annotated[
+        str | None, on_ray("A cluster's HOST:PORT or auto, in place of a local Ray.", "ADDRESS")
+    ] = None,
+    replica_cpus: Annotated[int | None, on_ray("For each replica, in place of an equal share.", "N", 1)] = None,
     *,
     loading: dict[str, Any],
 ) -> None:
     """Serve a model over OpenAI's HTTP API."""
-    from specloom.engine.loading import load
-    from specloom.engine.sampling import SamplingOptions
-    from specloom.engine.settings import parse_size
-    from specloom.serve.app import create_app
     from specloom.serve.running import Server, bind
-    from specloom.serve.settings import ServerSettings
 
     settings = ServerSettings(
         model if served_name is None else served_name,
@@ -49,8 +54,17 @@ def serve(
         parse_size(max_body, "--max-body"),
         client_timeout,
     )
-    SamplingOptions().updated({"tool_format": tool_format})  # a bad option need not wait for the weights
-    with bind(host, port) as listener, load(model, **loading) as loaded:
-        if loaded.tokenizer is None:
-            logging.getLogger("specloom.serve").warning("%s has no tokenizer: it takes ids, and gives no text.", model)
-        Server(create_app(loaded, settings), listener, drain, log_requests).run()
+    if math.isnan(drain):
+        raise RequestError("--drain must be a number of seconds from 0, not nan.")
+    if replicas is None and ray_address is None:
+        if replica_cpus is not None:
+            raise RequestError("--replica-cpus needs --replicas.")
+        from specloom.serve.app import loaded_app
+
+        serving = loaded_app(model, loading, settings)
+    else:
+        from specloom.serve.cluster import replicated_app
+
+        serving = replicated_app(model, loading, settings, replicas or 1, ray_address, replica_cpus)
+    with bind(host, port) as listener, serving as app:
+        Server(app, listener, drain, log_requests).run()

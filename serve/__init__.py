@@ -1,1 +1,30 @@
-"""The HTTP API."""
+"""The HTTP API, and its deployment on Ray Serve."""
+
+from collections.abc import Mapping
+from importlib.util import find_spec
+from typing import Any
+
+from specloom.errors import ResourceError
+
+__all__ = ["build_app"]
+
+
+def build_app(args: Mapping[str, Any]) -> Any:
+    """The application for a config file of Ray Serve, which names it as `import_path: specloom.serve:build_app`."""
+    require_ray("build_app")
+    from specloom.serve.ingress import application
+
+    return application(args)
+
+
+def require_ray(user: str) -> None:
+    if find_spec("ray") is None:
+        raise _lacking(user, "ray")
+    try:
+        import ray.serve  # noqa: F401
+    except ImportError as error:  # Ray without its own extra
+        raise _lacking(user, error.name or "a part of it") from None
+
+
+def _lacking(user: str, name: str) -> ResourceError:
+    return ResourceError(f"{user} needs Ray Serve, and {name} is not installed. Run: pip install 'specloom[ray]'")

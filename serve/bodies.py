@@ -2,11 +2,13 @@
 
 import asyncio
 import math
+from collections.abc import Callable, Coroutine
 from contextlib import ExitStack
 from typing import Any
 
 from pydantic_core import from_json
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import Receive, Scope
 
 from specloom.serve.errors import ApiError, busy
 from specloom.serve.settings import BODIES_AT_ONCE, MAX_DEPTH, ServerSettings
@@ -17,8 +19,30 @@ class Bodies:
         self._settings = settings
         self._held = 0  # bytes
 
-    async def read(self, request: Request, holding: ExitStack) -> bytearray:
-        """The body counts against the limit for all bodies until `holding` closes."""
+    async def attend(
+        self, scope: Scope, receive: Receive, answer: Callable[[bytearray, ExitStack], Coroutine[Any, Any, None]]
+    ) -> None:
+        """Reads a body for `answer`, which is cancelled if the client leaves, whatever it is doing.
+
+        The body counts against the limit for all bodies until `answer` ends, or closes the stack that it is given.
+        """
+        with ExitStack() as holding:
+            try:
+                body = await self._read(Request(scope, receive), holding)
+            except ClientDisconnect:
+                return
+            work = asyncio.create_task(answer(body, holding))
+            gone = asyncio.create_task(_disconnection(receive))
+            gone.add_done_callback(lambda _: work.cancel())
+            try:
+                await work
+            except asyncio.CancelledError:
+                if not gone.done():
+                    raise
+            finally:
+                gone.cancel()
+
+    async def _read(self, request: Request, holding: ExitStack) -> bytearray:
         limit, seconds, body = self._settings.max_body, self._settings.client_timeout, bytearray()
         holding.callback(self._release, body)
         if request.headers.get("content-encoding", "identity").lower() != "identity":
@@ -46,6 +70,11 @@ class Bodies:
     def _release(self, body: bytearray) -> None:
         self._held -= len(body)
         body.clear()
+
+
+async def _disconnection(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
 
 
 def parse(body: bytes | bytearray) -> dict[str, Any]:

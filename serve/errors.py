@@ -31,6 +31,10 @@ class ApiError(SpecloomError):
         kind = _TYPES.get(status, "invalid_request_error")
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
+    def event(self) -> str:
+        """For a stream that has begun."""
+        return f"data: {encode(self.body)}\n\n"
+
     def response(self) -> Response:
         return json_response(self.body, self.status, self.headers)
 

@@ -20,7 +20,6 @@ class Metrics(Collector):
         self.registry = CollectorRegistry()
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
-        self.responses = self._counter("http_responses", "Responses, by route and status.", "route", "status")
         self._requests = self._counter("requests", "Requests that reached the engine, by how they ended.", "outcome")
         self._prompt = self._counter("prompt_tokens", "Tokens in their prompts.")
         self._cached = self._counter("cached_tokens", "Those that the prefix cache supplied.")

@@ -3,26 +3,27 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 from typing import Any, TypeVar
 
-from starlette.requests import ClientDisconnect, Request
+from prometheus_client import generate_latest
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from specloom.engine.jobs import Generation
 from specloom.engine.model import Model
 from specloom.engine.prompts import PromptTooLong
+from specloom.engine.scheduler import longest_sequence
 from specloom.errors import RequestError
-from specloom.registry.problems import shown
 from specloom.serve.answers import Answer, ChatAnswer, Prompt, TextAnswer
 from specloom.serve.bodies import Bodies, parse
 from specloom.serve.bridge import Bridge, Ticket
-from specloom.serve.errors import ApiError, encode, failure
+from specloom.serve.errors import ApiError, failure
 from specloom.serve.metrics import Metrics
-from specloom.serve.schemas import Parameters, TextParameters
+from specloom.serve.routes import CHAT, check_model, response_counter
+from specloom.serve.schemas import ChatParameters, Parameters, TextParameters
 from specloom.serve.settings import MAX_CHOICES, ServerSettings
 from specloom.serve.vocabulary import Vocabulary
 
@@ -45,23 +46,41 @@ class Service:
         self.model, self.settings = model, settings
         self.bridge = Bridge(model._engine, settings.max_queue)
         self.metrics, self.bodies = Metrics(self.bridge), Bodies(settings)
+        self.responses = response_counter(self.metrics.registry)
+        self.card = {"id": settings.name, "object": "model", "created": int(time.time()), "owned_by": "specloom"}
+        self.card["max_model_len"] = longest_sequence(model._engine.runner.bounds)
         self.workers = ThreadPoolExecutor(_WORKERS, "specloom-request")
         self._defaults = model._text.defaults.updated({"tool_format": settings.tool_format})
         self._vocabulary = Vocabulary(model.tokenizer)
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        self.bridge.start()
+        try:
+            yield
+        finally:
+            await self.bridge.stop()
+            self.workers.shutdown(wait=False, cancel_futures=True)
+
+    def check(self) -> None:
+        self.bridge.check()
+
+    async def figures(self) -> bytes:
+        return generate_latest(self.metrics.registry)
+
+    async def generate(self, route: str, scope: Scope, receive: Receive, send: Send) -> None:
+        self.bridge.check(1)
+        exchange = _Exchange(self, ChatParameters if route == CHAT else TextParameters)
+        await self.bodies.attend(scope, receive, lambda body, held: exchange.serve(body, held, scope, receive, send))
 
     async def aside(self, work: Callable[..., T], *arguments: Any) -> T:
         """Whatever takes longer with a larger request stays off the event loop and off the step thread."""
         return await asyncio.get_running_loop().run_in_executor(self.workers, work, *arguments)
 
-    def check_model(self, name: str | None) -> None:
-        if name not in (None, self.settings.name):
-            message = f"there is no model {shown(name)}. This server has {shown(self.settings.name)}."
-            raise ApiError(404, message, "model", "model_not_found")
-
     def understand(self, kind: type[Parameters], body: bytearray) -> tuple[Parameters, int]:
         """The parameters, and the number of sequences that they ask for."""
         asked = kind.of(parse(body))
-        self.check_model(asked.model)
+        check_model(self.settings, asked.model)
         choices, limit = len(asked.prompts()) * (asked.n or 1), min(MAX_CHOICES, self.settings.max_queue)
         if choices > limit:
             message = f"the prompts times n come to {choices:,}, but a request may have {limit:,}. Send several."
@@ -83,31 +102,11 @@ class Service:
         return jobs, ChatAnswer(self.settings.name, asked, prompts, self._vocabulary)
 
 
-class Endpoint:
-    """Plain ASGI: a chunk then costs one call, and a client that leaves is noticed whatever its request is doing."""
-
+class _Exchange:
     def __init__(self, service: Service, kind: type[Parameters]) -> None:
         self._service, self._kind = service, kind
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._service.bridge.check(1)
-        with ExitStack() as holding:
-            try:
-                body = await self._service.bodies.read(Request(scope, receive), holding)
-            except ClientDisconnect:
-                return
-            work = asyncio.create_task(self._serve(body, holding, scope, receive, send))
-            gone = asyncio.create_task(_disconnection(receive))
-            gone.add_done_callback(lambda _: work.cancel())
-            try:
-                await work
-            except asyncio.CancelledError:
-                if not gone.done():
-                    raise
-            finally:
-                gone.cancel()
-
-    async def _serve(self, body: bytearray, holding: ExitStack, scope: Scope, receive: Receive, send: Send) -> None:
+    async def serve(self, body: bytearray, holding: ExitStack, scope: Scope, receive: Receive, send: Send) -> None:
         service, bridge, arrived = self._service, self._service.bridge, time.monotonic()
         with bridge.reserving(1):
             asked, choices = await service.aside(service.understand, self._kind, body)
@@ -151,7 +150,7 @@ class Endpoint:
             events, ticket.error = "", failure(error)
         finally:
             ticking.cancel()
-        last = f"data: {encode(ticket.error.body)}\n\n" if ticket.error else answer.closing()
+        last = ticket.error.event() if ticket.error else answer.closing()
         await write(f"{events}{last}data: [DONE]\n\n", more=False)
 
     @contextmanager
@@ -166,11 +165,6 @@ class Endpoint:
         finally:
             counts = answer.prompt_tokens, answer.cached_tokens, max(answer.lengths)
             self._service.metrics.record(outcome, arrived, ticket.first_token, *counts)
-
-
-async def _disconnection(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
 
 
 async def _tick(event: asyncio.Event, seconds: float) -> None:

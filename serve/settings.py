@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 from specloom.errors import RequestError
 
+KEY_VARIABLE = "SPECLOOM_API_KEY"
+MAX_REPLICAS = 256
 MAX_DEPTH = 64  # of a body's arrays and objects
 MAX_N = 128
 MAX_CHOICES = 256  # of one request: its prompts times n
