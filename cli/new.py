@@ -45,9 +45,8 @@ def new(
         reference, output, library, examples, seconds, trust_remote_code, lambda text: print(text, file=sys.stderr)
     )
     if json:
-        options.print_json(
-            {"spec": str(output), "base": drafted.base, "refused": drafted.refused, **drafted.report.to_dict()}
-        )
+        concessions = {"refused": drafted.refused, "assumed": drafted.assumed}
+        options.print_json({"spec": str(output), "base": drafted.base, **concessions, **drafted.report.to_dict()})
     else:
         print(drafted.report)
         print(f"{'The spec' if drafted.report.passed else 'The best draft'} is in {output}.")

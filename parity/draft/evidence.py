@@ -62,7 +62,7 @@ def lesson_from(space: Space, library: Library, case: Case) -> Lesson | None:
         return None
     if length > TOKENS and (shorter := tried(values, TOKENS)[0]):
         specimen, length = shorter, TOKENS
-    sizes, suspects = _sizes(space, case), {}
+    sizes, suspects = _sizes(space, case), dict[str, Any]()
     padding = {key: value for key, value in sizes.items() if key.endswith("pad_token_id")}
     groups = [[key for key in values if key not in sizes]]
     while groups:  # halves, then quarters, of what could not be left out together

@@ -86,8 +86,8 @@ class Library:
             for key, node in spec.tree.get("config", {}).get(kind, {}).items():
                 self.rules[key].setdefault(repr(node), (kind, Loan(node, spec)))
         for key, others in spec.schema.config.aliases.items():
-            for name in (key, *others):
-                self.spellings[name].update((key, *others))
+            for spelling in (key, *others):
+                self.spellings[spelling].update((key, *others))
         for path, group in walk(spec.tree["weights"]["safetensors"]):
             for role, node in group.items() if isinstance(group, Map) else ():
                 for entry in alternatives(node):

@@ -144,9 +144,9 @@ def _orientation(parts: Sequence[Sequence[Parameter]], template: Template) -> bo
             return None
         matrix = (sum(part.rows.size for part in together), *([first.columns.size] if first.columns else ()))
         needed[first.place.layer] = (first.stack.size,) if first.stack else (), matrix
-    ranks, first = {len(shape) for shape in template.shapes.values()}, parts[0][0]
-    if ranks == {1} if first.columns else ranks != {1} and not first.place.block:  # a norm is no matrix of one row
-        return None
+    stored, first = next(iter(template.shapes.values())), parts[0][0]
+    if len(stored) == 1 if first.columns else first.role.endswith("norm") and stored[:-1] == (1,):
+        return None  # a norm's vector and a matrix of one row are easily taken for each other
     for transposed in (False, True) if needed.keys() == template.shapes.keys() else ():
         wanted = {layer: stack + matrix[:: 1 - 2 * transposed] for layer, (stack, matrix) in needed.items()}
         if all(_fits(shape, wanted[layer], bool(parts[0][0].columns)) for layer, shape in template.shapes.items()):
