@@ -1,6 +1,5 @@
 """Grouped-query attention."""
 
-from dataclasses import replace
 from typing import Annotated, Literal
 
 from torch import Tensor
@@ -77,6 +76,7 @@ class Attention(Block[AttentionOptions]):
 
     options_type = AttentionOptions
     plan_role = "attention"
+    declares_split = True
 
     def __init__(self, options: AttentionOptions, site: Site) -> None:
         self.options = options
@@ -88,10 +88,14 @@ class Attention(Block[AttentionOptions]):
             raise OptionError(message, "heads", "hidden_size")
         self.head_dim = head_dim = options.head_dim or site.hidden.size // heads
 
-        q = Axis("heads", heads, head_dim, ("head_dim",))
-        kv = Axis("kv_heads", kv_heads, head_dim, ("head_dim",))
-        v = Axis("kv_heads", kv_heads, options.values.dim or head_dim, ("head_dim", "values.dim"))
-        mixed = replace(v, name="heads", count=heads)
+        if options.out_norm or (options.qk_norm and options.qk_norm.over == "all_heads"):
+            site = site.alone()
+        value_dim, value_options = options.values.dim or head_dim, ("head_dim", "values.dim")
+        each = site.split(Axis("heads", heads))
+        q = site.split(Axis("heads", heads, head_dim, ("head_dim",)))
+        kv = site.split(Axis("kv_heads", kv_heads, head_dim, ("head_dim",)), "repeated")
+        v = site.split(Axis("kv_heads", kv_heads, value_dim, value_options), "repeated")
+        mixed = site.split(Axis("heads", heads, value_dim, value_options))
         if options.values.from_keys and v.unit != head_dim:
             raise OptionError("values that come from the keys are as wide", "values.from_keys", "values.dim")
         rows = {"q": q}
@@ -99,11 +103,11 @@ class Attention(Block[AttentionOptions]):
             rows |= {"k": kv} if options.values.from_keys else {"k": kv, "v": v}
         biased = list(rows) if options.bias else []
         if gate := options.output_gate:
-            rows["gate"] = gate.rows(mixed)
+            rows["gate"] = mixed if gate.over == "per_channel" else each
             biased += ["gate"] * (options.bias if gate.bias is None else gate.bias)
         self.widths = {role: axis.size for role, axis in rows.items()}
         self.inputs = site.matrix(rows, site.hidden, biased)
-        self.gate = gate and OutputGate(gate, heads, site)
+        self.gate = gate and OutputGate(gate, each, site)
         value_norm = None if options.shared_kv else options.values.norm
         self.value_norm = value_norm and site.norm("v_norm", v, value_norm, shared=True)
         self.out_norm = options.out_norm and site.norm("out_norm", whole(mixed), options.out_norm)
@@ -116,8 +120,8 @@ class Attention(Block[AttentionOptions]):
                 span = whole(rows[role]) if norm.over == "all_heads" else rows[role]
                 self.norms[role] = site.norm(f"{role}_norm", span, norm, shared=norm.over == "per_head")
         self.rope = options.rope and Rope(options.rope, head_dim, site)
-        self.core = Core(options, heads, head_dim**-0.5, site)
-        self.keys, self.values = self._pages(kv_heads, v.unit, site)
+        self.core = Core(options, each, head_dim**-0.5, site)
+        self.keys, self.values = self._pages(kv.count, v.unit, site)
 
     def forward(self, step: Step, x: Tensor) -> Tensor:
         options = self.options

@@ -19,6 +19,9 @@ class Block(ABC, Generic[OptionsT]):
     plan_role: ClassVar[str] = "default"  # what a precision plan calls its matrices: "attention" or "mlp"
     gates: ClassVar[tuple[str, ...]] = ()  # matrices that are small and sensitive, which its default leaves exact
     row_wise: ClassVar[bool] = False  # whether each row's output depends on that row alone, and no memory is kept
+    # Whether it can run on several ranks. If it declares tensors on axes from `site.split`, its output is then summed
+    # over them; if it declares none, each computes all of it.
+    declares_split: ClassVar[bool] = False
 
     @abstractmethod
     def __init__(self, options: OptionsT, site: Site) -> None:

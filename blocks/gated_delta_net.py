@@ -10,6 +10,7 @@ from specloom.blocks.convolution import Convolution, Taps
 from specloom.blocks.norm import NormOverride
 from specloom.blocks.options import Count, Draw, OptionError, Options, Positive
 from specloom.blocks.parameters import Axis
+from specloom.blocks.shares import end_to_end
 from specloom.blocks.site import Site
 from specloom.kernels import ops
 from specloom.kernels.step import Step
@@ -42,6 +43,7 @@ class GatedDeltaNet(Block[GatedDeltaNetOptions]):
 
     options_type = GatedDeltaNetOptions
     plan_role = "attention"
+    declares_split = True
     gates = ("beta", "decay")
 
     def __init__(self, options: GatedDeltaNetOptions, site: Site) -> None:
@@ -49,11 +51,11 @@ class GatedDeltaNet(Block[GatedDeltaNetOptions]):
         if options.value_heads % options.key_heads:
             message = f"{options.key_heads} key heads do not divide {options.value_heads} value heads"
             raise OptionError(message, "key_heads", "value_heads")
-        keys = Axis("key_heads", options.key_heads, options.key_dim, ("key_dim",))
-        values = Axis("value_heads", options.value_heads, options.value_dim, ("value_dim",))
-        heads = Axis("value_heads", options.value_heads)
+        keys = site.split(Axis("key_heads", options.key_heads, options.key_dim, ("key_dim",)), "repeated")
+        values = site.split(Axis("value_heads", options.value_heads, options.value_dim, ("value_dim",)))
+        heads = site.split(Axis("value_heads", options.value_heads))
         sizes = ("key_heads", "key_dim", "value_heads", "value_dim")
-        channels = Axis("channels", 2 * keys.size + values.size, options=sizes)
+        channels = end_to_end("channels", [keys, keys, values], sizes)
         self.qkv_widths = [keys.size, keys.size, values.size]
         self.widths = [channels.size, values.size, heads.size, heads.size]
 
@@ -63,7 +65,7 @@ class GatedDeltaNet(Block[GatedDeltaNetOptions]):
         self.log_rate, self.decay_bias = site.vector("log_rate", heads), site.vector("decay_bias", heads)
         self.norm = site.norm("out_norm", values, options.out_norm, shared=True)
         self.out = site.matrix({"out": site.hidden}, values)
-        self.state = site.slot(options.value_heads, options.key_dim, options.value_dim)
+        self.state = site.slot(heads.count, options.key_dim, options.value_dim)
 
     def forward(self, step: Step, x: Tensor) -> Tensor:
         qkv, gate, beta, decay = step.linear(x, self.inputs).split(self.widths, dim=-1)

@@ -1,6 +1,5 @@
 """Attention whose keys and values are projections of one narrow vector a token."""
 
-from dataclasses import replace
 from typing import Annotated
 
 from torch import Tensor
@@ -49,14 +48,16 @@ class LatentAttention(Block[LatentAttentionOptions]):
 
     options_type = LatentAttentionOptions
     plan_role = "attention"
+    declares_split = True
 
     def __init__(self, options: LatentAttentionOptions, site: Site) -> None:
         self.options = options
         if options.rope_dim % 2:
             raise OptionError(f"{options.rope_dim} channels cannot be rotated in pairs", "rope_dim")
-        keys = Axis("heads", options.heads, options.key_dim, ("key_dim",))
-        values = Axis("heads", options.heads, options.value_dim, ("value_dim",))
-        queries = replace(keys, unit=options.key_dim + options.rope_dim, options=("key_dim", "rope_dim"))
+        self.heads = site.split(Axis("heads", options.heads))
+        keys = site.split(Axis("heads", options.heads, options.key_dim, ("key_dim",)))
+        values = site.split(Axis("heads", options.heads, options.value_dim, ("value_dim",)))
+        queries = site.split(Axis("heads", options.heads, options.key_dim + options.rope_dim, ("key_dim", "rope_dim")))
         latent = Axis("kv_rank", 1, options.kv_rank)
         rows = {"kv_latent": latent, "k_rope": Axis("rope_dim", 1, options.rope_dim)}
         if options.q_rank:
@@ -71,7 +72,7 @@ class LatentAttention(Block[LatentAttentionOptions]):
         self.v = site.per_head("v", values, latent)
         self.out = site.matrix({"out": site.hidden}, values, options.bias)
         self.rope = Rope(options.rope, options.rope_dim, site)
-        self.core = Core(options, options.heads, queries.unit**-0.5, site)
+        self.core = Core(options, self.heads, queries.unit**-0.5, site)
         self.entries = self.core.pages(1, self.entry_width)
 
     def forward(self, step: Step, x: Tensor) -> Tensor:
@@ -89,8 +90,8 @@ class LatentAttention(Block[LatentAttentionOptions]):
     def _queries(self, step: Step, source: Tensor) -> Tensor:
         """[tokens, heads, latent | rotary], to match the entries in the pages."""
         options = self.options
-        q = step.linear(source, self.q).unflatten(1, (options.heads, -1))
-        queries = step.new(len(q), options.heads, self.entry_width)
+        q = step.linear(source, self.q).unflatten(1, (self.heads.count, -1))
+        queries = step.new(len(q), self.heads.count, self.entry_width)
         step.linear(q[..., : options.key_dim], self.k, out=queries[..., : options.kv_rank])
         step.run(ops.Add(q.flatten(0, 1)[:, options.key_dim :], None, queries.flatten(0, 1)[:, options.kv_rank :]))
         self.rope.rotate(step, queries[..., options.kv_rank :])

@@ -69,7 +69,10 @@ class Branch:
         if norms.shared and (norms.before or not options.parallel):
             raise OptionError("only a parallel step with no norm of its own can share one", "norm", "parallel")
         self.before = norms.before and site.norm("norm", whole(site.hidden), norms.before)
+        before = len(site.inventory.parameters)
         self.block = build(replace(site, place=replace(site.place, block=options.block)))
+        # Whether each rank computes one term of its output.
+        self.partial = any(axis.split for own in site.inventory.parameters[before:] for axis in own.axes)
         self.after = norms.after and site.norm("post_norm", whole(site.hidden), norms.after)
         self.joint = norms.joint and site.norm("joint_norm", whole(site.hidden), norms.joint)
         self.after_sum = norms.after_sum and site.norm("sum_norm", whole(site.hidden), norms.after_sum)
@@ -81,7 +84,9 @@ class Branch:
         if self.options.input_scale != 1:
             shared, x = x, step.new(*x.shape)
             step.run(ops.Add(shared, None, x, x_scale=self.options.input_scale))
-        out = self.collective.all_reduce(step, self.block.forward(step, x))
+        out = self.block.forward(step, x)
+        if self.partial:
+            out = self.collective.all_reduce(step, out)
         watch(self.name, out)
         if self.after:
             self.after.forward(step, out, out=out)

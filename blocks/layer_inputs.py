@@ -64,6 +64,7 @@ class GatedLayerInput(Block[GatedLayerInputOptions]):
 
     options_type = GatedLayerInputOptions
     plan_role = "mlp"
+    declares_split = True
 
     def __init__(self, options: GatedLayerInputOptions, site: Site) -> None:
         if LayerInputs not in site.inventory.shared:

@@ -34,11 +34,12 @@ class Mlp(Block[MlpOptions]):
 
     options_type = MlpOptions
     plan_role = "mlp"
+    declares_split = True
     row_wise = True
     inputs: ClassVar[tuple[str, ...]] = ("up",)
 
     def __init__(self, options: MlpOptions, site: Site) -> None:
-        width = Axis("width", options.width)
+        width = (site.alone() if options.out_norm else site).split(Axis("width", options.width), "any")
         out_bias = options.bias if options.out_bias is None else options.out_bias
         self.activation, self.gate_scale = options.activation.kernel, options.gate_scale
         self.up = site.matrix(dict.fromkeys(self.inputs, width), site.hidden, options.bias)

@@ -15,6 +15,7 @@ from specloom.blocks.parameters import Axis, Mixture
 from specloom.blocks.router import Router, RouterOptions
 from specloom.blocks.site import Site, whole
 from specloom.kernels import ops
+from specloom.kernels.batch import NONE
 from specloom.kernels.step import Step
 from specloom.kernels.streamed import StreamedExperts
 
@@ -73,6 +74,7 @@ class MixtureOfExperts(Block[MoeOptions]):
 
     options_type = MoeOptions
     plan_role = "mlp"
+    declares_split = True
     row_wise = True
     gates = ("shared_gate",)
 
@@ -88,13 +90,13 @@ class MixtureOfExperts(Block[MoeOptions]):
             space = Axis("latent", latent.width, options=("latent.width",))
             self.latent = (
                 site.matrix({"latent_in": space}, site.hidden, latent.bias),
-                site.matrix({"latent_out": site.hidden}, space, latent.bias),
+                site.matrix({"latent_out": site.hidden}, space, latent.bias, summed=True),
             )
 
-        routed = site.within("experts")
-        up = routed.matrix(dict.fromkeys(mlp.inputs, width), space, options.bias, experts)
-        down = routed.matrix({"down": space}, width, options.bias, experts)
-        self.slots = site.constant(("slots", experts.count), lambda: torch.arange(experts.count, dtype=torch.int32))
+        routed, own = site.within("experts"), site.split(experts, "any")
+        up = routed.matrix(dict.fromkeys(mlp.inputs, width), space, options.bias, own)
+        down = routed.matrix({"down": space}, width, options.bias, own)
+        self.slots = site.constant(("slots", experts.count), lambda: _slots(own))
         self.mixture = Mixture(routed.place, up, down)
         site.inventory.mixtures.append(self.mixture)
         self.next_router: Router | None = None
@@ -160,3 +162,10 @@ class MixtureOfExperts(Block[MoeOptions]):
         if self.shared_gate:
             out = step.activate(ops.Activation("sigmoid"), step.linear(x, self.shared_gate), out)
         return out
+
+
+def _slots(own: Axis) -> Tensor:
+    """Where each expert lies in this rank's stacks. Those of other ranks are left to them."""
+    slots = torch.full((own.unsplit.count,), NONE, dtype=torch.int32)
+    slots[own.runs[0]] = torch.arange(own.count, dtype=torch.int32)
+    return slots

@@ -26,14 +26,11 @@ class OutputGateOptions(Options):
     head_bias: Flag = False
     """A learned term for each head, added to the projection. Its tensor is `gate_bias`."""
 
-    def rows(self, heads: Axis) -> Axis:
-        return heads if self.over == "per_channel" else Axis("heads", heads.count)
-
 
 class OutputGate:
-    def __init__(self, options: OutputGateOptions, heads: int, site: Site) -> None:
+    def __init__(self, options: OutputGateOptions, heads: Axis, site: Site) -> None:
         self.function = options.function
-        self.head_bias = site.vector("gate_bias", Axis("heads", heads)) if options.head_bias else None
+        self.head_bias = site.vector("gate_bias", heads) if options.head_bias else None
 
     def forward(self, step: Step, gate: Tensor, mixed: Tensor) -> Tensor:
         if self.head_bias:

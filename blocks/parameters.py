@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from itertools import groupby
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,9 @@ from specloom.kernels.layouts import Array, Joined, Layout, Matrix, Reordered
 from specloom.kernels.protocols import ExpertSource
 from specloom.kernels.schemes import Scheme
 
+# How ranks divide an axis: into equal shares; the same, or else each unit on several ranks; into shares of any size.
+Split = Literal["even", "repeated", "any"]
+
 
 @dataclass(frozen=True)
 class Axis:
@@ -24,10 +27,34 @@ class Axis:
     count: int
     unit: int = 1
     options: tuple[str, ...] = ()  # those that set its size, besides the one of its own name
+    split: Split | None = field(default=None, compare=False)
+    share: "Share | None" = None  # where this is what one rank holds of a longer axis
 
     @property
     def size(self) -> int:
         return self.count * self.unit
+
+    @property
+    def unsplit(self) -> "Axis":
+        return self.share.whole if self.share else self
+
+    @property
+    def runs(self) -> tuple[range, ...]:
+        """Its entries, as `unsplit` numbers them."""
+        return self.share.runs if self.share else (range(self.size),)
+
+
+class Share(NamedTuple):
+    whole: Axis
+    runs: tuple[range, ...]
+
+
+class Held(NamedTuple):
+    """The part of a parameter that one rank keeps."""
+
+    stack: range
+    rows: tuple[range, ...]
+    columns: range | None  # None for all
 
 
 @dataclass(frozen=True)
@@ -85,6 +112,7 @@ class Parameter:
     trained: bool = True  # false for a buffer, which is not counted among the parameters
     tied_to: "Parameter | None" = None
     band: Band | None = None  # only a parameter that has one can stay quantised
+    held: Held | None = None  # None where this rank keeps all of it
 
     @property
     def scheme(self) -> Scheme | None:

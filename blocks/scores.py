@@ -74,16 +74,17 @@ class CoreOptions(Options):
 
 
 class Core:
-    def __init__(self, options: CoreOptions, heads: int, scale: float, site: Site) -> None:
+    def __init__(self, options: CoreOptions, heads: Axis, scale: float, site: Site) -> None:
         self.options, self.site, scores = options, site, options.scores
         self.scale = (scores.scale or scale) * scores.factor
         self.group = min(filter(None, (options.window, options.chunk)), default=None)
-        self.sinks = site.vector("sinks", Axis("heads", heads)) if scores.sinks else None
+        self.sinks = site.vector("sinks", heads) if scores.sinks else None
         self.slopes = None
         if alibi := scores.alibi:
             self.slope_scale = self.scale if alibi.scaled else 1.0
             folded = 1.0 if alibi.bfloat16 else self.slope_scale  # rounding comes before the scale
-            self.slopes = site.constant((alibi, heads, folded), lambda: alibi.slopes(heads) * folded)
+            (own,), count = heads.runs, heads.unsplit.count
+            self.slopes = site.constant((alibi, count, own, folded), lambda: alibi.slopes(count)[own] * folded)
 
     def pages(self, heads: int, width: int) -> Pages:
         return self.site.pages(heads, width, self.group)

@@ -24,11 +24,13 @@ class ShortConvolution(Block[ShortConvolutionOptions]):
 
     options_type = ShortConvolutionOptions
     plan_role = "attention"
+    declares_split = True
 
     def __init__(self, options: ShortConvolutionOptions, site: Site) -> None:
-        self.inputs = site.matrix(dict.fromkeys(("in_gate", "out_gate", "x"), site.hidden), site.hidden, options.bias)
-        self.convolution = Convolution(site.hidden, options.conv_taps, options.bias, _LINEAR, site)
-        self.out = site.matrix({"out": site.hidden}, site.hidden, options.bias)
+        channels = site.split(site.hidden, "any")
+        self.inputs = site.matrix(dict.fromkeys(("in_gate", "out_gate", "x"), channels), site.hidden, options.bias)
+        self.convolution = Convolution(channels, options.conv_taps, options.bias, _LINEAR, site)
+        self.out = site.matrix({"out": site.hidden}, channels, options.bias)
 
     def forward(self, step: Step, x: Tensor) -> Tensor:
         in_gate, out_gate, inner = step.linear(x, self.inputs).chunk(3, dim=-1)

@@ -8,7 +8,8 @@ from typing import Literal
 from torch import Tensor
 
 from specloom.blocks.norm import Norm, NormOptions, NormOverride
-from specloom.blocks.parameters import Axis, Band, Inventory, Pages, Parameter, Place
+from specloom.blocks.parameters import Axis, Band, Held, Inventory, Pages, Parameter, Place, Split
+from specloom.blocks.shares import hold, share_of
 from specloom.kernels.batch import PAGE_SIZE, PageGroup
 from specloom.kernels.layouts import Array, Matrix
 from specloom.kernels.protocols import Collective, SingleRank
@@ -29,14 +30,26 @@ class Site:
         """The site of a part whose tensors a weight map groups under `name`."""
         return replace(self, place=replace(self.place, path=(*self.place.path, name)))
 
+    def split(self, axis: Axis, how: Split = "even") -> Axis:
+        """This rank's share of `axis`. A tensor that is declared on it holds only that, whatever a checkpoint has."""
+        return share_of(replace(axis, split=how), self.collective.rank, self.collective.size)
+
+    def alone(self) -> "Site":
+        """For a block that every rank holds whole: nothing is split here."""
+        return _Unsplit(**vars(self))
+
     def matrix(
         self,
         rows: Mapping[str, Axis],
         columns: Axis,
         bias: bool | Collection[str] = False,
         stack: Axis | None = None,
+        summed: bool = False,
     ) -> Matrix:
-        """One product for several roles, fused in the order given. `bias` may name those that have one."""
+        """One product for several roles, fused in the order given. `bias` may name those that have one.
+
+        Where ranks sum the results, as they do if its columns are split, only the first adds the bias.
+        """
         biased = (rows if bias else ()) if isinstance(bias, bool) else bias
         matrix = Matrix(sum(axis.size for axis in rows.values()), columns.size, stack.size if stack else 1)
         self.inventory.matrices[matrix], self.inventory.bands[matrix] = bool(biased), []
@@ -45,7 +58,9 @@ class Site:
             self.inventory.bands[matrix].append(band := Band(matrix, first, axis.size))
             self.declare(role, "weight", axis, columns, stack, band.write).band = band
             if role in biased:
-                self.declare(role, "bias", axis, None, stack, partial(_write_bias, matrix, first))
+                parameter = self.declare(role, "bias", axis, None, stack, partial(_write_bias, matrix, first))
+                if (summed or columns.share) and self.collective.rank:
+                    hold(parameter, Held(range(0), (), None))
             first += axis.size
         return matrix
 
@@ -91,14 +106,18 @@ class Site:
         stack: Axis | None,
         write: Callable[[int, int, Tensor], None],
     ) -> Parameter:
-        parameter = Parameter(self.place, role, kind, rows, columns, stack, write)
+        axes = rows.unsplit, columns and columns.unsplit, stack and stack.unsplit
+        parameter = Parameter(self.place, role, kind, *axes, write)
+        if axes != (rows, columns, stack):
+            cut = columns.runs[0] if columns and columns.share else None
+            hold(parameter, Held(stack.runs[0] if stack else range(1), rows.runs, cut))
         self.inventory.parameters.append(parameter)
         return parameter
 
     def norm(self, role: str, axis: Axis, override: NormOverride | None = None, shared: bool = False) -> Norm:
         """The spec's norm over each unit of `axis`; if `shared`, one unit's weights serve them all."""
         options = self.default_norm.with_override(override)
-        stored = replace(axis, count=1) if shared else axis
+        stored = replace(axis, count=1, split=None, share=None) if shared else axis
         weight = self.vector(role, stored, plus=float(options.zero_centered)) if options.weight else None
         bias = self.vector(role, stored, kind="bias") if options.has_bias else None
         return Norm(options, axis.unit, weight, bias)
@@ -124,8 +143,15 @@ class Site:
         return array
 
 
+class _Unsplit(Site):
+    def split(self, axis: Axis, how: Split = "even") -> Axis:
+        return axis
+
+
 def whole(axis: Axis) -> Axis:
     """`axis` as a single unit, for a norm that spans it."""
+    if axis.share:
+        raise ValueError(f"{axis.name} is split among ranks, so nothing can span it")
     return replace(axis, count=1, unit=axis.size)
 
 

@@ -11,6 +11,7 @@ from specloom.blocks.convolution import Convolution, Taps
 from specloom.blocks.norm import NormOverride
 from specloom.blocks.options import Count, Draw, Flag, OptionError, Options, Real, part
 from specloom.blocks.parameters import Axis
+from specloom.blocks.shares import end_to_end
 from specloom.blocks.site import Site
 from specloom.kernels import ops
 from specloom.kernels.step import Step
@@ -60,6 +61,7 @@ class StateSpace(Block[StateSpaceOptions]):
 
     options_type = StateSpaceOptions
     plan_role = "attention"
+    declares_split = True
     gates = ("step",)
 
     def __init__(self, options: StateSpaceOptions, site: Site) -> None:
@@ -69,21 +71,23 @@ class StateSpace(Block[StateSpaceOptions]):
         self.step_range = options.step_range or (0.0, math.inf)
         if not self.step_range[0] <= self.step_range[1]:
             raise OptionError("the least step must come first, and then the greatest", "step_range")
-        heads = Axis("heads", options.heads)
-        inner = Axis("heads", options.heads, options.head_dim, ("head_dim",))
-        groups = Axis("groups", options.groups, options.state_size, ("state_size",))
-        channels = Axis("channels", inner.size + 2 * groups.size, options=("heads", "head_dim", "groups", "state_size"))
+        if options.out_norm and options.groups == 1:  # the norm spans every head
+            site = site.alone()
+        heads = site.split(Axis("heads", options.heads))
+        inner = site.split(Axis("heads", options.heads, options.head_dim, ("head_dim",)))
+        groups = site.split(Axis("groups", options.groups, options.state_size, ("state_size",)), "repeated")
+        channels = end_to_end("channels", [inner, groups, groups], ("heads", "head_dim", "groups", "state_size"))
         rows = {"gate": inner, "x": inner, "b": groups, "c": groups, "step": heads}
         self.widths = [axis.size for axis in rows.values()]
 
         self.inputs = site.matrix(rows, site.hidden, options.bias)
         self.convolution = Convolution(channels, options.conv_taps, options.conv_bias, options.activation.kernel, site)
         self.per_head = [site.vector(role, heads) for role in ("log_rate", "step_bias", "feedthrough")]
-        span = Axis("groups", options.groups, inner.size // options.groups, ("heads", "head_dim"))
-        self.norm = options.out_norm and site.norm("out_norm", span, options.out_norm)
+        span = Axis("groups", options.groups, inner.unsplit.size // options.groups, ("heads", "head_dim"))
+        self.norm = options.out_norm and site.norm("out_norm", site.split(span), options.out_norm)
         out_bias = options.bias if options.out_bias is None else options.out_bias
         self.out = site.matrix({"out": site.hidden}, inner, out_bias)
-        self.state = site.slot(options.heads, options.state_size, options.head_dim)
+        self.state = site.slot(heads.count, options.state_size, options.head_dim)
 
     def forward(self, step: Step, x: Tensor) -> Tensor:
         projected = step.linear(x, self.inputs)
@@ -101,8 +105,8 @@ class StateSpace(Block[StateSpaceOptions]):
 
     def _scan(self, step: Step, convolved: Tensor, time_step: Tensor) -> Tensor:
         x, b, c = convolved.split(self.widths[1:-1], dim=-1)
-        x = x.unflatten(1, (self.options.heads, -1))
-        b, c = (groups.unflatten(1, (self.options.groups, -1)) for groups in (b, c))
+        x = x.unflatten(1, (-1, self.options.head_dim))
+        b, c = (groups.unflatten(1, (-1, self.options.state_size)) for groups in (b, c))
         log_rate, step_bias, feedthrough = (vector.data for vector in self.per_head)
         out, state = step.new(*x.shape), self.state.data
         step.run(

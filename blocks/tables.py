@@ -10,6 +10,7 @@ from specloom.blocks.layer_inputs import LayerInputsOptions
 from specloom.blocks.norm import OptionalNorm
 from specloom.blocks.options import Cap, Count, Draw, Flag, Offset, Options, Positive, Scale, part
 from specloom.blocks.parameters import Axis
+from specloom.blocks.shares import run_of
 from specloom.blocks.site import Site, whole
 from specloom.kernels import ops
 from specloom.kernels.step import Step
@@ -94,7 +95,8 @@ class Embedding:
         self.options, self.vocabulary = options, vocabulary
         projected = options.width not in (None, site.hidden.size)
         self.width = Axis("embedding.width", options.width) if options.width and projected else site.hidden
-        self.table = site.matrix({"embedding": vocabulary}, self.width)
+        self.own, self.collective = site.split(vocabulary, "any"), site.collective
+        self.table = site.matrix({"embedding": self.own}, self.width)
         self.parameter = site.inventory.parameters[-1]
         self.projection = site.matrix({"embedding_projection": site.hidden}, self.width) if projected else None
         if learned := options.learned_positions:
@@ -104,8 +106,7 @@ class Embedding:
 
     def forward(self, step: Step) -> Tensor:
         options, batch = self.options, step.batch
-        stream = step.new(batch.shape.tokens, self.width.size)
-        step.run(ops.Embed(self.table.layout, batch.tokens, stream, options.scale))
+        stream = self._look_up(step)
         if self.projection:
             stream = step.linear(stream, self.projection)
         if learned := options.learned_positions:
@@ -115,6 +116,19 @@ class Embedding:
         if self.norm:
             self.norm.forward(step, stream, out=stream)
         return stream
+
+    def _look_up(self, step: Step) -> Tensor:
+        """Of a split table, each rank gives the rows that it has, and zeros for the rest."""
+        tokens, (own,) = step.batch.tokens, self.own.runs
+        rows, out = tokens, step.new(len(tokens), self.width.size)
+        if self.own.share:
+            rows = step.new(len(tokens), dtype=torch.int32)
+            step.run(ops.Formula("OwnRows", lambda ids: (ids - own.start).clamp(0, len(own) - 1), (tokens,), rows))
+        step.run(ops.Embed(self.table.layout, rows, out, self.options.scale))
+        if self.own.share:
+            inputs = out, tokens, rows
+            step.run(ops.Formula("OwnTokens", lambda x, i, r: x.where((i == r + own.start)[:, None], 0), inputs, out))
+        return self.collective.all_reduce(step, out)
 
 
 class Transform:
@@ -135,12 +149,16 @@ class Head:
         self.rows = Axis("head.rows", options.rows) if options.rows and options.rows < vocabulary.size else vocabulary
         self.transform = options.transform and Transform(options.transform, site)
         self.projection = embedding.projection and site.matrix({"head_projection": columns}, site.hidden)
+        own = embedding.own if options.tied else site.split(self.rows, "any")
         if options.tied:
             self.weight = embedding.table
             parameter = site.declare("head", "weight", vocabulary, columns, None, embedding.parameter.write)
             parameter.tied_to, parameter.band = embedding.parameter, embedding.parameter.band
+            parameter.held = embedding.parameter.held
         else:
-            self.weight = site.matrix({"head": self.rows}, columns)
+            self.weight = site.matrix({"head": own}, columns)
+        self.collective, ranks = site.collective, site.collective.size
+        self.widths = [len(run_of(own.unsplit, rank, ranks)) for rank in range(ranks)]
         self.bias = site.vector("head", self.rows, kind="bias") if options.bias else None
 
     def forward(self, step: Step, x: Tensor) -> Tensor:
@@ -148,7 +166,8 @@ class Head:
             x = self.transform.forward(step, x)
         if self.projection:
             x = step.linear(x, self.projection)
-        logits = step.linear(x, self.weight)[:, : self.rows.size]  # a tied table may have more
+        logits = self.collective.gather(step, step.linear(x, self.weight), self.widths)
+        logits = logits[:, : self.rows.size]  # a tied table may have more
         if self.bias:
             step.run(ops.Add(logits, self.bias.data.expand(logits.shape), logits))
         if self.options.scale != 1:

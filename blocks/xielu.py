@@ -27,10 +27,11 @@ class XieluMlp(Block[XieluMlpOptions]):
 
     options_type = XieluMlpOptions
     plan_role = "mlp"
+    declares_split = True
     row_wise = True
 
     def __init__(self, options: XieluMlpOptions, site: Site) -> None:
-        width, one = Axis("width", options.width), Axis("number", 1)
+        width, one = site.split(Axis("width", options.width), "any"), Axis("number", 1)
         self.up = site.matrix({"up": width}, site.hidden, options.bias)
         self.down = site.matrix({"down": site.hidden}, width, options.bias)
         self.numbers = [site.vector(role, one) for role in ("above", "below")]

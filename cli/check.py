@@ -53,6 +53,10 @@ def check(
         raise RequestError(f"--parity needs a model's weights, and {target} has none. For a spec, use specloom fuzz.")
     if parity and overrides and not quantized:
         raise RequestError("--parity compares the checkpoint as it is, so it cannot take --set.")
+    if (loading["tensor_parallel"] or 1) > 1 and (is_spec or (parity and not quantized)):
+        raise RequestError(
+            "--tensor-parallel plans the memory of a model or a config. To test a split, use specloom fuzz."
+        )
     if is_spec and quantized:
         raise RequestError(f"--quantize needs a model or its config, and {target} is a spec.")
     if is_spec:
@@ -141,6 +145,7 @@ def _print(found: "Inspection") -> None:
             ("parameters", f"{found.parameters:,}"),
             *([("format", found.quantization)] if found.quantization else []),
             ("download", download if found.download_bytes != 0 else "none"),
+            *([("ranks", f"{found.tensor_parallel}; the sizes below are for each")] * (found.tensor_parallel > 1)),
             ("weights", f"{weights} in {found.dtype}" if plain else f"{weights}, with dtype {found.dtype}"),
             *roles,
             *(("note", notice) for notice in found.notices),

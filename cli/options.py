@@ -1,6 +1,7 @@
 """Arguments and options that several commands share."""
 
 import json
+import os
 from collections.abc import Callable, Iterable
 from functools import wraps
 from inspect import Parameter, Signature, signature
@@ -63,6 +64,12 @@ _LOADING: dict[str, tuple[Any, Any]] = {
         None,
     ),
     "expert_prefetch": (Annotated[bool, loading(help="Read the next layer's likely experts ahead.")], True),
+    "tensor_parallel": (
+        Annotated[
+            int | None, loading(metavar="N", help="Split the model over N ranks. Under torchrun, all of its own.")
+        ],
+        None,
+    ),
 }
 
 
@@ -72,6 +79,11 @@ def loads_a_model(command: Callable[..., None]) -> Callable[..., None]:
     @wraps(command)
     def run(**arguments: Any) -> None:
         chosen = {name: arguments.pop(name) for name in _LOADING}
+        if "TORCHELASTIC_RUN_ID" in os.environ:  # only the first rank goes on to bind a port, read input or print
+            from specloom.engine.ranks.team import join, launched_size
+
+            chosen["tensor_parallel"] = chosen["tensor_parallel"] or launched_size()
+            join(chosen["tensor_parallel"])
         command(**arguments, loading=chosen | {"config_overrides": assignments(chosen["config_overrides"])})
 
     parameters = [*signature(command).parameters.values()][:-1]

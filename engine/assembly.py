@@ -1,6 +1,6 @@
 """From built stacks and a memory plan to an engine."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from specloom.blocks.decoder import Decoder
@@ -16,6 +16,7 @@ from specloom.engine.scheduler import Policy
 from specloom.engine.settings import Settings
 from specloom.engine.stepper import Stepper
 from specloom.engine.streaming import install, set_prefetch
+from specloom.kernels.batch import Bounds
 
 
 def assemble_engine(
@@ -24,6 +25,8 @@ def assemble_engine(
     settings: Settings,
     plan: MemoryPlan,
     shared: Sequence[Decoder] = (),
+    new_runner: Callable[[Decoder, Placement, Bounds], Runner] = Runner,
+    new_cache: Callable[..., Cache] = Cache,
 ) -> Engine:
     """`stacks` are the main one and any draft. Each takes the weights of its twin in `shared`, or room for its own."""
     if plan.experts:
@@ -36,11 +39,11 @@ def assemble_engine(
             replace(placement, host_embedding=placement.host_embedding and not index).allocate_weights(stack)
     what = f"{in_units(plan.cost.total(plan.bounds))} of cache"
     with out_of_memory(placement.device, what, "a smaller memory or max_context, or kv_dtype int8"):
-        cache = Cache(stacks, plan.bounds, plan.page_dtype, placement.device)
+        cache = new_cache(stacks, plan.bounds, plan.page_dtype, placement.device)
     drafter: Drafter | None = LookupDrafter(settings.speculate) if settings.speculate else None
     if isinstance(draft := stacks[-1], DraftDecoder):
         inputs = draft.join.allocate(plan.max_batch_tokens, placement.activation_dtype, placement.device)
-        drafter = HeadDrafter(settings.speculate, Runner(draft, placement, plan.bounds), inputs)
+        drafter = HeadDrafter(settings.speculate, new_runner(draft, placement, plan.bounds), inputs)
     policy = Policy(
         plan.max_batch_tokens,
         recurrent=plan.cost.slot > 0,
@@ -48,7 +51,7 @@ def assemble_engine(
         lookahead=int(isinstance(drafter, HeadDrafter)),
         thresholds=frozenset(length for stack in stacks for length in stack.inventory.thresholds),
     )
-    return Engine(Stepper(Runner(stacks[0], placement, plan.bounds), cache, policy, drafter))
+    return Engine(Stepper(new_runner(stacks[0], placement, plan.bounds), cache, policy, drafter))
 
 
 def _share(own: Inventory, twin: Inventory) -> None:

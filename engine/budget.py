@@ -70,7 +70,7 @@ def plan_memory(stacks: Sequence[Decoder], placement: Placement, settings: Setti
         return _plan(stacks, placement, settings, loaded, chosen_cache(least, settings.expert_cache))
     if least is None or placement.device.type == "meta":
         return _plan(stacks, placement, settings, loaded, None)
-    free = available_memory(placement.device) + loaded
+    free = _free(placement) + loaded
     if weight_bytes(stacks, placement) < min(free, settings.memory or free):
         plan = _plan(stacks, placement, settings, loaded, None)
         if plan.total <= plan.budget:
@@ -90,7 +90,7 @@ def _plan(
     if placement.device.type == "meta":
         return plan
 
-    budget = settings.memory or _default_budget(plan.held, placement.device, loaded)
+    budget = settings.memory or _default_budget(plan.held, placement, loaded)
     spare, reserve = budget - plan.held, 0
     if experts and settings.memory and placement.device.type == "cpu":
         reserve = max(0, min(PROCESS_BYTES, (spare - cost.total(least)) // 3))
@@ -116,8 +116,12 @@ def _plan(
     return MemoryPlan(budget, weights, workspace, cost, dtype, tokens, bounds, experts, reserve)
 
 
-def _default_budget(weights: int, device: torch.device, loaded: int) -> int:
-    room = available_memory(device) + loaded
+def _free(placement: Placement) -> int:
+    return available_memory(placement.device) if placement.room is None else placement.room
+
+
+def _default_budget(weights: int, placement: Placement, loaded: int) -> int:
+    room, device = _free(placement) + loaded, placement.device
     spare = room - weights
     headroom = min(GPU_HEADROOM, spare // 2) if device.type == "cuda" else 0
     return min(room, weights + min(spare - headroom, int(spare * SHARE[device.type])))
@@ -152,12 +156,16 @@ def shortfall(plan: MemoryPlan, placement: Placement, settings: Settings, loaded
         f"{plan.max_batch_tokens:,} tokens {in_units(plan.workspace)} and one sequence "
         f"{in_units(sum(plan.cost.pages.values()) + plan.cost.slot)} or more"
     )
+    if settings.tensor_parallel > 1:
+        needs = f"on each of {settings.tensor_parallel} ranks {needs}"
     remedy = "--dtype bfloat16, which halves the weights, " * (placement.dtype == torch.float32)
     if isinstance(settings.expert_cache, CacheSize) and plan.weights < plan.budget:
         remedy += "a smaller --expert-cache, "
     remedy += "a lower --max-batch-tokens, " * (plan.held < plan.budget)
-    remedy += "--embedding-device cpu for an untied head, " * (placement.device.type == "cuda")
-    free = available_memory(placement.device) + loaded
+    remedy += "--embedding-device cpu for an untied head, more GPUs with --tensor-parallel, " * (
+        placement.device.type == "cuda"
+    )
+    free = _free(placement) + loaded
     if settings.memory is not None and plan.total > plan.budget:
         return f"memory is {in_units(plan.budget)}, but {needs}. Use {remedy}a smaller model or a larger --memory."
     if plan.total > plan.budget or plan.held > free:

@@ -18,7 +18,7 @@ from rich.progress import Progress
 from specloom.blocks.decoder import Decoder
 from specloom.blocks.parameters import Parameter
 from specloom.engine.companions import as_json, companions
-from specloom.engine.loading import _stored_dtype, declared_dtype
+from specloom.engine.loading import declared_dtype, stored_dtype
 from specloom.engine.modes import plain_torch
 from specloom.engine.placement import DTYPES, in_units
 from specloom.engine.sources import Source, open_source
@@ -105,7 +105,7 @@ class _Conversion:
         except SpecloomError as error:
             _log.warning("The draft head is left out: %s", error)
         self.notices = choose_storage(precision, stacks, plans, self.tensors)
-        dtype = declared_dtype(blueprint) or _stored_dtype(self.tensors, plan)
+        dtype = declared_dtype(blueprint) or stored_dtype(self.tensors, plan)
         self.files = companions(source, blueprint, dtype, trust_remote_code)
         self.writer = Writer(stacks, _exact_types(stacks, plans, self.tensors, dtype).__getitem__)
         self.tasks = _tasks(plans, self.tensors)

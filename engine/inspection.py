@@ -9,14 +9,16 @@ import torch
 from specloom.blocks.decoder import Decoder
 from specloom.engine.assembly import assemble_engine
 from specloom.engine.budget import plan_memory, shortfall
-from specloom.engine.loading import _stored_dtype, declared_dtype
+from specloom.engine.loading import declared_dtype, stored_dtype
 from specloom.engine.placement import Placement, choose_backend, choose_device, choose_dtype, dtype_name
+from specloom.engine.ranks.splitting import among, first_share, require_splittable, unsplit_notices
 from specloom.engine.scheduler import MAX_SEQUENCES, longest_sequence, pages_at_once
 from specloom.engine.settings import Settings
 from specloom.engine.sources import Source
 from specloom.engine.streaming import streamable
 from specloom.kernels.backend import HostOp
 from specloom.kernels.batch import PAGE_SIZE, Shape
+from specloom.kernels.collectives import Exchange
 from specloom.registry.draft import build_draft
 from specloom.registry.factory import Blueprint
 from specloom.weights.precision import Precision, bytes_by_role, choose_storage
@@ -33,6 +35,7 @@ class Inspection:
     context: int
     blocks: dict[str, int]
     download_bytes: int | None  # None where neither this machine nor the hub can say
+    tensor_parallel: int  # the sizes below are those of the largest of so many ranks
     weight_bytes: int
     storage: dict[str, dict[str, int]]  # bytes, by role and then by format
     notices: list[str]  # what loading would say of that
@@ -55,6 +58,8 @@ def inspect(
     source: Source, blueprint: Blueprint, dtype: Any, device: Any, backend: str, quantize: Any = None, **options: Any
 ) -> Inspection:
     settings, precision = Settings.of(options), Precision.of(quantize)
+    ranks = settings.tensor_parallel
+    blueprint = first_share(blueprint, ranks)
     tensors, plans, counts = None, [], None
     draft = build_draft(blueprint) if settings.speculate else None
     if found := source.preview(blueprint):
@@ -68,11 +73,14 @@ def inspect(
         for each in (blueprint, draft.blueprint) if draft else (blueprint,):
             expect_storage(blueprint.quantization, each.planner)
     where = choose_device(device, backend)
-    stored = _stored_dtype(tensors, plans[0]) if tensors else torch.bfloat16 if source.quantized else torch.float32
+    stored = stored_dtype(tensors, plans[0]) if tensors else torch.bfloat16 if source.quantized else torch.float32
     chosen = choose_dtype(dtype) or declared_dtype(blueprint) or stored
-    placement = settings.placed(Placement(chosen, where, choose_backend(backend, where)), blueprint.decoder)
+    placement = settings.placed(
+        among(Placement(chosen, where, choose_backend(backend, where)), ranks), blueprint.decoder
+    )
     stacks = [blueprint.decoder, *([draft.decoder] if draft else [])]
-    notices = choose_storage(precision, stacks, plans, tensors)
+    notices = choose_storage(precision, stacks, plans, tensors) + unsplit_notices(stacks, ranks)
+    require_splittable(blueprint, stacks, ranks)
     memory = plan_memory(stacks, placement, settings)
     cost, context = memory.cost, memory.bounds.positions
     return Inspection(
@@ -84,6 +92,7 @@ def inspect(
         context=context,
         blocks=dict(Counter(node["block"] for layer in blueprint.layers for node in layer.values() if node)),
         download_bytes=source.checkpoint.download_bytes() if source.checkpoint else None,
+        tensor_parallel=ranks,
         weight_bytes=memory.weights,
         storage=bytes_by_role(stacks, chosen),
         notices=notices,
@@ -107,7 +116,7 @@ def _operations(stacks: list[Decoder], meta: Placement, settings: Settings) -> d
     engine = assemble_engine(stacks, meta, settings, plan_memory(stacks, meta, settings))
     step, _, _ = engine.runner.trace(Shape(tokens=1, sequences=1, outputs=1, table_width=1))
     operations: dict[str, set[str]] = {}
-    for op in (op.inner if isinstance(op, HostOp) else op for op in step.ops):
+    for op in (op.inner if isinstance(op, HostOp) else op for op in step.ops if not isinstance(op, Exchange)):
         reason = meta.backend.declines(op)
         runner, name = ("reference", f"{op.name} ({reason})") if reason else (meta.backend.name, op.name)
         operations.setdefault(runner, set()).add(name)

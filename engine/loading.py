@@ -2,8 +2,9 @@
 
 import logging
 import math
+import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any
 
@@ -26,6 +27,7 @@ from specloom.engine.placement import (
     dtype_name,
 )
 from specloom.engine.prompts import end_tokens
+from specloom.engine.ranks.splitting import among, first_share, require_splittable, unsplit_notices
 from specloom.engine.sampling import checkpoint_defaults
 from specloom.engine.settings import Settings
 from specloom.engine.sources import Source, config_source, open_source
@@ -36,10 +38,13 @@ from specloom.registry.factory import Blueprint
 from specloom.registry.spec import SpecLike
 from specloom.weights.plan import Plan
 from specloom.weights.precision import Precision, choose_storage
+from specloom.weights.quantized.expected import expect_storage
 from specloom.weights.tensors import FLOAT_TYPES, Tensors
 from specloom.weights.transfer import randomize, transfer
 
 _log = logging.getLogger("specloom.loading")
+
+Prepared = tuple[Model, Callable[[], None]]
 
 
 def load(
@@ -64,6 +69,7 @@ def load(
     embedding_device: str | torch.device | None = None,
     expert_cache: str | int | None = None,
     expert_prefetch: bool = True,
+    tensor_parallel: int | None = None,
 ) -> Model:
     """Load a folder, a hub id, a transformers model, or a state dict with its `config`.
 
@@ -75,70 +81,72 @@ def load(
     about halves the pages. `speculate` is the number of tokens to guess ahead of each step.
     `expert_cache`, a size or a count of experts a layer, leaves the experts on disk and caches that many;
     a model that would not fit gets one unasked, unless it is "off".
+    `tensor_parallel` splits the model over so many processes, and `memory` then bounds each. Under torchrun they are
+    its own, and on all but the first this call does not return: it serves the first until that ends, and exits.
     """
     model, read_weights = prepare(**locals())
     read_weights()
     return model
 
 
+@dataclass(frozen=True)
+class _Asked:
+    """The options of `load` that shape the weights. The others are `Settings`."""
+
+    dtype: str | torch.dtype = "auto"
+    device: str | torch.device = "auto"
+    backend: str = "auto"
+    spec: SpecLike | None = None
+    config: Any = None
+    revision: str | None = None
+    trust_remote_code: bool = False
+    config_overrides: Mapping[str, Any] | None = None
+    quantize: str | Mapping[str, str] | None = None
+
+
 @plain_torch()
-def prepare(
-    source: Any,
-    dtype: str | torch.dtype = "auto",
-    device: str | torch.device = "auto",
-    backend: str = "auto",
-    spec: SpecLike | None = None,
-    *,
-    config: Any = None,
-    revision: str | None = None,
-    trust_remote_code: bool = False,
-    config_overrides: Mapping[str, Any] | None = None,
-    quantize: str | Mapping[str, str] | None = None,
-    **options: Any,
-) -> tuple[Model, Callable[[], None]]:
+def prepare(source: Any, **options: Any) -> Prepared:
     """`load` in two halves: a model that can already refuse a request, and the call that lets it run one."""
-    settings, precision = Settings.of(options), Precision.of(quantize)
+    asked = _Asked(**{field.name: options.pop(field.name) for field in fields(_Asked) if field.name in options})
     if isinstance(source, Model):
-        fixed = {"spec": spec, "config": config, "revision": revision, "config_overrides": config_overrides or None}
-        if precision != Precision.of_stack(source._loaded.stacks[0]):
-            fixed["quantize"] = quantize
-        _require_same_weights(source, dtype, device, backend, [name for name in fixed if fixed[name] is not None])
-        return _second_engine(source._loaded, settings)
-    wanted, where = choose_dtype(dtype), choose_device(device, backend)
+        ranks = _require_same_weights(source, asked, options.get("tensor_parallel"))
+        return _second_engine(source._loaded, Settings.of(options | {"tensor_parallel": ranks}))
+    settings, precision = Settings.of(options), Precision.of(asked.quantize)
+    ranks = settings.tensor_parallel
+    if ranks > 1 and not isinstance(source, str | os.PathLike):
+        raise RequestError(
+            f"with tensor_parallel each rank reads its share from files, so a {type(source).__name__} cannot be "
+            "loaded. Save it with save_pretrained, and give the folder."
+        )
+    _join(ranks)
+    wanted, where = choose_dtype(asked.dtype), choose_device(asked.device, asked.backend)
     if where.type == "meta":
         raise RequestError("weights cannot be loaded onto the meta device. Use from_config.")
-    kernels = choose_backend(backend, where)
-    opened = open_source(source, config, revision, trust_remote_code)
-    blueprint = opened.blueprint(spec, config_overrides)
+    kernels = choose_backend(asked.backend, where)
+    opened = open_source(source, asked.config, asked.revision, asked.trust_remote_code)
+    blueprint = first_share(opened.blueprint(asked.spec, asked.config_overrides), ranks)
     wanted = wanted or declared_dtype(blueprint)
-    stacks, placement = [blueprint.decoder], Placement(wanted or torch.bfloat16, where, kernels)
-    placement = settings.placed(placement, blueprint.decoder)
-    choose_storage(precision, stacks)
-    memory = None
-    if not opened.quantized and (wanted or weight_bytes(stacks, placement) > available_memory(where)):
-        memory = require_memory(stacks, placement, settings)  # before a download
+    placement = settings.placed(among(Placement(wanted or torch.bfloat16, where, kernels), ranks), blueprint.decoder)
+    if opened.checkpoint and not opened.has_weights():
+        _check_before_download(opened, blueprint, precision, placement, settings, dtype_known=bool(wanted))
 
     tensors, plan = opened.match(blueprint)
-    plans = [plan]
+    stacks, plans = [blueprint.decoder], [plan]
     if (draft := build_draft(blueprint) if settings.speculate else None) and (found := draft.plan(tensors)):
-        stacks, plans, memory = [*stacks, draft.decoder], [plan, found], None
-    for notice in choose_storage(precision, stacks, plans, tensors):
-        _log.warning("%s", notice)
-    if any(band.storage for stack in stacks for bands in stack.inventory.bands.values() for band in bands):
-        memory = None
+        stacks, plans = [*stacks, draft.decoder], [plan, found]
+    _warn(choose_storage(precision, stacks, plans, tensors))
     settings = streamable(settings, plans, tensors)
-    if memory and memory.experts and settings.expert_cache == "off":
-        memory = None
-    placement = replace(placement, dtype=wanted or _stored_dtype(tensors, plan))
-    memory = memory or require_memory(stacks, placement, settings)
-    text = _text_settings(opened, blueprint, trust_remote_code)
-    engine = assemble_engine(stacks, placement, settings, memory)
-    announce(memory.experts, settings)
-    plans = leave_on_disk(stacks, plans, tensors)
+    placement = replace(placement, dtype=wanted or stored_dtype(tensors, plan))
+    text = _text_settings(opened, blueprint, asked.trust_remote_code)
+    revision = opened.checkpoint.revision if opened.checkpoint else None
+    loaded = _with_followers(
+        Loaded(blueprint, stacks, placement, text, opened.reopener(blueprint)), asked.backend, source, revision
+    )
     if blueprint.scope.inner is not blueprint.scope.outer:
         _log.warning("%s is multimodal: only its text model is loaded.", opened.name)
-    loaded = Loaded(blueprint, stacks, placement, text, opened.reopener(blueprint))
-    return Model(loaded, engine), partial(_read_weights, plans, tensors)
+    model, fill = _start(loaded, settings, lambda: _read_weights(resident, tensors))
+    resident = leave_on_disk(stacks, plans, tensors)
+    return model, fill
 
 
 @plain_torch()
@@ -161,20 +169,23 @@ def from_config(
     if type(seed) is not int or not 0 <= seed < 2**63:
         raise RequestError(f"seed must be a whole number from 0, not {seed!r}.")
     settings, wanted, where = Settings.of(options), choose_dtype(dtype), choose_device(device, backend)
+    ranks = settings.tensor_parallel
     if where.type != "meta":
         settings = settings.resident("random weights are in no file. Load a checkpoint")
+        _join(ranks)
     opened = config_source(config)
-    blueprint = opened.blueprint(spec, config_overrides)
+    blueprint = first_share(opened.blueprint(spec, config_overrides), ranks)
     placement = Placement(wanted or declared_dtype(blueprint) or torch.float32, where, choose_backend(backend, where))
     placement = settings.placed(placement, blueprint.decoder)
     draft = build_draft(blueprint) if settings.speculate else None
     stacks = [blueprint.decoder, *([draft.decoder] if draft else [])]
-    for notice in choose_storage(Precision.of(quantize), stacks):
-        _log.warning("%s", notice)
-    engine = assemble_engine(stacks, placement, settings, require_memory(stacks, placement, settings))
+    _warn(choose_storage(Precision.of(quantize), stacks))
+    loaded = Loaded(blueprint, stacks, placement, _text_settings(opened, blueprint, False), seed=seed)
+    loaded = _with_followers(loaded, backend)
+    model, fill = _start(loaded, settings, partial(_randomize, stacks, seed))
     if where.type != "meta":
-        _randomize(stacks, seed)
-    return Model(Loaded(blueprint, stacks, placement, _text_settings(opened, blueprint, False), seed=seed), engine)
+        fill()
+    return model
 
 
 def declared_dtype(blueprint: Blueprint) -> torch.dtype | None:
@@ -183,16 +194,76 @@ def declared_dtype(blueprint: Blueprint) -> torch.dtype | None:
     return next((DTYPES[name] for name in names if name in DTYPES), None)
 
 
-def _require_same_weights(model: Model, dtype: Any, device: Any, backend: str, changes: list[str]) -> None:
-    if choose_dtype(dtype) not in (None, model.dtype):
-        changes.append("dtype")
-    if device != "auto":
-        asked, own = choose_device(device, backend), model.device
-        changes += ["device"] * ((asked.type, asked.index or 0) != (own.type, own.index or 0))
-    if backend not in ("auto", model.backend):
-        changes.append("backend")
-    if changes:
-        raise _cannot_change(changes[0])
+def _check_before_download(
+    source: Source,
+    blueprint: Blueprint,
+    precision: Precision,
+    placement: Placement,
+    settings: Settings,
+    dtype_known: bool,
+) -> None:
+    """From what the config, or a header, says of the weights. Where that is unclear, they are taken to be small."""
+    stacks = [blueprint.decoder]
+    if found := source.preview(blueprint):
+        choose_storage(precision, stacks, [found[1]], found[0])
+    elif source.quantized and not blueprint.quantization:
+        return
+    else:
+        expect_storage(blueprint.quantization, blueprint.planner)
+        choose_storage(precision, stacks)
+    require_splittable(blueprint, stacks, settings.tensor_parallel)
+    if dtype_known or weight_bytes(stacks, placement) > available_memory(placement.device):
+        require_memory(stacks, placement, settings)
+
+
+def _join(ranks: int) -> None:
+    if ranks > 1:
+        from specloom.engine.ranks.team import join
+
+        join(ranks)
+
+
+def _with_followers(loaded: Loaded, backend: str, source: Any = None, revision: str | None = None) -> Loaded:
+    """The other ranks, if there are any, are started here. They have nothing loaded yet."""
+    ranks = loaded.blueprint.site.collective.size
+    require_splittable(loaded.blueprint, loaded.stacks, ranks)
+    _warn(unsplit_notices(loaded.stacks, ranks))
+    if ranks == 1 or loaded.placement.device.type == "meta":
+        return loaded
+    from specloom.engine.ranks.leading import Lead
+
+    return replace(loaded, lead=Lead.of(loaded, source and os.fspath(source), revision, backend))
+
+
+def _start(loaded: Loaded, settings: Settings, fill: Callable[[], None], shared: Sequence[Decoder] = ()) -> Prepared:
+    """Plans the memory and takes it. `fill` writes this rank's weights, but for those of the `shared` stacks."""
+    stacks, lead = loaded.stacks, loaded.lead
+    placement = lead.with_room(loaded.placement) if lead else loaded.placement
+    memory = require_memory(stacks, placement, settings, weight_bytes(shared, placement) if shared else 0)
+    engine = assemble_engine(stacks, placement, settings, memory, shared, *(lead.makers() if lead else ()))
+    announce(memory.experts, settings)
+    return Model(loaded, engine), partial(lead.load, fill, len(stacks), len(shared), settings, memory) if lead else fill
+
+
+def _require_same_weights(model: Model, asked: _Asked, tensor_parallel: Any) -> int:
+    """Returns the count of ranks."""
+    loaded, own = model._loaded, model.device
+    ranks = loaded.blueprint.site.collective.size
+    device = own if asked.device == "auto" else choose_device(asked.device, asked.backend)
+    changes = {
+        "spec": asked.spec is not None,
+        "config": asked.config is not None,
+        "revision": asked.revision is not None,
+        "config_overrides": bool(asked.config_overrides),
+        "quantize": asked.quantize is not None and Precision.of(asked.quantize) != Precision.of_stack(loaded.stacks[0]),
+        "dtype": choose_dtype(asked.dtype) not in (None, model.dtype),
+        "device": (device.type, device.index or 0) != (own.type, own.index or 0),
+        "backend": asked.backend not in ("auto", model.backend),
+        "tensor_parallel": tensor_parallel not in (None, ranks),
+    }
+    for option in filter(changes.get, changes):
+        raise _cannot_change(option)
+    return ranks
 
 
 def _cannot_change(option: str) -> RequestError:
@@ -201,7 +272,7 @@ def _cannot_change(option: str) -> RequestError:
     )
 
 
-def _second_engine(first: Loaded, settings: Settings) -> tuple[Model, Callable[[], None]]:
+def _second_engine(first: Loaded, settings: Settings) -> Prepared:
     """Blocks hold the handles of their pages, so it has blocks of its own. It reads a draft that `first` skipped."""
     settings = settings.resident("a second engine shares the model's weights and their cache. Load it again")
     placement = settings.placed(first.placement, first.stacks[0])
@@ -222,9 +293,16 @@ def _second_engine(first: Loaded, settings: Settings) -> tuple[Model, Callable[[
     shared = first.stacks[: len(stacks)]
     for stack, twin in zip(stacks, shared, strict=False):
         stack.inventory.store_like(twin.inventory)
-    memory = require_memory(stacks, placement, settings, weight_bytes(shared, placement))
-    engine = assemble_engine(stacks, placement, settings, memory, shared)
-    return Model(replace(first, blueprint=blueprint, stacks=stacks, placement=placement), engine), fill
+    require_splittable(blueprint, stacks, settings.tensor_parallel)
+    loaded = replace(
+        first, blueprint=blueprint, stacks=stacks, placement=placement, lead=first.lead and first.lead.twin()
+    )
+    return _start(loaded, settings, fill, shared)
+
+
+def _warn(notices: Sequence[str]) -> None:
+    for notice in notices:
+        _log.warning("%s", notice)
 
 
 @plain_torch()
@@ -242,7 +320,7 @@ def _read_weights(plans: Sequence[Plan], tensors: Tensors) -> None:
             transfer(plan, tensors, lambda count: progress.advance(task, count))
 
 
-def _stored_dtype(tensors: Tensors, plan: Plan) -> torch.dtype:
+def stored_dtype(tensors: Tensors, plan: Plan) -> torch.dtype:
     largest = max(plan.fills, key=lambda fill: math.prod(fill.shape))
     return DTYPES.get(dtype_name(FLOAT_TYPES.get(tensors.stored[largest.name].dtype, torch.bfloat16)), torch.float32)
 

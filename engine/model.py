@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
@@ -20,6 +20,9 @@ from specloom.engine.scheduler import longest_sequence
 from specloom.errors import RequestError
 from specloom.registry.factory import Blueprint
 from specloom.weights.tensors import Tensors
+
+if TYPE_CHECKING:
+    from specloom.engine.ranks.leading import Lead
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class Loaded:
     # Where a draft that was skipped can still be had.
     reopen: Callable[[], Tensors] | None = None
     seed: int | None = None
+    lead: "Lead | None" = None  # where there are other ranks
 
 
 class Model:
@@ -67,7 +71,7 @@ class Model:
         self.close()
 
     def close(self) -> None:
-        """Free the weights and caches, once any calls in progress have ended."""
+        """Free the weights and caches, and end any other ranks, once any calls in progress have ended."""
         self._open = None
 
     def __call__(

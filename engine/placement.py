@@ -35,6 +35,7 @@ class Placement:
     backend: Backend
     cuda_graphs: bool = True
     host_embedding: bool = False  # whether a GPU's embedding table stays in host memory
+    room: int | None = None  # bytes, for one of several ranks: its part of the memory that is free
 
     @property
     def activation_dtype(self) -> torch.dtype:

@@ -57,6 +57,11 @@ class Runner:
         cache = cache_of(self.decoder)
         return cache.stats if cache else None
 
+    @property
+    def failure(self) -> str | None:
+        """Why no step can ever run again, as when another rank has died."""
+        return None
+
     def trace(self, shape: Shape, taps: Container[Tap] = ()) -> tuple[Step, Tensor | None, dict[Tap, Tensor]]:
         batch = Batch(shape, self.bounds, self.placement.device)
         step = Step(batch, self.workspace, self.placement.activation_dtype)

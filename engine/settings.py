@@ -11,6 +11,7 @@ from specloom.errors import RequestError, did_you_mean
 
 MAX_SPECULATE = 32
 MAX_CACHED = 2**16  # experts a layer: none has more
+MAX_RANKS = 128
 KV_DTYPES = ("auto", "int8")
 
 _SIZE = re.compile(r"\s*(\d{1,18}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
@@ -33,6 +34,7 @@ class Settings:
     embedding_device: Any = None
     expert_cache: CacheSize | Literal["auto", "off"] = "auto"
     expert_prefetch: bool = True
+    tensor_parallel: int = 1
 
     @staticmethod
     def of(options: Mapping[str, Any]) -> "Settings":
@@ -45,7 +47,10 @@ class Settings:
             given["memory"] = parse_size(given["memory"], "memory")
         if "expert_cache" in given:
             given["expert_cache"] = _cache_size(given["expert_cache"])
-        return Settings(**given)
+        settings = Settings(**given)
+        if settings.tensor_parallel > 1:
+            return settings.resident("with tensor_parallel each rank keeps its experts in memory. Use one or the other")
+        return settings
 
     def __post_init__(self) -> None:
         for name in ("max_context", "max_batch_tokens"):
@@ -55,6 +60,8 @@ class Settings:
             raise RequestError(
                 f"speculate must be a whole number from 0 to {MAX_SPECULATE}, not {self.speculate!r:.40}."
             )
+        if type(ranks := self.tensor_parallel) is not int or not 1 <= ranks <= MAX_RANKS:
+            raise RequestError(f"tensor_parallel must be a whole number from 1 to {MAX_RANKS}, not {ranks!r:.40}.")
         if self.kv_dtype not in KV_DTYPES:
             raise RequestError(f"kv_dtype must be {' or '.join(KV_DTYPES)}, not {self.kv_dtype!r:.40}.")
         for name in ("prefix_cache", "expert_prefetch"):

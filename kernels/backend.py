@@ -18,7 +18,7 @@ Launch = Callable[[], None]
 class HostOp(Op, ABC):
     """An operation that reads values on the host, and from there launches another as often as it must."""
 
-    inner: Op
+    inner: Op  # a collective has none
 
     @abstractmethod
     def lower(self, lower: Callable[[Op], Launch]) -> Launch:

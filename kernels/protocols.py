@@ -24,10 +24,21 @@ class ExpertSource(Protocol):
 
 
 class Collective(Protocol):
+    rank: int
+    size: int
+
     def all_reduce(self, step: Step, x: Tensor) -> Tensor:
         """The sum of `x` over the ranks that each hold a share of a branch."""
 
+    def gather(self, step: Step, x: Tensor, widths: list[int]) -> Tensor:
+        """On the first rank, the columns of every rank's `x` side by side. `widths` says how many each has."""
+
 
 class SingleRank:
+    rank, size = 0, 1
+
+    def gather(self, step: Step, x: Tensor, widths: list[int]) -> Tensor:
+        return x
+
     def all_reduce(self, step: Step, x: Tensor) -> Tensor:
         return x

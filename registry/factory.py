@@ -15,6 +15,7 @@ from specloom.blocks.parameters import Axis, Inventory, Parameter, Place
 from specloom.blocks.site import Site, whole
 from specloom.blocks.tables import Embedding, Head
 from specloom.errors import SpecloomError
+from specloom.kernels.protocols import Collective, SingleRank
 from specloom.registry.files import ModelT
 from specloom.registry.problems import dotted, first_of, sentence
 from specloom.registry.refusals import refuse_quantized, refuse_unimplemented
@@ -57,14 +58,15 @@ class Blueprint:
     def quantization(self) -> Quantization | None:
         return read_quantization(self.scope.outer, self.scope.origin)
 
-    def again(self) -> "Blueprint":
-        """The same model, with blocks of its own."""
-        return build(self.spec, self.scope.outer, self.scope.origin, self.format)
+    def again(self, collective: Collective | None = None) -> "Blueprint":
+        """The same model, with blocks of its own. Given a `collective`, that rank's share of it."""
+        return build(self.spec, self.scope.outer, self.scope.origin, self.format, collective or self.site.collective)
 
     def plan(self, tensors: Tensors) -> Plan:
         return planner_for(tensors, self.decoder, self.planner).match(tensors, self._explain)
 
-    def _explain(self, parameters: Sequence[Parameter]) -> str:
+    def keys_behind(self, parameters: Sequence[Parameter]) -> set[str]:
+        """Those of the config that set their shapes."""
         keys: set[str] = set()
         for parameter in parameters:
             place = parameter.place
@@ -73,17 +75,33 @@ class Blueprint:
                 for option in (axis.name, *axis.options):
                     nested = _keys_behind(self.scope, node, [".".join((*place.path[1:], option))])
                     keys |= nested or _keys_behind(self.scope, node, [option])
+        return keys
+
+    def _explain(self, parameters: Sequence[Parameter]) -> str:
+        keys = self.keys_behind(parameters)
         return f"{self.scope.describe(keys)} {'by its metadata' if self.format == 'gguf' else 'in config.json'}"
 
 
-def build(spec: Spec, config: Mapping[str, Any], origin: str = "config.json", format: str = "safetensors") -> Blueprint:
+def build(
+    spec: Spec,
+    config: Mapping[str, Any],
+    origin: str = "config.json",
+    format: str = "safetensors",
+    collective: Collective | None = None,
+) -> Blueprint:
     validate(spec)
-    blueprint = assemble(spec, config, origin, format)
+    blueprint = assemble(spec, config, origin, format, collective)
     blueprint.planner.require_names(str(spec.tree["weights"].where[format]))
     return blueprint
 
 
-def assemble(spec: Spec, config: Mapping[str, Any], origin: str, format: str = "safetensors") -> Blueprint:
+def assemble(
+    spec: Spec,
+    config: Mapping[str, Any],
+    origin: str,
+    format: str = "safetensors",
+    collective: Collective | None = None,
+) -> Blueprint:
     """As `build`, for a draft: only the cases that `config` takes are checked, and names may be missing."""
     refuse_quantized(config, origin)
     scope = Scope(spec, config, origin)
@@ -92,7 +110,9 @@ def assemble(spec: Spec, config: Mapping[str, Any], origin: str, format: str = "
     ends = scope.bind(_with_default_head(spec.tree.only(Ends.model_fields)), locate(spec.tree, ()))
     options = _options(scope, Ends, ends, ())
     hidden, vocabulary = (Axis(name, scope.size(name)) for name in _SIZES)
-    site = Site(Inventory(), hidden, scope.size("max_position_embeddings"), options.norm)
+    site = Site(
+        Inventory(), hidden, scope.size("max_position_embeddings"), options.norm, collective=collective or SingleRank()
+    )
     embedding = Embedding(options.embedding, vocabulary, site)
     per_layer = options.embedding.per_layer
     layer_inputs = LayerInputs(per_layer, vocabulary, scope.layer_count(), site) if per_layer else None

@@ -157,7 +157,8 @@ def _pieces(whole: Fill, way: Candidate, tensors: Tensors) -> list[Fill]:
         def write(index: int, first: int, values: Tensor) -> None:
             parameter.write(index, start * rows.unit + first, values)
 
-        return replace(whole, name=name, parts=(replace(parameter, rows=replace(rows, count=units), write=write),))
+        part = replace(parameter, rows=replace(rows, count=units), write=write, held=None)  # `write` drops the rest
+        return replace(whole, name=name, parts=(part,))
 
     if not way.further:
         return [piece(way.name.replace("{head}", str(head)), head, 1) for head in range(rows.count)]

@@ -32,7 +32,9 @@ def keep_packed(plan: Plan, tensors: Tensors) -> list[str]:
     decoded: list[str] = []
     for band, fills in sources.items():
         scheme, *others = {packed_as(fill, tensors) for fill in fills}
-        if band and scheme and not others:
+        # A rank's share of reordered columns would lie in every group.
+        cut = band in reordered and any(p.band is band and p.held and p.held.columns for p in fills[0].parts)
+        if band and scheme and not others and not cut:
             band.storage, band.reordered = scheme, band in reordered
         elif band and all(tensors.stored[fill.name].exact for fill in fills):
             band.storage = torch.float32

@@ -15,6 +15,7 @@ from specloom.weights.storage import packed_as, reorders
 from specloom.weights.tensors import PackedTensors, Tensors
 
 SLICE = 2**21  # elements read at once, which bounds the memory that loading needs beyond the weights
+STRIDED = 512  # columns: a rank's share of a row is worth a read of its own from this many
 
 
 def transfer(plan: Plan, tensors: Tensors, advance: Callable[[int], None]) -> None:
@@ -22,8 +23,10 @@ def transfer(plan: Plan, tensors: Tensors, advance: Callable[[int], None]) -> No
     for original, copy in plan.copies:
         _require_equal(original, copy, tensors)
     for fill in plan.fills:
+        held = fill.parts[0].held
         for index in range(fill.count):
-            transfer_matrix(fill, index, tensors)
+            if not held or (index if fill.index is None else fill.index) in held.stack:
+                transfer_matrix(fill, index, tensors)
             advance(math.prod(fill.shape) // fill.count)
 
 
@@ -40,11 +43,16 @@ def transfer_matrix(fill: Fill, index: int, tensors: Tensors) -> None:
         in_order = not reorders(fill, part, tensors) or bool(part.band and part.band.reordered)
         return part.scheme is not None and part.scheme == packed_as(fill, tensors) and in_order
 
+    own = _strided(fill, tensors)
+
     def read(first: int, count: int, packed: bool) -> Tensor:
         if packed:
             return cast(PackedTensors, tensors).read_packed(fill.name, start + first, count)
         if flipped is not None:
             return flipped[first : first + count]
+        if own:
+            rows = range(start + first, start + first + count)
+            return torch.stack([tensors.read(fill.name, row * columns + own.start, len(own)) for row in rows])
         return tensors.read(fill.name, (start + first) * columns, count * columns).view(count, columns)
 
     def write(part: Parameter, first: int, rows: Tensor) -> None:
@@ -56,10 +64,14 @@ def transfer_matrix(fill: Fill, index: int, tensors: Tensors) -> None:
     packed = {part: stays_packed(part) for part in fill.parts}
     for part in fill.parts:
         if part.band and packed[part] and reorders(fill, part, tensors):
-            part.band.reorder(target, _column_order(fill, part, tensors, columns))
+            part.band.reorder(
+                target - (part.held.stack.start if part.held else 0), _column_order(fill, part, tensors, columns)
+            )
     grouped = fill.parts[: len(fill.parts) - fill.trailing] if fill.groups > 1 else ()
     shares = [part.rows.size // fill.groups for part in grouped]
-    for first, count in _slices(fill.groups, sum(shares), columns) if grouped else ():
+    needed = [_units(run, share) for part, share in zip(grouped, shares, strict=True) for run in _runs(part)]
+    groups = range(min(units.start for units in needed), max(units.stop for units in needed)) if needed else range(0)
+    for first, count in _slices(groups, sum(shares), columns) if grouped else ():
         runs = {
             kind: read(first, count, kind).unflatten(0, (-1, sum(shares))).split(shares, dim=1)
             for kind in {packed[part] for part in grouped}
@@ -69,12 +81,40 @@ def transfer_matrix(fill: Fill, index: int, tensors: Tensors) -> None:
     offset = sum(shares) * fill.groups
     for part in fill.parts[len(grouped) :]:
         order, unit = fill.change(part).rows, part.rows.unit
-        if order and (order.after or unit % order.run):  # rows cross between units, so all are read together
-            unit = part.rows.size
-        for first, count in _slices(part.rows.size // unit, unit, columns):
-            rows = read(offset + first, count, packed[part])
-            write(part, first, rows[order.places(count)] if order else rows)
+        for run in _runs(part):
+            if order and (order.after or unit % order.run):  # rows cross between units
+                places = order.places(part.rows.size)[run.start : run.stop].sort()
+                rows = torch.cat(
+                    [read(offset + first, count, packed[part]) for first, count in _stretches(places.values)]
+                )
+                write(part, run.start, rows[places.indices.argsort()])
+                continue
+            for first, count in _slices(_units(run, unit), unit, columns):
+                rows = read(offset + first, count, packed[part])
+                write(part, first, rows[order.places(count)] if order else rows)
         offset += part.rows.size
+
+
+def _runs(part: Parameter) -> Sequence[range]:
+    """The rows that this rank needs."""
+    return part.held.rows if part.held else [range(part.rows.size)]
+
+
+def _units(rows: range, unit: int) -> range:
+    return range(rows.start // unit, -(-rows.stop // unit))
+
+
+def _stretches(rows: Tensor) -> list[tuple[int, int]]:
+    """(first, count) of each run of consecutive ones."""
+    return [(int(run[0]), len(run)) for run in rows.tensor_split((rows.diff() != 1).nonzero()[:, 0] + 1)]
+
+
+def _strided(fill: Fill, tensors: Tensors) -> range | None:
+    """The only columns to read. Packing and rounding need whole rows."""
+    part, *others = fill.parts
+    if others or not part.held or part.scheme or fill.change(part).columns or tensors.stored[fill.name].quantized:
+        return None
+    return part.held.columns if len(part.held.columns or ()) >= STRIDED else None
 
 
 def _column_order(fill: Fill, part: Parameter, tensors: Tensors, columns: int) -> Tensor:
@@ -84,14 +124,17 @@ def _column_order(fill: Fill, part: Parameter, tensors: Tensors, columns: int) -
     return permutation.places(columns).argsort()[order] if permutation else order
 
 
-def _slices(units: int, unit: int, columns: int) -> list[tuple[int, int]]:
+def _slices(units: range, unit: int, columns: int) -> list[tuple[int, int]]:
     """(first row, rows) of slices that hold whole units."""
     stride = max(1, SLICE // (unit * columns))
-    return [(first * unit, min(stride, units - first) * unit) for first in range(0, units, stride)]
+    return [(first * unit, min(stride, units.stop - first) * unit) for first in units[::stride]]
 
 
 def _require_equal(original: Fill, copy: Fill, tensors: Tensors) -> None:
-    for first, count in _slices(math.prod(copy.shape), 1, 1):
+    width = math.prod(copy.shape) // copy.rows  # each rank checks as much as it holds
+    for first, count in (
+        s for run in _runs(copy.parts[0]) for s in _slices(range(run.start * width, run.stop * width), 1, 1)
+    ):
         a, b = (tensors.read(fill.name, first, count) for fill in (original, copy))
         if not torch.equal(a, b.to(a.dtype)):
             raise CheckpointError(
@@ -108,7 +151,7 @@ def randomize(parameters: Sequence[Parameter], seed: int) -> None:
             continue
         columns = parameter.columns.size if parameter.columns else 1
         for index in range(parameter.stack.size if parameter.stack else 1):
-            for first, count in _slices(parameter.rows.count, parameter.rows.unit, columns):
+            for first, count in _slices(range(parameter.rows.count), parameter.rows.unit, columns):
                 values = torch.rand(count, columns, generator=generator, dtype=torch.float32).sub_(0.5)
                 if parameter.columns:
                     values.mul_(math.sqrt(12 / columns))

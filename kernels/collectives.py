@@ -1,0 +1,67 @@
+"""The operations by which the ranks of a split model combine their results."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from specloom.kernels.backend import HostOp, Launch
+from specloom.kernels.ops import Op
+from specloom.kernels.step import Step
+
+
+class Wire(Protocol):
+    """Every rank makes the same calls in the same order, on contiguous tensors."""
+
+    def all_reduce(self, x: Tensor) -> None:
+        """In place."""
+
+    def gather(self, own: Tensor, every: Tensor) -> None:
+        """On the first rank, `every[r]` becomes rank r's `own`."""
+
+
+@dataclass(eq=False)
+class Exchange(HostOp):
+    """It has no `inner`. Being a host operation, it runs between a step's graphs and never within one."""
+
+    label: str
+    launch: Launch
+
+    @property
+    def name(self) -> str:
+        return self.label
+
+    def lower(self, lower: Callable[[Op], Launch]) -> Launch:
+        return self.launch
+
+
+class Ranks:
+    """One of several. Steps can be recorded, and so memory planned, before there is a `wire`."""
+
+    wire: Wire
+
+    def __init__(self, rank: int, size: int) -> None:
+        self.rank, self.size = rank, size
+
+    def all_reduce(self, step: Step, x: Tensor) -> Tensor:
+        assert x.is_contiguous()
+        step.run(Exchange("AllReduce", lambda: self.wire.all_reduce(x)))
+        return x
+
+    def gather(self, step: Step, x: Tensor, widths: list[int]) -> Tensor:
+        out = step.new(len(x), sum(widths))
+        with step.scope():
+            own, every = step.new(len(x), max(widths)), step.new(self.size, len(x), max(widths))
+
+        def launch() -> None:
+            own[:, : x.shape[1]] = x
+            self.wire.gather(own, every)
+            if self.rank:
+                out.zero_()
+                return
+            for columns, share in zip(out.split(widths, dim=1), every, strict=True):
+                columns.copy_(share[:, : columns.shape[1]])
+
+        step.run(Exchange("Gather", launch))
+        return out
