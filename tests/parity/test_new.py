@@ -12,7 +12,7 @@ from specloom.parity.fields import read_fields
 from specloom.parity.reference import find_reference, stock_reference
 from specloom.registry.spec import load_spec
 from support import tiny
-from support.specs import own_model
+from support.specs import own_model, relative
 
 SIX = ("llama", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe", "qwen3_next")
 
@@ -22,7 +22,33 @@ def test_drafts_from_six_specs_alone(tmp_path, model_type):
     library = Library([load_spec(name) for name in SIX])
     drafted = draft_spec(stock_reference(model_type), tmp_path / "draft.yaml", library, examples=25, seconds=600)
     drafted.report.assert_passed()
+    assert drafted.refused == drafted.assumed == []
+
+
+class Switched(transformers.LlamaForCausalLM):
+    """Its rotary pairs are reversed, but only under a flag that no spec connects with them."""
+
+    def __init__(self, config):
+        super().__init__(config)
+        if config.mlp_bias:
+            self.model.rotary_emb.register_forward_hook(lambda _, __, out: (out[0], -out[1]))
+
+
+def test_an_edit_is_made_to_depend_on_the_key_that_needs_it(tmp_path):
+    path = tmp_path / "draft.yaml"
+    drafted = draft_spec(find_reference(Switched, ""), path, Library([load_spec("llama")]), examples=3, seconds=600)
+    drafted.report.assert_passed()
     assert drafted.refused == []
+    assert load_spec(path).tree["layer"]["mixer"]["rope"]["reversed"] == "$mlp_bias"
+
+
+def test_nothing_is_refused_or_assumed_because_the_base_does(tmp_path):
+    body = "config: {fixed: {add_cross_attention: false}, constraints: {$hidden_size < 50: small}}"
+    base = load_spec(relative(tmp_path, "llama", body + "\nfuzz: {assume: {$hidden_size > 30: large}}"))
+    path = tmp_path / "draft.yaml"
+    draft_spec(stock_reference("llama"), path, Library([base]), examples=1).report.assert_passed()
+    schema = load_spec(path).schema
+    assert not (schema.config.fixed or schema.config.constraints or schema.fuzz.assume)
 
 
 def test_a_spec_and_its_descendants_are_hidden():
