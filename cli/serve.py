@@ -1,6 +1,5 @@
 """specloom serve"""
 
-import math
 import os
 from typing import Annotated, Any
 
@@ -54,8 +53,6 @@ def serve(
         parse_size(max_body, "--max-body"),
         client_timeout,
     )
-    if math.isnan(drain):
-        raise RequestError("--drain must be a number of seconds from 0, not nan.")
     if replicas is None and ray_address is None:
         if replica_cpus is not None:
             raise RequestError("--replica-cpus needs --replicas.")

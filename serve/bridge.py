@@ -76,6 +76,8 @@ class Bridge:
 
     def check(self, sequences: int = 0) -> None:
         """Raises unless it could take so many more."""
+        if lost := self.engine.runner.failure:
+            raise ApiError(503, lost, code="unavailable")
         if self.closed:
             raise ApiError(503, str(self.closed), code="unavailable")
         if self.reserved + sequences > self.capacity:

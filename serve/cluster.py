@@ -29,6 +29,7 @@ _LOCAL = {
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
     "RAY_enable_metrics_collection": "0",
+    "PYTHONWARNINGS": "ignore::DeprecationWarning",  # Serve warns of its own calls
 }
 
 
@@ -72,14 +73,26 @@ def _join(address: str | None) -> None:
 
     local = {"include_dashboard": False, "object_store_memory": _OBJECT_STORE}
     try:
-        # Even with no dashboard and no reporting, this process of Ray's asks the clouds' metadata services where it
-        # is. No option stops that, and Serve does not need it.
-        with patch("ray._private.services.start_api_server", return_value=(None, None), create=True):
+        with _no_dashboard():
             ray.init(address or "local", logging_level=logging.ERROR, **({} if address else local))
-    except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+    except Exception as error:  # Ray raises the base class too
         what = f"cannot join a Ray cluster at {address}" if address else "cannot start Ray"
         raise ResourceError(f"{what}: {error}") from None
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
+
+
+@contextmanager
+def _no_dashboard() -> Iterator[None]:
+    """Told to have none, Ray still starts two parts of it that Serve does not need, and has no option against them.
+
+    One asks the clouds' metadata services where it is. The other takes jobs over HTTP, and imports so much that a busy
+    machine misses Ray's 15 seconds for it; it is left as an install without the dashboard's packages would have it.
+    """
+    with (
+        patch("ray._private.services.start_api_server", return_value=(None, None), create=True),
+        patch("ray._private.utils.get_dashboard_dependency_error", return_value=ImportError(), create=True),
+    ):
+        yield
 
 
 def _deploy(applications: list[Any], started: ExitStack) -> list[Any]:

@@ -59,7 +59,7 @@ class Metrics(Collector):
         for name, meaning, value in counters:
             yield CounterMetricFamily(f"specloom_{name}", meaning, value)
         for name, meaning, value in (
-            ("up", "1 while the engine takes requests.", not bridge.closed),
+            ("up", "1 while the engine takes requests.", not (bridge.closed or bridge.engine.runner.failure)),
             ("sequences_running", "Sequences that hold memory.", len(scheduler.running)),
             ("sequences_waiting", "Sequences that wait for memory or a turn.", len(scheduler.waiting)),
             ("queue_used", "Sequences that count against the queue's limit.", bridge.reserved),

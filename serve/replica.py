@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 import re
+import sys
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack
 from dataclasses import replace
@@ -55,6 +56,7 @@ class Replica:
     ) -> None:
         from specloom.serve.app import loaded_app
 
+        _keep_to_loopback()
         self._held = AsyncExitStack()
         try:
             self._app = self._held.enter_context(loaded_app(source, _within(share, loading), settings))
@@ -68,8 +70,10 @@ class Replica:
             await self._held.aclose()
 
     async def check_health(self) -> None:
-        if closed := self._service.bridge.closed:
-            raise RuntimeError(str(closed))
+        try:
+            self._service.check()
+        except SpecloomError as error:
+            raise RuntimeError(str(error)) from None  # an ApiError cannot be unpickled
 
     async def card(self) -> dict[str, Any]:
         await self.check_health()
@@ -109,6 +113,14 @@ async def _post(app: ASGIApp, route: str, body: bytes, sent: asyncio.Queue[Messa
         logging.getLogger("specloom.serve").exception("A request failed.")
     finally:
         sent.put_nowait(None)
+
+
+def _keep_to_loopback() -> None:
+    """Once a replica is built, Serve opens a gRPC port on every interface, even on a node that is loopback's alone."""
+    host, internals = ray.util.get_node_ip_address(), sys.modules.get("ray.serve._private.replica")
+    if host in ("127.0.0.1", "::1") and (add_port := getattr(internals, "add_port_to_grpc_server", None)):
+        local = f"[{host}]" if ":" in host else host
+        vars(internals)["add_port_to_grpc_server"] = lambda server, at: add_port(server, at.replace("[::]", local))
 
 
 def _within(share: Share, loading: dict[str, Any]) -> dict[str, Any]:
