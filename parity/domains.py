@@ -179,7 +179,7 @@ def _uses(spec: Spec) -> _Uses:
             for key in sources(parse(setting.value)):
                 uses.drawn[key] = uses.drawn[key] or list(draw.values)
                 uses.out_of[key] += [draw.out_of] if draw.out_of else []
-    for _, node in walk(spec.tree.without("fuzz")):
+    for _, node in walk(spec.without_gguf().tree.without("fuzz")):
         if isinstance(node, Map) and "match" in node:
             cases = [scalar(case_names(name)[0]) for name in node["cases"] if name != "else"]
             for key in sources(parse(node["match"])) if any(not isinstance(c, bool) for c in cases) else ():

@@ -45,7 +45,7 @@ class Loan:
 
 class Library:
     def __init__(self, specs: Collection[Spec]) -> None:
-        self.specs = list(specs)
+        self.specs = [spec.without_gguf() for spec in specs]
         self.options: dict[tuple[str, str], dict[str, Loan]] = defaultdict(dict)  # by step (or "") and option
         self.rules: dict[str, dict[str, tuple[str, Loan]]] = defaultdict(dict)  # by key, each with its kind
         self.names: dict[str, Counter[str]] = defaultdict(Counter)  # by role: last words of tensors' names

@@ -32,8 +32,6 @@ def adopted(adapter: Adapter, base: Spec, model_type: str, class_name: str) -> M
     tree = edited(edited(base.tree, ("model_type",), model_type), ("architectures",), [class_name])
     for particular in (("draft",), ("chat",), ("fuzz",), ("config", "constraints"), (*NAMES, "draft")):
         tree = edited(tree, particular)
-    for form in tree["weights"].keys() - {NAMES[1]}:  # the search proves no other format's names
-        tree = edited(tree, ("weights", form))
     for key in base.schema.config.fixed:
         if key not in own or adapter.library.obeys(key):
             tree = edited(tree, ("config", "fixed", key))

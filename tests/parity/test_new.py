@@ -40,6 +40,7 @@ def test_an_edit_is_made_to_depend_on_the_key_that_needs_it(tmp_path):
     drafted.report.assert_passed()
     assert drafted.refused == []
     assert load_spec(path).tree["layer"]["mixer"]["rope"]["reversed"] == "$mlp_bias"
+    assert "gguf" not in path.read_text()
 
 
 def test_nothing_is_refused_or_assumed_because_the_base_does(tmp_path):
