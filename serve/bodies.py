@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope
 
 from specloom.serve.errors import ApiError, busy
-from specloom.serve.settings import BODIES_AT_ONCE, MAX_DEPTH, ServerSettings
+from specloom.serve.settings import BODIES_AT_ONCE, MAX_DEPTH, SMALL_BODY, ServerSettings
 
 
 class Bodies:
@@ -52,8 +52,8 @@ class Bodies:
         try:
             async with asyncio.timeout(seconds):
                 async for chunk in request.stream():
-                    self._check_size(len(body) + len(chunk))
-                    if self._held + len(chunk) > BODIES_AT_ONCE * limit:
+                    self._check_size(size := len(body) + len(chunk))
+                    if size > SMALL_BODY * limit and self._held + len(chunk) > BODIES_AT_ONCE * limit:
                         raise busy("the server is reading too many large requests.")
                     body += chunk
                     self._held += len(chunk)

@@ -72,9 +72,10 @@ def _join(address: str | None) -> None:
     import ray
 
     local = {"include_dashboard": False, "object_store_memory": _OBJECT_STORE}
+    joined = {"log_to_driver": False}  # a cluster's controller would print here about every application
     try:
         with _no_dashboard():
-            ray.init(address or "local", logging_level=logging.ERROR, **({} if address else local))
+            ray.init(address or "local", logging_level=logging.ERROR, **(joined if address else local))
     except Exception as error:  # Ray raises the base class too
         what = f"cannot join a Ray cluster at {address}" if address else "cannot start Ray"
         raise ResourceError(f"{what}: {error}") from None
@@ -111,7 +112,10 @@ def _deploy(applications: list[Any], started: ExitStack) -> list[Any]:
     try:
         return serve.run_many(targets)
     except RuntimeError as error:
-        raise ResourceError(refusal(str(error)) or f"a replica did not start. {error}") from None
+        states = [state for name, state in serve.status().applications.items() if name in names]
+        failed = [each for state in states for each in state.deployments.values() if each.status == "DEPLOY_FAILED"]
+        report = failed[0].message if failed else str(error)
+        raise ResourceError(refusal(report) or f"a replica did not start. {report}") from None
 
 
 def _remove(names: list[str], ours: bool) -> None:

@@ -47,6 +47,8 @@ _INSTEAD = {
     "functions": "Use tools.",
     "reasoning_effort": 'Use the template\'s own switch, such as "chat_template_kwargs": {"enable_thinking": false}.',
 }
+# Keys of a message that a template would drop without a word.
+_UNREAD = {"audio": "Send only text", "images": "Send only text", "function_call": "Use tool_calls"}
 
 Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
 Length = Annotated[int, Field(ge=0, le=2**31 - 1)]
@@ -130,9 +132,12 @@ class Parameters(_Strict):
         return [None if self.seed is None else self.seed + (index << 65) for index in range(self.n or 1)]
 
 
-def _with_role(message: dict[str, Any]) -> dict[str, Any]:
+def _checked_message(message: dict[str, Any]) -> dict[str, Any]:
     if message.get("role") not in ROLES:
         raise ValueError(f"the role must be one of {', '.join(ROLES)}, not {shown(message.get('role'))}")
+    for key, remedy in _UNREAD.items():
+        if message.get(key):
+            raise ValueError(f'"{key}" in a message is not implemented. {remedy}')
     return message
 
 
@@ -140,7 +145,7 @@ class ChatParameters(Parameters):
     prompt_name = "messages"
 
     messages: Annotated[
-        list[Annotated[dict[str, Any], AfterValidator(_with_role)]], Field(min_length=1, fail_fast=True)
+        list[Annotated[dict[str, Any], AfterValidator(_checked_message)]], Field(min_length=1, fail_fast=True)
     ]
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None

@@ -11,6 +11,7 @@ MAX_DEPTH = 64  # of a body's arrays and objects
 MAX_N = 128
 MAX_CHOICES = 256  # of one request: its prompts times n
 MAX_TOP_LOGPROBS = 20
+SMALL_BODY = 1 / 128  # of the largest size. These are always read, so that large ones that stall shut no one out
 BODIES_AT_ONCE = 32  # of the largest size, which bounds the memory of requests that are not yet tokens
 
 

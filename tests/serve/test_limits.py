@@ -222,13 +222,25 @@ def test_a_vast_prompt_is_refused_without_being_tokenised_whole(llama, monkeypat
 
 
 def test_unfinished_bodies_have_a_limit_together(server, monkeypatch):
-    def ask():
-        return server.http.post("/v1/completions", json={"prompt": "a", "max_tokens": 0}).status_code
+    def ask(size=1000):
+        return server.http.post(
+            "/v1/completions", json={"prompt": "a", "max_tokens": 0, "user": "u" * size}
+        ).status_code
 
     monkeypatch.setattr(bodies, "BODIES_AT_ONCE", 1)
     with server.connect(server.head(f"Content-Length: {MAX_BODY}") + b" " * (MAX_BODY - 1)):
         until(lambda: ask() == 429)
+        assert ask(size=1) == 200
     until(lambda: ask() == 200)
+
+
+@pytest.mark.parametrize("key, value", [("images", ["aGk="]), ("audio", {"id": "a"}), ("function_call", {"name": "f"})])
+def test_what_a_template_would_drop_from_a_message_is_refused(server, key, value):
+    def ask(value):
+        return server.http.post("/v1/chat/completions", json={"messages": [HELLO[0] | {key: value}], "max_tokens": 1})
+
+    assert (refusal := ask(value)).status_code == 400 and key in refusal.json()["error"]["message"]
+    assert ask(None).status_code == 200
 
 
 def test_senders_that_stall_are_dropped(start):

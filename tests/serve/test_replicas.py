@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+import traceback
 from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
@@ -243,3 +244,11 @@ def test_a_key_variable_that_is_named_must_be_set(ingress, monkeypatch):
         ingress.keyed(ServerSettings("tiny"), "TEAM_KEY")
     monkeypatch.setenv("TEAM_KEY", "sesame")
     assert ingress.keyed(ServerSettings("tiny"), "TEAM_KEY").api_key == "sesame"
+
+
+def test_a_refusal_is_recovered_whole_from_the_text_of_a_traceback(ingress):
+    from specloom.serve.replica import Refused, refusal
+
+    message = 'there is no folder "mödel".\nGive another.'
+    assert refusal("".join(traceback.format_exception(Refused(json.dumps(message))))) == message
+    assert refusal("".join(traceback.format_exception(OSError(message)))) is None
