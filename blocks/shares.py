@@ -1,4 +1,4 @@
-"""Dividing axes among ranks. A block sees its own share; a `Parameter` stays whole, and drops the rest as it is written."""
+"""Dividing axes among ranks. A block sees its share. A `Parameter` stays whole, and drops the rest when written."""
 
 from collections.abc import Callable
 from dataclasses import replace

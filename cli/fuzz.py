@@ -18,11 +18,13 @@ Reference = Annotated[
 
 
 def fuzz(
+    context: typer.Context,
     targets: Annotated[list[str] | None, Argument(metavar="TYPE_OR_SPEC...", show_default=False)] = None,
     every: Annotated[bool, Option("--all", help="Every registered type that transformers has.")] = False,
     examples: Annotated[int | None, Option(min=1, help="Examples to compare: 100, or 50 for each mutant.")] = None,
     seed: Annotated[int, Option(min=0, help="The same seed gives the same run.")] = 0,
     backend: Annotated[str | None, Option(help="Run on this backend alone, not on all that the CPU has.")] = None,
+    tensor_parallel: Annotated[int, Option(min=1, metavar="N", help="Split each example over N ranks.")] = 1,
     reference: Reference = None,
     trust_remote_code: options.TrustRemoteCode = False,
     replay: Annotated[str | None, Option(metavar="CASE", help="Run one case, as a failure prints it.")] = None,
@@ -40,13 +42,18 @@ def fuzz(
     if save and save.exists() and not (save.is_dir() and not any(save.iterdir())):
         raise RequestError(f"{save} already exists. Give --save a new folder.")
 
+    from specloom.engine.ranks.team import keeping_followers
     from specloom.parity.cases import Case
     from specloom.parity.fuzzing import Fuzzer
     from specloom.parity.mutation import run_mutants
 
     against = imported(reference)
-    fuzzers = [Fuzzer.of(target, against, backend, trust_remote_code) for target in targets or _with_references()]
+    fuzzers = [
+        Fuzzer.of(target, against, backend, trust_remote_code, tensor_parallel)
+        for target in targets or _with_references()
+    ]
     reports: list[Any] = []
+    context.with_resource(keeping_followers())
     for fuzzer in fuzzers:
         if mutate:
             reports.append(run_mutants(fuzzer, examples or 50, seed))

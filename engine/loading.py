@@ -127,7 +127,8 @@ def prepare(source: Any, **options: Any) -> Prepared:
     blueprint = first_share(opened.blueprint(asked.spec, asked.config_overrides), ranks)
     wanted = wanted or declared_dtype(blueprint)
     placement = settings.placed(among(Placement(wanted or torch.bfloat16, where, kernels), ranks), blueprint.decoder)
-    if opened.checkpoint and not opened.has_weights():
+    vast = not opened.quantized and weight_bytes([blueprint.decoder], placement) > available_memory(where)
+    if vast or (opened.checkpoint and not opened.has_weights()):
         _check_before_download(opened, blueprint, precision, placement, settings, dtype_known=bool(wanted))
 
     tensors, plan = opened.match(blueprint)
@@ -204,7 +205,7 @@ def _check_before_download(
 ) -> None:
     """From what the config, or a header, says of the weights. Where that is unclear, they are taken to be small."""
     stacks = [blueprint.decoder]
-    if found := source.preview(blueprint):
+    if source.quantized and (found := source.preview(blueprint)):
         choose_storage(precision, stacks, [found[1]], found[0])
     elif source.quantized and not blueprint.quantization:
         return

@@ -23,6 +23,7 @@ class Case(BaseModel):
     dtype: Literal["float32", "bfloat16", "float16"] = "float32"
     layout: Layout = "saved"
     served: bool = False  # also run a schedule of requests through the engine, each against itself alone
+    ranks: Annotated[int, Field(ge=1)] = 1  # of tensor parallelism
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0  # of the weights and the tokens
 
     def changed(self, **changes: Any) -> "Case":

@@ -16,6 +16,8 @@ import torch
 
 from specloom.blocks.decoder import EveryTap
 from specloom.engine.placement import choose_backend
+from specloom.engine.ranks.team import keeping_followers
+from specloom.engine.settings import Settings
 from specloom.errors import RequestError
 from specloom.kernels.cpu import instruction_sets
 from specloom.parity.bounds import largest_error
@@ -45,13 +47,15 @@ def fuzz(
     *,
     backend: str | None = None,
     trust_remote_code: bool = False,
+    tensor_parallel: int = 1,
 ) -> FuzzReport:
     """Compare `spec`, a model type or a file, with its reference on tiny random models.
 
     `reference` is a model class, a live module, a folder or a hub id; left out, it is the class
-    that transformers has for the type. Each example runs on `backend`, or on all that the CPU has.
+    that transformers has for the type. Each example runs on `backend`, or on all that the CPU has,
+    split over `tensor_parallel` ranks.
     """
-    return Fuzzer.of(spec, reference, backend, trust_remote_code).run(examples, seed)
+    return Fuzzer.of(spec, reference, backend, trust_remote_code, tensor_parallel).run(examples, seed)
 
 
 @contextmanager
@@ -74,7 +78,10 @@ class Fuzzer:
     mismatch: Mismatch | None = None
 
     @staticmethod
-    def of(target: SpecLike, reference: Any = None, backend: str | None = None, trust: bool = False) -> "Fuzzer":
+    def of(
+        target: SpecLike, reference: Any = None, backend: str | None = None, trust: bool = False, ranks: int = 1
+    ) -> "Fuzzer":
+        ranks = Settings(tensor_parallel=ranks).tensor_parallel
         spec = load_spec(target)
         validate(spec)
         backends = [backend] if backend else ["reference", *["cpu"] * bool(instruction_sets())]
@@ -83,7 +90,7 @@ class Fuzzer:
         model_type = str(target) if named else spec.model_type
         with quietly():
             found = find_reference(reference, model_type, trust)
-            space = Space(spec, found, model_type)
+            space = Space(spec, found, model_type, ranks)
         words = ["specloom", "fuzz", model_type if named else str(spec.path)]
         words += (["--reference", found.argument] if found.argument else []) + ["--trust-remote-code"] * trust
         if reference is not None and not found.argument:
@@ -106,8 +113,9 @@ class Fuzzer:
         seen: dict[str, set[str]] = defaultdict(set)
         aside: Counter[str] = Counter()
 
-        outcomes = in_order(partial(self._attempt, seed), choice_strings(examples, seed), worker_count(examples))
-        with quietly(), one_thread():
+        workers = worker_count(examples) if space.ranks == 1 else 1  # a fork cannot talk to this one's followers
+        outcomes = in_order(partial(self._attempt, seed), choice_strings(examples, seed), workers)
+        with quietly(), one_thread(), keeping_followers():
             with closing(outcomes):
                 for outcome in outcomes:
                     if isinstance(outcome, str):
@@ -146,7 +154,7 @@ class Fuzzer:
     def replay(self, case: Case) -> FuzzReport:
         space = self.space
         report = FuzzReport(space.model_type, space.reference.name, seed=case.seed, backends=list(case.backends))
-        with quietly():
+        with quietly(), keeping_followers():
             try:
                 if run_case(space.spec, space.reference, case):
                     report.failure = self._explain(case)

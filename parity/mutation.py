@@ -70,7 +70,7 @@ def run_mutants(fuzzer: Fuzzer, examples: int, seed: int) -> MutationReport:
         if not (spec := _if_valid(space.spec, mutant, samples)):
             report.invalid += 1
             continue
-        planted = replace(fuzzer, space=Space(spec, space.reference, space.model_type))
+        planted = replace(fuzzer, space=Space(spec, space.reference, space.model_type, space.ranks))
         outcome = planted.run(examples, seed, explain=False)
         if not outcome.passed and (planted.failing or not outcome.set_aside):  # comparing nothing is no catch
             caught[mutant.kind] += 1

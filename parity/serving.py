@@ -3,6 +3,7 @@
 import random
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,11 +33,14 @@ class Mismatch(AssertionError):
 class Rehearsal:
     """Drives a second engine over `cold`'s weights, step by step, with room for one long sequence and little else.
 
-    `cold` has no prefix cache and no speculation, and runs each request alone.
+    `cold` has no prefix cache and no speculation, and runs each request alone. `split` is the same model on several
+    ranks, whose weights the engine then takes instead.
     """
 
-    def __init__(self, cold: Model, spare_pages: int, slots: int, seed: int, **options: Any) -> None:
-        self.cold, self.model = cold, load(cold, **options)
+    def __init__(
+        self, cold: Model, spare_pages: int, slots: int, seed: int, split: Model | None = None, **options: Any
+    ) -> None:
+        self.cold, self.model = cold, load(split or cold, **options)
         self.engine, bounds = self.model._engine, self.model._engine.runner.bounds
         self.longest = min(LONGEST, bounds.positions)
         pages = {g: min(n, pages_at_once(g, self.longest) + spare_pages) for g, n in bounds.pages.items()}
@@ -124,12 +128,14 @@ class _Informed:
             sequence.draft = [*truth, *sequence.draft[right:], *[0] * count][:count]
 
 
-def serving_mismatch(folder: Path, spec: SpecLike | None, backend: str, seed: int) -> str | None:
-    """How batching, chunks, pre-emption, the prefix cache or speculation change an answer in float32, if they do."""
+def serving_mismatch(folder: Path, spec: SpecLike | None, backend: str, seed: int, ranks: int = 1) -> str | None:
+    """How batching, chunks, pre-emption, prefixes, speculation or ranks change an answer in float32, if they do."""
     draw = random.Random(seed)
-    cold = load(folder, "float32", "auto" if backend == "triton" else "cpu", backend, spec, prefix_cache=False)
+    loaded = partial(load, folder, "float32", "auto" if backend == "triton" else "cpu", backend, spec)
+    cold = loaded(prefix_cache=False)
+    split = loaded(tensor_parallel=ranks) if ranks > 1 else None
     options = {"max_batch_tokens": draw.choice([3, 7, 16, 64]), "speculate": draw.choice([0, 1, 3])}
-    rehearsal = Rehearsal(cold, draw.choice([0, 3, 9]), draw.choice([2, 5, 12]), seed, **options)
+    rehearsal = Rehearsal(cold, draw.choice([0, 3, 9]), draw.choice([2, 5, 12]), seed, split, **options)
     if rehearsal.longest < 2:
         return None
     try:

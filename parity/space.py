@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from specloom.engine.ranks.splitting import require_splittable
 from specloom.errors import ConfigError, SpecError
 from specloom.parity.cases import Case
 from specloom.parity.domains import Domain, domains
@@ -35,8 +36,8 @@ class Unusable(Exception):
 
 
 class Space:
-    def __init__(self, spec: Spec, reference: Reference, model_type: str) -> None:
-        self.spec, self.reference, self.model_type = spec, reference, model_type
+    def __init__(self, spec: Spec, reference: Reference, model_type: str, ranks: int = 1) -> None:
+        self.spec, self.reference, self.model_type, self.ranks = spec, reference, model_type, ranks
         try:
             self.fields = read_fields(reference, spec.schema.config.section)
         except Exception as cause:
@@ -62,7 +63,8 @@ class Space:
             decoded=pick((0, 3, 1, 6, 18)),
             batch_tokens=pick((512, 16, 512, 29, 64)),
             dtype=dtype,
-            layout=pick(("saved", "in_memory", "sharded")),
+            layout=pick(("saved", "in_memory", "sharded") if self.ranks == 1 else ("saved", "sharded")),
+            ranks=self.ranks,
             served=pick((False,) * 15 + (dtype == "float32",)),
         )
         return case.changed(seed=zlib.crc32(f"{seed}{case.to_json()}".encode()) % 10_000)
@@ -128,6 +130,10 @@ class Space:
             self._check_assumptions(blueprint.scope)
         except ConfigError as error:
             raise Unusable(f"the spec refuses it: {error}", error.keys) from None
+        try:
+            require_splittable(blueprint, [blueprint.decoder], self.ranks)
+        except ConfigError as error:
+            raise Unusable(f"its sizes cannot be split: {error}", error.keys) from None
         if blueprint.decoder.inventory.num_parameters > MAX_PARAMETERS:
             left_out = [key for key in blueprint.scope.values if blueprint.scope.given(key) is ABSENT]
             raise Unusable("it is too large", left_out)

@@ -78,9 +78,10 @@ class Trial:
                 raise SetAside("the reference's logits are not finite")
         return self._expected[tuple(tokens)]
 
-    def load(self, spec: Spec, backend: str) -> Model:
+    def load(self, spec: Spec, backend: str, whole: bool = False) -> Model:
         case = self.case
         options: dict[str, Any] = {"spec": spec, "max_batch_tokens": case.batch_tokens}
+        options["tensor_parallel"] = 1 if whole else case.ranks
         options |= {"dtype": case.dtype, "backend": backend, "device": "auto" if backend == "triton" else "cpu"}
         try:
             return load(self.folder, **options)
@@ -113,7 +114,7 @@ class Trial:
     def _check_serving(self, spec: Spec, backend: str) -> Mismatch | None:
         with tempfile.TemporaryDirectory(prefix="specloom-") as folder:
             self.write(Path(folder), "saved")
-            message = serving_mismatch(Path(folder), spec, backend, self.case.seed)
+            message = serving_mismatch(Path(folder), spec, backend, self.case.seed, self.case.ranks)
         return Mismatch("serving", message, backend) if message else None
 
     def sequences(self, model: Model) -> tuple[list[list[int]], int]:
@@ -188,7 +189,7 @@ class Trial:
             noise = 0.0
         if noise > FLOAT32_BOUND / 4 and error < 100 * noise:
             raise SetAside("the reference's float32 and float64 differ")
-        if closest_choice(self.load(spec, "reference"), tokens) < ROUTER_TIE:
+        if closest_choice(self.load(spec, "reference", whole=True), tokens) < ROUTER_TIE:
             raise SetAside("a near-tie in a router")
 
 

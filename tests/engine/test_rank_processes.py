@@ -1,0 +1,106 @@
+"""How ranks start and end."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+import specloom
+from specloom.engine.runner import Runner
+from specloom.serve.app import create_app
+from specloom.serve.settings import ServerSettings
+from support import tiny
+from support.serving import PATIENCE, until
+
+IDS = tiny.tokens(9)
+CONFIG = tiny.config("qwen3_5_text", num_attention_heads=4, num_key_value_heads=2)
+OPTIONS = {"device": "cpu", "memory": "64MiB"}
+# With no guard on __main__: a follower that imported it would start followers of its own.
+SCRIPT = f"""
+import json, sys, specloom
+model = specloom.from_config({CONFIG}, tensor_parallel=2, **{OPTIONS})
+print(json.dumps(model.generate({IDS}, 4).token_ids), flush=True)
+sys.stdin.read()
+"""
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return specloom.from_config(CONFIG, **OPTIONS).generate(IDS, 4).token_ids
+
+
+@pytest.fixture
+def script(tmp_path):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    return str(tmp_path / "script.py")
+
+
+def split():
+    model = specloom.from_config(CONFIG, tensor_parallel=2, **OPTIONS)
+    (child,) = model._loaded.lead.team.processes.children
+    return model, psutil.Process(child.pid)
+
+
+def gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_an_interrupt_leaves_the_ranks_in_step_and_closing_ends_them(expected, monkeypatch):
+    (model, follower), run = split(), Runner.run
+    assert os.getpgid(follower.pid) != os.getpgid(0)  # so a terminal's Ctrl-C does not reach it
+    assert {connection.laddr.ip for connection in follower.net_connections()} == {"127.0.0.1"}
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Runner, "run", lambda *step: signal.raise_signal(signal.SIGINT) or run(*step))
+        model.generate(IDS, 4)
+    assert model.generate(IDS, 4).token_ids == expected
+    time.sleep(0.1)
+    busy = sum(follower.cpu_times()[:2])
+    time.sleep(0.5)
+    assert sum(follower.cpu_times()[:2]) - busy < 0.05
+    model.close()
+    assert not follower.is_running()
+
+
+def test_a_rank_that_dies_in_a_step_fails_callers_and_health(monkeypatch):
+    from fastapi.testclient import TestClient
+
+    (model, follower), run = split(), Runner.run
+    with TestClient(create_app(model, ServerSettings("tiny"))) as client:
+        assert client.get("/health").status_code == 200
+        monkeypatch.setattr(Runner, "run", lambda *step: follower.kill() or run(*step))
+        for _ in range(2):
+            with pytest.raises(specloom.SpecloomError, match="rank 1 was killed by signal 9"):
+                model.generate(IDS, 4)
+        assert client.get("/health").status_code == 503
+    assert not follower.is_running()
+
+
+def test_followers_do_not_outlive_a_leader_that_is_killed(script, expected):
+    with subprocess.Popen([sys.executable, script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as leader:
+        assert json.loads(leader.stdout.readline()) == expected
+        (follower,) = psutil.Process(leader.pid).children()
+        leader.kill()
+    until(lambda: gone(follower))
+
+
+def test_under_torchrun_the_script_speaks_once(script, expected):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--local-addr", "127.0.0.1"]
+    launcher += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
+    done = subprocess.run([*launcher, script], input="", capture_output=True, text=True, timeout=3 * PATIENCE)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout) == expected
+
+
+def test_torchrun_must_have_started_as_many(monkeypatch):
+    for name, value in {"RANK": "0", "WORLD_SIZE": "4", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(specloom.SpecloomError, match="torchrun started 4"):
+        specloom.from_config(CONFIG, tensor_parallel=2, **OPTIONS)
