@@ -7,14 +7,13 @@ from typing import Any, Literal, NamedTuple
 
 from specloom.blocks.decoder import Decoder
 from specloom.engine.placement import Placement, choose_graphs, choose_host_embedding
+from specloom.engine.sizes import SIZE, parse_size
 from specloom.errors import RequestError, did_you_mean
 
 MAX_SPECULATE = 32
 MAX_CACHED = 2**16  # experts a layer: none has more
 MAX_RANKS = 128
 KV_DTYPES = ("auto", "int8")
-
-_SIZE = re.compile(r"\s*(\d{1,18}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 
 
 class CacheSize(NamedTuple):
@@ -92,7 +91,7 @@ def _cache_size(value: Any) -> CacheSize | str:
     text = str(value).strip() if type(value) in (int, str) else ""
     if text in ("auto", "off"):
         return text
-    if text[-1:].isalpha() and _SIZE.fullmatch(text):
+    if text[-1:].isalpha() and SIZE.fullmatch(text):
         return CacheSize(parse_size(text, "expert_cache"))
     if re.fullmatch(r"[0-9]{1,9}", text) and 1 <= int(text) <= MAX_CACHED:
         return CacheSize(int(text), per_layer=True)
@@ -100,14 +99,3 @@ def _cache_size(value: Any) -> CacheSize | str:
         f'expert_cache must be a size such as "4GiB", a count of experts a layer from 1 to {MAX_CACHED:,}, '
         f'"auto" or "off", not {value!r:.40}.'
     )
-
-
-def parse_size(value: Any, name: str) -> int:
-    """Bytes, from a count of them or from text such as 10GiB (powers of 1,024) or 10GB (of 1,000)."""
-    match = _SIZE.fullmatch(str(value)) if type(value) in (int, str) else None
-    if match:
-        number, prefix, binary = match.groups()
-        power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
-        if size := int(float(number) * (1024 if binary else 1000) ** power):
-            return size
-    raise RequestError(f'{name} must be a size such as "10GiB" or "500MB", not {value!r:.40}.')

@@ -7,7 +7,7 @@ import sys
 import tempfile
 import threading
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
@@ -60,6 +60,7 @@ class Follower:
     @plain_torch()
     def follow(self) -> None:
         """Until it is dismissed. A step that fails is raised, since the ranks are then out of step."""
+        tasks: dict[str, Callable[..., Any]] = {"load": self._load, "measure": self._measure}
         while (order := self._link.listen())["do"] != "leave":
             for number in order.pop("released"):
                 self._parts.pop(number, None)
@@ -67,7 +68,7 @@ class Follower:
                 self._step(**order)
                 continue
             try:
-                answer: Any = self._load(**order) if task == "load" else self._measure(**order)
+                answer = tasks[task](**order)
             except Exception as error:
                 if not isinstance(error, SpecloomError):
                     traceback.print_exc()

@@ -83,7 +83,7 @@ class Lead:
         self, own_part: Callable[[], None], stacks: int, shared: int, settings: Settings, plan: MemoryPlan
     ) -> None:
         """Each rank reads its share of so many `stacks`, of which the first `shared` have their weights already."""
-        options = {"speculate": settings.speculate, "cuda_graphs": settings.cuda_graphs}
+        options: dict[str, Any] = {"speculate": settings.speculate, "cuda_graphs": settings.cuda_graphs}
         options |= {"embedding_device": settings.embedding_device if str(settings.embedding_device) == "cpu" else None}
         order = {"number": self.number, "recipe": vars(self.recipe), "device": str(self._device), "stacks": stacks}
         order |= {

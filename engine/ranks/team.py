@@ -135,5 +135,5 @@ def _launched_team() -> Team:
         Follower(link, int(os.environ.get("LOCAL_RANK", 0))).follow()
         sys.exit(0)
     team, owner = Team(link), os.getpid()
-    atexit.register(lambda: os.getpid() == owner and team.dismiss())
+    atexit.register(lambda: team.dismiss() if os.getpid() == owner else None)
     return team
