@@ -46,7 +46,9 @@ class LlamaCpp:
 
         self.api, self.threads, self.contexts = llama_cpp, threads, []
         self.silence()
-        self.model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
+        settings = llama_cpp.llama_model_default_params()
+        settings.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE  # a system may drop mapped weights between its turns
+        self.model = llama_cpp.llama_model_load_from_file(bytes(path), settings)
         if not self.model:
             raise RuntimeError(f"llama.cpp cannot load {path}")
         self.vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self.model))

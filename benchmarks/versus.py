@@ -56,7 +56,7 @@ def turn(engine, vocabulary: int, workload: str) -> Turn:
         return {"long prefill": length / (times[1] - times[0]), "long decode": count / (times[-1] - times[1])}
 
     def run() -> dict[str, float]:
-        watch.seconds(1, 8, 2)  # brings back any mapped weights that the system has dropped
+        watch.seconds(1, 8, 2)  # warms up
         if workload == "long":
             return long()
         return {workload: watch.decode(count, length, sequences) if count else watch.prefill(length)}
@@ -118,7 +118,9 @@ def main() -> None:
     usual = ["prefill", "decode", "batch"]
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=usual)
-    parser.add_argument("--transformers", nargs="*", choices=usual, default=usual, help="the workloads that it runs, once")
+    parser.add_argument(
+        "--transformers", nargs="*", choices=usual, default=usual, help="the workloads that it runs, once"
+    )
     parser.add_argument("--gguf", nargs="+", type=Path, default=[], help="files to run in place of the geometries")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--threads", type=int, default=thread_count())

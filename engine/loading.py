@@ -42,6 +42,8 @@ from specloom.weights.quantized.expected import expect_storage
 from specloom.weights.tensors import FLOAT_TYPES, Tensors
 from specloom.weights.transfer import randomize, transfer
 
+READERS = 4  # threads; each holds a slice of a tensor, and more would only wait for memory
+
 _log = logging.getLogger("specloom.loading")
 
 Prepared = tuple[Model, Callable[[], None]]
@@ -318,7 +320,7 @@ def _read_weights(plans: Sequence[Plan], tensors: Tensors) -> None:
     with plain_torch(), progress:
         task = progress.add_task("Loading", total=sum(math.prod(fill.shape) for plan in plans for fill in plan.fills))
         for plan in plans:
-            transfer(plan, tensors, lambda count: progress.advance(task, count))
+            transfer(plan, tensors, lambda count: progress.advance(task, count), READERS)
 
 
 def stored_dtype(tensors: Tensors, plan: Plan) -> torch.dtype:

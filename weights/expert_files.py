@@ -90,7 +90,7 @@ class StoredExperts:
             with Descriptors() as opened:
                 descriptors = [opened[piece.path] for piece in self._pieces]
                 reads = [partial(self._read, expert, slot, descriptors, spare) for expert, slot in places.items()]
-                run_together(reads, alone=size < WORTH_SHARING * len(reads))
+                run_together(reads, 1 if size < WORTH_SHARING * len(reads) else None)
         except OSError as cause:
             raise CheckpointError(f"{self._tensors.origin} cannot be read: {cause.strerror}.") from None
         finally:  # afterwards, so that no change can slip in between; and it explains a failed read best

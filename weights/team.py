@@ -16,14 +16,14 @@ from specloom.kernels.cpu.threads import thread_count
 _Member = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
-def run_together(calls: Iterable[Callable[[], None]], alone: bool = False) -> None:
+def run_together(calls: Iterable[Callable[[], None]], most: int | None = None) -> None:
     """Every call has ended when this does. The first error, or an interrupt, stops the others from starting.
 
-    With `alone`, the caller makes them all itself.
+    At `most` so many threads take part, the caller among them.
     """
     waiting, errors = deque(calls), list[BaseException]()
-    threads = thread_count()
-    if alone or threads == 1 or len(waiting) == 1 or (parallel := _parallel()) is None:
+    threads = min(thread_count(), most or len(waiting), len(waiting))
+    if threads <= 1 or (parallel := _parallel()) is None:
         for call in waiting:
             call()
         return

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import cast
 
 import torch
@@ -12,22 +13,28 @@ from specloom.errors import CheckpointError
 from specloom.weights.plan import Fill, Plan
 from specloom.weights.rounding import quantize
 from specloom.weights.storage import packed_as, reorders
+from specloom.weights.team import run_together
 from specloom.weights.tensors import PackedTensors, Tensors
 
 SLICE = 2**21  # elements read at once, which bounds the memory that loading needs beyond the weights
 STRIDED = 512  # columns: a rank's share of a row is worth a read of its own from this many
 
 
-def transfer(plan: Plan, tensors: Tensors, advance: Callable[[int], None]) -> None:
-    """`advance` is told of each batch of elements done."""
+def transfer(plan: Plan, tensors: Tensors, advance: Callable[[int], None], threads: int = 1) -> None:
+    """`advance` is told of each batch of elements done. With more `threads`, matrices are done in any order."""
+
+    def one(fill: Fill, index: int) -> None:
+        held = fill.parts[0].held
+        if not held or (index if fill.index is None else fill.index) in held.stack:
+            transfer_matrix(fill, index, tensors)
+        advance(math.prod(fill.shape) // fill.count)
+
     for original, copy in plan.copies:
         _require_equal(original, copy, tensors)
-    for fill in plan.fills:
-        held = fill.parts[0].held
-        for index in range(fill.count):
-            if not held or (index if fill.index is None else fill.index) in held.stack:
-                transfer_matrix(fill, index, tensors)
-            advance(math.prod(fill.shape) // fill.count)
+    # Rounding is arithmetic, which torch spreads over every core by itself.
+    rounds = any(part.scheme not in (None, packed_as(fill, tensors)) for fill in plan.fills for part in fill.parts)
+    calls = (partial(one, fill, index) for fill in plan.fills for index in range(fill.count))
+    run_together(calls, 1 if rounds else threads)
 
 
 def transfer_matrix(fill: Fill, index: int, tensors: Tensors) -> None:

@@ -3,17 +3,18 @@
 #pragma once
 
 #include "attention.h"
+#include "transpose.h"
 
 constexpr int kMostQueries = 96;  // they share one conversion of each block of keys
 
 // out[r] = fades * out[r] + the sum over k of a[r * row_stride + k * k_stride] * b[k], where the
 // rows of b and out are strips. Without fades, out is overwritten.
-template <int Rows>
-OUTLINED void multiply_strip(const float* a, i64 row_stride, i64 k_stride, const float* b, i64 depth,
-                             const float* fades, float* out) {
+template <int Rows, class RowStride, class KStride>
+OUTLINED void multiply_strip(const float* a, RowStride row_stride, KStride k_stride, const float* b,
+                             i64 depth, const float* fades, float* out) {
   Vec sums[Rows][kTileVectors];
   clear(sums);
-  for (i64 k = 0; k < depth; k++, a += k_stride, b += kStrip) {
+  _Pragma("GCC unroll 2") for (i64 k = 0; k < depth; k++, a += k_stride, b += kStrip) {
     Vec strip[kTileVectors];
     UNROLLED_FOR (int v = 0; v < kTileVectors; v++) strip[v] = load(b + v * kLanes);
     UNROLLED_FOR (int r = 0; r < Rows; r++) {
@@ -34,7 +35,7 @@ class ManyQueries {
  public:
   static i64 scratch_size(const Attention& op, i64 queries) {
     const i64 widths = op.keys.width() + op.values.width();
-    return (round_up(queries, kStrip) + kKeyBlock) * widths + kKeyBlock * kStrip + op.values.width();
+    return (round_up(queries, kStrip) + kKeyBlock) * widths + kKeyBlock * kStrip + kLanes * op.values.width();
   }
 
   ManyQueries(const Attention& op, Queries queries, float* scratch)
@@ -52,7 +53,7 @@ class ManyQueries {
     }
     keys_ = take(kKeyBlock * key_width_);
     values_ = take(kKeyBlock * value_width_);
-    result_ = take(value_width_);
+    result_ = take(kLanes * value_width_);
   }
 
   void absorb(Range block, i64) {
@@ -67,19 +68,28 @@ class ManyQueries {
       if (seen.size() <= 0) continue;
       const i64 skipped = seen.begin - block.begin;
       float fades[kStrip];
-      multiply(keys_ + skipped * key_width_, key_width_, 1, strip.q, key_width_, nullptr, shares_,
+      multiply(keys_ + skipped * key_width_, key_width_, Int<1>(), strip.q, key_width_, nullptr, shares_,
                seen.size());
       for (int lane = 0; lane < kStrip; lane += kLanes) store(fades + lane, soften(strip, lane, seen));
-      multiply(values_ + skipped * value_width_, 1, value_width_, shares_, seen.size(), fades, strip.sums,
-               value_width_);
+      multiply(values_ + skipped * value_width_, Int<1>(), value_width_, shares_, seen.size(), fades,
+               strip.sums, value_width_);
     }
   }
 
+  // The queries are asked for in order, and turned back into rows a vector's worth at a time.
   Partial result(i64 query) {
     const Strip& strip = strips_[query / kStrip];
     const i64 lane = query % kStrip;
-    for (i64 i = 0; i < value_width_; i++) result_[i] = strip.sums[i * kStrip + lane];
-    return {strip.peaks[lane], strip.totals[lane], result_};
+    if (lane % kLanes == 0) {
+      for_vectors(value_width_, [&](i64 i, auto lanes) INLINED {
+        Bits square[kLanes];
+        UNROLLED_FOR (int j = 0; j < kLanes; j++)
+          square[j] = j < lanes ? read<Bits>(strip.sums + (i + j) * kStrip + lane) : Bits{};
+        transpose(square);
+        UNROLLED_FOR (int j = 0; j < kLanes; j++) write(result_ + j * value_width_ + i, square[j], lanes);
+      });
+    }
+    return {strip.peaks[lane], strip.totals[lane], result_ + lane % kLanes * value_width_};
   }
 
  private:
@@ -93,11 +103,11 @@ class ManyQueries {
   void begin(Strip& strip, i64 first) {
     std::fill_n(strip.sums, value_width_ * kStrip, 0.0f);
     strip.keys = op_.visible(op_.row_of(first));
+    const float* q[kStrip];
     for (int lane = 0; lane < kStrip; lane++) {
       const i64 query = std::min(first + lane, queries_.numbers.end - 1);  // spare lanes repeat the last
       const i64 row = op_.row_of(query), head = op_.head_of(query, queries_.kv_head);
-      const float* q = op_.q.at(row, head);
-      for (i64 i = 0; i < key_width_; i++) strip.q[i * kStrip + lane] = q[i];
+      q[lane] = op_.q.at(row, head);
       const Range visible = op_.visible(row);
       strip.keys.end = visible.end;
       strip.oldest[lane] = visible.begin;
@@ -105,6 +115,15 @@ class ManyQueries {
       strip.slopes[lane] = op_.slopes ? op_.slopes[head] : 0;
       strip.peaks[lane] = kLowest;
       strip.totals[lane] = 0;
+    }
+    for (int lane = 0; lane < kStrip; lane += kLanes) {
+      for_vectors(key_width_, [&](i64 i, auto lanes) INLINED {
+        Bits square[kLanes];
+        UNROLLED_FOR (int j = 0; j < kLanes; j++) square[j] = read<Bits>(q[lane + j] + i, lanes);
+        transpose(square);
+        UNROLLED_FOR (int j = 0; j < kLanes; j++)
+          if (j < lanes) write(strip.q + (i + j) * kStrip + lane, square[j]);
+      });
     }
   }
 
@@ -133,7 +152,9 @@ class ManyQueries {
     return fade;
   }
 
-  static void multiply(const float* a, i64 row_stride, i64 k_stride, const float* b, i64 depth,
+  // One stride is 1, and saying so as a constant saves registers and sums of addresses.
+  template <class RowStride, class KStride>
+  static void multiply(const float* a, RowStride row_stride, KStride k_stride, const float* b, i64 depth,
                        const float* fades, float* out, i64 rows) {
     for (i64 row = 0; row < rows; row += kTileRows)
       with_constant<kTileRows>(rows - row, [&](auto count) {
@@ -148,5 +169,5 @@ class ManyQueries {
   Strip strips_[kMostQueries / kStrip];
   float* shares_;          // [kKeyBlock, kStrip]
   float *keys_, *values_;  // [kKeyBlock, width]: the current block, as float32
-  float* result_;          // [value_width]
+  float* result_;          // [kLanes, value_width]
 };

@@ -91,7 +91,8 @@ OUTLINED void read_factors_of(const Weight& weight, const char* panel, float cen
       const Bits bytes = read<Bits>(panel + std::max(s.zeros, s.minima) + group * kPanel);
       UNROLLED_FOR (int j = 0; j < 4; j++) {
         const Vec byte = to_float(Ints(bytes >> 8 * j & 0xff));
-        store(to + j * kFactors + kPanel, centre * scales[j] - byte * (s.zeros != kNone ? scales[j] : outer_minima));
+        store(to + j * kFactors + kPanel,
+              centre * scales[j] - byte * (s.zeros != kNone ? scales[j] : outer_minima));
       }
     }
   }
@@ -127,8 +128,9 @@ OUTLINED void decode_codes(Codes<C> codes, const Scheme& scheme, const char* pan
           UNROLLED_FOR (int j = 0; j < 4; j++) {
             // A byte is converted where it lies, and its scale shrunk to suit, which saves a shift.
             const Vec byte = to_float(Ints(j == 3 ? four >> 24 : four & 0xff << 8 * j));
-            const Vec value = C == Code::kE4m3 ? from_e4m3(four << (24 - 8 * j)) * scale
-                                               : multiply_add(byte, scale * (1.0f / (1 << j % 3 * 8)), offset);
+            const Vec value = C == Code::kE4m3
+                                  ? from_e4m3(four << (24 - 8 * j)) * scale
+                                  : multiply_add(byte, scale * (1.0f / (1 << j % 3 * 8)), offset);
             store(out + (4 * step + j) * kPanel + lane, value);
           }
         }

@@ -24,9 +24,9 @@ struct Product {
 
   // Every panel reads all of a job's input, so that is kept small enough to stay in cache.
   void add(i64 matrix, Range rows, i64 group) {
-    constexpr i64 kMostRows = 576;
-    for (i64 row = rows.begin; row < rows.end; row += kMostRows)
-      jobs.push_back({matrix, {row, std::min(rows.end, row + kMostRows)}, group});
+    constexpr i64 kJobRows = 576;
+    for (i64 row = rows.begin; row < rows.end; row += kJobRows)
+      jobs.push_back({matrix, {row, std::min(rows.end, row + kJobRows)}, group});
   }
 };
 
@@ -44,6 +44,7 @@ inline i64 cache_bytes() {
 template <class Format, class Input = typename Format::Input>
 void multiply_block(const Product& product, const View<Input>& x, const Job& job, Range panels, i64 first,
                     Tile<Input> tile) {
+  constexpr i64 kAhead = 768;  // bytes
   const i64 tiles = ceil_div(job.rows.size(), Format::kRows), bytes = tile.panel_bytes;
   const i64 last_column = std::min(product.weight.rows, panels.end * kPanel);
   const char* const weights = tile.weights;
@@ -52,17 +53,19 @@ void multiply_block(const Product& product, const View<Input>& x, const Job& job
   tile.accumulate = first > 0;
   const i64 pace = 256 * bytes / (tile.scheme ? round_up(tile.depth, kCodeBlock) : tile.depth);
   for (i64 index = 0, row = job.rows.begin; index < tiles; index++) {
-    const i64 rows = ceil_div(job.rows.end - row, tiles - index), across = Format::vectors(rows) / kLanePanels;
+    const i64 rows = ceil_div(job.rows.end - row, tiles - index),
+              across = Format::vectors(rows) / kLanePanels;
     for (i64 r = 0; r < rows; r++) {
       tile.x[r] = x.at(product.sources ? product.sources[row + r] : row + r, job.group) + first;
       tile.scales[r] = product.scales ? product.scales[row + r] : 1;
     }
     // A lone tile fetches just ahead of itself. Several each fetch a share of the next block.
     if (tiles == 1)
-      tile.ahead = {(tile.scheme ? tile.scheme->codes : 0) + TUNE(AHEAD, 1024), pace, bytes, (across - 1) * bytes};
+      tile.ahead = {(tile.scheme ? tile.scheme->codes : 0) + kAhead, pace, bytes, (across - 1) * bytes};
     else
       tile.ahead = {panels.size() * bytes + index * bytes / tiles, pace / tiles, 0, 0};
-    for (i64 p = 0, column = panels.begin * kPanel; column < last_column; p += across, column += across * kPanel) {
+    for (i64 p = 0, column = panels.begin * kPanel; column < last_column;
+         p += across, column += across * kPanel) {
       tile.weights = weights + p * bytes;
       tile.factors = factors + p * tile.factor_stride;
       tile.width = std::min(across * kPanel, last_column - column);
@@ -81,7 +84,8 @@ void share_blocks(const Product& product, i64 rows, i64 bytes, i64 room, Team& t
   const i64 jobs = product.jobs.size(), panels = product.weight.panels();
   const i64 unit = Format::vectors(rows > 2 * Format::kRows ? Format::kRows : 1) / kLanePanels;
   const i64 least_tasks = 4 * team.size;
-  const i64 most = rows > 4 * Format::kRows ? std::min({room / bytes, jobs * panels / least_tasks, i64(16)}) : 0;
+  const i64 most =
+      rows > 4 * Format::kRows ? std::min({room / bytes, jobs * panels / least_tasks, i64(16)}) : 0;
   const i64 block = std::max(unit, most / unit * unit), blocks = ceil_div(panels, block);
   team.share(jobs * blocks, [&](i64 task) {
     const i64 first = task % blocks * block;
@@ -93,20 +97,21 @@ void share_blocks(const Product& product, i64 rows, i64 bytes, i64 room, Team& t
 template <class Format, class Input = typename Format::Input>
 void multiply_in_place(const Product& product, const View<Input>& x, i64 rows, Team& team) {
   const Weight& weight = product.weight;
-  const i64 stride = factor_floats(weight), room = cache_bytes() * TUNE(ROOM, 4) / 16;
-  share_blocks<Format>(product, rows, weight.panel_bytes + 2 * stride, room, team, [&](const Job& job, Range panels) {
-    Tile<Input> tile{};
-    tile.weights = weight.panel(job.matrix, panels.begin);
-    tile.panel_bytes = weight.panel_bytes;
-    tile.depth = weight.columns;
-    if (weight.packed()) {
-      float* factors = team.own_scratch(panels.size() * stride);
-      for (i64 p = 0; p < panels.size(); p++)
-        read_factors(weight, tile.weights + p * weight.panel_bytes, factors + p * stride);
-      tile.scheme = &weight.scheme, tile.factors = factors, tile.factor_stride = stride;
-    }
-    multiply_block<Format>(product, x, job, panels, 0, tile);
-  });
+  const i64 stride = factor_floats(weight), room = cache_bytes() / 4;
+  share_blocks<Format>(
+      product, rows, weight.panel_bytes + 2 * stride, room, team, [&](const Job& job, Range panels) {
+        Tile<Input> tile{};
+        tile.weights = weight.panel(job.matrix, panels.begin);
+        tile.panel_bytes = weight.panel_bytes;
+        tile.depth = weight.columns;
+        if (weight.packed()) {
+          float* factors = team.own_scratch(panels.size() * stride);
+          for (i64 p = 0; p < panels.size(); p++)
+            read_factors(weight, tile.weights + p * weight.panel_bytes, factors + p * stride);
+          tile.scheme = &weight.scheme, tile.factors = factors, tile.factor_stride = stride;
+        }
+        multiply_block<Format>(product, x, job, panels, 0, tile);
+      });
 }
 
 template <class Format>
@@ -142,10 +147,11 @@ OUTLINED void widen_panel(const char* panel, Range columns, float* out) {
 // piece fits the first-level cache, and for many the second.
 inline void multiply_decoded(const Product& product, i64 rows, Team& team) {
   const Weight& weight = product.weight;
-  const i64 depth = rows <= TUNE(FEW, 32) ? TUNE(SHALLOW, 96) : TUNE(DEEP, 512), stride = factor_floats(weight);
-  const i64 floats = depth * kPanel, room = cache_bytes() * TUNE(DROOM, 4) / 16;
+  const i64 depth = rows <= 32 ? 96 : 512, stride = factor_floats(weight);
+  const i64 floats = depth * kPanel, room = cache_bytes() * 3 / 8;
   share_blocks<Cached>(product, rows, 4 * floats, room, team, [&](const Job& job, Range panels) {
-    float *values = team.own_scratch(panels.size() * (floats + stride)), *factors = values + panels.size() * floats;
+    float *values = team.own_scratch(panels.size() * (floats + stride)),
+          *factors = values + panels.size() * floats;
     Tile<float> tile{};
     tile.weights = reinterpret_cast<const char*>(values);
     tile.panel_bytes = floats * sizeof(float);
@@ -154,7 +160,8 @@ inline void multiply_decoded(const Product& product, i64 rows, Team& team) {
       for (i64 p = 0; p < panels.size(); p++) {
         const char* panel = weight.panel(job.matrix, panels.begin + p);
         if (!weight.packed()) {
-          with_type(weight.type, [&](auto type) { widen_panel<decltype(type)>(panel, columns, values + p * floats); });
+          with_type(weight.type,
+                    [&](auto type) { widen_panel<decltype(type)>(panel, columns, values + p * floats); });
           continue;
         }
         if (first == 0) read_factors(weight, panel, factors + p * stride);
@@ -172,7 +179,7 @@ void multiply_packed(Codes<C>, const Product& product, i64 rows, Team& team) {
   if constexpr (C != Code::kE4m3) {
     const Weight& weight = product.weight;
     // Two nibbles take as long as a float, so with many rows there is nothing to gain by rounding.
-    const bool gains = !Rounded<C>::kNibbles || rows <= TUNE(NIBBLES, 16);
+    const bool gains = !Rounded<C>::kNibbles || rows <= 16;
     if (weight.type != Type::kFloat32 && weight.scheme.group % Rounded<C>::kRun == 0 && gains)
       return multiply_rounded<Rounded<C>>(product, rows, team);
   }
@@ -189,7 +196,8 @@ inline void multiply(const Product& product, i64 rows, Team& team) {
   // Below four rows memory is the limit, and nothing need be rounded.
   if (weight.type == Type::kBFloat16 && rows >= 4) return multiply_rounded<Paired>(product, rows, team);
 #endif
-  if (weight.type != Type::kFloat32 && rows >= TUNE(WIDEN, 128)) return multiply_decoded(product, rows, team);
+  // With many rows, widening each weight once is worth the trip through the cache.
+  if (weight.type != Type::kFloat32 && rows >= 128) return multiply_decoded(product, rows, team);
   with_type(weight.type,
             [&](auto type) { multiply_in_place<Widened<decltype(type)>>(product, product.x, rows, team); });
 }

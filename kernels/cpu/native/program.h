@@ -32,11 +32,10 @@ constexpr Kind kind() {
 }
 
 // In the order of the table in records.py.
-constexpr Kind kKinds[] = {kind<Activate>(), kind<Add>(),       kind<Angles>(), kind<Attend>(),
-                           kind<Convolve>(), kind<DeltaRule>(), kind<Embed>(),  kind<Experts>(),
-                           kind<Gather>(),   kind<Limit>(),     kind<Linear>(), kind<Norm>(),
-                           kind<Reorder>(),  kind<Rotate>(),    kind<Route>(),  kind<Scan>(),
-                           kind<WritePages>()};
+constexpr Kind kKinds[] = {
+    kind<Activate>(), kind<Add>(),     kind<Angles>(), kind<Attend>(), kind<Convolve>(),  kind<DeltaRule>(),
+    kind<Embed>(),    kind<Experts>(), kind<Gather>(), kind<Limit>(),  kind<Linear>(),    kind<Norm>(),
+    kind<Reorder>(),  kind<Rotate>(),  kind<Route>(),  kind<Scan>(),   kind<WritePages>()};
 
 struct Call {
   const Kind& kind;

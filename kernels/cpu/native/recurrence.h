@@ -147,8 +147,7 @@ void carry_heads(const Batch& batch, const Floats& state, Team& team, Advance ad
       each_piece(
           slot, [](float* kept, float* copy, i64 n) INLINED { store_band(kept, load_band(copy, kBand), n); });
     };
-    carry(
-        batch, task / heads, state.size[0], restore, [&](Range rows) { advance(head, rows, bands); }, save);
+    carry(batch, task / heads, state.size[0], restore, [&](Range rows) { advance(head, rows, bands); }, save);
   });
 }
 

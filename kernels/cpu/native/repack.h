@@ -1,4 +1,5 @@
-// GGUF's blocks to packed rows, in one pass. weights/gguf/blocks.py does the same in several, and explains the formats.
+// GGUF's blocks to packed rows, in one pass. weights/gguf/blocks.py does the same in several, and explains
+// the formats.
 #pragma once
 
 #include <cstring>
@@ -13,15 +14,19 @@ typedef u32 Quad __attribute__((vector_size(16)));
 
 constexpr u32 kEachByte = 0x01010101;
 
-struct Row { u8 *outer, *outer_minima, *scales, *minima, *codes; };
+struct Row {
+  u8 *outer, *outer_minima, *scales, *minima, *codes;
+};
 
-template <class T> INLINE T get(const u8* from) {
+template <class T>
+INLINE T get(const u8* from) {
   T value;
   std::memcpy(&value, from, sizeof value);
   return value;
 }
 
-template <class T> INLINE void put(u8*& to, T value) {
+template <class T>
+INLINE void put(u8*& to, T value) {
   std::memcpy(to, &value, sizeof value);
   to += sizeof value;
 }
@@ -35,7 +40,8 @@ INLINE Quad nibbles(const u8* from, bool high) {
   return high ? (first >> 4 & kLow) | (second & ~kLow) : (first & kLow) | (second & kLow) << 4;
 }
 
-template <int kWidth, class T> INLINE void exchange(T& first, T& second) {
+template <int kWidth, class T>
+INLINE void exchange(T& first, T& second) {
   const T difference = (first >> kWidth ^ second) & 0xff / ((1 << kWidth) + 1) * kEachByte;
   second ^= difference;
   first ^= difference << kWidth;
@@ -78,18 +84,18 @@ INLINE void q5_0(const u8* block, Row& row) {
 
 INLINE void q4_k(const u8* block, Row& row) {
   span_scales(block, row);
-  UNROLLED_FOR(int b = 0; b < 8; b++) put(row.codes, nibbles(block + 16 + b / 2 * 32, b % 2));
+  UNROLLED_FOR (int b = 0; b < 8; b++) put(row.codes, nibbles(block + 16 + b / 2 * 32, b % 2));
 }
 
 INLINE void q5_k(const u8* block, Row& row) {
   span_scales(block, row);
   Quad halves[2] = {get<Quad>(block + 16), get<Quad>(block + 32)};
   exchange<4>(halves[0], halves[1]);
-  UNROLLED_FOR(int half = 0; half < 2; half++) {
+  UNROLLED_FOR (int half = 0; half < 2; half++) {
     u32 high[4] = {halves[half][0], halves[half][1], halves[half][2], halves[half][3]};
     exchange<2>(high[0], high[2]), exchange<2>(high[1], high[3]);
     exchange<1>(high[0], high[1]), exchange<1>(high[2], high[3]);
-    UNROLLED_FOR(int b = 0; b < 4; b++) {
+    UNROLLED_FOR (int b = 0; b < 4; b++) {
       put(row.codes, nibbles(block + 48 + half * 64 + b / 2 * 32, b % 2));
       put(row.codes, high[b]);
     }
@@ -99,14 +105,14 @@ INLINE void q5_k(const u8* block, Row& row) {
 INLINE void q6_k(const u8* block, Row& row) {
   copy_half(row.outer, block + 208);
   put(row.scales, get<Quad>(block + 192));
-  UNROLLED_FOR(int half = 0; half < 2; half++) {
+  UNROLLED_FOR (int half = 0; half < 2; half++) {
     u32 high[8];
-    UNROLLED_FOR(int s = 0; s < 8; s++) high[s] = get<u32>(block + 128 + half * 32 + s * 4);
-    UNROLLED_FOR(int s = 0; s < 8; s += 4) {
+    UNROLLED_FOR (int s = 0; s < 8; s++) high[s] = get<u32>(block + 128 + half * 32 + s * 4);
+    UNROLLED_FOR (int s = 0; s < 8; s += 4) {
       exchange<4>(high[s], high[s + 2]), exchange<4>(high[s + 1], high[s + 3]);
       exchange<2>(high[s], high[s + 1]), exchange<2>(high[s + 2], high[s + 3]);
     }
-    UNROLLED_FOR(int b = 0; b < 4; b++) {
+    UNROLLED_FOR (int b = 0; b < 4; b++) {
       put(row.codes, nibbles(block + half * 64 + b % 2 * 32, b / 2));
       put(row.codes, high[b]), put(row.codes, high[4 + b]);
     }
@@ -115,23 +121,31 @@ INLINE void q6_k(const u8* block, Row& row) {
 
 }  // namespace repack
 
-// `type` is GGUF's number, and `starts` are the offsets in a packed row of the members of Row. Padding is left alone.
-EXPORT void specloom_repack(int type, const repack::u8* blocks, i64 rows, i64 count, repack::u8* out, i64 row_bytes,
-                            const i64* starts) {
+// `type` is GGUF's number, and `starts` are the offsets in a packed row of the members of Row. Padding is
+// left alone.
+EXPORT void specloom_repack(int type, const repack::u8* blocks, i64 rows, i64 count, repack::u8* out,
+                            i64 row_bytes, const i64* starts) {
   using namespace repack;
   const auto each = [&](int bytes, auto convert) {
     for (u8* at = out; at < out + rows * row_bytes; at += row_bytes) {
       Row row{at + starts[0], at + starts[1], at + starts[2], at + starts[3], at + starts[4]};
       const u8* first = blocks + (at - out) / row_bytes * count * bytes;
-      for (const u8 *block = first, *end = first + count * bytes; block < end; block += bytes) convert(block, row);
+      for (const u8 *block = first, *end = first + count * bytes; block < end; block += bytes)
+        convert(block, row);
     }
   };
   switch (type) {
-    case 2: return each(18, [](const u8* block, Row& row) INLINED { q4_0(block, row); });
-    case 6: return each(22, [](const u8* block, Row& row) INLINED { q5_0(block, row); });
-    case 8: return each(34, [](const u8* block, Row& row) INLINED { q8_0(block, row); });
-    case 12: return each(144, [](const u8* block, Row& row) INLINED { q4_k(block, row); });
-    case 13: return each(176, [](const u8* block, Row& row) INLINED { q5_k(block, row); });
-    case 14: return each(210, [](const u8* block, Row& row) INLINED { q6_k(block, row); });
+    case 2:
+      return each(18, [](const u8* block, Row& row) INLINED { q4_0(block, row); });
+    case 6:
+      return each(22, [](const u8* block, Row& row) INLINED { q5_0(block, row); });
+    case 8:
+      return each(34, [](const u8* block, Row& row) INLINED { q8_0(block, row); });
+    case 12:
+      return each(144, [](const u8* block, Row& row) INLINED { q4_k(block, row); });
+    case 13:
+      return each(176, [](const u8* block, Row& row) INLINED { q5_k(block, row); });
+    case 14:
+      return each(210, [](const u8* block, Row& row) INLINED { q6_k(block, row); });
   }
 }

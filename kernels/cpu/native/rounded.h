@@ -68,7 +68,8 @@ struct Rounded {
                              const float* (&factors)[Vectors], bool centred, float unit, Fetch codes) {
     Ints dots[Rows][Vectors];
     UNROLLED_FOR (int r = 0; r < Rows; r++)
-      UNROLLED_FOR (int v = 0; v < Vectors; v++) dots[r][v] = centred ? Ints(splat_word(&x[r][run].start)) : Ints{};
+      UNROLLED_FOR (int v = 0; v < Vectors; v++)
+        dots[r][v] = centred ? Ints(splat_word(&x[r][run].start)) : Ints{};
     UNROLLED_FOR (int step = 0; step < kRun / 4; step++) {
       Bits w[Vectors];
       UNROLLED_FOR (int v = 0; v < Vectors; v++) w[v] = codes(v, step);
@@ -100,7 +101,8 @@ struct Rounded {
           return Weights::four(panels[v / kLanePanels] + block + v % kLanePanels * 4 * kLanes, first + step);
         };
         if constexpr (kNibbles) {
-          add_run(sums, x, run, factors, false, 1, [&](int v, int i) INLINED { return four(v, i) & 0x0f0f0f0f; });
+          add_run(sums, x, run, factors, false, 1,
+                  [&](int v, int i) INLINED { return four(v, i) & 0x0f0f0f0f; });
           reload();
           add_run(sums, x, run, factors, true, 16,
                   [&](int v, int i) INLINED { return four(v, i) >> 4 & 0x0f0f0f0f; });

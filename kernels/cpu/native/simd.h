@@ -13,15 +13,6 @@ constexpr int kStrip = kTileVectors * kLanes;  // the columns of a tile of sums
 constexpr int kLine = 64;                      // bytes in a cache line
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
-#ifdef SPECLOOM_TUNING
-#include <cstdlib>
-#define TUNE(name, value) (tuning.name ? tuning.name : i64(value))
-struct Tuning { i64 AHEAD, ROOM, FEW, SHALLOW, DEEP, DROOM, NIBBLES, WIDEN, A, B, C, D; };
-extern "C" { __attribute__((visibility("default"))) Tuning tuning; }
-#else
-#define TUNE(name, value) i64(value)
-#endif
-
 constexpr i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
 constexpr i64 round_up(i64 a, i64 b) { return ceil_div(a, b) * b; }
 

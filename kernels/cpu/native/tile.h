@@ -14,7 +14,7 @@ constexpr int kLanePanels = kPanel / kLanes;  // vectors across a panel
 // Fetches weights from memory before they are needed, from the same offset in each of a tile's panels.
 struct Lookahead {
   i64 offset;
-  i64 pace;        // bytes for each column of the tile's progress, in 256ths
+  i64 pace;       // bytes for each column of the tile's progress, in 256ths
   i64 end, skip;  // from `end` on, the offset is `skip` further: in the panels of the next tile
 
   template <int Bytes, int Panels>
@@ -71,7 +71,8 @@ struct Widened {
 
   // `k` is even.
   template <int Columns, int Rows, int Vectors>
-  static INLINE void add(Vec (&sums)[Rows][Vectors], const float* const* x, const char* const* panels, i64 k) {
+  static INLINE void add(Vec (&sums)[Rows][Vectors], const float* const* x, const char* const* panels,
+                         i64 k) {
     UNROLLED_FOR (int c = 0; c < Columns; c++) {
       Vec w[Vectors];
       UNROLLED_FOR (int v = 0; v < Vectors; v++)
