@@ -3,13 +3,17 @@ VENV ?= .venv
 PYTEST_ARGS ?= -n auto --maxprocesses 4 --dist worksteal
 
 BIN := $(VENV)/bin
+INSTALL ?= $(BIN)/pip install --quiet --no-compile
 INSTALLED := $(VENV)/.installed
 OLD_TRITON := $(abspath $(VENV))/old-triton
 NATIVE := $(shell find kernels/cpu/native -name '*.h' -o -name '*.cpp')
 
 .PHONY: demo install test test-deep test-old-triton test-arm test-sanitized test-gpu lint docs bench
 
-demo: $(INSTALLED)
+$(BIN)/specloom: | $(BIN)/pip
+	$(INSTALL) -c constraints.txt -e .
+
+demo: $(BIN)/specloom
 	$(BIN)/specloom generate HuggingFaceTB/SmolLM2-135M-Instruct "What is the capital of France?"
 
 install: $(INSTALLED)
@@ -75,10 +79,10 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(OLD_TRITON): | $(BIN)/pip
-	$(BIN)/pip install --quiet --no-compile --no-deps --target $@ 'triton==3.6.*' 'numpy<2.4'
+	$(INSTALL) --no-deps --target $@ 'triton==3.6.*' 'numpy<2.4'
 
 # The kernels are optional, so a failed build would otherwise leave the old libraries in use.
 $(INSTALLED): pyproject.toml constraints.txt setup.py $(NATIVE) | $(BIN)/pip
 	rm -f kernels/cpu/_native_*.so
-	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e '.[dev]'
+	$(INSTALL) -c constraints.txt -e '.[dev]'
 	touch $@

@@ -2,7 +2,8 @@
 
 specloom and llama.cpp load one GGUF file into one process; transformers gets the same bfloat16 weights. All use
 the same threads, and take turns with a probe of the machine's ceilings, since its speed drifts. A ratio is the
-median of the ratios of those turns. llama.cpp runs its first turn with flash attention on and off, and keeps the faster.
+median of the ratios of those turns. llama.cpp runs its first turn with flash attention on and off, and keeps the
+faster.
 
     python benchmarks/versus.py --keep FOLDER --chart docs/speed.svg     the nine cases
     python benchmarks/versus.py --workloads long --formats Q8_0          at 4,096 tokens of context
