@@ -58,7 +58,8 @@ class Decoder:
         if self.layer_inputs:
             self.layer_inputs.forward(step, stream)
         # Unless they are watched, the rows that need no logits stop after the last step that mixes rows.
-        last, rest = (self.layers[-1], None) if taps else self.layers[-1].split()
+        whole = taps or step.batch.shape.outputs == step.batch.shape.tokens
+        last, rest = (self.layers[-1], None) if whole else self.layers[-1].split()
         for index, layer in enumerate((*self.layers[:-1], last)):
             layer.forward(step, stream, partial(watch, index))
             watch(index, "output", stream)

@@ -1,5 +1,6 @@
 """What a draft may give up, where no edit mends a case."""
 
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -9,9 +10,10 @@ from specloom.parity.draft.adapting import Adapter, as_spec
 from specloom.parity.draft.evidence import Lesson
 from specloom.parity.fields import UNKNOWN
 from specloom.registry.editing import at
+from specloom.registry.expressions import is_expression
 from specloom.registry.outline import ROPE_KEYS, keys_under
 from specloom.registry.scope import Scope
-from specloom.registry.tree import KeyPath, Map, locate
+from specloom.registry.tree import KeyPath, Map, locate, walk
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,8 @@ class Concession:
 
 
 def concession(adapter: Adapter, tree: Map, lesson: Lesson, earlier: list[Lesson]) -> Concession | None:
-    found = _assumption(adapter, tree, lesson, earlier) or _refusal(adapter, lesson)
+    found = _assumption(adapter, tree, lesson, earlier) or _unset_kind(tree, lesson, earlier)
+    found = found or _refusal(adapter, lesson)
     return found if found and at(tree, found.path, UNKNOWN) is UNKNOWN else None
 
 
@@ -37,6 +40,20 @@ def _assumption(adapter: Adapter, tree: Map, lesson: Lesson, earlier: list[Lesso
         with suppress(SpecloomError):  # it reads keys that the draft lacks
             if related and not _holds(text, tree, lesson) and all(_holds(text, tree, other) for other in earlier):
                 return Concession(("fuzz", "assume", text), reason, f"assuming {text}", usual)
+    return None
+
+
+def _unset_kind(tree: Map, lesson: Lesson, earlier: list[Lesson]) -> Concession | None:
+    """A list names a kind of layer whose own setting is null. That is refused, and not the whole list."""
+    for _, node in walk(tree["layer"]):
+        key = re.fullmatch(r"\$(\w+)\[\$layer]", str(node.get("match"))) if isinstance(node, Map) else None
+        for kind, value in node["cases"].items() if key and key[1] in lesson.suspects else ():
+            text = f"({value}) or {kind} not in ${key and key[1]}"
+            with suppress(SpecloomError):
+                alone = is_expression(value) and all(_holds(text, tree, other) for other in earlier)
+                if alone and not _holds(text, tree, lesson):
+                    reason = f"{kind} layers need a setting that is null here"
+                    return Concession(("config", "constraints", text), reason, f"requiring {text}", usual=True)
     return None
 
 

@@ -87,7 +87,7 @@ def routed(backend, spec=None, **changes):
     layer.mlp.gate.weight.copy_(torch.tensor([2.0, 1, 0, -1]).outer(inputs[0]) / inputs[0].square().sum())
     model = specloom.load(reference, device="cpu", backend=backend, spec=spec)
     output = read(model, [5], taps=[Tap(0, "ffn")]).tapped[Tap(0, "ffn")]
-    recording = model._engine.runner.run([Span([5], 0, 1, {None: [0]}, outputs=0)])
+    recording = model._engine.runner.run([Span([5], 0, 1, {None: [0]}, outputs=0)], (Tap(0, "ffn"),))
     (route,) = (op for op in recording.program.ops if isinstance(op, ops.Route))
     return dict(zip(route.ids[0].tolist(), route.weights[0].tolist(), strict=True)), output
 

@@ -69,4 +69,5 @@ def test_packed_weights_change_only_the_products(shape):
     products = {"mm", "_linear", "_add_parts", "_reorder"}
     assert [name for name in packed if name not in products] == [name for name in dense if name not in products]
     assert {"_linear", "_reorder"} < set(packed)
-    assert ("_add_parts" in packed) == (shape is DECODE)
+    on_every_row = packed[: packed.index("_look_up", 1)]  # from there on, only the rows with logits are left
+    assert ("_add_parts" in on_every_row) == (shape is DECODE)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, Literal
 
-import regex  # type: ignore[import-untyped]
+import regex
 
 from specloom.errors import ConfigError
 
