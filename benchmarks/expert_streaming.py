@@ -1,7 +1,9 @@
 """Qwen3.6-35B-A3B's geometry in 6 GiB: random int4 weights, about 19 GB, with the experts streamed from disk.
 
 A fresh process reads the prompt once, and then decodes with the page cache cold (emptied before every token) and
-warm, with and without prefetching. The peer is a plain pread of the same experts, on one thread. Tokens are sampled
+warm, with and without prefetching. Warm tokens are those of an answer that was just generated once, so the page cache
+need not hold the whole model; the expert cache holds only the last few tokens' experts, and gains nothing by it.
+The peer is a plain pread of the same experts, on one thread. Tokens are sampled
 and the routers are random, so one token says little of the next one's experts: a trained model repeats itself more.
 It needs Linux, and exits with 1 if the peak resident memory is not under the budget.
 """
@@ -15,6 +17,7 @@ import shutil
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache
 from pathlib import Path
@@ -108,9 +111,12 @@ def measure(folder: Path, arguments: argparse.Namespace) -> bool:
     experts = [extents for mixture in stacks[0].inventory.mixtures for extents in mixture.source.stored.extents]
     sample = [extent for extents in draw.sample(experts, PEER_EXPERTS) for extent in extents]
     prompt = [draw.randrange(GEOMETRY["vocab_size"]) for _ in range(arguments.prompt)]
-    pieces = model.stream(prompt, 4 * (arguments.decode + 1) + 1, temperature=1.0, seed=0, ignore_eos=True)
 
-    def row(label: str, steps: int, tokens: int, peer: float, cold: bool) -> None:
+    def answer(seed: int) -> Iterator[Any]:
+        """After the first, each finds the prompt in the prefix cache."""
+        return model.stream(prompt, arguments.decode + 2, temperature=1.0, seed=seed, ignore_eos=True)
+
+    def row(label: str, pieces: Iterator[Any], steps: int, tokens: int, peer: float, cold: bool) -> None:
         before, from_disk, seconds = runner.expert_stats, process.io_counters().read_bytes, 0.0
         for _ in range(steps):
             if cold:
@@ -118,6 +124,7 @@ def measure(folder: Path, arguments: argparse.Namespace) -> bool:
             start = time.perf_counter()
             next(pieces)
             seconds += time.perf_counter() - start
+        pieces.close()
         stats, from_disk = runner.expert_stats - before, process.io_counters().read_bytes - from_disk
         print(
             f"| {label} | {tokens / seconds:.2f} | {stats.hit_rate:.0%} | {stats.foreseen / max(1, stats.misses):.0%} "
@@ -130,18 +137,21 @@ def measure(folder: Path, arguments: argparse.Namespace) -> bool:
         for prefetch in (True, False):
             set_prefetch(stacks, prefetch)
             runner._recordings.clear()
-            next(pieces)  # it records the step anew
+            seed = draw.randrange(2**31)
+            if state == "warm":
+                list(answer(seed))
+            pieces = answer(seed)
+            next(pieces), next(pieces)  # these record the steps anew
             label = f"Decode, {state}{'' if prefetch else ', no prefetch'}"
-            row(label, arguments.decode, arguments.decode, peer, cold=state == "cold")
+            row(label, pieces, arguments.decode, arguments.decode, peer, cold=state == "cold")
 
     print(f"{path.stat().st_size / 1e9:.1f} GB; steps of {model._engine.scheduler.policy.max_batch_tokens:,} tokens\n")
     print("| Work | Tokens/s | Hits | Misses foreseen | MB read a token | From disk | pread, MB/s | Ours / pread |")
     print("| --- | --- | --- | --- | --- | --- | --- | --- |")
     drop_cached(path)
     cold_rate = pread_rate(path, sample)
-    row(f"Prompt of {len(prompt):,}, cold", 1, len(prompt), cold_rate, cold=True)
+    row(f"Prompt of {len(prompt):,}, cold", answer(0), 1, len(prompt), cold_rate, cold=True)
     decode("cold", cold_rate)
-    pread_rate(path, sorted(extent for extents in experts for extent in extents))
     pread_rate(path, sample)
     decode("warm", pread_rate(path, sample))
     budget = parse_size(arguments.memory, "memory")
