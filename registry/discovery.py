@@ -11,11 +11,13 @@ from pathlib import Path
 
 from specloom import errors
 from specloom.errors import SpecError, did_you_mean
-from specloom.registry.files import SpecSource, read_source
+from specloom.registry.document import read_spec_text
+from specloom.registry.files import SpecSource, parse_source
 from specloom.weights.text_files import user_path
 
 SHIPPED = (Path(errors.__file__).parent / "specs").resolve()
 SUFFIXES = (".yaml", ".yml")
+_NO_CLAIM = re.compile(r"^(#.*|extends:[^&\n]*)$", re.M)  # an anchor could be used again
 
 registered: list[Path] = []  # files and folders, by specloom.register
 
@@ -41,15 +43,22 @@ def roots() -> list[list[Path]]:
     return [registered, folders, _packaged(), [SHIPPED]]
 
 
-def levels() -> Iterator[Level]:
+def levels(claiming: str = "") -> Iterator[Level]:
+    """Given a name, files that cannot claim it are left out, which saves most of the parsing."""
     for paths in roots():
         level = Level()
         for path in dict.fromkeys(file.resolve() for root in paths for file in files_in(root)):
             try:
-                level.sources.append(read_source(path))
+                if _may_claim(text := read_spec_text(path), claiming) or path.stem == claiming:
+                    level.sources.append(parse_source(text, path))
             except SpecError as error:
                 level.broken[path] = error
         yield level
+
+
+def _may_claim(text: str, name: str) -> bool:
+    """YAML can hide a plain name only behind an escape."""
+    return not re.fullmatch(r"[\w.-]+", name) or "\\" in text or name in _NO_CLAIM.sub("", text)
 
 
 @cache
@@ -77,7 +86,7 @@ def problems() -> list[SpecError]:
 
 def find(name: str, by: str = "model_type", skip: Path | None = None) -> SpecSource | None:
     """The spec of highest precedence that lists `name` under the header key `by`."""
-    for level in levels():
+    for level in levels(name):
         matches = [s for s in level.sources if name in getattr(s.header, by) and s.path != skip]
         if len(matches) > 1:
             remedy = "Remove or rename one" if by == "model_type" else "Add model_type to config.json"

@@ -24,12 +24,11 @@ class SpecSource:
 
 
 def read_source(path: Path) -> SpecSource:
-    # Cached by its text, since a quick edit can leave both the time and the size of a file unchanged.
-    return _parsed(read_spec_text(path), path.resolve())
+    return parse_source(read_spec_text(path), path.resolve())
 
 
-@lru_cache(1024)
-def _parsed(text: str, path: Path) -> SpecSource:
+@lru_cache(1024)  # by the text, since a quick edit can leave both the time and the size of a file unchanged
+def parse_source(text: str, path: Path) -> SpecSource:
     tree = parse_document(text, path)
     if tree.get("spec_version") == str(SPEC_VERSION):
         tree["spec_version"] = SPEC_VERSION

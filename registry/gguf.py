@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from specloom.errors import CheckpointError, ConfigError, SpecError, SpecloomError
 from specloom.registry import discovery
 from specloom.registry.expressions import is_expression, key_of, parse
+from specloom.registry.files import SpecSource
 from specloom.registry.outline import keys_under
 from specloom.registry.problems import shown
 from specloom.registry.scope import MAX_LAYERS, Scope
@@ -33,17 +34,15 @@ def gguf_spec(file: "GgufTensors", spec: SpecLike | None, folder: Path) -> Spec:
         return found
     if (folder / LOCAL_SPEC).exists() and gguf_architecture((found := load_spec(folder / LOCAL_SPEC)).tree) == name:
         return found
-    claimed = set()
-    for level in discovery.levels():
-        claims = {source.path: gguf_architecture(source.tree) for source in level.sources if source.header.model_type}
-        specs = [resolve(source) for source in level.sources if claims.get(source.path) == name]
+    for level in discovery.levels(name):
+        specs = [resolve(source) for source in level.sources if _claim(source) == name]
         particular = [each for each in specs if "when" in _rules(each) and Metadata(each, file).holds()]
         specs = particular or [each for each in specs if "when" not in _rules(each)]
         if len(specs) > 1:
             raise SpecError(f"{specs[0].path} and {specs[1].path} both claim {file.origin}. Name one with --spec.")
         if specs:
             return specs[0]
-        claimed |= {str(claim) for claim in claims.values() if claim}
+    claimed = {str(claim) for level in discovery.levels() for source in level.sources if (claim := _claim(source))}
     raise ConfigError(
         f'{file.origin}: no spec has a map for the GGUF architecture "{name}". There are maps for '
         f"{', '.join(sorted(claimed))}. Use the model's safetensors release, or add weights.gguf to its spec."
@@ -136,6 +135,10 @@ class _Vectors(dict[str, Any]):
 
     def get(self, name: str, default: Any = None) -> Any:
         return self._file.vector(name)
+
+
+def _claim(source: SpecSource) -> Any:
+    return gguf_architecture(source.tree) if source.header.model_type else None
 
 
 def _rules(spec: Spec) -> Map:

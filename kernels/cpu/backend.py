@@ -3,12 +3,14 @@
 import os
 from array import array
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import torch
 
 from specloom.errors import ResourceError
 from specloom.kernels.backend import Backend, Launch
 from specloom.kernels.cpu import library
+from specloom.kernels.cpu.arena import Arena
 from specloom.kernels.cpu.panels import Panels
 from specloom.kernels.cpu.records import TYPES, Declined, Records
 from specloom.kernels.cpu.threads import thread_count
@@ -35,19 +37,19 @@ class CpuBackend(Backend):
                 f'this machine cannot run the instruction set "{self.isa}", or its kernels were not built. '
                 f"Set SPECLOOM_CPU_ISA to one of {', '.join(available)}, or unset it."
             )
-        self.library = library.load(self.isa)
+        self.library, self._arena = library.load(self.isa), Arena()
 
     def allocate(self, count: int, rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> Layout:
         if dtype not in TYPES or device.type not in ("cpu", "meta"):
             return super().allocate(count, rows, columns, dtype, device)
-        return Panels((count, rows, columns), dtype, None, device, self.library)
+        return Panels((count, rows, columns), dtype, None, self.library, partial(self._arena.zeros, device=device))
 
     def allocate_packed(
         self, count: int, rows: int, columns: int, scheme: Scheme, dtype: torch.dtype, device: torch.device
     ) -> Layout:
         if dtype not in TYPES or device.type not in ("cpu", "meta"):
             return super().allocate_packed(count, rows, columns, scheme, dtype, device)
-        return Panels((count, rows, columns), dtype, scheme, device, self.library)
+        return Panels((count, rows, columns), dtype, scheme, self.library, partial(self._arena.zeros, device=device))
 
     def declines(self, op: Op) -> str | None:
         try:

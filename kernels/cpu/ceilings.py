@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
+from specloom.kernels.cpu.arena import Region
 from specloom.kernels.cpu.library import Library
-from specloom.kernels.cpu.panels import zeros
 from specloom.kernels.cpu.threads import thread_count
 
 READ_BYTES = 2**30  # far more than any cache
@@ -26,7 +26,7 @@ class Probe:
 
     def __init__(self, library: Library) -> None:
         self._library = library
-        self._data = zeros((READ_BYTES // 4,), torch.float32, torch.device("cpu")).fill_(2.0**-30)
+        self._data = Region.of(READ_BYTES).take(READ_BYTES).view(torch.float32).fill_(2.0**-30)
 
     def measure(self) -> Ceilings:
         def best(kind: int, *streams: int) -> float:

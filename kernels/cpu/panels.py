@@ -1,21 +1,16 @@
 """The layout in which the native kernels multiply weights."""
 
-import contextlib
-import math
-import mmap
 from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from specloom.errors import ResourceError
 from specloom.kernels.cpu.library import Library
 from specloom.kernels.layouts import Layout, require_packed
 from specloom.kernels.schemes import Scheme
 
 PANEL = 16  # rows
-_HUGE_PAGE = 2 << 20  # bytes
 _PIECE = 1 << 20  # values that `write` converts at a time
 
 
@@ -28,24 +23,25 @@ class Panels(Layout):
     """
 
     def __init__(
-        self, shape: tuple[int, int, int], dtype: torch.dtype, scheme: Scheme | None, device: torch.device, by: Library
+        self,
+        shape: tuple[int, int, int],
+        dtype: torch.dtype,
+        scheme: Scheme | None,
+        by: Library,
+        zeros: Callable[[tuple[int, ...], torch.dtype], Tensor],
     ) -> None:
         super().__init__(*shape, dtype)
         self.scheme, self._library = scheme, by
         element = torch.int16 if dtype == torch.float16 and not scheme else torch.int32
         size = scheme.row_bytes(self.columns) if scheme else (self.columns + self.columns % 2) * dtype.itemsize
-        self.data = zeros((self.count, -(-self.rows // PANEL), size // element.itemsize, PANEL), element, device)
+        self.data = zeros((self.count, -(-self.rows // PANEL), size // element.itemsize, PANEL), element)
 
     @property
     def panel_bytes(self) -> int:
         return self.data.shape[2] * PANEL * self.data.itemsize
 
     def write(self, index: int, first_row: int, values: Tensor) -> None:
-        if self.scheme:
-            require_packed(values, self.scheme, self.columns)
-        inside = 0 <= index < self.count and 0 <= first_row <= self.rows - len(values)
-        if not inside or (not self.scheme and values.shape[1:] != (self.columns,)):
-            raise ValueError(f"{list(values.shape)} at row {first_row} is outside [{self.rows}, {self.columns}]")
+        self._require_inside(index, first_row, values)
         if self.data.is_meta:
             return
         _, panels, length, _ = self.data.shape
@@ -59,9 +55,7 @@ class Panels(Layout):
         """Checks once. After a large copy the interpreter's own caches are cold, and each call to torch is slow."""
         if not self.scheme or self.data.is_meta or self._as_stored(values) is not values:
             return super().writer(first_row, values)
-        require_packed(values, self.scheme, self.columns)
-        if not 0 <= first_row <= self.rows - len(values):
-            raise ValueError(f"{list(values.shape)} at row {first_row} is outside [{self.rows}, {self.columns}]")
+        self._require_inside(0, first_row, values)
         matrices = range(self.data.data_ptr(), self.data.data_ptr() + self.data.nbytes, self.data[0].nbytes)
         rows, length, itemsize = len(values), self.data.shape[2], self.data.itemsize
         return lambda index: self._library.write_rows(
@@ -76,6 +70,13 @@ class Panels(Layout):
             raise IndexError(f"a row is outside [0, {self.rows})")
         return self._values(self.data[0, rows // PANEL, :, rows % PANEL])
 
+    def _require_inside(self, index: int, first_row: int, values: Tensor) -> None:
+        if self.scheme:
+            require_packed(values, self.scheme, self.columns)
+        inside = 0 <= index < self.count and 0 <= first_row <= self.rows - len(values)
+        if not inside or (not self.scheme and values.shape[1:] != (self.columns,)):
+            raise ValueError(f"{list(values.shape)} at row {first_row} is outside [{self.rows}, {self.columns}]")
+
     def _as_stored(self, rows: Tensor) -> Tensor:
         if not self.scheme:
             rows = rows.detach().to("cpu", self.dtype)
@@ -88,21 +89,3 @@ class Panels(Layout):
         if self.scheme:
             return self.scheme.decode(elements.view(torch.uint8), self.columns)
         return elements.view(self.dtype)[..., : self.columns]
-
-
-def zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Large tensors go on huge pages where the system has them, and use memory only once written."""
-    size = math.prod(shape) * dtype.itemsize
-    if device.type == "meta" or size < _HUGE_PAGE:
-        return torch.zeros(shape, dtype=dtype, device=device)
-    try:
-        region = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    except OSError as error:
-        raise ResourceError(f"there is no room for {size / 2**30:.1f} GiB of weights: {error}") from error
-    raw = torch.frombuffer(region, dtype=torch.uint8)
-    start = -raw.data_ptr() % _HUGE_PAGE
-    if hasattr(mmap, "MADV_HUGEPAGE"):
-        # The tail stays on small pages, so that no memory is wasted. Some kernels refuse the advice.
-        with contextlib.suppress(OSError):
-            region.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE)
-    return raw[start : start + size].view(dtype).view(shape)

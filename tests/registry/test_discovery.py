@@ -96,3 +96,18 @@ def test_a_spec_may_extend_the_one_that_it_replaces_and_shipped_relatives_are_un
     specloom.register(relative(tmp_path / "qwen3.yaml", "qwen3", body="norm: {eps: 0.5}"))
     assert load_spec("qwen3").tree["norm"] == {"block": "rms_norm", "eps": 0.5}
     assert load_spec("qwen3_moe").tree["norm"]["eps"] == "$rms_norm_eps"
+
+
+@pytest.mark.parametrize(
+    "header",
+    ['model_type: "\\x6dine"\nextends: qwen3', "extends: &same mine\nmodel_type: *same", "model_type:\n- mine"],
+)
+def test_a_type_is_found_however_it_is_spelt(tmp_path, monkeypatch, header):
+    (tmp_path / "other.yaml").write_text(f"spec_version: 1\n{header}\n")
+    monkeypatch.setenv("SPECLOOM_SPECS", str(tmp_path))
+    assert discovery.find("mine").path.name == "other.yaml"
+
+
+def test_only_files_that_may_claim_a_type_are_parsed():
+    *_, shipped = discovery.levels("granitemoe_swa")
+    assert [source.path.stem for source in shipped.sources] == ["granitemoe_swa"]

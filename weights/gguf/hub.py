@@ -1,5 +1,6 @@
 """GGUF files on the hub. Their headers are read by ranges, so that a refusal costs no download."""
 
+import glob
 from pathlib import Path
 
 import huggingface_hub as hub
@@ -10,6 +11,9 @@ from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_st
 
 from specloom.errors import CheckpointError
 from specloom.weights.checkpoint import hub_errors
+from specloom.weights.gguf.checkpoint import GgufCheckpoint, require_parts
+from specloom.weights.gguf.choosing import Wanted, choose, models_among
+from specloom.weights.gguf.tensors import GgufTensors
 from specloom.weights.text_files import user_path
 
 _TIMEOUT = 30  # seconds
@@ -37,6 +41,34 @@ class HubFile:
         if len(data) < count:
             raise CheckpointError(f"the hub sent only a part of {self.name}. Try again.")
         return np.frombuffer(data, np.uint8, count)
+
+
+class HubGguf(GgufCheckpoint):
+    def __init__(self, wanted: Wanted, revision: str | None, commit: str, sizes: dict[str, int]) -> None:
+        self.name, self.revision, self.on_hub = wanted.place, revision, True
+        self.folder, self._files = snapshot_folder(self.name, commit), choose(sizes, wanted.tag, self.name)
+        require_parts(self.name, self._files, [name for name in self._files if name not in sizes])
+        self._remote = [HubFile(self.name, commit, name, sizes[name]) for name in self._files]
+        self._fetched = self.has_weights()
+        self.header = self._local() if self._fetched else GgufTensors(self._remote, self._remote[0].name)
+
+    def download_bytes(self) -> int:
+        return sum(file.size for file in self._remote if not file.path.exists())
+
+    def open(self) -> GgufTensors:
+        if not self._fetched:
+            # By the revision's name and not its commit, so that the cache can find it again with no connection.
+            commit = self.folder.name
+            self._download([glob.escape(name) for name in self._files], quiet=False, nested=True)
+            if self.folder.name != commit:
+                raise CheckpointError(f"{self.name} changed on the hub while it was being read. Try again.")
+            self.header, self._fetched = self._local(), True
+        return self.header
+
+
+def find_on_hub(wanted: Wanted, revision: str | None) -> HubGguf | None:
+    commit, sizes = list_files(wanted.place, revision)
+    return HubGguf(wanted, revision, commit, sizes) if wanted.tag or models_among(sizes) else None
 
 
 def list_files(repository: str, revision: str | None) -> tuple[str, dict[str, int]]:

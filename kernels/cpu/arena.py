@@ -1,0 +1,56 @@
+"""Zeroed memory for weights, on huge pages where the system has them. It is used only once written."""
+
+import contextlib
+import math
+import mmap
+import weakref
+
+import torch
+from torch import Tensor
+
+from specloom.errors import ResourceError
+
+HUGE_PAGE = 2 << 20  # bytes
+_SMALL = 128 << 10  # less than this comes from the heap, so that a tiny model takes no huge page
+_SHARED = 8 * HUGE_PAGE  # less than this shares a region, since its last page would be a large part of it
+_LINE = 64
+
+
+class Arena:
+    """A region returns to the system with the last tensor in it."""
+
+    def __init__(self) -> None:
+        self._open: weakref.ref[Region] | None = None
+
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if device.type == "meta" or size < _SMALL:
+            return torch.zeros(shape, dtype=dtype, device=device)
+        region = Region.of(size) if size >= _SHARED else self._open and self._open()
+        if region is None or region.free < size:
+            region = Region.of(8 * _SHARED)
+            self._open = weakref.ref(region)
+        return region.take(size).view(dtype).view(shape)
+
+
+class Region(mmap.mmap):
+    free: int  # bytes
+    _next: int
+
+    @staticmethod
+    def of(size: int) -> "Region":
+        try:
+            region = Region(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        except OSError as error:
+            raise ResourceError(f"there is no room for {size / 2**30:.1f} GiB of weights: {error}") from error
+        region.free, region._next = size, -torch.frombuffer(region, dtype=torch.uint8).data_ptr() % HUGE_PAGE
+        if hasattr(mmap, "MADV_HUGEPAGE"):
+            # The tail stays on small pages, so that no memory is wasted. Some kernels refuse the advice.
+            with contextlib.suppress(OSError):
+                region.madvise(mmap.MADV_HUGEPAGE, region._next, size - size % HUGE_PAGE)
+        return region
+
+    def take(self, size: int) -> Tensor:
+        taken, lines = torch.frombuffer(self, dtype=torch.uint8, count=size, offset=self._next), size + -size % _LINE
+        self.free, self._next = self.free - lines, self._next + lines
+        return taken
