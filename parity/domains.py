@@ -114,6 +114,8 @@ def _values(spec: Spec, key: str, role: str, form: str, uses: _Uses, theirs: Con
 def _by_type(key: str, default: Any, theirs: ConfigField | None, words: Sequence[str]) -> Sequence[Any]:
     annotation = theirs.annotation if theirs else UNKNOWN
     kinds = [type(default)] if default is not None else typing.get_args(annotation) or [annotation]
+    if re.search(r"(image|video|audio)_token_(id|index)$", key):
+        return (1000, 1001)  # past any test model's vocabulary, since a prompt that holds one is not text
     if re.search(r"token_(id|index)$", key):
         return (0, 1, 2)
     if bool in kinds:

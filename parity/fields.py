@@ -96,14 +96,18 @@ def _declared(config_class: Any) -> Iterator[tuple[str, ConfigField]]:
 
 @cache
 def _source(thing: Any) -> str:
-    """Without the classes of other modalities, which read other configs."""
     with suppress(OSError, TypeError):
         if isinstance(thing, type):
             classes = re.split(r"(?m)^(?=class )", inspect.getsource(sys.modules[thing.__module__]))
             return "".join(text for text in classes if re.match(rf"class {thing.__name__}\b", text))
-        parts = re.split(r"(?m)^(?=class )", inspect.getsource(thing))
-        return "".join(text for text in parts if not re.match(r"class \w*(Vision|Audio|Classification)", text))
+        return text_model_code(inspect.getsource(thing))
     return ""
+
+
+def text_model_code(code: str) -> str:
+    """Without the classes of other modalities and tasks, which read other configs."""
+    parts = re.split(r"(?m)^(?=class )", code)
+    return "".join(text for text in parts if not re.match(r"class \w*(Vision|Audio|Classification|Question)", text))
 
 
 def _literal(text: str) -> Any:

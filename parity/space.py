@@ -90,7 +90,7 @@ class Space:
 
     def assemble(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """From dotted keys to a config as a file has it."""
-        inner: dict[str, Any] = {}
+        inner: dict[str, Any] = {"model_type": self.fields.config_class.model_type} if self.fields.section else {}
         config: dict[str, Any] = {
             "model_type": self.model_type,
             **({**self.fields.towers, self.fields.section: inner} if self.fields.section else {}),

@@ -15,6 +15,3 @@ weights:
   safetensors:
     prefix: model.language_model
     skip: [model.visual.*, mtp.*]  # the vision tower and the draft head
-
-fuzz:
-  always: [model_type]  # transformers needs it

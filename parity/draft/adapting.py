@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from specloom.parity.draft.layer_rules import learn_rule
 from specloom.parity.draft.library import RULE_KINDS, Library, Loan
@@ -93,11 +93,24 @@ class Adapter:
         read = {self.spelling(key, tree) for key in (*used_keys(as_spec(tree)), *at(tree, ("config", "fixed"), ()))}
         return {key: field.default for key, field in self.fields.by_key.items() if key not in read}
 
+    def declaring(self, tree: Map, key: str) -> Map:
+        """So that it may read one more of the reference's keys."""
+        filled = self.filled.get(key)
+        if self._has_an_entry_a_layer(filled, tree) and key not in at(tree, ("config", "per_layer"), ()):
+            tree = edited(edited(tree, ("config", "derived", key)), ("config", "per_layer", key), filled[0])
+            return self._with_their_rule(tree, key)
+        if key not in self.unread(tree) or key in at(tree, ("config", "per_layer"), ()):
+            return tree
+        default = self.fields.by_key[key].default
+        return with_default(edited(tree, ("config", "derived", key)), key, None if default is UNKNOWN else default)
+
+    def _has_an_entry_a_layer(self, value: Any, tree: Map) -> TypeGuard[list[Any]]:
+        return isinstance(value, list) and len(value) == self.filled.get(self.spelling("num_hidden_layers", tree) or "")
+
     def _worked_out(self, tree: Map, key: str) -> Map:
         """A list with no default is what the reference fills in; a size follows from the others, as in some spec."""
         filled = self.filled.get(self.spelling(key, tree) or "")
-        layers = self.filled.get(self.spelling("num_hidden_layers", tree) or "")
-        if isinstance(filled, list) and len(filled) != layers:  # one with an entry for each layer needs a rule
+        if isinstance(filled, list) and not self._has_an_entry_a_layer(filled, tree):  # that needs a rule
             return edited(tree, ("config", "if_null", key), filled)
         loans = (loan for kind, loan in self.library.rules.get(key, {}).values() if kind == "if_null")
         loan = next((loan for loan in loans if loan.keys and loan.keys <= _SIZES), None)
@@ -108,12 +121,15 @@ class Adapter:
     def _with_their_rule(self, tree: Map, key: str) -> Map:
         name, count = self.spelling(key, tree), self.spelling("num_hidden_layers", tree)
         if name and count and name not in self._rules:
-            self._rules[name] = learn_rule(self.fields, name, count)
+            self._rules[name] = learn_rule(self.fields, name, count, self.filled)
         rule = self._rules.get(name or "")
         if rule is None or rule == at(tree, ("config", "per_layer", key)):
             return tree
-        for read in set(keys_under(rule)) - {"layer", "num_hidden_layers"}:
-            tree = with_default(edited(tree, ("config", "derived", read)), read, self.fields.by_key[read].default)
+        for read in sorted(set(keys_under(rule)) - {"layer", "num_hidden_layers"}):
+            if self._has_an_entry_a_layer(self.filled.get(read), tree):
+                tree = self.declaring(tree, read)
+            else:
+                tree = with_default(edited(tree, ("config", "derived", read)), read, self.fields.by_key[read].default)
         return edited(tree, ("config", "per_layer", key), rule)
 
     def _with_their_default(self, tree: Map, key: str, name: str) -> Map:

@@ -36,7 +36,10 @@ def _assumption(adapter: Adapter, tree: Map, lesson: Lesson, earlier: list[Lesso
     for text, reason in known.items() if earlier else ():
         keys = {adapter.spelling(key, tree) or key.partition(".")[0] for key in keys_under(text)}
         blamed = keys & lesson.suspects.keys()
-        related, usual = blamed or "rope_parameters" in keys, bool(blamed.intersection(ROPE_KEYS))
+        related, usual = (
+            blamed or "rope_parameters" in keys,
+            not lesson.suspects or bool(blamed.intersection(ROPE_KEYS)),
+        )
         with suppress(SpecloomError):  # it reads keys that the draft lacks
             if related and not _holds(text, tree, lesson) and all(_holds(text, tree, other) for other in earlier):
                 return Concession(("fuzz", "assume", text), reason, f"assuming {text}", usual)
@@ -76,5 +79,5 @@ def _refusal(adapter: Adapter, lesson: Lesson) -> Concession | None:
         default = next((value for value in held if keys_under(value)), None)
     if key == "rope_parameters" or not isinstance(default, bool | int | float | str | None):
         return None
-    usual = bool(held) and not library.obeys(key)
+    usual = bool(held) and not (library.obeys(key) and adapter.fields.by_key[key].declared)
     return Concession(("config", "fixed", key), default, f"refusing other values of {key}", usual)

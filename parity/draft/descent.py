@@ -1,14 +1,15 @@
 """Editing a draft until it agrees with one more case, and still with the earlier ones."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
 from specloom.errors import SpecError, SpecloomError
 from specloom.parity.draft.adapting import Adapter, as_spec
-from specloom.parity.draft.conditions import conditional
+from specloom.parity.draft.conditions import conditional, on_keys, on_layer
 from specloom.parity.draft.edits import Editor
 from specloom.parity.draft.evidence import Lesson
+from specloom.parity.draft.kinship import Signs
 from specloom.parity.draft.specimens import MISPLACED, Score, Specimen
 from specloom.registry.editing import at, differences, edited
 from specloom.registry.tree import REMOVE, Map
@@ -23,6 +24,7 @@ SLOW_STEPS = 4  # edits in a row that may lessen an error and put nothing right
 @dataclass
 class Descent:
     adapter: Adapter
+    signs: Signs
     lesson: Lesson
     earlier: Sequence[Specimen]
     expired: Callable[[], bool]
@@ -39,30 +41,35 @@ class Descent:
 
     def _step(self, score: Score, seen: set[str], reach: int) -> Score:
         best, count, hedged = score, 0, False  # an edit that needs a condition gives way to a plain one as good
-        for candidate in Editor(self.adapter, score, self.lesson.given, self.lesson.suspects).drafts():
+        by_key = on_keys(self.adapter, score.tree, self.lesson.suspects)
+        by_layer = on_layer(self.adapter, score.tree, self.lesson.specimen.filled, score.layer) if score.layer else []
+        for candidate in Editor(self.adapter, self.signs, score, self.lesson).drafts():
             if not (best.cost or hedged) or count >= reach or self.expired():
                 break
             if (text := repr(candidate)) in seen:
                 continue
             seen.add(text)
             count, tried = count + 1, self._score(candidate)
+            if score.layer and tried.layer is not None and tried.layer < score.layer:  # it may suit some layers only
+                tried = min([tried, *self._under(by_layer, score, tried)], key=lambda each: each.cost)
             if not _helps(tried.cost, score.cost, 0.97) or (tried.cost, False) >= (best.cost, hedged):
                 continue
             if self._keeps(tried.tree, self.earlier):
                 best, hedged = tried, False
-            elif tried.cost < best.cost and (found := self._hedged(score, tried)):
+            elif tried.cost < best.cost and (found := self._hedged(by_key, score, tried)):
                 best, hedged = found, True
             if best is not score:
                 reach = min(reach, count + PATIENCE if _clearly_helps(best, score) else max(count, DOUBT))
         return best
 
-    def _hedged(self, score: Score, tried: Score) -> Score | None:
+    def _hedged(self, tests: Sequence[str], score: Score, tried: Score) -> Score | None:
         """`tried`, under a condition that leaves the earlier cases right."""
+        as_good = (each for each in self._under(tests, score, tried) if each.cost <= tried.cost)
+        return next((each for each in as_good if self._keeps(each.tree, self.earlier)), None)
+
+    def _under(self, tests: Sequence[str], score: Score, tried: Score) -> Iterator[Score]:
         with suppress(SpecloomError):
-            for tree in conditional(self.adapter, score.tree, tried.tree, self.lesson.suspects):
-                if (found := self._score(tree)).cost <= tried.cost and self._keeps(found.tree, self.earlier):
-                    return found
-        return None
+            yield from map(self._score, conditional(self.adapter, score.tree, tried.tree, tests))
 
     def _tidied(self, before: Map, after: Map) -> Map:
         """Without the edits on the way that proved to be needless."""

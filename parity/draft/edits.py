@@ -1,30 +1,32 @@
 """The small changes that the search tries on a draft, likeliest first."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Any
 
-from pydantic.fields import FieldInfo
-
 from specloom.errors import SpecError
 from specloom.parity.draft.adapting import Adapter, as_spec, borrow
+from specloom.parity.draft.evidence import Lesson
+from specloom.parity.draft.kinship import Signs
 from specloom.parity.draft.library import Loan
 from specloom.parity.draft.placing import NAMES
 from specloom.parity.draft.sites import option_sites, step_of
 from specloom.parity.draft.specimens import MISPLACED, Score
+from specloom.parity.draft.values import constants, formulas, samples, variants
 from specloom.registry.editing import at, edited
-from specloom.registry.outline import ROPE_KEYS, Setting, drawn_for, keys_under, used_keys
+from specloom.registry.outline import ROPE_KEYS, Setting, keys_under, used_keys
 from specloom.registry.problems import models_in, shown
 from specloom.registry.scope import ABSENT
 from specloom.registry.tree import REMOVE, STEP_KEYS, KeyPath, Map, merge, plain, walk
 from specloom.weights.names import ENTRY_KEYS
 
 _BOOKKEEPING = re.compile("token_(id|index)|drop|initializer|init_std|use_cache|output_router|loss_coef|jitter")
-_SHAPING = re.compile("bias|norm|gate|shared|sinks|tied|dim|width|heads|experts|positions")
+_SHAPING = re.compile("bias|norm|gate|shared|sinks|tied|dim|width|heads|experts|positions|rows")
 _FAR = 1.8
+_SIGN = 0.8  # the most doubt that shared code takes away
 _OTHER_MLP = {"mlp": "gated_mlp", "gated_mlp": "mlp"}
 
 
@@ -42,14 +44,14 @@ class Edit:
 
 
 class Editor:
-    """`given` is the config of the case at hand, with dotted keys; without its `suspects` the draft agrees."""
-
-    def __init__(self, adapter: Adapter, score: Score, given: Mapping[str, Any], suspects: Collection[str]) -> None:
+    def __init__(self, adapter: Adapter, signs: Signs, score: Score, lesson: Lesson) -> None:
         self.library, self.adapter, self.tree, self.part = adapter.library, adapter, score.tree, score.part
         self.structural = score.cost >= MISPLACED
         unread = {k: v for k, v in adapter.unread(self.tree).items() if not _BOOKKEEPING.search(k)}
-        self.unread = {key: given.get(key, default) for key, default in unread.items()}
-        self.given, self.suspects = given, set(suspects)
+        self.unread = {key: lesson.given.get(key, default) for key, default in unread.items()}
+        # A flag that is left out explains nothing that a constant would not.
+        self.readable = {k: value for k, value in self.unread.items() if type(value) is not bool or k in lesson.given}
+        self.signs, self.given, self.suspects = signs, lesson.given, set(lesson.suspects)
 
     def drafts(self) -> Iterator[Map]:
         found = [*self._options(), *self._rules(), *self._steps(), *([] if self.structural else self._tensors())]
@@ -72,11 +74,15 @@ class Editor:
             distance = self._distance(step or str(path[0]), setting.option)
             distance += 0.6 * (self.structural and not _SHAPING.search(setting.option))
             distance -= 0.6 * (setting.given and self._suspect(keys_under(setting.value)))
-            for loan in self.library.options.get((step, setting.option), {}).values():
-                yield from self._loans(distance, path, loan)
-            yield from (Edit(distance + 1, {path: value}) for value in self._values(setting))
-            yield from (Edit(distance + 1.1, {path: group}) for group in _spelt_out(setting))
-            yield from self._readings(distance, path, _samples(setting.field))
+            shelf = step, setting.option
+            distance -= self._outdated(shelf, setting.value) if setting.given else self._favoured(shelf) / 2
+            for loan in self.library.options.get(shelf, {}).values():
+                yield from self._loans(distance - self._favoured(shelf, loan.text), path, loan)
+            for value in constants(setting):
+                yield Edit(distance + 1 - self._favoured(shelf, repr(value)), {path: value})
+            yield from (Edit(distance + 1.1 + 0.3 * (not setting.given), {path: each}) for each in variants(setting))
+            yield from (Edit(distance + 1.5, {path: each}) for each in formulas(setting))
+            yield from self._readings(distance, path, samples(setting.field))
             yield from () if setting.given or setting.field.default else self._groups(distance, setting)
 
     def _groups(self, distance: float, setting: Setting) -> Iterator[Edit]:
@@ -85,7 +91,7 @@ class Editor:
         simple = [loan for loan in loans if isinstance(loan.node, Map) and "match" not in loan.text]
         for model in models_in(setting.field.annotation):
             for name, field in model.model_fields.items():
-                sizes = [value for value in _samples(field) if type(value) is int]
+                sizes = [value for value in samples(field) if type(value) is int]
                 for edit in self._readings(distance + 0.3, (*setting.path, name), sizes):
                     yield edit
                     for loan in (loan for loan in simple if name not in loan.node):
@@ -98,7 +104,8 @@ class Editor:
             path, old = ("config", "derived", name), derived.get(name, ABSENT)
             distance = 0.5 - 0.6 * self._suspect([name])
             for kind, loan in self.library.rules.get(name, {}).values():
-                yield from self._loans(distance, ("config", kind, name), loan)
+                favour = self._favoured(("config", name), loan.text)
+                yield from self._loans(distance - favour, ("config", kind, name), loan)
             if name in ROPE_KEYS[2:]:  # a reference may have older names for these
                 for key in (key for key in self.unread if re.search("rope|rotary", key)):
                     stated = type(self.adapter.fields.by_key[key].default) in (int, float)
@@ -124,6 +131,7 @@ class Editor:
                 yield Edit(0.7, {(*path, "norm"): "before", (*path, "parallel"): REMOVE})
             for loan in self.library.options.get((step, ""), {}).values():
                 distance = (0.9 if self.structural else 1.5) + self._distance(step, "")
+                distance -= self._favoured((step, ""), loan.text) / 2
                 if isinstance(node, Map) and isinstance(loan.node, Map):  # the block, under the draft's own norms
                     loan = Loan(merge(loan.node.without(*STEP_KEYS), node.only(STEP_KEYS)), loan.lender)
                 yield from self._loans(distance, path, loan)
@@ -147,11 +155,19 @@ class Editor:
             distance = self._tensor_distance(path)
             changes: list[dict[str, Any]] = [{"transpose": not entry.get("transpose")}]
             if len(roles := str(path[-1]).split("+")) > 1:
-                changes += [{"ungroup": axis} for axis in (None, "kv_heads", "heads", "key_heads", "width")]
+                changes += [{"ungroup": axis} for axis in (None, "kv_heads", "heads", "key_heads", "width", 2, 4)]
                 for order in ([*roles[:-2], roles[-1], roles[-2]], roles[::-1]):
-                    yield Edit(1.3 + distance, {path: REMOVE, (*path[:-1], "+".join(order)): node})
-            for change in changes:
-                yield Edit(0.9 + distance, {path: {key: item for key, item in (entry | change).items() if item}})
+                    other = (*path[:-1], "+".join(order))
+                    yield Edit(1.3 + distance, {path: REMOVE, other: node})
+                    yield from (Edit(1.7 + distance, {path: REMOVE, other: _set(entry, each)}) for each in changes[2:])
+            yield from (Edit(0.9 + distance, {path: _set(entry, change)}) for change in changes)
+
+    def _favoured(self, shelf: tuple[str, str], text: str = "") -> float:
+        """By the reference's code: this node, or with no `text`, setting the option at all."""
+        return _SIGN * self.signs.in_favour(self.library.users.get((*shelf, text), 0))
+
+    def _outdated(self, shelf: tuple[str, str], node: Any) -> float:
+        return _SIGN / 2 * self.signs.against(self.library.users.get((*shelf, repr(node)), 0))
 
     def _tensor_distance(self, *paths: KeyPath) -> float:
         places = (str(path[3] if path[2] == "layer" else path[2]) for path in paths)
@@ -169,19 +185,10 @@ class Editor:
             return 0.0 if shapes_the_layer else _FAR
         return 0.0 if place == step else 1.0 if shapes_the_layer else _FAR
 
-    def _values(self, setting: Setting) -> Iterator[Any]:
-        """Sizes come from a config; flags and names may be constant."""
-        if setting.given and not setting.field.is_required():
-            yield REMOVE
-        values = [*(setting.draw.values if setting.draw else ()), *_shorthands(setting)]
-        if setting.field.default in (None, False) and models_in(setting.field.annotation):
-            values.append(True)  # a group, with its defaults
-        yield from (value for value in values if isinstance(value, bool | str) and value != setting.value)
-
-    def _readings(self, distance: float, path: KeyPath, samples: Sequence[Any]) -> Iterator[Edit]:
-        """Expressions on unread keys whose values are of the same kind as `samples`."""
-        kinds = {type(sample) for sample in samples}
-        for key, value in self.unread.items():
+    def _readings(self, distance: float, path: KeyPath, like: Sequence[Any]) -> Iterator[Edit]:
+        """Expressions on unread keys whose values are of the same kind as those in `like`."""
+        kinds = {type(sample) for sample in like}
+        for key, value in self.readable.items():
             forms: tuple[str, ...] = ()
             if type(value) is bool and bool in kinds:
                 forms = ("${}", "not ${}")
@@ -194,7 +201,7 @@ class Editor:
     def _reading(self, distance: float, path: KeyPath, key: str, node: Any, like: str = "") -> Edit:
         default = self.adapter.fields.by_key[key].default
         alike = set(re.split(r"[_.]", key)) & set(re.split(r"[_.]", f"{path[-1]}.{like}"))
-        doubt = distance + 1.6 - 0.8 * (key in self.suspects) - 0.7 * bool(alike)
+        doubt = distance + 1.6 - 1.3 * (key in self.suspects) - 0.7 * bool(alike)
         declared = default if isinstance(default, int | float | str) else None
         return Edit(doubt, {("config", "defaults", key): declared, path: node})
 
@@ -225,40 +232,16 @@ class Editor:
                 yield Edit(doubt + 0.1, {path: node}, loan, with_rules=True)
         if whole and len(lacking) == 1 and lacking[0] in loan.keys:  # the reference may have it under another name
             kind = type(at(rules, ("defaults", lacking[0])))
-            for key in (key for key, value in self.unread.items() if type(value) is kind):
+            for key in (key for key, value in self.readable.items() if type(value) is kind):
                 edit = self._reading(doubt - 1.5, path, key, _renamed(loan.node, lacking[0], key), lacking[0])
                 yield replace(edit, loan=loan)
+
+
+def _set(entry: dict[str, Any], change: dict[str, Any]) -> dict[str, Any]:
+    return {key: item for key, item in (entry | change).items() if item}
 
 
 def _renamed(node: Any, old: str, new: str) -> Any:
     if isinstance(node, dict):
         return {key: _renamed(value, old, new) for key, value in node.items()}
     return re.sub(rf"\${re.escape(old)}\b", f"${new}", node) if isinstance(node, str) else node
-
-
-def _samples(field: FieldInfo) -> Sequence[Any]:
-    """Values of the kinds that an option takes."""
-    if draw := drawn_for(field):
-        return draw.values
-    return [sample for sample in (1, 1.0) if re.search(rf"\b{type(sample).__name__}\b", str(field.annotation))]
-
-
-def _shorthands(setting: Setting) -> list[str]:
-    """The words that may stand for a whole group of options."""
-    draws = (
-        drawn_for(field)
-        for model in models_in(setting.field.annotation)
-        for name, field in model.model_fields.items()
-        if name == "over"
-    )
-    return [word for draw in draws if draw for word in draw.values]
-
-
-def _spelt_out(setting: Setting) -> Iterator[dict[str, Any]]:
-    """A group that is given by its shorthand, with each of its flags set in turn."""
-    if setting.given and (setting.value is True or setting.value in _shorthands(setting)):
-        short = {} if setting.value is True else {"over": setting.value}
-        for model in models_in(setting.field.annotation):
-            for name, field in model.model_fields.items():
-                if (draw := drawn_for(field)) and draw.values == (False, True):
-                    yield from ({**short, name: flag} for flag in draw.values if flag != field.default)

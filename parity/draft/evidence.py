@@ -20,7 +20,7 @@ from specloom.parity.trial import SetAside, run_case
 class Lesson:
     specimen: Specimen
     given: dict[str, Any]  # its config, with dotted keys
-    suspects: dict[str, Any]  # those of its keys without which the draft agrees
+    suspects: dict[str, Any]  # those of its keys without which the draft agrees or, failing any, is refused
 
 
 def first_lesson(spaces: Iterable[Space]) -> Lesson:
@@ -28,7 +28,8 @@ def first_lesson(spaces: Iterable[Space]) -> Lesson:
     problem, draw, name = "no spec's sizes fit its config", random.Random(0), ""
     for space in spaces:
         cases, name = list(_drawn(space, draw, 12)), space.reference.name
-        bare = (case.changed(config=space.assemble(_sizes(space, case)), lengths=(1,)) for case in cases)
+        small = ((case, _cut(space, sizes, 2) or sizes) for case in cases for sizes in [_sizes(space, case)])
+        bare = (case.changed(config=space.assemble(sizes), lengths=(1,)) for case, sizes in small)
         for case in (*sorted(bare, key=lambda case: _sameness(space, case))[:6], *cases):
             try:
                 return Lesson(_specimen(space, case), space.flatten(case.config), {})
@@ -62,7 +63,11 @@ def lesson_from(space: Space, library: Library, case: Case) -> Lesson | None:
         return None
     if length > TOKENS and (shorter := tried(values, TOKENS)[0]):
         specimen, length = shorter, TOKENS
-    sizes, suspects = _sizes(space, case), dict[str, Any]()
+    for layers in (2, 3):  # every edit is tried on it, so it had better be small
+        if (fewer := _cut(space, values, layers)) and (found := tried(fewer, length)[0]):
+            specimen, values = found, fewer
+            break
+    sizes, suspects, needed = _sizes(space, case), dict[str, Any](), dict[str, Any]()
     padding = {key: value for key, value in sizes.items() if key.endswith("pad_token_id")}
     groups = [[key for key in values if key not in sizes]]
     while groups:  # halves, then quarters, of what could not be left out together
@@ -73,9 +78,18 @@ def lesson_from(space: Space, library: Library, case: Case) -> Lesson | None:
             specimen, values = found, fewer
         elif len(group) > 1:
             groups += [group[: len(group) // 2], group[len(group) // 2 :]]
-        elif agrees:
-            suspects |= {key: values[key] for key in group}
-    return Lesson(specimen, values, suspects)
+        else:
+            (suspects if agrees else needed).update({key: values[key] for key in group})
+    return Lesson(specimen, values, suspects or needed)
+
+
+def _cut(space: Space, values: dict[str, Any], layers: int) -> dict[str, Any] | None:
+    """The same config with its first few layers only; None if it has no more."""
+    key = next((name for name in space.domains["num_hidden_layers"].spellings if name in values), None)
+    if key is None or values[key] <= layers:
+        return None
+    lists = {name for domain in space.domains.values() if domain.form == "per_layer" for name in domain.spellings}
+    return values | {name: values[name][:layers] for name in lists & values.keys() if values[name]} | {key: layers}
 
 
 def _drawn(space: Space, draw: random.Random, count: int) -> Iterator[Case]:

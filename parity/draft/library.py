@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from specloom.errors import SpecError
+from specloom.parity.draft.kinship import Specs
 from specloom.parity.draft.sites import option_sites, step_of
 from specloom.registry import discovery
 from specloom.registry.editing import at
@@ -51,8 +52,9 @@ class Library:
         self.names: dict[str, Counter[str]] = defaultdict(Counter)  # by role: last words of tensors' names
         self.spellings: dict[str, set[str]] = defaultdict(set)
         self.keys = {spec: used_keys(spec) for spec in self.specs}
-        for spec in self.specs:
-            self._learn(spec)
+        self.users: dict[tuple[str, str, str], Specs] = defaultdict(int)  # by option and node, or "" for any node
+        for index, spec in enumerate(self.specs):
+            self._learn(spec, 1 << index)
 
     @staticmethod
     def registered(without: Collection[str] = ()) -> "Library":
@@ -72,19 +74,22 @@ class Library:
     def obeys(self, key: str) -> bool:
         return any(key in keys and key not in spec.schema.config.fixed for spec, keys in self.keys.items())
 
-    def _learn(self, spec: Spec) -> None:
-        def lend(shelf: dict[str, Loan], node: Any) -> None:
-            shelf.setdefault(repr(node), Loan(node, spec))
+    def _learn(self, spec: Spec, bit: Specs) -> None:
+        def lend(step: str, option: str, node: Any) -> None:
+            self.options[step, option].setdefault(repr(node), Loan(node, spec))
+            self.users[step, option, repr(node)] |= bit
+            self.users[step, option, ""] |= bit * bool(node)
 
         for setting in option_sites(spec):
             if setting.given:
-                lend(self.options[step_of(setting.path), setting.option], setting.value)
+                lend(step_of(setting.path), setting.option, setting.value)
         for _, layer in branches(spec.tree["layer"], ()):
             for step, node in layer.items() if isinstance(layer, Map) else ():
-                lend(self.options[step, ""], node)
+                lend(step, "", node)
         for kind in RULE_KINDS:
             for key, node in spec.tree.get("config", {}).get(kind, {}).items():
                 self.rules[key].setdefault(repr(node), (kind, Loan(node, spec)))
+                self.users["config", key, repr(node)] |= bit
         for key, others in spec.schema.config.aliases.items():
             for spelling in (key, *others):
                 self.spellings[spelling].update((key, *others))

@@ -83,13 +83,14 @@ def place(
         if parameter.kind == "weight":
             slots[slot_of(parameter)].append(parameter)
     free = templates({name: shapes[name] for name in fit.unplaced if not name.endswith(".bias")}, prefix)
+    offers, inner = [], _within_blocks(shapes, prefix)
     if any(p.place.layer == 0 and not p.place.block for own in slots.values() for p in own):
-        tree = _norms_in_order(tree, blueprint, shapes, prefix, slots, free)
-    offers = []
+        outer = {name: shape for name, shape in shapes.items() if _stem(name, prefix) not in inner}
+        tree = _norms_in_order(tree, blueprint, outer, prefix, slots, free)
     for rank, (where, roles) in enumerate(_role_sets(slots, library)):
         for order, template in enumerate(free.values()):
             transposed = _orientation([slots[(*where, role)] for role in roles], template)
-            if transposed is not None:
+            if transposed is not None and (where[1] or template.name not in inner):
                 likeness = _likeness(template.name, where[0], "+".join(roles), library)
                 offers.append(((-likeness, transposed, rank, order), where, roles, template, transposed))
     for _, where, roles, template, transposed in sorted(offers, key=lambda offer: offer[0]):
@@ -99,6 +100,25 @@ def place(
             for role in roles:
                 del slots[(*where, role)]
     return tree
+
+
+def _stem(name: str, prefix: str) -> str:
+    return split(name, prefix)[0].removesuffix(".weight")
+
+
+def _within_blocks(shapes: Mapping[str, tuple[int, ...]], prefix: str) -> set[str]:
+    """Tensors that are used between two matrices of their own module, and so cannot be the norms of a step."""
+    first = [name.removesuffix(".weight") for name in shapes if name.startswith(f"{prefix}0.") and "weight" in name]
+    modules = [name.rpartition(".")[0] for name in first]
+    matrices = [
+        module * (len(shapes.get(f"{name}.weight", ())) > 1) for name, module in zip(first, modules, strict=True)
+    ]
+    between = (
+        name
+        for i, (name, module) in enumerate(zip(first, modules, strict=True))
+        if module != f"{prefix}0" and module in matrices[:i] and module in matrices[i + 1 :]
+    )
+    return {split(name, prefix)[0] for name in between}
 
 
 def _norms_in_order(
@@ -112,7 +132,7 @@ def _norms_in_order(
     """One name means different norms in different families, but the order in which they run cannot mislead."""
     own = [p for p in blueprint.planner.parameters if p.place.layer == 0 and not p.place.block and p.kind == "weight"]
     weights = templates({name: shape for name, shape in shapes.items() if name.endswith(".weight")}, prefix)
-    named = {split(way.name, prefix)[0].removesuffix(".weight") for p in own for way in blueprint.planner.ways(p)}
+    named = {_stem(way.name, prefix) for p in own for way in blueprint.planner.ways(p)}
     theirs = [name for name, t in weights.items() if t.shapes.get(0) == (own[0].rows.size,) and name in {*named, *free}]
     for parameter, name in zip(own, theirs, strict=True) if len(own) == len(theirs) else ():
         tree = _with_entry(tree, *slot_of(parameter), name, False, prefix)

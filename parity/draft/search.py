@@ -16,6 +16,7 @@ from specloom.parity.draft.concessions import concession
 from specloom.parity.draft.descent import Descent
 from specloom.parity.draft.evidence import Lesson, counterexample, first_lesson, lesson_from
 from specloom.parity.draft.key_roles import key_roles
+from specloom.parity.draft.kinship import Kinship
 from specloom.parity.draft.library import Library
 from specloom.parity.draft.placing import with_prefixes
 from specloom.parity.draft.specimens import MISPLACED, UNBUILT, Score
@@ -28,10 +29,11 @@ from specloom.registry.editing import edited
 from specloom.registry.spec import Spec
 from specloom.registry.tree import Map
 
-NEAREST = 20  # specs that are scored as starting points
+NEAREST = 12  # specs that are scored as starting points
 STARTS = 4  # of which this many are searched from
 GLANCE = 16  # configs that a draft must agree on before it is fuzzed
 CASE_SHARE = 0.35  # of the time, for any one case, so that a poor start leaves some for the next
+KINSHIP = 15  # keys that wholly different code is worth
 TEXT_SECTION = "text_config"
 
 
@@ -40,6 +42,7 @@ class Draft:
     base: Spec
     tree: Map
     solved: int = 0  # cases that it was edited to agree with
+    given_up: int = 0  # concessions that another start might not need
     wrong: Case | None = None  # one that it still gets wrong
     last: Score | None = None  # on that case
     report: FuzzReport | None = None  # of the fuzzer, on this very tree
@@ -58,7 +61,7 @@ class Draft:
 
     @property
     def rank(self) -> tuple[float, ...]:
-        return self.passed, self.solved, -(self.last.cost if self.last else 0)
+        return self.passed, -self.given_up * self.passed, self.solved, -(self.last.cost if self.last else 0)
 
 
 Judge = Callable[[Draft], tuple[FuzzReport, Case | None]]  # fuzzes a draft in full; the case is the one that failed
@@ -76,6 +79,7 @@ class Search:
     ) -> None:
         self.reference, self.model_type, self.library, self.judge, self.say = reference, model_type, library, judge, say
         self._seconds, self._deadline, self._draw = seconds, processor_time() + seconds, random.Random(1)
+        self.kinship = Kinship(reference, library.specs)
         try:
             fields = read_fields(reference, TEXT_SECTION)
             self.adapter = Adapter(fields, library, key_roles(reference, fields, library), _filled(fields))
@@ -91,33 +95,39 @@ class Search:
             for base, tree in nearest.items()
         }
         drafts: list[Draft] = []
-        for base in sorted(scores, key=lambda b: key_distance(self.adapter, b) + _edits_to_go(scores[b]))[:STARTS]:
+        for base in sorted(scores, key=lambda base: self._distance(base) + _edits_to_go(scores[base]))[:STARTS]:
             self.say(f"starting from {base.model_type}")
             drafts.append(self._improve(Draft(base, scores[base].tree), first))
-            if drafts[-1].passed or _past(self._deadline):
+            if (drafts[-1].passed and not drafts[-1].given_up) or _past(self._deadline):
                 break
         return max(drafts, key=lambda draft: draft.rank)
 
     def _nearest(self) -> Iterator[tuple[Spec, Map]]:
-        bases = sorted(self.library.specs, key=lambda base: (key_distance(self.adapter, base), len(repr(base.tree))))
+        bases = sorted(self.library.specs, key=lambda base: (self._distance(base), len(repr(base.tree))))
         for base in bases[:NEAREST]:
             with suppress(SpecloomError):
-                yield base, adopted(self.adapter, base, self.model_type, self.reference.model_class.__name__)
+                name, same_code = self.reference.model_class.__name__, self.kinship.distance(base) == 0
+                yield base, adopted(self.adapter, base, self.model_type, name, same_code)
+
+    def _distance(self, base: Spec) -> float:
+        return key_distance(self.adapter, base) + KINSHIP * self.kinship.distance(base)
 
     def _improve(self, draft: Draft, first: Lesson) -> Draft:
         """Until the fuzzer finds nothing, or something that no edit mends."""
-        earlier: list[Lesson] = []
+        earlier, signs = list[Lesson](), self.kinship.signs(draft.base)
         lesson: Lesson | None = first
         while lesson:
             way_out = concession(self.adapter, draft.tree, lesson, earlier)
             deadline = min(self._deadline, processor_time() + self._seconds * CASE_SHARE)
-            descent = Descent(self.adapter, lesson, [each.specimen for each in earlier], partial(_past, deadline))
+            specimens = [each.specimen for each in earlier]
+            descent = Descent(self.adapter, signs, lesson, specimens, partial(_past, deadline))
             score = descent.run(draft.tree, hurried=bool(way_out and way_out.usual))
             if not score.cost:
                 draft.tree, draft.solved, earlier = score.tree, draft.solved + 1, [*earlier, lesson]
             elif way_out and not _past(self._deadline):
                 self.say(way_out.words)
                 draft.tree = edited(draft.tree, way_out.path, way_out.value)
+                draft.given_up += way_out.path[1] == "fixed" and not way_out.usual
             else:
                 draft.tree, draft.wrong, draft.last = draft.tree if earlier else score.tree, lesson.specimen.case, score
                 break

@@ -11,7 +11,7 @@ from specloom.blocks.decoder import EveryTap, Tap
 from specloom.engine.placement import Placement, choose_backend
 from specloom.parity.bounds import FLOAT32_BOUND, largest_error
 from specloom.parity.cases import Case
-from specloom.parity.divergence import Trace, trace
+from specloom.parity.divergence import HEAD, Trace, trace
 from specloom.parity.draft.adapting import as_spec
 from specloom.parity.draft.library import Library
 from specloom.parity.draft.placing import measure_fit, place
@@ -36,6 +36,7 @@ class Score:
     tree: Map  # the draft, with any tensors that could be placed
     part: str | None = None  # where it first diverges
     unplaced: list[str] = field(default_factory=list)
+    layer: int | None = None  # of that part
 
 
 class Specimen:
@@ -48,6 +49,13 @@ class Specimen:
         self._traces: dict[tuple[int, int, int], tuple[list[int], Trace]] = {}
         self._scores: dict[str, Score] = {}
         self._placement = Placement(torch.float32, torch.device("cpu"), choose_backend("auto", torch.device("cpu")))
+
+    @property
+    def filled(self) -> dict[str, Any]:
+        """The text model's config, as the reference completes it."""
+        config = self.module.config if hasattr(self.module, "config") else None
+        config = config.get_text_config() if hasattr(config, "get_text_config") else config
+        return dict(getattr(config, "__dict__", self.config))
 
     def score(self, tree: Map, library: Library) -> Score:
         """The model is run only if its tensors fit."""
@@ -92,10 +100,10 @@ class Specimen:
         if largest_error(ours.logits, theirs.logits) <= FLOAT32_BOUND:
             return Score(0.0, tree)
         unmatched, first, error = _progress(theirs, ours.taps, ours.logits)
-        return Score(1 + unmatched + error / (1 + error), tree, first)
+        return Score(1 + unmatched + error / (1 + error), tree, first.part, layer=first.layer)
 
 
-def _progress(theirs: Trace, taps: Mapping[Tap, Tensor], logits: Tensor) -> tuple[int, str, float]:
+def _progress(theirs: Trace, taps: Mapping[Tap, Tensor], logits: Tensor) -> tuple[int, Tap, float]:
     """How many of the reference's values no tap equals, and the first tap that equals none, with its error.
 
     The first token is counted again by itself. It attends to itself alone, so it shows an edit to be
@@ -112,8 +120,8 @@ def _progress(theirs: Trace, taps: Mapping[Tap, Tensor], logits: Tensor) -> tupl
     for tap, x in taps.items():
         error = largest_error(x, theirs.exact[tap]) if tap in theirs.exact else errors.get(tap, 0.0)
         if error > FLOAT32_BOUND:
-            return unmatched, tap.part, min(error, 1e3)
-    return unmatched, "head", min(largest_error(logits, theirs.logits), 1e3)
+            return unmatched, tap, min(error, 1e3)
+    return unmatched, HEAD, min(largest_error(logits, theirs.logits), 1e3)
 
 
 def _distances(ours: Tensor, theirs: Tensor) -> Tensor:

@@ -26,13 +26,14 @@ def key_distance(adapter: Adapter, base: Spec) -> float:
     return 0.8 * lacking - len(theirs - {None})
 
 
-def adopted(adapter: Adapter, base: Spec, model_type: str, class_name: str) -> Map:
-    """Without what is true of the base's family alone, so that the draft refuses and assumes nothing untried."""
+def adopted(adapter: Adapter, base: Spec, model_type: str, class_name: str, same_code: bool) -> Map:
+    """Without what is true of the base's code alone, so that the draft refuses and assumes nothing untried."""
     own, section = adapter.fields.by_key, adapter.fields.section
     tree = edited(edited(base.tree, ("model_type",), model_type), ("architectures",), [class_name])
-    for particular in (("draft",), ("chat",), ("fuzz",), ("config", "constraints"), (*NAMES, "draft")):
+    quirks = () if same_code else (("fuzz",), ("config", "constraints"))
+    for particular in (("draft",), ("chat",), (*NAMES, "draft"), *quirks):
         tree = edited(tree, particular)
-    for key in base.schema.config.fixed:
+    for key in () if same_code else base.schema.config.fixed:
         if key not in own or adapter.library.obeys(key):
             tree = edited(tree, ("config", "fixed", key))
     for key, rule in base.schema.config.derived.items():

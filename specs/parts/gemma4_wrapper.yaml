@@ -14,8 +14,4 @@ weights:
            "'*.self_attn.[kv]_*' if $num_kv_shared_layers else null"]
 
 fuzz:
-  values:  # transformers reads these tokens as padding
-    outer.image_token_id: [1000]
-    outer.video_token_id: [1001]
-    outer.audio_token_id: [1002]
-    pad_token_id: [0, 1]
+  values: {pad_token_id: [0, 1]}  # transformers puts it in place of other modalities' tokens, and fails on null

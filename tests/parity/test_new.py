@@ -97,5 +97,5 @@ def test_a_file_is_not_overwritten(tmp_path, refused):
 
 
 def test_a_rule_on_the_layer_is_learned_from_the_config_class():
-    rule = learn_rule(read_fields(stock_reference("qwen3_next"), None), "layer_types", "num_hidden_layers")
+    rule = learn_rule(read_fields(stock_reference("qwen3_next"), None), "layer_types", "num_hidden_layers", {})
     assert rule == "linear_attention if ($layer + 1) % $full_attention_interval != 0 else full_attention"
