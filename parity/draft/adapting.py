@@ -9,6 +9,7 @@ from specloom.parity.draft.layer_rules import learn_rule
 from specloom.parity.draft.library import RULE_KINDS, Library, Loan
 from specloom.parity.fields import UNKNOWN, Fields
 from specloom.registry.editing import at, edited
+from specloom.registry.expressions import is_expression
 from specloom.registry.outline import ROPE_KEYS, keys_under, used_keys
 from specloom.registry.scope import STANDARD_DEFAULTS, STANDARD_REQUIRED, declared_keys
 from specloom.registry.spec import Spec
@@ -81,7 +82,8 @@ class Adapter:
         declared = declared_keys(spec.schema.config)
         for key in used_keys(spec):
             if key in ("rope_theta", "partial_rotary_factor") and self.rope and not self.rope_by_kind:
-                tree = with_default(tree, key, self.rope.get(key))
+                if not is_expression(at(tree, ("config", "defaults", key))) or not self._has_keys_of(tree, key):
+                    tree = with_default(tree, key, self.rope.get(key))
             elif name := self.spelling(key, tree):
                 tree = self._with_their_default(tree, key, name)
             elif key in declared and key not in _NEVER_CONSTANT and not key.startswith("outer."):
@@ -103,6 +105,9 @@ class Adapter:
             return tree
         default = self.fields.by_key[key].default
         return with_default(edited(tree, ("config", "derived", key)), key, None if default is UNKNOWN else default)
+
+    def _has_keys_of(self, tree: Map, key: str) -> bool:
+        return all(self.spelling(read, tree) for read in keys_under(at(tree, ("config", "defaults", key))))
 
     def _has_an_entry_a_layer(self, value: Any, tree: Map) -> TypeGuard[list[Any]]:
         return isinstance(value, list) and len(value) == self.filled.get(self.spelling("num_hidden_layers", tree) or "")

@@ -70,8 +70,11 @@ def _holds(text: str, tree: Map, lesson: Lesson) -> bool:
 
 
 def _refusal(adapter: Adapter, lesson: Lesson) -> Concession | None:
-    """The one key to blame is held to its default."""
-    if len(lesson.suspects) != 1 or (key := next(iter(lesson.suspects))) not in adapter.fields.by_key:
+    """A key to blame is held to its default. Of several, it must be a flag that no spec obeys."""
+    keys = list(lesson.suspects)
+    if len(keys) > 1:
+        keys = [key for key in keys if type(lesson.suspects[key]) is bool and not adapter.library.obeys(key)]
+    if not keys or (key := keys[0]) not in adapter.fields.by_key:
         return None
     default, library = adapter.fields.by_key[key].default, adapter.library
     held = [spec.schema.config.fixed[key] for spec in library.specs if key in spec.schema.config.fixed]

@@ -16,8 +16,9 @@ from specloom.registry.tree import REMOVE, Map
 from specloom.registry.validation import validate
 
 PATIENCE = 30  # edits that are still tried once one has clearly helped
-DOUBT = 200  # edits after which one that helps a little is taken, since two faults may share a part
+DOUBT = 150  # edits after which one that helps a little is taken, since two faults may share a part
 REACH = 700  # edits that are tried on one draft
+VAIN = 0.45  # an error this large is no better than an output of zeros, which many edits tend to
 SLOW_STEPS = 4  # edits in a row that may lessen an error and put nothing right
 
 
@@ -51,15 +52,15 @@ class Descent:
             seen.add(text)
             count, tried = count + 1, self._score(candidate)
             if score.layer and tried.layer is not None and tried.layer < score.layer:  # it may suit some layers only
-                tried = min([tried, *self._under(by_layer, score, tried)], key=lambda each: each.cost)
-            if not _helps(tried.cost, score.cost, 0.97) or (tried.cost, False) >= (best.cost, hedged):
+                tried = next((t for t in self._under(by_layer, score, tried) if int(t.cost) < int(score.cost)), tried)
+            if not _helps(tried.cost, score.cost, 0.97) or _rank(tried, False) >= _rank(best, hedged):
                 continue
             if self._keeps(tried.tree, self.earlier):
                 best, hedged = tried, False
             elif tried.cost < best.cost and (found := self._hedged(by_key, score, tried)):
                 best, hedged = found, True
             if best is not score:
-                reach = min(reach, count + PATIENCE if _clearly_helps(best, score) else max(count, DOUBT))
+                reach = min(reach, count + PATIENCE if _clearly_helps(best, score) else max(count + PATIENCE, DOUBT))
         return best
 
     def _hedged(self, tests: Sequence[str], score: Score, tried: Score) -> Score | None:
@@ -91,9 +92,14 @@ class Descent:
         return self.lesson.specimen.score(tree, self.adapter.library)
 
 
+def _rank(score: Score, hedged: bool) -> tuple[float, bool, int]:
+    """Of two that do as well, the shorter has fewer needless parts."""
+    return score.cost, hedged, len(repr(score.tree))
+
+
 def _helps(new: float, old: float, share: float) -> bool:
     """Fewer things are wrong, or the first error has fallen to `share` of what it was."""
-    return int(new) < int(old) or (old < MISPLACED and int(new) == int(old) and new % 1 < share * (old % 1))
+    return int(new) < int(old) or (old < MISPLACED and int(new) == int(old) and new % 1 < min(share * (old % 1), VAIN))
 
 
 def _clearly_helps(new: Score, old: Score) -> bool:

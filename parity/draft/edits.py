@@ -17,7 +17,7 @@ from specloom.parity.draft.sites import option_sites, step_of
 from specloom.parity.draft.specimens import MISPLACED, Score
 from specloom.parity.draft.values import constants, formulas, samples, variants
 from specloom.registry.editing import at, edited
-from specloom.registry.outline import ROPE_KEYS, Setting, keys_under, used_keys
+from specloom.registry.outline import Setting, keys_under, used_keys
 from specloom.registry.problems import models_in, shown
 from specloom.registry.scope import ABSENT
 from specloom.registry.tree import REMOVE, STEP_KEYS, KeyPath, Map, merge, plain, walk
@@ -25,6 +25,8 @@ from specloom.weights.names import ENTRY_KEYS
 
 _BOOKKEEPING = re.compile("token_(id|index)|drop|initializer|init_std|use_cache|output_router|loss_coef|jitter")
 _SHAPING = re.compile("bias|norm|gate|shared|sinks|tied|dim|width|heads|experts|positions|rows")
+_OLDER_NAMES = {"rope_theta": "(rope|rotary).*(base|theta)", "partial_rotary_factor": "(rope|rotary).*(pct|perc|fac)"}
+_PLACEMENTS = ("before", "after", "after_sum", ["before", "after"])
 _FAR = 1.8
 _SIGN = 0.8  # the most doubt that shared code takes away
 _OTHER_MLP = {"mlp": "gated_mlp", "gated_mlp": "mlp"}
@@ -46,7 +48,7 @@ class Edit:
 class Editor:
     def __init__(self, adapter: Adapter, signs: Signs, score: Score, lesson: Lesson) -> None:
         self.library, self.adapter, self.tree, self.part = adapter.library, adapter, score.tree, score.part
-        self.structural = score.cost >= MISPLACED
+        self.structural, self.misfits = score.cost >= MISPLACED, score.misfits
         unread = {k: v for k, v in adapter.unread(self.tree).items() if not _BOOKKEEPING.search(k)}
         self.unread = {key: lesson.given.get(key, default) for key, default in unread.items()}
         # A flag that is left out explains nothing that a constant would not.
@@ -72,7 +74,9 @@ class Editor:
         for setting in option_sites(as_spec(self.tree)):
             path, step = setting.path, step_of(setting.path)
             distance = self._distance(step or str(path[0]), setting.option)
-            distance += 0.6 * (self.structural and not _SHAPING.search(setting.option))
+            if self.structural:
+                words = set(re.split("[._]", f"{step}.{setting.option}"))
+                distance += 0.6 * (not _SHAPING.search(setting.option)) - 0.3 * min(2, len(words & self.misfits))
             distance -= 0.6 * (setting.given and self._suspect(keys_under(setting.value)))
             shelf = step, setting.option
             distance -= self._outdated(shelf, setting.value) if setting.given else self._favoured(shelf) / 2
@@ -106,8 +110,8 @@ class Editor:
             for kind, loan in self.library.rules.get(name, {}).values():
                 favour = self._favoured(("config", name), loan.text)
                 yield from self._loans(distance - favour, ("config", kind, name), loan)
-            if name in ROPE_KEYS[2:]:  # a reference may have older names for these
-                for key in (key for key in self.unread if re.search("rope|rotary", key)):
+            if name in _OLDER_NAMES:
+                for key in (key for key in self.unread if re.search(_OLDER_NAMES[name], key)):
                     stated = type(self.adapter.fields.by_key[key].default) in (int, float)
                     fallback = "" if stated else f" or {shown(self.adapter.rope.get(name))}"
                     yield self._reading(distance - 0.8, path, key, f"${key}{fallback}")
@@ -126,6 +130,8 @@ class Editor:
             path = ("layer", step)
             if self.structural and (other := _OTHER_MLP.get(at(node, ("block",)))):
                 yield Edit(0.5, {(*path, "block"): other})
+            norm = self._distance(step, "norm") + 1
+            yield from (Edit(norm, {(*path, "norm"): each}) for each in _PLACEMENTS if each != at(node, ("norm",)))
             if step != next(iter(self.tree["layer"])):
                 yield Edit(0.7, {(*path, "norm"): "shared", (*path, "parallel"): True})
                 yield Edit(0.7, {(*path, "norm"): "before", (*path, "parallel"): REMOVE})
@@ -175,6 +181,10 @@ class Editor:
 
     def _distance(self, place: str, option: str) -> float:
         """From the part that diverges. A faint error may show only after its cause, so none is ruled out."""
+        if self.structural and place != "norm":
+            if ("layer" if place in self.tree["layer"] else "ends") not in self.misfits:
+                return _FAR
+            return 0.5 * (place in self.tree["layer"] and self.part not in (None, place))
         if self.part is None:
             return 0.0
         step, _, norm = self.part.partition(".")
@@ -219,6 +229,7 @@ class Editor:
         names = {key: self.adapter.spelling(key.partition(".")[0], loan.lender.tree) for key in keys}
         lacking, fresh = [key for key in keys if not names[key]], self.unread.keys() & set(names.values())
         doubt = distance + 0.9 - 0.5 * len(fresh) ** 0.5 - 0.4 * bool(self.suspects & fresh) + 0.6 * len(lacking)
+        doubt += _SIGN * (bool(lacking) and not fresh)  # it comes to a constant, which is better said plainly
         dropped = set(keys_under(own)) - loan.keys - loan.behind
         doubt += 0.5 * any(self.adapter.spelling(key, self.tree) for key in dropped - self.suspects)
         whole = not (loan.node and self.adapter.rope and "rope_parameters" in dropped)  # else scalings would be lost

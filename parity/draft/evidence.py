@@ -69,6 +69,11 @@ def lesson_from(space: Space, library: Library, case: Case) -> Lesson | None:
             break
     sizes, suspects, needed = _sizes(space, case), dict[str, Any](), dict[str, Any]()
     padding = {key: value for key, value in sizes.items() if key.endswith("pad_token_id")}
+    if any(values.get(key) != value for key, value in padding.items()):
+        found, agrees = tried(values | padding, length)
+        if agrees:
+            return Lesson(specimen, values, {key: values.get(key) for key in padding})
+        specimen, values = (found, values | padding) if found else (specimen, values)
     groups = [[key for key in values if key not in sizes]]
     while groups:  # halves, then quarters, of what could not be left out together
         group = groups.pop()

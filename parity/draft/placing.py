@@ -1,6 +1,7 @@
 """Giving a draft's unnamed parameters the tensors that nothing else uses, by shape and then by name."""
 
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -34,6 +35,12 @@ class Fit:
     def problems(self, prefix: str) -> int:
         return len({(slot_of(p), p.kind) for p in self.unfilled}) + len({split(n, prefix)[0] for n in self.unplaced})
 
+    def words(self, prefix: str) -> frozenset[str]:
+        """Those of their names and roles, with `layer` or `ends` for where they lie."""
+        names = [f"{'ends' if p.place.layer is None else 'layer'}.{p.role}.{p.kind}" for p in self.unfilled]
+        names += [f"{'layer' if name.startswith(prefix) else 'ends'}.{name}" for name in self.unplaced]
+        return frozenset(word for name in set(names) for word in re.split("[._]", name)) - {"weight"}
+
 
 def slot_of(parameter: Parameter) -> Slot:
     place = parameter.place
@@ -63,8 +70,12 @@ def measure_fit(blueprint: Blueprint, shapes: Mapping[str, tuple[int, ...]]) -> 
         for way in () if parameter in filled else planner.ways(parameter):
             with suppress(SpecError):
                 fills = planner.fills(parameter, way)
-                if all(f.name in shapes and _fits(shapes[f.name], f.shape, bool(parameter.columns)) for f in fills):
-                    used.update(fill.name for fill in fills)
+                wanted = {fill.name: fill.shape for fill in fills}
+                if "{head}" in way.name:
+                    rows = parameter.rows
+                    wanted = {way.name.replace("{head}", str(head)): (rows.unit,) for head in range(rows.count)}
+                if all(n in shapes and _fits(shapes[n], shape, bool(parameter.columns)) for n, shape in wanted.items()):
+                    used.update(wanted)
                     filled.update(fills[0].parts)
                     break
     unfilled = [p for p in planner.parameters if p not in filled and not p.tied_to]
@@ -165,7 +176,11 @@ def _orientation(parts: Sequence[Sequence[Parameter]], template: Template) -> bo
         matrix = (sum(part.rows.size for part in together), *([first.columns.size] if first.columns else ()))
         needed[first.place.layer] = (first.stack.size,) if first.stack else (), matrix
     stored, first = next(iter(template.shapes.values())), parts[0][0]
-    if len(stored) == 1 if first.columns else first.role.endswith("norm") and stored[:-1] == (1,):
+    if (
+        len(stored) == 1
+        if first.columns
+        else first.role.endswith("norm") and stored[:-1] == (1,) and "{head}" not in template.name
+    ):
         return None  # a norm's vector and a matrix of one row are easily taken for each other
     for transposed in (False, True) if needed.keys() == template.shapes.keys() else ():
         wanted = {layer: stack + matrix[:: 1 - 2 * transposed] for layer, (stack, matrix) in needed.items()}

@@ -37,6 +37,7 @@ class Score:
     part: str | None = None  # where it first diverges
     unplaced: list[str] = field(default_factory=list)
     layer: int | None = None  # of that part
+    misfits: frozenset[str] = frozenset()  # words for what has no tensor or no place
 
 
 class Specimen:
@@ -74,7 +75,8 @@ class Specimen:
             unplaced = sorted({split(name, self.prefix)[0] for name in fit.unplaced})
             problems = fit.problems(self.prefix)
             part = next((str(p.place.path[0]) for p in fit.unfilled if p.place.block and p.place.path), None)
-            score = Score(MISPLACED + problems, placed, part, unplaced) if problems else self._run(blueprint, placed)
+            misplaced = Score(MISPLACED + problems, placed, part, unplaced, misfits=fit.words(self.prefix))
+            score = misplaced if problems else self._run(blueprint, placed)
         except Exception:  # edits are blind and are not validated, so some make nonsense
             return Score(UNBUILT, tree)
         if placed is tree:

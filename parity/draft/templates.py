@@ -23,12 +23,15 @@ def layer_prefix(names: Iterable[str], within: str = "") -> str:
 
 
 def split(name: str, prefix: str) -> tuple[str, int | None, int | None]:
-    """A name's template, layer and expert."""
+    """A name's template, its layer, and its expert or head."""
     if not (prefix and name.startswith(prefix)):
         return name, None, None
     layer, _, rest = name.removeprefix(prefix).partition(".")
-    expert = _NUMBER.search(rest)
-    return f"{prefix}{{layer}}.{_NUMBER.sub('{expert}', rest, 1)}", int(layer), int(expert[0]) if expert else None
+    number = _NUMBER.search(rest)
+    bare = number and rest[number.end() :] in (".weight", ".bias")  # one of a list of norms, or of a sequence
+    if not number or (bare and "norm" not in rest):
+        return f"{prefix}{{layer}}.{rest}", int(layer), None
+    return f"{prefix}{{layer}}.{_NUMBER.sub('{head}' if bare else '{expert}', rest, 1)}", int(layer), int(number[0])
 
 
 def templates(shapes: Mapping[str, tuple[int, ...]], prefix: str) -> dict[str, Template]:
