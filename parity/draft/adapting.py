@@ -14,6 +14,7 @@ from specloom.registry.outline import ROPE_KEYS, keys_under, used_keys
 from specloom.registry.scope import STANDARD_DEFAULTS, STANDARD_REQUIRED, declared_keys
 from specloom.registry.spec import Spec
 from specloom.registry.tree import REMOVE, Map
+from specloom.weights.names import alternatives
 
 DRAFT = Path("draft.yaml")
 _SIZES = {"hidden_size", "num_attention_heads"}
@@ -51,6 +52,7 @@ class Adapter:
     library: Library
     roles: Mapping[str, str]
     filled: Mapping[str, Any]  # the reference's config, when no key is given
+    synonyms: Mapping[str, str]
     _rules: dict[str, str | None] = dataclasses.field(default_factory=dict)
 
     @property
@@ -93,6 +95,7 @@ class Adapter:
     def unread(self, tree: Map) -> dict[str, Any]:
         """The reference's keys that the spec does not read, with their defaults."""
         read = {self.spelling(key, tree) for key in (*used_keys(as_spec(tree)), *at(tree, ("config", "fixed"), ()))}
+        read |= {key for key, other in self.synonyms.items() if other in read}
         return {key: field.default for key, field in self.fields.by_key.items() if key not in read}
 
     def declaring(self, tree: Map, key: str) -> Map:
@@ -138,8 +141,10 @@ class Adapter:
         return edited(tree, ("config", "per_layer", key), rule)
 
     def _with_their_default(self, tree: Map, key: str, name: str) -> Map:
-        if name != key and name not in at(tree, ("config", "aliases", key), ()):
-            tree = edited(tree, ("config", "aliases", key), name)
+        names = [name, *(each for each, other in self.synonyms.items() if other == name)]
+        names = [each for each in names if each != key]
+        if set(names) - set(alternatives(at(tree, ("config", "aliases", key)))):
+            tree = edited(tree, ("config", "aliases", key), names if len(names) > 1 else names[0])
         field = self.fields.by_key[name]
         required = key in (*STANDARD_REQUIRED, *at(tree, ("config", "required"), ()))
         if (field.default is None or field.default is UNKNOWN) and not required:

@@ -161,7 +161,7 @@ class Editor:
             distance = self._tensor_distance(path)
             changes: list[dict[str, Any]] = [{"transpose": not entry.get("transpose")}]
             if len(roles := str(path[-1]).split("+")) > 1:
-                changes += [{"ungroup": axis} for axis in (None, "kv_heads", "heads", "key_heads", "width", 2, 4)]
+                changes += [{"ungroup": axis} for axis in (None, "kv_heads", "heads", "key_heads", "width")]
                 for order in ([*roles[:-2], roles[-1], roles[-2]], roles[::-1]):
                     other = (*path[:-1], "+".join(order))
                     yield Edit(1.3 + distance, {path: REMOVE, other: node})

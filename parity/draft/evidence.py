@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from specloom.errors import SpecloomError
@@ -25,17 +26,25 @@ class Lesson:
 
 def first_lesson(spaces: Iterable[Space]) -> Lesson:
     """With sizes that differ, so that shapes tell the tensors apart, and all else as the reference defaults it."""
-    problem, draw, name = "no spec's sizes fit its config", random.Random(0), ""
+    problem, name = "no spec's sizes fit its config", ""
+    for space, case in _first_cases(spaces):
+        try:
+            return Lesson(_specimen(space, case), space.flatten(case.config), {})
+        except Exception as cause:
+            problem, name = brief(cause), space.reference.name
+    raise ReferenceUnavailable(f"{name or 'the reference'} cannot be built at a small size: {problem}")
+
+
+def _first_cases(spaces: Iterable[Space]) -> Iterator[tuple[Space, Case]]:
+    """Whole random configs come last, since a draft that is wrong in many ways at once is hard to mend."""
+    draw, whole = random.Random(0), list[tuple[Space, Case]]()
     for space in spaces:
-        cases, name = list(_drawn(space, draw, 12)), space.reference.name
+        cases = list(_drawn(space, draw, 12))
         small = ((case, _cut(space, sizes, 2) or sizes) for case in cases for sizes in [_sizes(space, case)])
         bare = (case.changed(config=space.assemble(sizes), lengths=(1,)) for case, sizes in small)
-        for case in (*sorted(bare, key=lambda case: _sameness(space, case))[:6], *cases):
-            try:
-                return Lesson(_specimen(space, case), space.flatten(case.config), {})
-            except Exception as cause:
-                problem = brief(cause)
-    raise ReferenceUnavailable(f"{name} cannot be built at a small size: {problem}")
+        yield from ((space, case) for case in sorted(bare, key=partial(_sameness, space))[:6])
+        whole += [(space, case) for case in cases]
+    yield from whole
 
 
 def counterexample(space: Space, library: Library, draw: random.Random, count: int) -> Lesson | None:

@@ -19,6 +19,7 @@ from specloom.parity.fields import UNKNOWN, Fields
 from specloom.parity.reference import Reference
 
 _SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
+_UNUSUAL = 1_680  # a size that no config class has as its default, and most counts of heads divide
 _BY_NAME = {
     "num_attention_heads": "head",
     "max_position_embeddings": "pos|ctx|context|seq|len",
@@ -83,6 +84,18 @@ def key_roles(reference: Reference, fields: Fields, library: Library) -> dict[st
         if alike := [key for key in free if _gist(key) == _gist(role)]:
             roles[role] = alike[0]
     return roles
+
+
+def synonyms(fields: Fields, filled: Mapping[str, Any]) -> dict[str, str]:
+    """Keys that the config class takes only to set another, with that other."""
+    found = {}
+    for key in (key for key, field in fields.by_key.items() if not field.declared and key not in filled):
+        with suppress(Exception):  # it refuses the value
+            given = vars(fields.config_class(**{key: _UNUSUAL}))
+            changed = [name for name in fields.by_key if name != key and given.get(name) == _UNUSUAL]
+            if len(changed) == 1 and key not in given:
+                found[key] = changed[0]
+    return found
 
 
 def _gist(key: str) -> list[str]:

@@ -4,7 +4,7 @@ import os
 import random
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -12,10 +12,10 @@ from typing import Any
 from specloom.errors import SpecloomError
 from specloom.parity.cases import Case
 from specloom.parity.draft.adapting import Adapter, as_spec
-from specloom.parity.draft.concessions import concession
+from specloom.parity.draft.concessions import Concession, concession
 from specloom.parity.draft.descent import Descent
 from specloom.parity.draft.evidence import Lesson, counterexample, first_lesson, lesson_from
-from specloom.parity.draft.key_roles import key_roles
+from specloom.parity.draft.key_roles import key_roles, synonyms
 from specloom.parity.draft.kinship import Kinship
 from specloom.parity.draft.library import Library
 from specloom.parity.draft.placing import with_prefixes
@@ -42,7 +42,7 @@ class Draft:
     base: Spec
     tree: Map
     solved: int = 0  # cases that it was edited to agree with
-    given_up: int = 0  # concessions that another start might not need
+    conceded: list[tuple[Concession, Lesson]] = field(default_factory=list)
     wrong: Case | None = None  # one that it still gets wrong
     last: Score | None = None  # on that case
     report: FuzzReport | None = None  # of the fuzzer, on this very tree
@@ -54,6 +54,11 @@ class Draft:
     @property
     def assumed(self) -> list[str]:
         return list(self.tree.get("fuzz", {}).get("assume", ()))
+
+    @property
+    def given_up(self) -> int:
+        """Keys that are refused, though another start might find a way to obey them."""
+        return sum(each.path[1] == "fixed" and not each.usual for each, _ in self.conceded)
 
     @property
     def passed(self) -> bool:
@@ -82,7 +87,8 @@ class Search:
         self.kinship = Kinship(reference, library.specs)
         try:
             fields = read_fields(reference, TEXT_SECTION)
-            self.adapter = Adapter(fields, library, key_roles(reference, fields, library), _filled(fields))
+            roles, filled = key_roles(reference, fields, library), _filled(fields)
+            self.adapter = Adapter(fields, library, roles, filled, synonyms(fields, filled))
         except Exception as cause:
             raise ReferenceUnavailable(f"{reference.name} cannot be built: {brief(cause)}") from cause
 
@@ -124,10 +130,11 @@ class Search:
             score = descent.run(draft.tree, hurried=bool(way_out and way_out.usual))
             if not score.cost:
                 draft.tree, draft.solved, earlier = score.tree, draft.solved + 1, [*earlier, lesson]
+                earlier += self._withdraw(draft)
             elif way_out and not _past(self._deadline):
                 self.say(way_out.words)
                 draft.tree = edited(draft.tree, way_out.path, way_out.value)
-                draft.given_up += way_out.path[1] == "fixed" and not way_out.usual
+                draft.conceded.append((way_out, lesson))
             else:
                 draft.tree, draft.wrong, draft.last = draft.tree if earlier else score.tree, lesson.specimen.case, score
                 break
@@ -136,6 +143,14 @@ class Search:
                 draft.report = None
                 self.say(f"it differs when a config gives {', '.join(lesson.suspects) or 'other sizes'}")
         return draft
+
+    def _withdraw(self, draft: Draft) -> Iterator[Lesson]:
+        """Concessions that a later edit has made needless. Gives their cases."""
+        for way_out, lesson in list(draft.conceded):
+            if lesson.specimen.agrees(without := edited(draft.tree, way_out.path), self.library):
+                draft.tree = without
+                draft.conceded.remove((way_out, lesson))
+                yield lesson
 
     def _next_lesson(self, draft: Draft) -> Lesson | None:
         space = self._space(draft.tree)

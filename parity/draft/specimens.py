@@ -113,11 +113,12 @@ def _progress(theirs: Trace, taps: Mapping[Tap, Tensor], logits: Tensor) -> tupl
     """
     unmatched, errors = 0, dict[Tap, float]()
     for layer, values in theirs.within.items():
-        own = [tap for tap in taps if tap.layer == layer or (layer is not None and tap.part == "output")]
+        own = [tap for tap in taps if tap.layer == layer or (layer is not None and tap.part in ("embedding", "output"))]
         if own:
             stacked, ours = torch.stack(values), torch.stack([taps[tap] for tap in own])
             distance, first = _distances(ours.flatten(1), stacked.flatten(1)), _distances(ours[:, 0], stacked[:, 0])
-            unmatched += sum(int((each.min(0).values > FLOAT32_BOUND).sum()) for each in (distance, first))
+            if layer is not None:  # a bare embedding would count against its own scale
+                unmatched += sum(int((each.min(0).values > FLOAT32_BOUND).sum()) for each in (distance, first))
             errors |= {tap: float(row.min()) for tap, row in zip(own, distance, strict=True) if tap.layer == layer}
     for tap, x in taps.items():
         error = largest_error(x, theirs.exact[tap]) if tap in theirs.exact else errors.get(tap, 0.0)
