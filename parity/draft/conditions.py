@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from pydantic import BaseModel
+from pydantic_core import PydanticUndefined
 
 from specloom.parity.draft.adapting import Adapter, as_spec
 from specloom.parity.draft.layer_rules import first_holding_at
@@ -42,6 +43,11 @@ def conditional(adapter: Adapter, before: Map, after: Map, tests: Sequence[str])
         inner = [(*path, name) for name in at(after, path) or ()] if at(before, path) is None else []
         if inner and all(each in unset for each in inner):
             paths = [each for each in paths if each != path] + inner
+    if any(
+        unset[path] is PydanticUndefined and REMOVE in (at(before, path, REMOVE), at(after, path, REMOVE))
+        for path in paths
+    ):
+        return  # the blocks differ
     for test in tests if paths else ():
         tree = after
         for key in keys_under(test):

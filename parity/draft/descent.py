@@ -22,6 +22,20 @@ VAIN = 0.45  # an error this large is no better than an output of zeros, which m
 SLOW_STEPS = 4  # edits in a row that may lessen an error and put nothing right
 
 
+@dataclass(frozen=True)
+class _Point:
+    """Edits that break the earlier cases go on as they are, and are put under one condition together."""
+
+    score: Score
+    safe: Score  # the same, under that condition if it needs one
+    anchor: Score  # the last that needed none
+
+    @property
+    def rank(self) -> tuple[float, bool, int]:
+        """Of two that do as well, the one with no condition, and then the one with fewer needless parts."""
+        return self.score.cost, self.safe is not self.score, len(repr(self.score.tree))
+
+
 @dataclass
 class Descent:
     adapter: Adapter
@@ -34,18 +48,18 @@ class Descent:
         score, seen, slow = self._score(tree), set[str](), 0
         if not score.cost and not self._keeps(score.tree, self.earlier):  # its names take the place of needed ones
             return Score(MISPLACED, tree)
-        while score.cost and slow < (1 if hurried else SLOW_STEPS):
-            if (best := self._step(score, seen, 2 * PATIENCE if hurried else REACH)) is score:
+        point = _Point(score, score, score)
+        while point.score.cost and slow < (1 if hurried else SLOW_STEPS):
+            if (best := self._step(point, seen, 2 * PATIENCE if hurried else REACH)) is point:
                 break
-            score, slow = best, 0 if int(best.cost) < int(score.cost) else slow + 1
-        return score if score.cost else Score(0.0, self._tidied(tree, score.tree))
+            point, slow = best, 0 if int(best.score.cost) < int(point.score.cost) else slow + 1
+        return point.safe if point.safe.cost else Score(0.0, self._tidied(tree, point.safe.tree))
 
-    def _step(self, score: Score, seen: set[str], reach: int) -> Score:
-        best, count, hedged = score, 0, False  # an edit that needs a condition gives way to a plain one as good
-        by_key = on_keys(self.adapter, score.tree, self.lesson.suspects)
-        by_layer = on_layer(self.adapter, score.tree, self.lesson.specimen.filled, score.layer) if score.layer else []
+    def _step(self, point: _Point, seen: set[str], reach: int) -> _Point:
+        score, best, count, filled = point.score, point, 0, self.lesson.specimen.filled
+        by_layer = on_layer(self.adapter, score.tree, filled, score.layer) if score.layer else []
         for candidate in Editor(self.adapter, self.signs, score, self.lesson).drafts():
-            if not (best.cost or hedged) or count >= reach or self.expired():
+            if best.rank[:2] == (0, False) or count >= reach or self.expired():
                 break
             if (text := repr(candidate)) in seen:
                 continue
@@ -53,19 +67,22 @@ class Descent:
             count, tried = count + 1, self._score(candidate)
             if score.layer and tried.layer is not None and tried.layer < score.layer:  # it may suit some layers only
                 tried = next((t for t in self._under(by_layer, score, tried) if int(t.cost) < int(score.cost)), tried)
-            if not _helps(tried.cost, score.cost, 0.97) or _rank(tried, False) >= _rank(best, hedged):
+            plain = _Point(tried, tried, tried)
+            if not _helps(tried, score, 0.97) or (best is not point and plain.rank >= best.rank):
                 continue
             if self._keeps(tried.tree, self.earlier):
-                best, hedged = tried, False
-            elif tried.cost < best.cost and (found := self._hedged(by_key, score, tried)):
-                best, hedged = found, True
-            if best is not score:
-                reach = min(reach, count + PATIENCE if _clearly_helps(best, score) else max(count + PATIENCE, DOUBT))
+                best = plain
+            elif tried.cost < best.score.cost and (safe := self._hedged(point.anchor, tried)):
+                best = _Point(tried, safe, point.anchor)
+            if best is not point:
+                enough = count + PATIENCE
+                reach = min(reach, enough if _clearly_helps(best.score, score) else max(enough, DOUBT))
         return best
 
-    def _hedged(self, tests: Sequence[str], score: Score, tried: Score) -> Score | None:
+    def _hedged(self, anchor: Score, tried: Score) -> Score | None:
         """`tried`, under a condition that leaves the earlier cases right."""
-        as_good = (each for each in self._under(tests, score, tried) if each.cost <= tried.cost)
+        tests = on_keys(self.adapter, anchor.tree, self.lesson.suspects)
+        as_good = (each for each in self._under(tests, anchor, tried) if each.cost <= tried.cost)
         return next((each for each in as_good if self._keeps(each.tree, self.earlier)), None)
 
     def _under(self, tests: Sequence[str], score: Score, tried: Score) -> Iterator[Score]:
@@ -92,16 +109,14 @@ class Descent:
         return self.lesson.specimen.score(tree, self.adapter.library)
 
 
-def _rank(score: Score, hedged: bool) -> tuple[float, bool, int]:
-    """Of two that do as well, the shorter has fewer needless parts."""
-    return score.cost, hedged, len(repr(score.tree))
-
-
-def _helps(new: float, old: float, share: float) -> bool:
+def _helps(new: Score, old: Score, share: float) -> bool:
     """Fewer things are wrong, or the first error has fallen to `share` of what it was."""
-    return int(new) < int(old) or (old < MISPLACED and int(new) == int(old) and new % 1 < min(share * (old % 1), VAIN))
+    (count, error), (old_count, old_error) = divmod(new.cost, 1), divmod(old.cost, 1)
+    if (new.part, new.layer) == (old.part, old.layer) and error >= VAIN > old_error and count + 2 >= old_count:
+        return old.cost >= MISPLACED
+    return count < old_count or (old.cost < MISPLACED and count == old_count and error < min(share * old_error, VAIN))
 
 
 def _clearly_helps(new: Score, old: Score) -> bool:
     """While tensors have no place, a parameter that lacks one may be of the wrong size, and not needless."""
-    return len(new.unplaced) < len(old.unplaced) if old.unplaced else _helps(new.cost, old.cost, 0.5)
+    return len(new.unplaced) < len(old.unplaced) if old.unplaced else _helps(new, old, 0.5)

@@ -27,6 +27,8 @@ _BOOKKEEPING = re.compile("token_(id|index)|drop|initializer|init_std|use_cache|
 _SHAPING = re.compile("bias|norm|gate|shared|sinks|tied|dim|width|heads|experts|positions|rows")
 _OLDER_NAMES = {"rope_theta": "(rope|rotary).*(base|theta)", "partial_rotary_factor": "(rope|rotary).*(pct|perc|fac)"}
 _PLACEMENTS = ("before", "after", "after_sum", ["before", "after"])
+_EPSILON = 1e-3  # a smaller number is no multiplier
+_FAINT = 0.005  # an error this small may first show well after its cause
 _FAR = 1.8
 _SIGN = 0.8  # the most doubt that shared code takes away
 _OTHER_MLP = {"mlp": "gated_mlp", "gated_mlp": "mlp"}
@@ -47,7 +49,8 @@ class Edit:
 
 class Editor:
     def __init__(self, adapter: Adapter, signs: Signs, score: Score, lesson: Lesson) -> None:
-        self.library, self.adapter, self.tree, self.part = adapter.library, adapter, score.tree, score.part
+        self.library, self.adapter, self.tree = adapter.library, adapter, score.tree
+        self.part = score.part if score.cost >= MISPLACED or score.cost % 1 > _FAINT else None
         self.structural, self.misfits = score.cost >= MISPLACED, score.misfits
         unread = {k: v for k, v in adapter.unread(self.tree).items() if not _BOOKKEEPING.search(k)}
         self.unread = {key: lesson.given.get(key, default) for key, default in unread.items()}
@@ -87,15 +90,15 @@ class Editor:
             yield from (Edit(distance + 1.1 + 0.3 * (not setting.given), {path: each}) for each in variants(setting))
             yield from (Edit(distance + 1.5, {path: each}) for each in formulas(setting))
             yield from self._readings(distance, path, samples(setting.field))
-            yield from () if setting.given or setting.field.default else self._groups(distance, setting)
+            yield from () if setting.given else self._groups(distance, setting)
 
     def _groups(self, distance: float, setting: Setting) -> Iterator[Edit]:
-        """A part that the draft lacks, with one of its sizes read from an unread key."""
+        """A part that the draft lacks, with one of its numbers read from an unread key."""
         loans = self.library.options.get((step_of(setting.path), setting.option), {}).values()
         simple = [loan for loan in loans if isinstance(loan.node, Map) and "match" not in loan.text]
         for model in models_in(setting.field.annotation):
             for name, field in model.model_fields.items():
-                sizes = [value for value in samples(field) if type(value) is int]
+                sizes = [v for v in samples(field) if type(v) is int or (type(v) is float and self.suspects)]
                 for edit in self._readings(distance + 0.3, (*setting.path, name), sizes):
                     yield edit
                     for loan in (loan for loan in simple if name not in loan.node):
@@ -180,7 +183,7 @@ class Editor:
         return min(self._distance(place, "norm") for place in places)
 
     def _distance(self, place: str, option: str) -> float:
-        """From the part that diverges. A faint error may show only after its cause, so none is ruled out."""
+        """From the part that diverges. None is ruled out."""
         if self.structural and place != "norm":
             if ("layer" if place in self.tree["layer"] else "ends") not in self.misfits:
                 return _FAR
@@ -202,6 +205,8 @@ class Editor:
             forms: tuple[str, ...] = ()
             if type(value) is bool and bool in kinds:
                 forms = ("${}", "not ${}")
+            elif type(value) is float and 0 < value < _EPSILON:
+                forms = ("${}",) * (float in kinds and "eps" in str(path[-1]))
             elif type(value) in (int, float) and float in kinds:
                 forms = ("${}", "1 / ${}", "${} ** -0.5")
             elif type(value) in kinds:
@@ -210,8 +215,8 @@ class Editor:
 
     def _reading(self, distance: float, path: KeyPath, key: str, node: Any, like: str = "") -> Edit:
         default = self.adapter.fields.by_key[key].default
-        alike = set(re.split(r"[_.]", key)) & set(re.split(r"[_.]", f"{path[-1]}.{like}"))
-        doubt = distance + 1.6 - 1.3 * (key in self.suspects) - 0.7 * bool(alike)
+        alike = any(word[:4] in key for word in re.split(r"[_.]", f"{path[-1]}.{like}") if len(word) > 2)
+        doubt = distance + 1.6 - 1.3 * (key in self.suspects) - 0.9 * alike
         declared = default if isinstance(default, int | float | str) else None
         return Edit(doubt, {("config", "defaults", key): declared, path: node})
 

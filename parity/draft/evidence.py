@@ -103,7 +103,8 @@ def _cut(space: Space, values: dict[str, Any], layers: int) -> dict[str, Any] | 
     if key is None or values[key] <= layers:
         return None
     lists = {name for domain in space.domains.values() if domain.form == "per_layer" for name in domain.spellings}
-    return values | {name: values[name][:layers] for name in lists & values.keys() if values[name]} | {key: layers}
+    cut = {name: value[:layers] for name, value in values.items() if name in lists and isinstance(value, list | str)}
+    return values | cut | {key: layers}
 
 
 def _drawn(space: Space, draw: random.Random, count: int) -> Iterator[Case]:

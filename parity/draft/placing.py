@@ -33,7 +33,9 @@ class Fit:
     unplaced: list[str]
 
     def problems(self, prefix: str) -> int:
-        return len({(slot_of(p), p.kind) for p in self.unfilled}) + len({split(n, prefix)[0] for n in self.unplaced})
+        """A tensor with no place weighs more, since a parameter with no tensor is easily dropped."""
+        unfilled = {(slot_of(p), p.kind) for p in self.unfilled}
+        return len(unfilled) + 2 * len({split(name, prefix)[0] for name in self.unplaced})
 
     def words(self, prefix: str) -> frozenset[str]:
         """Those of their names and roles, with `layer` or `ends` for where they lie."""
@@ -65,7 +67,8 @@ def with_prefixes(tree: Map, prefix: str, shapes: Mapping[str, tuple[int, ...]],
 
 
 def measure_fit(blueprint: Blueprint, shapes: Mapping[str, tuple[int, ...]]) -> Fit:
-    planner, used, filled = blueprint.planner, set[str](), set[Parameter]()
+    """As in loading, a parameter takes the first of its names that is stored, whatever the shape."""
+    planner, used, filled, misnamed = blueprint.planner, set[str](), set[Parameter](), set[Parameter]()
     for parameter in planner.parameters:
         for way in () if parameter in filled else planner.ways(parameter):
             with suppress(SpecError):
@@ -74,10 +77,15 @@ def measure_fit(blueprint: Blueprint, shapes: Mapping[str, tuple[int, ...]]) -> 
                 if "{head}" in way.name:
                     rows = parameter.rows
                     wanted = {way.name.replace("{head}", str(head)): (rows.unit,) for head in range(rows.count)}
-                if all(n in shapes and _fits(shapes[n], shape, bool(parameter.columns)) for n, shape in wanted.items()):
+                if not wanted.keys() <= shapes.keys():
+                    continue
+                fits = all(_fits(shapes[name], shape, bool(parameter.columns)) for name, shape in wanted.items())
+                if fits and misnamed.isdisjoint(fills[0].parts):
                     used.update(wanted)
                     filled.update(fills[0].parts)
-                    break
+                else:
+                    misnamed.add(parameter)
+                break
     unfilled = [p for p in planner.parameters if p not in filled and not p.tied_to]
     left = (name for name in shapes if name not in used)
     return Fit(unfilled, [name for name in left if not any(fnmatchcase(name, rule) for rule in planner.weights.skip)])
@@ -163,7 +171,7 @@ def _role_sets(
                 yield (path, block), roles
     for where in dict.fromkeys(slot[:2] for slot in slots if slot[1]):  # any run of a block's roles may be fused
         own = [slot[2] for slot in slots if slot[:2] == where]
-        yield from ((where, own[start : start + size]) for size in (2, 3, 4) for start in range(len(own) - size + 1))
+        yield from ((where, own[start : start + size]) for size in range(2, 7) for start in range(len(own) - size + 1))
 
 
 def _orientation(parts: Sequence[Sequence[Parameter]], template: Template) -> bool | None:

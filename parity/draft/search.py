@@ -182,7 +182,7 @@ def _past(deadline: float) -> bool:
 def _edits_to_go(score: Score) -> float:
     """A rough count, to weigh against the keys that a spec does not share. An elaborate layer has more to undo."""
     if score.cost >= MISPLACED:
-        wrong = 100 if score.cost >= UNBUILT else 2 + (score.cost - MISPLACED) / 3
+        wrong = 100 if score.cost >= UNBUILT else 2 + (score.cost - MISPLACED) / 4
     else:
         wrong = 1.5 * (score.cost > 0)
     return wrong + len(repr(score.tree["layer"])) / 400 * (score.cost > 0)

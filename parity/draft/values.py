@@ -29,7 +29,9 @@ def constants(setting: Setting) -> Iterator[Any]:
 
 
 def formulas(setting: Setting) -> Iterator[Any]:
-    """Multipliers that no key gives."""
+    """Multipliers and epsilons that no key gives."""
+    if setting.option.endswith("eps"):
+        yield from (1e-5, 1e-6, 1e-12)
     if re.search("(scale|factor)$", setting.option) and float in map(type, samples(setting.field)):
         yield from (text for text in _FORMULAS if setting.path[0] == "layer" or "$layer" not in str(text))
 
