@@ -4,6 +4,7 @@ import contextlib
 import math
 import mmap
 import weakref
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -20,13 +21,13 @@ class Arena:
     """A region returns to the system with the last tensor in it."""
 
     def __init__(self) -> None:
-        self._open: weakref.ref[Region] | None = None
+        self._open: Callable[[], Region | None] = lambda: None
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
         if device.type == "meta" or size < _SMALL:
             return torch.zeros(shape, dtype=dtype, device=device)
-        region = Region.of(size) if size >= _SHARED else self._open and self._open()
+        region = Region.of(size) if size >= _SHARED else self._open()
         if region is None or region.free < size:
             region = Region.of(8 * _SHARED)
             self._open = weakref.ref(region)

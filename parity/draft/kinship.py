@@ -43,6 +43,9 @@ class Kinship:
         own, theirs = self._own & self._rarity.keys(), self._lines[base]
         return _weight(own ^ theirs, self._rarity) / (_weight(own | theirs, self._rarity) or 1) if theirs else 1
 
+    def shares_code(self, base: Spec) -> bool:
+        return bool(self._own) and self._own == self._lines[base]
+
     def signs(self, base: Spec) -> "Signs":
         theirs = self._lines[base]
         gained, lost = ({self._holders[line] for line in lines} for lines in (self._own - theirs, theirs - self._own))

@@ -112,7 +112,7 @@ class Search:
         bases = sorted(self.library.specs, key=lambda base: (self._distance(base), len(repr(base.tree))))
         for base in bases[:NEAREST]:
             with suppress(SpecloomError):
-                name, same_code = self.reference.model_class.__name__, self.kinship.distance(base) == 0
+                name, same_code = self.reference.model_class.__name__, self.kinship.shares_code(base)
                 yield base, adopted(self.adapter, base, self.model_type, name, same_code)
 
     def _distance(self, base: Spec) -> float:

@@ -54,7 +54,7 @@ class Specimen:
     @property
     def filled(self) -> dict[str, Any]:
         """The text model's config, as the reference completes it."""
-        config = self.module.config if hasattr(self.module, "config") else None
+        config: Any = getattr(self.module, "config", None)
         config = config.get_text_config() if hasattr(config, "get_text_config") else config
         return dict(getattr(config, "__dict__", self.config))
 
@@ -116,15 +116,15 @@ def _progress(theirs: Trace, taps: Mapping[Tap, Tensor], logits: Tensor) -> tupl
         own = [tap for tap in taps if tap.layer == layer or (layer is not None and tap.part in ("embedding", "output"))]
         if own:
             stacked, ours = torch.stack(values), torch.stack([taps[tap] for tap in own])
-            distance, first = _distances(ours.flatten(1), stacked.flatten(1)), _distances(ours[:, 0], stacked[:, 0])
+            distance, lone = _distances(ours.flatten(1), stacked.flatten(1)), _distances(ours[:, 0], stacked[:, 0])
             if layer is not None:  # a bare embedding would count against its own scale
-                unmatched += sum(int((each.min(0).values > FLOAT32_BOUND).sum()) for each in (distance, first))
+                unmatched += sum(int((each.min(0).values > FLOAT32_BOUND).sum()) for each in (distance, lone))
             errors |= {tap: float(row.min()) for tap, row in zip(own, distance, strict=True) if tap.layer == layer}
-    for tap, x in taps.items():
-        error = largest_error(x, theirs.exact[tap]) if tap in theirs.exact else errors.get(tap, 0.0)
-        if error > FLOAT32_BOUND:
-            return unmatched, tap, min(error, 1e3)
-    return unmatched, HEAD, min(largest_error(logits, theirs.logits), 1e3)
+    errors |= {tap: largest_error(x, theirs.exact[tap]) for tap, x in taps.items() if tap in theirs.exact}
+    wrong = [tap for tap in taps if errors.get(tap, 0.0) > FLOAT32_BOUND]
+    unmatched += sum(tap.layer is None or tap.part == "output" for tap in wrong)
+    first, error = (wrong[0], errors[wrong[0]]) if wrong else (HEAD, largest_error(logits, theirs.logits))
+    return unmatched, first, min(error, 1e3)
 
 
 def _distances(ours: Tensor, theirs: Tensor) -> Tensor:

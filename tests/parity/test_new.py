@@ -6,8 +6,12 @@ import transformers
 
 import specloom
 from specloom.parity.draft.drafting import draft_spec
+from specloom.parity.draft.key_roles import synonyms
+from specloom.parity.draft.kinship import Kinship
 from specloom.parity.draft.layer_rules import learn_rule
 from specloom.parity.draft.library import Library
+from specloom.parity.draft.search import Search
+from specloom.parity.draft.starts import adopted
 from specloom.parity.fields import read_fields
 from specloom.parity.reference import find_reference, stock_reference
 from specloom.registry.spec import load_spec
@@ -43,13 +47,54 @@ def test_an_edit_is_made_to_depend_on_the_key_that_needs_it(tmp_path):
     assert "gguf" not in path.read_text()
 
 
-def test_nothing_is_refused_or_assumed_because_the_base_does(tmp_path):
+@pytest.mark.parametrize("model_type", ["arcee", "llama"])
+def test_what_the_base_refuses_or_assumes_is_kept_only_for_its_own_code(tmp_path, model_type):
     body = "config: {fixed: {add_cross_attention: false}, constraints: {$hidden_size < 50: small}}"
     base = load_spec(relative(tmp_path, "llama", body + "\nfuzz: {assume: {$hidden_size > 30: large}}"))
     path = tmp_path / "draft.yaml"
-    draft_spec(stock_reference("llama"), path, Library([base]), examples=1).report.assert_passed()
-    schema = load_spec(path).schema
-    assert not (schema.config.fixed or schema.config.constraints or schema.fuzz.assume)
+    drafted, own = draft_spec(stock_reference(model_type), path, Library([base]), examples=1), model_type == "llama"
+    drafted.report.assert_passed()
+    assert (drafted.refused, drafted.assumed) == (["add_cross_attention"] * own, ["$hidden_size > 30"] * own)
+
+
+def drafted_from(tmp_path, model_type, *bases):
+    path, library = tmp_path / "draft.yaml", Library([load_spec(name) for name in bases])
+    drafted = draft_spec(stock_reference(model_type), path, library, examples=2, seconds=600)
+    drafted.report.assert_passed()
+    return load_spec(path).tree
+
+
+def test_an_edit_is_kept_to_the_layers_that_a_list_marks(tmp_path):
+    tree = drafted_from(tmp_path, "smollm3", "qwen2")
+    assert tree["layer"]["mixer"]["rope"]["match"] == "$no_rope_layers[$layer] == 0"
+    assert "$no_rope_layer_interval" in tree["config"]["per_layer"]["no_rope_layers"]
+
+
+def test_a_norm_between_a_block_s_matrices_is_not_taken_for_a_step_s(tmp_path):
+    mixer = drafted_from(tmp_path, "bitnet", "llama")["layer"]["mixer"]
+    assert (mixer["norm"], mixer["out_norm"]) == ("before", True)
+
+
+def test_shared_code_finds_the_nearest_spec_and_the_options_that_it_lacks():
+    library = Library([load_spec(name) for name in ("llama", "gptj", "granite", "granite_swa", "mixtral", "qwen3")])
+    llama, gptj = library.specs[:2]
+    assert min(library.specs, key=Kinship(stock_reference("codegen"), library.specs).distance) is gptj
+    signs = Kinship(stock_reference("hyperclovax"), library.specs).signs(llama)
+    assert signs.in_favour(library.users["mixer", "branch_scale", ""]) == 1
+
+
+@pytest.mark.parametrize(
+    ("model_type", "kind", "rule"),
+    [("gpt_neox", "derived", "$rotary_pct"), ("minimax_m2", "defaults", "$rotary_dim and $rotary_dim / $head_dim")],
+)
+def test_the_config_class_tells_which_key_sets_the_rotary_share(model_type, kind, rule):
+    base = load_spec("llama")
+    search = Search(stock_reference(model_type), model_type, Library([base]), 0, None, print)
+    assert adopted(search.adapter, base, model_type, "Any", False)["config"][kind]["partial_rotary_factor"] == rule
+
+
+def test_the_config_class_tells_of_another_spelling():
+    assert synonyms(read_fields(stock_reference("bloom"), None), {}) == {"n_embed": "hidden_size"}
 
 
 def test_a_spec_and_its_descendants_are_hidden():
