@@ -3,7 +3,8 @@
 The ratio is (peak - baseline) / (weights + cache). The baseline is the interpreter with the engine
 imported, and the cache is what the request's tokens need. The target is 1.2 or less. transformers
 maps the files, so what it never reads, such as most rows of an untied table, does not count for it.
-The files are read once beforehand, so the page cache is warm, and that plain read is the yardstick for the load.
+The files are read once beforehand, so the page cache is warm, and the yardsticks for the load are a
+plain read of them and a first write to as much memory.
 """
 
 import argparse
@@ -70,13 +71,23 @@ def read_through(path: Path) -> tuple[int, float]:
     return sum(each.stat().st_size for each in files), time.perf_counter() - start
 
 
+def first_touch(size: int) -> float:
+    """The seconds that the system takes to supply so much new memory, on every thread."""
+    from specloom.kernels.cpu.arena import Region
+
+    memory, start = Region.of(size).take(size), time.perf_counter()
+    memory.fill_(1)
+    return time.perf_counter() - start
+
+
 def report(name: str, path: Path, engines: dict, arguments: argparse.Namespace, fresh: ProcessPoolExecutor) -> None:
     need = fresh.submit(needed, path, arguments.prompt + arguments.decode).result()
     for label, engine in engines.items():
         size, plain = read_through(path)
         baseline, top, seconds = fresh.submit(engine, path, list(range(arguments.prompt)), arguments.decode).result()
         sizes = " | ".join(f"{each / MIB:,.0f}" for each in (need, baseline, top))
-        times = f"{seconds / size * 1e9:.2f} | {plain / size * 1e9:.2f}"
+        touch = fresh.submit(first_touch, size).result()
+        times = " | ".join(f"{each / size * 1e9:.2f}" for each in (seconds, plain, touch))
         print(f"| {name} | {label} | {sizes} | {(top - baseline) / need:.2f} | {times} |", flush=True)
 
 
@@ -87,8 +98,8 @@ def main() -> None:
     parser.add_argument("--prompt", type=int, default=512, help="tokens")
     parser.add_argument("--decode", type=int, default=32, help="tokens")
     arguments = parser.parse_args()
-    print("| Model | Engine | Weights + cache, MiB | Baseline, MiB | Peak, MiB | Ratio | Load, s/GB | Read, s/GB |")
-    print("| --- " * 8 + "|")
+    sizes, times = "Weights + cache, MiB | Baseline, MiB | Peak, MiB", "Load, s/GB | Read, s/GB | New memory, s/GB"
+    print(f"| Model | Engine | {sizes} | Ratio | {times} |\n" + "| --- " * 9 + "|")
     # A child starts with its parent's peak, so the parent does none of the work.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as fresh:
         for path in arguments.gguf:
