@@ -99,7 +99,7 @@ def pread_rate(path: Path, extents: list[tuple[Path, int, int]]) -> float:
 def measure(folder: Path, arguments: argparse.Namespace) -> bool:
     """Whether it stayed under the budget."""
     import specloom
-    from specloom.engine.settings import parse_size
+    from specloom.engine.sizes import parse_size
     from specloom.engine.streaming import set_prefetch
     from specloom.weights.journal import WEIGHTS
 

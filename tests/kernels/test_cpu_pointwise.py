@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from specloom.kernels import ops
 from specloom.kernels.batch import Span
+from support.gpu_cases import norms
 from support.kernels import (
     Buffers,
     Setting,
@@ -57,19 +58,8 @@ def test_functions_over_their_whole_range(isa, function):
     assert_matches(isa, Setting(), build, tolerance=2e-6)
 
 
-@given(settings, few, few, sizes(130), st.none() | activations, st.data())
-def test_norm(isa, setting, rows, groups, width, gating, data):
-    weighted, biased, shared, center, gate_first, in_place = (data.draw(flags) for _ in range(6))
-
-    def build(make: Buffers) -> ops.Op:
-        x, gate = make.randn(rows, groups, width).add_(0.5), make.maybe(bool(gating), rows, groups, width)
-        weight, bias = (
-            make.randn(1 if shared else groups, width).expand(groups, width) if wanted else None
-            for wanted in (weighted, biased)
-        )
-        out = x if in_place else make.blank(rows, groups, width)
-        return ops.Norm(x, weight, bias, 0.02, out, center, gate, gating or ops.Activation(), gate_first)
-
+@given(settings, norms(torch.float32))
+def test_norm(isa, setting, build):
     assert_matches(isa, setting, build)
 
 

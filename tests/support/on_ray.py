@@ -7,26 +7,21 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import openai
 import psutil
 import pytest
 
+from support import serving
 from support.serving import Address
 
 PATIENCE = 600  # seconds: each replica imports torch, perhaps on a busy machine
 SYSTEM = {"role": "system", "content": "Answer in few words, and say so when you do not know. " * 6}
 
-
-def until(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.25)
-    return result
+until = partial(serving.until, patience=PATIENCE, pause=0.25)
 
 
 def each(server, name, labels=""):

@@ -21,11 +21,11 @@ PATIENCE = 60  # seconds: only a failing test waits so long
 OLD_ROUTE = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so at each call of /v1/completions
 
 
-def until(condition):
-    deadline = time.monotonic() + PATIENCE
+def until(condition, patience=PATIENCE, pause=0.01):
+    deadline = time.monotonic() + patience
     while not (result := condition()):
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.01)
+        time.sleep(pause)
     return result
 
 
