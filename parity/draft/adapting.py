@@ -52,7 +52,7 @@ class Adapter:
     library: Library
     roles: Mapping[str, str]
     filled: Mapping[str, Any]  # the reference's config, when no key is given
-    synonyms: Mapping[str, str]
+    synonyms: Mapping[str, str]  # its keys that only set another
     _rules: dict[str, str | None] = dataclasses.field(default_factory=dict)
 
     @property
@@ -141,8 +141,7 @@ class Adapter:
         return edited(tree, ("config", "per_layer", key), rule)
 
     def _with_their_default(self, tree: Map, key: str, name: str) -> Map:
-        names = [name, *(each for each, other in self.synonyms.items() if other == name)]
-        names = [each for each in names if each != key]
+        names = [each for each in (name, *self.synonyms) if each != key and self.synonyms.get(each, each) == name]
         if set(names) - set(alternatives(at(tree, ("config", "aliases", key)))):
             tree = edited(tree, ("config", "aliases", key), names if len(names) > 1 else names[0])
         field = self.fields.by_key[name]

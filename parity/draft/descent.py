@@ -112,9 +112,11 @@ class Descent:
 def _helps(new: Score, old: Score, share: float) -> bool:
     """Fewer things are wrong, or the first error has fallen to `share` of what it was."""
     (count, error), (old_count, old_error) = divmod(new.cost, 1), divmod(old.cost, 1)
-    if (new.part, new.layer) == (old.part, old.layer) and error >= VAIN > old_error and count + 2 >= old_count:
-        return old.cost >= MISPLACED
-    return count < old_count or (old.cost < MISPLACED and count == old_count and error < min(share * old_error, VAIN))
+    if old.cost >= MISPLACED:
+        return count < old_count
+    if (new.part, new.layer) == (old.part, old.layer) and error >= VAIN > old_error:
+        return count + 2 < old_count  # a branch that is silenced may match a value or two by chance
+    return count < old_count or (count == old_count and error < min(share * old_error, VAIN))
 
 
 def _clearly_helps(new: Score, old: Score) -> bool:

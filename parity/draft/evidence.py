@@ -40,9 +40,8 @@ def _first_cases(spaces: Iterable[Space]) -> Iterator[tuple[Space, Case]]:
     draw, whole = random.Random(0), list[tuple[Space, Case]]()
     for space in spaces:
         cases = list(_drawn(space, draw, 12))
-        small = ((case, _cut(space, sizes, 2) or sizes) for case in cases for sizes in [_sizes(space, case)])
-        bare = (case.changed(config=space.assemble(sizes), lengths=(1,)) for case, sizes in small)
-        yield from ((space, case) for case in sorted(bare, key=partial(_sameness, space))[:6])
+        bare = sorted(map(partial(_bare, space), cases), key=partial(_sameness, space))
+        yield from ((space, case) for case in bare[:6])
         whole += [(space, case) for case in cases]
     yield from whole
 
@@ -95,6 +94,11 @@ def lesson_from(space: Space, library: Library, case: Case) -> Lesson | None:
         else:
             (suspects if agrees else needed).update({key: values[key] for key in group})
     return Lesson(specimen, values, suspects or needed)
+
+
+def _bare(space: Space, case: Case) -> Case:
+    sizes = _sizes(space, case)
+    return case.changed(config=space.assemble(_cut(space, sizes, 2) or sizes), lengths=(1,))
 
 
 def _cut(space: Space, values: dict[str, Any], layers: int) -> dict[str, Any] | None:

@@ -127,17 +127,13 @@ def _stem(name: str, prefix: str) -> str:
 
 def _within_blocks(shapes: Mapping[str, tuple[int, ...]], prefix: str) -> set[str]:
     """Tensors that are used between two matrices of their own module, and so cannot be the norms of a step."""
-    first = [name.removesuffix(".weight") for name in shapes if name.startswith(f"{prefix}0.") and "weight" in name]
-    modules = [name.rpartition(".")[0] for name in first]
-    matrices = [
-        module * (len(shapes.get(f"{name}.weight", ())) > 1) for name, module in zip(first, modules, strict=True)
-    ]
-    between = (
-        name
-        for i, (name, module) in enumerate(zip(first, modules, strict=True))
+    modules = {name: name.rsplit(".", 2)[0] for name in shapes if name.startswith(f"{prefix}0.") and "weight" in name}
+    matrices = [module if len(shapes[name]) > 1 else None for name, module in modules.items()]
+    return {
+        _stem(name, prefix)
+        for i, (name, module) in enumerate(modules.items())
         if module != f"{prefix}0" and module in matrices[:i] and module in matrices[i + 1 :]
-    )
-    return {split(name, prefix)[0] for name in between}
+    }
 
 
 def _norms_in_order(
@@ -184,11 +180,8 @@ def _orientation(parts: Sequence[Sequence[Parameter]], template: Template) -> bo
         matrix = (sum(part.rows.size for part in together), *([first.columns.size] if first.columns else ()))
         needed[first.place.layer] = (first.stack.size,) if first.stack else (), matrix
     stored, first = next(iter(template.shapes.values())), parts[0][0]
-    if (
-        len(stored) == 1
-        if first.columns
-        else first.role.endswith("norm") and stored[:-1] == (1,) and "{head}" not in template.name
-    ):
+    one_row = stored[:-1] == (1,) and "{head}" not in template.name
+    if len(stored) == 1 if first.columns else first.role.endswith("norm") and one_row:
         return None  # a norm's vector and a matrix of one row are easily taken for each other
     for transposed in (False, True) if needed.keys() == template.shapes.keys() else ():
         wanted = {layer: stack + matrix[:: 1 - 2 * transposed] for layer, (stack, matrix) in needed.items()}
