@@ -80,6 +80,14 @@ def first_touch(size: int) -> float:
     return time.perf_counter() - start
 
 
+def in_recycled_memory(engine, path: Path, size: int) -> float:
+    """The seconds to load, just after memory was freed. A virtual machine is slow to supply any that lay idle."""
+    import specloom.engine.loading  # noqa: F401
+
+    first_touch(2 * size)
+    return engine(path, [0], 1)[2]
+
+
 def report(name: str, path: Path, engines: dict, arguments: argparse.Namespace, fresh: ProcessPoolExecutor) -> None:
     need = fresh.submit(needed, path, arguments.prompt + arguments.decode).result()
     for label, engine in engines.items():
@@ -87,7 +95,9 @@ def report(name: str, path: Path, engines: dict, arguments: argparse.Namespace, 
         baseline, top, seconds = fresh.submit(engine, path, list(range(arguments.prompt)), arguments.decode).result()
         sizes = " | ".join(f"{each / MIB:,.0f}" for each in (need, baseline, top))
         touch = fresh.submit(first_touch, size).result()
-        times = " | ".join(f"{each / size * 1e9:.2f}" for each in (seconds, plain, touch))
+        read_through(path)
+        again = fresh.submit(in_recycled_memory, engine, path, size).result()
+        times = " | ".join(f"{each / size * 1e9:.2f}" for each in (seconds, again, plain, touch))
         print(f"| {name} | {label} | {sizes} | {(top - baseline) / need:.2f} | {times} |", flush=True)
 
 
@@ -98,8 +108,9 @@ def main() -> None:
     parser.add_argument("--prompt", type=int, default=512, help="tokens")
     parser.add_argument("--decode", type=int, default=32, help="tokens")
     arguments = parser.parse_args()
-    sizes, times = "Weights + cache, MiB | Baseline, MiB | Peak, MiB", "Load, s/GB | Read, s/GB | New memory, s/GB"
-    print(f"| Model | Engine | {sizes} | Ratio | {times} |\n" + "| --- " * 9 + "|")
+    sizes = "Weights + cache, MiB | Baseline, MiB | Peak, MiB"
+    times = "Load, s/GB | In recycled memory | Read | New memory"
+    print(f"| Model | Engine | {sizes} | Ratio | {times} |\n" + "| --- " * 10 + "|")
     # A child starts with its parent's peak, so the parent does none of the work.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as fresh:
         for path in arguments.gguf:
