@@ -4,7 +4,8 @@ The ratio is (peak - baseline) / (weights + cache). The baseline is the interpre
 imported, and the cache is what the request's tokens need. The target is 1.2 or less. transformers
 maps the files, so what it never reads, such as most rows of an untied table, does not count for it.
 The files are read once beforehand, so the page cache is warm, and the yardsticks for the load are a
-plain read of them and a first write to as much memory.
+plain read of them and a first write to as much memory. A virtual machine is slow to supply memory that lay idle,
+so the load is timed again just after twice its size was written and freed.
 """
 
 import argparse
@@ -26,9 +27,11 @@ def peak() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def ours(folder: Path, prompt: list[int], count: int) -> tuple[int, int, float]:
+def ours(folder: Path, prompt: list[int], count: int, recycled: int = 0) -> tuple[int, int, float]:
     from specloom import load
 
+    if recycled:
+        first_touch(recycled)
     baseline, start = psutil.Process().memory_info().rss, time.perf_counter()
     model = load(folder, "bfloat16", "cpu")
     seconds = time.perf_counter() - start
@@ -36,13 +39,15 @@ def ours(folder: Path, prompt: list[int], count: int) -> tuple[int, int, float]:
     return baseline, peak(), seconds
 
 
-def theirs(folder: Path, prompt: list[int], count: int) -> tuple[int, int, float]:
+def theirs(folder: Path, prompt: list[int], count: int, recycled: int = 0) -> tuple[int, int, float]:
     import torch
     import transformers
 
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
     model_class = getattr(transformers, transformers.AutoConfig.from_pretrained(folder).architectures[0])
+    if recycled:
+        first_touch(recycled)
     baseline, start = psutil.Process().memory_info().rss, time.perf_counter()
     model = model_class.from_pretrained(folder, dtype=torch.bfloat16)
     seconds = time.perf_counter() - start
@@ -80,14 +85,6 @@ def first_touch(size: int) -> float:
     return time.perf_counter() - start
 
 
-def in_recycled_memory(engine, path: Path, size: int) -> float:
-    """The seconds to load, just after memory was freed. A virtual machine is slow to supply any that lay idle."""
-    import specloom.engine.loading  # noqa: F401
-
-    first_touch(2 * size)
-    return engine(path, [0], 1)[2]
-
-
 def report(name: str, path: Path, engines: dict, arguments: argparse.Namespace, fresh: ProcessPoolExecutor) -> None:
     need = fresh.submit(needed, path, arguments.prompt + arguments.decode).result()
     for label, engine in engines.items():
@@ -96,7 +93,7 @@ def report(name: str, path: Path, engines: dict, arguments: argparse.Namespace, 
         sizes = " | ".join(f"{each / MIB:,.0f}" for each in (need, baseline, top))
         touch = fresh.submit(first_touch, size).result()
         read_through(path)
-        again = fresh.submit(in_recycled_memory, engine, path, size).result()
+        again = fresh.submit(engine, path, [0], 1, recycled=2 * size).result()[2]
         times = " | ".join(f"{each / size * 1e9:.2f}" for each in (seconds, again, plain, touch))
         print(f"| {name} | {label} | {sizes} | {(top - baseline) / need:.2f} | {times} |", flush=True)
 

@@ -3,7 +3,6 @@
 import os
 from array import array
 from collections.abc import Iterator, Sequence
-from functools import partial
 
 import torch
 
@@ -42,14 +41,14 @@ class CpuBackend(Backend):
     def allocate(self, count: int, rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> Layout:
         if dtype not in TYPES or device.type not in ("cpu", "meta"):
             return super().allocate(count, rows, columns, dtype, device)
-        return Panels((count, rows, columns), dtype, None, self.library, partial(self._arena.zeros, device=device))
+        return Panels((count, rows, columns), dtype, None, device, self.library, self._arena)
 
     def allocate_packed(
         self, count: int, rows: int, columns: int, scheme: Scheme, dtype: torch.dtype, device: torch.device
     ) -> Layout:
         if dtype not in TYPES or device.type not in ("cpu", "meta"):
             return super().allocate_packed(count, rows, columns, scheme, dtype, device)
-        return Panels((count, rows, columns), dtype, scheme, self.library, partial(self._arena.zeros, device=device))
+        return Panels((count, rows, columns), dtype, scheme, device, self.library, self._arena)
 
     def declines(self, op: Op) -> str | None:
         try:

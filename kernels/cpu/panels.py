@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from specloom.kernels.cpu.arena import Arena
 from specloom.kernels.cpu.library import Library
 from specloom.kernels.layouts import Layout, require_packed
 from specloom.kernels.schemes import Scheme
@@ -27,14 +28,15 @@ class Panels(Layout):
         shape: tuple[int, int, int],
         dtype: torch.dtype,
         scheme: Scheme | None,
+        device: torch.device,
         by: Library,
-        zeros: Callable[[tuple[int, ...], torch.dtype], Tensor],
+        arena: Arena,
     ) -> None:
         super().__init__(*shape, dtype)
         self.scheme, self._library = scheme, by
         element = torch.int16 if dtype == torch.float16 and not scheme else torch.int32
         size = scheme.row_bytes(self.columns) if scheme else (self.columns + self.columns % 2) * dtype.itemsize
-        self.data = zeros((self.count, -(-self.rows // PANEL), size // element.itemsize, PANEL), element)
+        self.data = arena.zeros((self.count, -(-self.rows // PANEL), size // element.itemsize, PANEL), element, device)
 
     @property
     def panel_bytes(self) -> int:

@@ -36,10 +36,8 @@ def _assumption(adapter: Adapter, tree: Map, lesson: Lesson, earlier: list[Lesso
     for text, reason in known.items() if earlier else ():
         keys = {adapter.spelling(key, tree) or key.partition(".")[0] for key in keys_under(text)}
         blamed = keys & lesson.suspects.keys()
-        related, usual = (
-            blamed or "rope_parameters" in keys,
-            not lesson.suspects or bool(blamed.intersection(ROPE_KEYS)),
-        )
+        related = blamed or "rope_parameters" in keys
+        usual = not lesson.suspects or bool(blamed.intersection(ROPE_KEYS))
         with suppress(SpecloomError):  # it reads keys that the draft lacks
             if related and not _holds(text, tree, lesson) and all(_holds(text, tree, other) for other in earlier):
                 return Concession(("fuzz", "assume", text), reason, f"assuming {text}", usual)
