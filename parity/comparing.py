@@ -16,11 +16,12 @@ from specloom.engine.loading import load
 from specloom.engine.model import Model
 from specloom.engine.sources import Source, open_source
 from specloom.errors import SpecloomError
+from specloom.parity.compare_report import CompareReport
 from specloom.parity.bounds import FLOAT32_BOUND, excess
 from specloom.parity.decoded import with_decoded_weights
 from specloom.parity.divergence import HEAD, Trace, lines_behind, locate_divergence, trace
 from specloom.parity.reference import ReferenceUnavailable, brief, class_name, find_reference, quietly
-from specloom.parity.reports import CompareReport, Failure
+from specloom.parity.reports import Failure
 from specloom.registry.factory import Blueprint
 from specloom.weights.journal import WEIGHTS as CONVERTED
 

@@ -81,15 +81,6 @@ class FuzzReport(Report):
         return lines
 
 
-@dataclass
-class CompareReport(Report):
-    tokens: int = 0
-    errors: dict[str, float] = field(default_factory=dict)
-
-    def _details(self) -> list[str]:
-        return [f"{self.tokens} tokens in float32", *error_lines(self.errors)] if self.passed else []
-
-
 def error_lines(errors: dict[str, float]) -> list[str]:
     parts = (f"{name} {error:.1e}".replace(" ", "\0") for name, error in errors.items())
     return [line.replace("\0", " ") for line in _wrapped("error by layer: ", ", ".join(parts))] if errors else []
