@@ -17,6 +17,7 @@ from specloom.kernels.layouts import HostRows
 from specloom.parity.fuzzing import Fuzzer
 from support import tiny
 from support.gpu import DEVICE, TritonBackend
+from support.kernels import OPERATIONS
 
 from specloom.kernels.triton import backend as triton_backend  # isort: skip (support.gpu skips where it is missing)
 from specloom.kernels.triton import fusion, samples, self_check  # isort: skip
@@ -87,6 +88,10 @@ def test_sound_kernels_pass_and_are_not_checked_again(checked, monkeypatch):
 
 def wrong_activation(op, target):
     return fusion.pointwise.activate(ops.Activate(ops.Activation("relu"), op.x, op.y, op.out), target)
+
+
+def test_it_has_a_kernel_for_every_operation_but_formula():
+    assert set(fusion.PLANNERS) == OPERATIONS - {ops.Formula}
 
 
 def failing_launch(op, target):

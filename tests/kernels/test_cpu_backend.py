@@ -9,12 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from specloom.errors import ResourceError
-from specloom.kernels import ops
+from specloom.kernels import ops, reference
 from specloom.kernels.backend import Program
 from specloom.kernels.cpu import CpuBackend, instruction_sets, library, records, threads
 from specloom.kernels.layouts import Dense
 from specloom.kernels.reference import ReferenceBackend
-from support.kernels import CPU, Buffers, Setting, each_dtype, each_isa, eager_backend, native, run, sizes
+from support.kernels import CPU, OPERATIONS, Buffers, Setting, each_dtype, each_isa, eager_backend, native, run, sizes
 
 META = torch.device("meta")
 
@@ -107,10 +107,12 @@ def test_threads_default_to_the_physical_cores_that_may_be_used(monkeypatch, tmp
         assert threads.thread_count() == expected
 
 
-@native
-def test_it_accepts_every_operation_but_formula():
-    defined = {kind for kind in ops.Op.__subclasses__() if kind.__module__ == ops.__name__}
-    assert set(records._FIELDS) == defined - {ops.Formula}
+def test_it_has_a_kernel_for_every_operation_but_formula_and_rounded_attention():
+    assert set(records._FIELDS) == OPERATIONS - {ops.Formula, ops.AttendRounded}
+
+
+def test_the_reference_runs_every_operation():
+    assert set(reference._FUNCTIONS) == OPERATIONS
 
 
 def chain(make: Buffers) -> list[ops.Op]:

@@ -17,6 +17,7 @@ from specloom.kernels.layouts import Layout
 from specloom.kernels.reference import ReferenceBackend
 
 CPU = torch.device("cpu")
+OPERATIONS = {kind for kind in vars(ops).values() if isinstance(kind, type) and issubclass(kind, ops.Op)} - {ops.Op}
 
 native = pytest.mark.skipif(not instruction_sets(), reason="the native kernels were not built")
 each_isa = pytest.mark.parametrize("isa", instruction_sets())
