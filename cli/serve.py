@@ -27,6 +27,10 @@ def serve(
     api_key: Annotated[
         str | None, Option(metavar="KEY", help=f"Required on every route but /health. Or set {KEY_VARIABLE}.")
     ] = None,
+    allow_origin: Annotated[
+        list[str] | None,
+        Option(metavar="ORIGIN", help="Let web pages at it, such as http://localhost:3000, call. It may be repeated."),
+    ] = None,
     served_name: Annotated[str | None, Option(metavar="NAME", help="The model's id, in place of MODEL.")] = None,
     tool_format: Annotated[str | None, Option(help="json or xml, in place of the spec's form of tool call.")] = None,
     log_requests: Annotated[bool, Option("--log-requests", help="Print a line for each request.")] = False,
@@ -43,6 +47,7 @@ def serve(
     loading: dict[str, Any],
 ) -> None:
     """Serve a model over OpenAI's HTTP API."""
+    from specloom.serve.origins import named_origins, own_hosts
     from specloom.serve.running import Server, bind
 
     settings = ServerSettings(
@@ -52,6 +57,8 @@ def serve(
         max_queue,
         parse_size(max_body, "--max-body"),
         client_timeout,
+        origins=named_origins(allow_origin or ()),
+        hosts=own_hosts(host),
     )
     if replicas is None and ray_address is None:
         if replica_cpus is not None:

@@ -1,20 +1,20 @@
 """A loaded model."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
 from specloom.blocks.decoder import Decoder, Tap
-from specloom.engine.chat.request import Requests
+from specloom.engine.chat.request import Request, Requests
 from specloom.engine.detokenizer import Detokenizer
 from specloom.engine.jobs import Completion, Generation, Piece, Reading
 from specloom.engine.loop import Engine
 from specloom.engine.padded import Output, pad, unpad
 from specloom.engine.placement import Placement
-from specloom.engine.prompts import Prompt, PromptTooLong, check_ids
+from specloom.engine.prompts import Prompt, PromptTooLong, check_ids, is_chat
 from specloom.engine.sampling import Sampler, SamplingOptions
 from specloom.engine.scheduler import longest_sequence
 from specloom.errors import RequestError
@@ -140,7 +140,7 @@ class Model:
         settings = self._text.defaults.updated(
             {"max_new_tokens": max_new_tokens, "temperature": temperature, **options}
         )
-        jobs = [self._generation(prompt, settings) for prompt in prompts]
+        jobs = [self._job(request, settings) for request in self._requests_for(prompts, settings)]
         self._engine.run(jobs)
         return [Completion.of(job.pieces) for job in jobs]
 
@@ -179,42 +179,62 @@ class Model:
         return longest_sequence(self._engine.runner.bounds)
 
     def _generation(self, prompt: Prompt, options: SamplingOptions) -> Generation:
-        return self._generations(prompt, options, [options.seed])[0]
+        return self._job(self._request(prompt, options), options)
 
-    def _generations(self, prompt: Prompt, options: SamplingOptions, seeds: Sequence[int | None]) -> list[Generation]:
-        """One for each seed."""
+    def _requests_for(self, prompts: Iterable[Prompt], options: SamplingOptions) -> list[Request]:
+        """A schema is compiled once for all but chat messages, whose grammar depends on what the template wrote."""
+        requests = []
+        constraint = None
+        no_schema = options.model_copy(update={"json_schema": None})
+        for prompt in prompts:
+            if not isinstance(prompt, Sequence) or is_chat(prompt):
+                request = self._request(prompt, options)
+            elif constraint is None:
+                request = self._request(prompt, options)
+                constraint = request.constraint
+            else:
+                request = replace(self._request(prompt, no_schema), constraint=constraint)
+            requests.append(request)
+        return requests
+
+    def _request(self, prompt: Prompt, options: SamplingOptions) -> Request:
         if self._requests.tokenizer is not self.tokenizer:
             self._requests = Requests(self.tokenizer, self._text.end_tokens, self._loaded.blueprint.spec.schema.chat)
-        room_after = partial(self._room_after, needed=int(options.max_new_tokens != 0))
-        longest, caches = self._context, self._engine.scheduler.policy.prefix_cache
-        request = self._requests.make(prompt, options, room_after, longest, caches)
-        ids, room = request.ids, room_after(request.ids)
-        return [
-            Generation(
-                ids,
-                room if options.max_new_tokens is None else min(room, options.max_new_tokens),
-                Sampler(options.model_copy(update={"seed": seed}), ids),
-                Detokenizer(self.tokenizer, ids, options.stop, request.hidden),
-                () if options.ignore_eos else self._text.end_tokens,
-                request.boundaries,
-                request.answer() if request.answer else None,
-                request.constraint.copy() if request.constraint else None,
-            )
-            for seed in seeds
-        ]
+        needed = int(options.max_new_tokens != 0)
+        if isinstance(prompt, Sequence) and prompt and type(prompt[0]) is int:
+            self._check_length(len(prompt), needed)  # before each id is looked at
+        caches = self._engine.scheduler.policy.prefix_cache
+        return self._requests.make(prompt, options, partial(self._room_after, needed=needed), self._context, caches)
+
+    def _job(self, request: Request, options: SamplingOptions) -> Generation:
+        ids = request.ids
+        room = self._context - len(ids)
+        return Generation(
+            ids,
+            room if options.max_new_tokens is None else min(room, options.max_new_tokens),
+            Sampler(options, ids),
+            Detokenizer(self.tokenizer, ids, options.stop, request.hidden),
+            () if options.ignore_eos else self._text.end_tokens,
+            request.boundaries,
+            request.answer() if request.answer else None,
+            request.constraint.copy() if request.constraint else None,
+        )
 
     def _room_after(self, ids: Sequence[int], needed: int) -> int:
-        bounds, longest = self._engine.runner.bounds, self._context
-        check_ids(ids, bounds.vocabulary)
-        if len(ids) + needed > longest:
+        check_ids(ids, self._engine.runner.bounds.vocabulary)
+        self._check_length(len(ids), needed)
+        return self._context - len(ids)
+
+    def _check_length(self, length: int, needed: int) -> None:
+        longest = self._context
+        if length + needed > longest:
             limit, remedy = "the context is", ""
-            if longest < bounds.positions:
+            if longest < self._engine.runner.bounds.positions:
                 limit, remedy = "the memory budget holds", ", raise --memory or use --kv-dtype int8"
             raise PromptTooLong(
-                f"the prompt has {len(ids):,} tokens, but {limit} {longest:,}"
+                f"the prompt has {length:,} tokens, but {limit} {longest:,}"
                 f"{', the answer included' * needed}. Shorten the prompt{remedy}."
             )
-        return longest - len(ids)
 
 
 def pieces_of(engine: Engine, job: Generation) -> Generator[Piece, None, None]:

@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope
 
 from specloom.serve.errors import ApiError, busy
-from specloom.serve.settings import BODIES_AT_ONCE, MAX_DEPTH, SMALL_BODY, ServerSettings
+from specloom.serve.settings import BODIES_AT_ONCE, MAX_DEPTH, MAX_VALUES, SMALL_BODY, ServerSettings
 
 
 class Bodies:
@@ -78,21 +78,54 @@ async def _disconnection(receive: Receive) -> None:
 
 
 def parse(body: bytes | bytearray) -> dict[str, Any]:
-    too_deep = ApiError(400, f"the body nests arrays and objects more than {MAX_DEPTH} deep.")
+    text = bytes(body).removeprefix(b"\xef\xbb\xbf")
+    _check_before_parsing(text)
     try:
         # Unlike the standard parser, it refuses half a surrogate pair, which is not text.
-        data = from_json(bytes(body).removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False, cache_strings="keys")
+        data = from_json(text, allow_inf_nan=False, cache_strings="keys")
     except ValueError as error:
         if "recursion limit" in str(error):
-            raise too_deep from None
+            raise _too_deep() from None
         raise ApiError(400, f"the body is not valid JSON: {error}.") from None
     if not isinstance(data, dict):
         raise ApiError(400, "the body must be a JSON object.")
+    _check_values(data)
+    return data
+
+
+def _check_before_parsing(text: bytes) -> None:
+    """Counts strings, arrays and objects. Building millions of them would hold every thread up for seconds."""
+    text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    _check_count(strings := text.count(b'"') // 2)
+    outside = b"".join(text.split(b'"')[::2])
+    _check_count(strings + outside.count(b"[") + outside.count(b"{"))
+
+
+def _check_values(data: dict[str, Any]) -> None:
+    prompt = data.get("prompt")
+    rows = [prompt]
+    if type(prompt) is list and prompt and type(prompt[0]) is list:
+        rows = prompt
+    token_lists = {id(row) for row in rows if type(row) is list and set(map(type, row)) == {int}}
     level: list[Any] = [data]
+    count = 1
     for _ in range(MAX_DEPTH):
+        level = [node for node in level if id(node) not in token_lists]
+        count += sum(2 * len(node) if type(node) is dict else len(node) for node in level)
+        _check_count(count)
         values = [value for node in level for value in (node.values() if type(node) is dict else node)]
         if any(type(value) is float and math.isinf(value) for value in values):
             raise ApiError(400, "the body holds a number too large for a float.")
         if not (level := [value for value in values if type(value) in (dict, list)]):
-            return data
-    raise too_deep
+            return
+    raise _too_deep()
+
+
+def _check_count(count: int) -> None:
+    if count > MAX_VALUES:
+        message = f"the body holds over {MAX_VALUES:,} keys and values, not counting a prompt's token ids. Send fewer."
+        raise ApiError(400, message)
+
+
+def _too_deep() -> ApiError:
+    return ApiError(400, f"the body nests arrays and objects more than {MAX_DEPTH} deep.")

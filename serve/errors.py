@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from starlette.responses import Response
 
 from specloom.errors import SpecloomError
+from specloom.serve.settings import MAX_MESSAGE
 
 _TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 
@@ -26,6 +27,8 @@ class ApiError(SpecloomError):
         code: str | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> None:
+        if len(message) > MAX_MESSAGE:  # it quotes the request, and ends with the remedy
+            message = f"{message[: MAX_MESSAGE // 2 - 3]}...{message[-MAX_MESSAGE // 2 :]}"
         super().__init__(message)
         self.status, self.headers = status, headers
         kind = _TYPES.get(status, "invalid_request_error")

@@ -8,7 +8,7 @@ from dataclasses import fields, replace
 from typing import Annotated, Any
 
 import ray
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from ray import serve
 from starlette.requests import Request
 from starlette.responses import Response
@@ -17,7 +17,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from specloom.engine.sizes import parse_size
 from specloom.errors import RequestError, did_you_mean
 from specloom.registry.problems import dotted, first_of, sentence
+from specloom.registry.schema import listed
 from specloom.serve.front import front_app
+from specloom.serve.origins import named_origins
 from specloom.serve.replica import replicas
 from specloom.serve.settings import KEY_VARIABLE, MAX_REPLICAS, ServerSettings
 from specloom.serve.shares import share_of
@@ -33,6 +35,7 @@ class Arguments(BaseModel):
     replica_cpus: Annotated[int, Field(ge=1)] | None = None
     load: dict[str, Any] = {}
     api_key_env: str | None = None
+    allow_origin: Annotated[list[str], BeforeValidator(listed)] = []
     served_name: str | None = None
     tool_format: str | None = None
     max_queue: int = ServerSettings.max_queue
@@ -59,7 +62,9 @@ def checked(args: Mapping[str, Any]) -> tuple[Arguments, ServerSettings]:
     Settings.of({field.name: given.load.get(field.name) for field in fields(Settings)})
     SamplingOptions().updated({"tool_format": given.tool_format})
     name, size = given.model if given.served_name is None else given.served_name, parse_size(given.max_body, "max_body")
-    return given, ServerSettings(name, None, given.tool_format, given.max_queue, size, given.client_timeout)
+    origins = named_origins(given.allow_origin)
+    settings = ServerSettings(name, None, given.tool_format, given.max_queue, size, given.client_timeout)
+    return given, replace(settings, origins=origins)
 
 
 def application(args: Mapping[str, Any]) -> serve.Application:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from specloom.engine.sampling import SamplingOptions, Stops
 from specloom.registry.problems import dotted, first_of, sentence, shown
@@ -59,6 +59,16 @@ Top = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 class _Strict(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid", frozen=True)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _one_unknown_key(cls, data: Any) -> Any:
+        """Only the first is reported, but pydantic would describe them all."""
+        if not isinstance(data, dict):
+            return data
+        known = set(cls.model_fields)
+        unknown = next((key for key in data if key not in known), None)
+        return {key: value for key, value in data.items() if key in known or key == unknown}
+
 
 class StreamOptions(_Strict):
     include_usage: bool | None = None
@@ -104,8 +114,9 @@ class Parameters(_Strict):
     @classmethod
     def of(cls, data: Mapping[str, Any]) -> Self:
         given = {}
+        known = set(cls.model_fields)
         for name, value in data.items():
-            if name in cls.model_fields or not (value is None or name in _HARMLESS or name in _UNIMPLEMENTED):
+            if name in known or not (value is None or name in _HARMLESS or name in _UNIMPLEMENTED):
                 given[name] = value
             elif name == "best_of" and value == data.get("n"):
                 continue  # all of them are returned
@@ -170,10 +181,10 @@ class ChatParameters(Parameters):
 
 def _prompts(value: Any) -> list[str] | list[list[int]]:
     def are(kind: type, values: Any) -> bool:
-        return isinstance(values, list) and bool(values) and all(type(each) is kind for each in values)
+        return isinstance(values, list) and set(map(type, values)) == {kind}
 
     prompts = [value] if isinstance(value, str) or are(int, value) else value
-    if are(str, prompts) or (are(list, prompts) and all(are(int, ids) for ids in prompts)):
+    if (are(str, prompts) and all(prompts)) or (are(list, prompts) and all(are(int, ids) for ids in prompts)):
         return prompts
     raise ValueError(f"{shown(value)} will not do: it must be text, token ids, or a list of either, and not empty")
 

@@ -24,7 +24,7 @@ from specloom.serve.errors import ApiError, failure
 from specloom.serve.metrics import Metrics
 from specloom.serve.routes import CHAT, check_model, response_counter
 from specloom.serve.schemas import ChatParameters, Parameters, TextParameters
-from specloom.serve.settings import MAX_CHOICES, ServerSettings
+from specloom.serve.settings import MAX_CHOICES, MAX_ECHO, MAX_PROMPT_LOGPROBS, ServerSettings
 from specloom.serve.vocabulary import Vocabulary
 
 _WORKERS = 4  # threads, so that one long prompt does not hold up the short ones
@@ -85,21 +85,33 @@ class Service:
         if choices > limit:
             message = f"the prompts times n come to {choices:,}, but a request may have {limit:,}. Send several."
             raise ApiError(400, message, "n" if (asked.n or 1) > 1 else asked.prompt_name)
+        if isinstance(asked, TextParameters) and asked.echo:
+            _check_echo(sum(map(len, asked.prompt)) * (asked.n or 1), MAX_ECHO, "characters or token ids")
         return asked, choices
 
     def prepare(self, asked: Parameters) -> tuple[list[Generation], Answer]:
         try:
             options = self._defaults.updated(asked.options())
-            groups = [self.model._generations(prompt, options, asked.seeds()) for prompt in asked.prompts()]
+            requests = self.model._requests_for(asked.prompts(), options)
         except PromptTooLong as error:
             raise ApiError(400, str(error), asked.prompt_name, "context_length_exceeded") from None
         except RequestError as error:
             raise ApiError(400, str(error)) from None
-        jobs = [job for group in groups for job in group]
-        prompts = [Prompt(p, list(group[0].sequence.tokens)) for p, group in zip(asked.prompts(), groups, strict=True)]
+        if options.prompt_logprobs is not None:
+            tokens = sum(len(request.ids) for request in requests) * (asked.n or 1)
+            _check_echo(tokens * (1 + options.prompt_logprobs), MAX_PROMPT_LOGPROBS, "log-probabilities")
+        choices = [options.model_copy(update={"seed": seed}) for seed in asked.seeds()]
+        jobs = [self.model._job(request, choice) for request in requests for choice in choices]
+        prompts = [Prompt(given, request.ids) for given, request in zip(asked.prompts(), requests, strict=True)]
         if isinstance(asked, TextParameters):
             return jobs, TextAnswer(self.settings.name, asked, prompts, self._vocabulary)
         return jobs, ChatAnswer(self.settings.name, asked, prompts, self._vocabulary)
+
+
+def _check_echo(count: int, limit: int, unit: str) -> None:
+    if count > limit:
+        message = f"echo would return {count:,} {unit} of the prompts, but a response may have {limit:,}. Send several."
+        raise ApiError(400, message, "echo")
 
 
 class _Exchange:

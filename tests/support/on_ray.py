@@ -19,6 +19,7 @@ from support import serving
 from support.serving import Address
 
 PATIENCE = 600  # seconds: each replica imports torch, perhaps on a busy machine
+PAGE = "https://chat.example"
 SYSTEM = {"role": "system", "content": "Answer in few words, and say so when you do not know. " * 6}
 
 until = partial(serving.until, patience=PATIENCE, pause=0.25)
@@ -60,6 +61,12 @@ def keeps_the_key_and_the_limits(server):
     with pytest.raises(openai.BadRequestError) as refusal:
         chat(server, "Hi", temperature=9)
     assert refusal.value.param == "temperature"
+
+
+def answers_a_named_page(server):
+    body = {"prompt": "a", "max_tokens": 2, "stream": True, "temperature": 9}
+    response = server.http.post("/v1/completions", json=body, headers={"Origin": PAGE})
+    assert (response.status_code, response.headers["access-control-allow-origin"]) == (400, PAGE)
 
 
 def keeps_conversations_where_they_began(server):
@@ -133,7 +140,7 @@ def alive(process):
 def main(folder, log):
     assert [name for _, name in socket.if_nameindex()] == ["lo"], "Ray may reach other machines from here"
     flags = "--replicas 2 --port 0 --device cpu --served-name tiny --max-queue 6 --max-body 64KiB --drain 600"
-    command = [sys.executable, "-m", "specloom", "serve", folder, *flags.split()]
+    command = [sys.executable, "-m", "specloom", "serve", folder, *flags.split(), "--allow-origin", PAGE]
     command += ["--set", "max_position_embeddings=200000"]  # an answer can outlast the test
     variables = os.environ | {"SPECLOOM_API_KEY": "sesame"}
     variables.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of a dozen processes compiles Ray anew
@@ -143,6 +150,7 @@ def main(folder, log):
         until(lambda: process.poll() is not None or "/v1\n" in log.read_text())
         server = Address(int(re.search(r":(\d+)/v1\n", log.read_text())[1]), "sesame")
         keeps_the_key_and_the_limits(server)
+        answers_a_named_page(server)
         keeps_conversations_where_they_began(server)
         fills_the_queues_and_frees_them(server)
         outlives_a_replica(server, process)
