@@ -19,6 +19,8 @@ from specloom.errors import RequestError
 
 AnyJob = TypeVar("AnyJob", bound=Job)
 
+_TOP_K = 50  # what transformers samples with, unless it is told otherwise
+
 
 @register_model("specloom")
 class HarnessModel(TemplateLM):
@@ -96,13 +98,10 @@ class HarnessModel(TemplateLM):
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
         settings = [normalize_gen_kwargs(request.args[1], self._longest_answer) for request in requests]
         jobs = [self._generation(request.args[0], each) for request, each in zip(requests, settings, strict=True)]
-        texts, special = [""] * len(jobs), self.model._requests.spellings.ids
+        texts = [""] * len(jobs)
         for index, job in self._finished(jobs, disable_tqdm):
             until = [stop for stop in settings[index]["until"] if stop]
-            ends = {special.get(stop) for stop in until}  # these have no text for the engine to stop at
-            ids = Completion.of(job.pieces).token_ids
-            end = next((place for place, token in enumerate(ids) if token in ends), None)
-            text = self.tokenizer.decode(ids[:end], skip_special_tokens=True)
+            text = self.tokenizer.decode(Completion.of(job.pieces).token_ids, skip_special_tokens=True)
             texts[index] = postprocess_generated_text(text, until, self._thinking_end)
             self.cache_hook.add_partial("generate_until", requests[index].args, texts[index])
             job.pieces.clear()
@@ -121,6 +120,12 @@ class HarnessModel(TemplateLM):
 
     def _generation(self, context: str, settings: Mapping[str, Any]) -> Generation:
         options = {key: value for key, value in settings.items() if key not in ("until", "max_gen_toks", "do_sample")}
+        if (beams := options.pop("num_beams", None)) not in (None, 1):
+            raise RequestError(f"the task asks for {beams} beams, but there is no beam search. Give num_beams=1.")
+        if not settings["do_sample"]:
+            options["temperature"] = 0.0  # whatever the checkpoint's generation config says
+        elif "top_k" not in options and "top_k" not in self.model._text.defaults.from_checkpoint:
+            options["top_k"] = _TOP_K
         longest = settings["max_gen_toks"]
         if longest >= self.max_length:
             raise RequestError(
@@ -131,7 +136,8 @@ class HarnessModel(TemplateLM):
         if "max_length" in options:  # transformers' name for a limit that counts the prompt
             longest = max(1, options.pop("max_length") - len(ids))
         # Stop strings are meant for the answer, and would cut the thinking short.
-        stops = [] if self._thinking_end else [stop for stop in settings["until"] if stop]
+        special = self.model._requests.spellings.ids
+        stops = [stop for stop in settings["until"] if stop and (stop in special or not self._thinking_end)]
         seed = random.getrandbits(63)  # the harness has seeded this module
         options = {"seed": seed, **options, "max_new_tokens": longest, "stop": stops}
         return self.model._generation(ids, self.model._text.defaults.updated(options))

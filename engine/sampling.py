@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 import torch
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, ValidationError
 from torch import Tensor
 
 from specloom.blocks.options import Offset, Real
@@ -52,27 +52,39 @@ class SamplingOptions(BaseModel):
     parallel_tool_calls: bool = True
     tool_format: Literal["json", "xml"] | None = None
     json_schema: dict[str, Any] | None = None
+    _from_checkpoint: frozenset[str] = PrivateAttr(frozenset())
+
+    @property
+    def from_checkpoint(self) -> frozenset[str]:
+        """The options whose values the generation config gave."""
+        return self._from_checkpoint
 
     def updated(self, changes: Mapping[str, Any]) -> "SamplingOptions":
         """A value of None changes nothing."""
         given = {k: v for k, v in changes.items() if v is not None or k not in SamplingOptions.model_fields}
         try:
-            return SamplingOptions.model_validate({**dict(self), **given})
+            options = SamplingOptions.model_validate({**dict(self), **given})
         except ValidationError as invalid:
             path, message = sentence(first_of(invalid.errors()), SamplingOptions, "generate", "option")
             raise RequestError(f"{dotted(path)}: {message}" if path else message) from None
+        options._from_checkpoint = self._from_checkpoint.difference(given)
+        return options
 
 
 def checkpoint_defaults(generation_config: Mapping[str, Any]) -> SamplingOptions:
     values = {key: generation_config.get(key) for key in _FROM_CHECKPOINT}
+    values["stop"] = generation_config.get("stop_strings")
+    given = frozenset(key for key, value in values.items() if value is not None)
     if not generation_config.get("do_sample"):
         values["temperature"] = 0.0
     elif values["temperature"] is None:
         values["temperature"] = 1.0
     try:
-        return SamplingOptions().updated(values)
+        options = SamplingOptions().updated(values)
     except RequestError as error:
         raise ConfigError(f"generation_config.json: {error}") from None
+    options._from_checkpoint = given
+    return options
 
 
 class Sampler:

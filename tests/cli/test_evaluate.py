@@ -5,6 +5,8 @@ import json
 from functools import partialmethod
 
 import pytest
+import torch
+import transformers
 import yaml
 
 import specloom
@@ -115,6 +117,39 @@ def test_windows_cuts_stops_and_templates_are_as_the_hf_models(llama_folder, lla
     assert ours.generate_until(prompts) == theirs.generate_until(prompts)
     for opening in (True, False):
         assert ours.apply_chat_template(messages, opening) == theirs.apply_chat_template(messages, opening)
+
+
+@pytest.fixture
+def sampling_folder(llama_folder):
+    tiny.edit_json(llama_folder / "generation_config.json", do_sample=True, temperature=5.0, repetition_penalty=1.3)
+    return llama_folder
+
+
+@pytest.mark.parametrize("settings", [{}, {"num_beams": 1}, {"top_p": 0.9}, {"do_sample": False}, {"temperature": 0}])
+def test_a_task_that_does_not_ask_to_sample_is_greedy_as_with_the_hf_model(sampling_folder, settings):
+    ours = HarnessModel(str(sampling_folder), device="cpu")
+    theirs = HFLM(transformers.AutoModelForCausalLM.from_pretrained(sampling_folder), tokenizer=tiny.tokenizer())
+    prompts = requests(("Hello", {"until": ["<other>"], "max_gen_toks": 12, **settings}))
+    (expected,) = theirs.generate_until(prompts)
+    assert expected and ours.generate_until(prompts * 3) == [expected] * 3
+
+
+@pytest.mark.parametrize("top_k", [{}, {"top_k": 0}, {"top_k": 7}])
+def test_a_task_that_samples_draws_from_the_tokens_that_transformers_would(sampling_folder, top_k):
+    tiny.edit_json(sampling_folder / "generation_config.json", **top_k)
+    reference = transformers.AutoModelForCausalLM.from_pretrained(sampling_folder)
+    output = reference.generate(
+        torch.tensor([[ord("a")]]), max_new_tokens=1, output_scores=True, return_dict_in_generate=True
+    )
+    kept = int(output.scores[0].isfinite().sum())
+    settings = {"until": [], "max_gen_toks": 1, "do_sample": True, "temperature": 2.0}
+    options = HarnessModel(str(sampling_folder), device="cpu")._generation("a", settings)._sampler.options
+    assert (options.temperature, options.top_k or reference.config.vocab_size) == (2.0, kept)
+
+
+def test_beam_search_is_refused(llama):
+    with pytest.raises(specloom.SpecloomError, match="4 beams"):
+        HarnessModel(llama).generate_until(requests(("a", {"num_beams": 4, "max_gen_toks": 2})))
 
 
 @pytest.mark.parametrize("model_type", ["llama", "qwen3_5_text"])
