@@ -102,6 +102,10 @@ class Generation(Job):
         self.pieces: deque[Piece] = deque()
         self._sampler, self._text, self._ends = sampler, text, ends
         self._answer, self._constraint = answer, constraint
+        if answer is not None and answer.new_turn:
+            text.stand_alone()
+        if constraint is not None:
+            text.keep_spaces()
         self._scored: list[Logprob | None] | None = None  # the prompt's, until a piece takes them
         if sampler.options.prompt_logprobs is not None:
             self._scored, self.sequence.outputs_from = [None], 0

@@ -13,7 +13,7 @@ Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "*.tiktoken", "sp*.model")
 _TAIL = 16  # tokens: longer than the opening of an answer in any template
 _SLICE = 2**16  # characters
-_SEAM = 256  # tokens: more than cutting a text in two can add
+_SEAM = 64  # tokens: more than cutting a text in two can add
 
 
 class PromptTooLong(RequestError):

@@ -16,8 +16,11 @@ class Parts:
 class Answer:
     """Each state takes what it can from the held text, and says whether the next state should go on."""
 
-    def __init__(self, thinking: Sequence[str], opened: bool, tools: Tools | None, mixed: bool = True) -> None:
+    def __init__(
+        self, thinking: Sequence[str], opened: bool, tools: Tools | None, mixed: bool = True, new_turn: bool = True
+    ) -> None:
         """`opened` is whether the prompt has begun the thinking, and `mixed` whether calls may follow text."""
+        self.new_turn = new_turn  # or else it continues the last message
         self._thinking, self._opened, self._tools, self._mixed = thinking, opened, tools, mixed
         self._state: Callable[[Parts, bool], bool] = self._start if thinking else self._text
         self._held = ""

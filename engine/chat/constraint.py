@@ -1,5 +1,6 @@
 """Holding an answer to a grammar, by llguidance."""
 
+import signal
 import threading
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
@@ -11,10 +12,16 @@ from torch import Tensor
 from specloom.engine.chat.grammar import Grammar
 from specloom.engine.chat.schemas import Schema
 from specloom.engine.chat.tools import Tools
+from specloom.engine.chat.trial import trial_status
 from specloom.errors import RequestError
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
+
+COMPILE_SECONDS = 1.5  # of the processor
+COMPILE_SECONDS_PER_MIB = 4.0
+
+_KEPT = 8  # compiled grammars
 
 
 class Constraint:
@@ -54,21 +61,34 @@ class Constraints:
         self._tokenizer, self._ends = tokenizer, ends
         self._lock = threading.Lock()
         self._index: LLTokenizer | None = None
+        self._kept: dict[str, Constraint] = {}  # by grammar, the oldest first
 
     def make(
         self, schema: Schema | None, tools: Tools | None = None, thinking: Sequence[str] = (), opened: bool = False
     ) -> Constraint:
+        """It may be shared, so an answer needs a copy."""
+        subject = " or ".join(name for name, given in (("tools", tools), ("json_schema", schema)) if given is not None)
+        grammar = Grammar(self._token_of)
+        lark = grammar.write(thinking, opened, schema, tools)
+        if (constraint := self._kept.get(lark)) is not None:
+            return constraint
+        if grammar.may_be_slow:  # the trial has no tokenizer, so its markers are text
+            _try(Grammar(lambda _: None).write(thinking, opened, schema, tools), subject)
+        constraint = Constraint(self._compile(lark, subject), self._ends)
+        with self._lock:
+            self._kept = dict([*self._kept.items(), (lark, constraint)][-_KEPT:])
+        return constraint
+
+    def _compile(self, lark: str, subject: str) -> "LLMatcher":
         from llguidance import LLMatcher, LLParserLimits
 
-        lark = Grammar(self._token_of).write(thinking, opened, schema, tools)
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self._indexed(), LLMatcher.grammar_from_lark(lark), log_level=0, limits=limits)
         if not matcher.is_error():
             matcher.compute_bitmask()  # only this finds out a schema that no value can begin
         if matcher.is_error():
-            names = ["tools"] * bool(tools) + ["json_schema"] * (schema is not None)
-            raise RequestError(f"{' or '.join(names)}: the schema cannot be enforced: {_cause(matcher)}.")
-        return Constraint(matcher, self._ends)
+            raise RequestError(f"{subject}: the schema cannot be enforced: {_cause(matcher)}.")
+        return matcher
 
     def _token_of(self, marker: str) -> int | None:
         index = self._indexed()
@@ -90,6 +110,21 @@ class Constraints:
                 except ValueError as cause:
                     raise RequestError(f"no schema can be enforced with this model's tokenizer: {cause}") from cause
             return self._index
+
+
+def _try(lark: str, subject: str) -> None:
+    seconds = COMPILE_SECONDS + COMPILE_SECONDS_PER_MIB * len(lark) / 2**20
+    try:
+        status = trial_status(lark, seconds)
+    except OSError as cause:
+        raise RequestError(f"{subject}: no process could be started to check the schema: {cause}.") from cause
+    if status == -signal.SIGPROF:
+        raise RequestError(
+            f"{subject}: compiling the schema takes more than its limit of {seconds:.1f} s of processor time. "
+            "Simplify it."
+        )
+    if status:
+        raise RequestError(f"{subject}: compiling the schema ended its process with status {status}. Simplify it.")
 
 
 def _cause(matcher: "LLMatcher") -> str:

@@ -5,7 +5,17 @@ import json
 import re
 from collections.abc import Callable, Iterable, Sequence
 
-from specloom.engine.chat.schemas import Schema, branches, choices, is_quoted, objects, references
+from specloom.engine.chat.bounds import narrow
+from specloom.engine.chat.schemas import (
+    Schema,
+    branches,
+    choices,
+    is_quoted,
+    objects,
+    references,
+    subschemas,
+    work_allowance,
+)
 from specloom.engine.chat.tools import CLOSE, OPEN, Tools
 from specloom.engine.chat.values import as_json
 from specloom.errors import RequestError
@@ -14,6 +24,7 @@ MAX_SCHEMA_BYTES = 2**17
 MAX_GRAMMAR_BYTES = 2**20
 MAX_PROPERTIES = 256  # of one object: compiling them takes quadratic time
 MAX_INTERSECTIONS = 64  # and these, cubic
+MAX_PATTERN_PROPERTIES = 128  # of one object; cubic too
 MAX_REFERENCE_DEPTH = 1000  # llguidance follows them by recursion, and a long chain overflows its stack
 
 # Free whitespace would let a model write blank lines for ever. This also displaces any options in the schema itself.
@@ -21,6 +32,9 @@ _STYLE = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ?", 
 _COMBINING = {"$ref", "allOf", "anyOf", "oneOf"}
 _ON_KEYS = {"minProperties", "maxProperties", "patternProperties", "propertyNames", "dependentRequired"}
 _UNENFORCED = {"dependentSchemas", "dependencies", "not", "if"}
+_COSTLY = {"allOf", "multipleOf", "oneOf", "pattern", "patternProperties"}
+_NOTES = {"$comment", "$defs", "$schema", "default", "definitions", "description", "examples", "title"}
+_SMALL = 2**14  # bytes of grammar
 _ANY = "/(?s:.*)/"
 
 
@@ -30,6 +44,13 @@ class Grammar:
         self._token_of = token_of
         self._rules: list[str] = []
         self._size = 0
+        self._work = work_allowance()
+        self._costly = False
+
+    @property
+    def may_be_slow(self) -> bool:
+        """Whether what has been written is large, or has keywords that llguidance can take very long to compile."""
+        return self._costly or self._size > _SMALL
 
     def write(self, thinking: Sequence[str], opened: bool, schema: Schema | None, tools: Tools | None) -> str:
         answers = [self._calls(tools)] if tools else []
@@ -60,7 +81,7 @@ class Grammar:
 
     def _xml_call(self, name: str, root: Schema) -> str:
         forms = []
-        for schema in branches(root, root):
+        for schema in branches(root, root, self._work):
             known, required = _members(name, schema)
             _refuse_keywords(schema, _ON_KEYS | _UNENFORCED)
             values = {key: value for key, value in known.items() if value is not False}
@@ -70,18 +91,20 @@ class Grammar:
                 for key, value in values.items()
             ]
             forms.append(" ".join([_tag("function", name), *lines, '"</function>"']))
+            self._work.spend(len(forms[-1]))
         return self._rule(_either(forms))
 
     def _xml_value(self, schema: Schema, root: Schema) -> str:
         """With the tag that closes it. A string is written bare, and anything else as JSON."""
-        closing, options = r'"\n</parameter>\n"', branches(schema, root)
-        bare = [one for one in options if one.get("type") == "string" and not is_quoted(one)]
-        others = [one for one in options if one not in bare] if bare else [schema]
+        closing, options = r'"\n</parameter>\n"', branches(schema, root, self._work)
+        bare = [one for one in options if _is_bare(one)]
+        others = [one for one in options if not _is_bare(one)] if bare else [schema]
         forms = [f"{self._json(_standing_alone(one, root))} {closing}" for one in others]
         # One terminal with its tag: the lexer never gives back what it has taken.
         return _either([*forms, *(self._rule(f"({_bare_string(one)}) {closing}", "TEXT") for one in bare)])
 
     def _json(self, schema: Schema) -> str:
+        self._costly |= any(map(_is_costly, subschemas(schema)))
         return self._rule(f"%json {json.dumps(schema | _STYLE)}")
 
     def _marker(self, text: str) -> str:
@@ -112,10 +135,13 @@ def _checked(schema: Schema, name: str) -> Schema:
     for what, size, limit in (
         ("the depths of its $refs add up to", sum(depth for _, depth in found), MAX_REFERENCE_DEPTH),
         ("the properties of one object number", max(sizes("properties") + sizes("required")), MAX_PROPERTIES),
+        ("the patternProperties of one object number", max(sizes("patternProperties")), MAX_PATTERN_PROPERTIES),
         ("the parts of its allOf lists number", sum(n for n in sizes("allOf") if n > 1), MAX_INTERSECTIONS),
     ):
         if size > limit:
             raise RequestError(f"{name}: {what} {size:,}, past the limit of {limit:,}. Simplify the schema.")
+    for part in list(subschemas(schema)):
+        narrow(part, name)
     return schema
 
 
@@ -136,6 +162,16 @@ def _standing_alone(schema: Schema | bool, root: Schema) -> Schema:
     for part, _ in references(whole):
         part["$ref"] = "#/$defs/root" + part["$ref"][1:]
     return whole
+
+
+def _is_costly(schema: Schema) -> bool:
+    """Other keywords beside alternatives or a reference are intersected with them, as in an allOf."""
+    keywords = schema.keys() - _NOTES
+    return bool(keywords & _COSTLY or (keywords & _COMBINING and len(keywords) > 1))
+
+
+def _is_bare(schema: Schema) -> bool:
+    return schema.get("type") == "string" and not is_quoted(schema)
 
 
 def _bare_string(schema: Schema) -> str:

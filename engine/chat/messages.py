@@ -4,37 +4,46 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from specloom.engine.chat.values import plain
+from specloom.engine.chat.values import Allowance, inert, plain, value_allowance
 from specloom.errors import RequestError
 
 Message = dict[str, Any]
+
+MAX_MESSAGES = 2**15
 
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # and their keys
 _MEDIA = ("image", "video", "audio", "file")
 
 
 def normalized(messages: Sequence[Any], knows_developer: bool) -> list[Message]:
+    if len(messages) > MAX_MESSAGES:
+        raise RequestError(f"there are {len(messages):,} messages, past the limit of {MAX_MESSAGES:,}. Send fewer.")
     result: list[Message] = []
+    merged: list[str] = []  # into the first system message, since many templates take only one
+    values = value_allowance("messages")
     developer = False
     for index, given in enumerate(messages):
-        message = _message(given, f"messages.{index}")
+        message = _message(given, f"messages.{index}", values)
         if message["role"] == "developer" and not knows_developer:
-            message["role"], developer = "system", True
+            message["role"] = "system"
+            developer = True
         if developer and len(result) == 1 and result[0]["role"] == message["role"] == "system":
-            result[0]["content"] += "\n\n" + message["content"]  # many templates take only one
+            merged.append(message["content"])
         else:
             result.append(message)
+    if merged:
+        result[0]["content"] = "\n\n".join([result[0]["content"], *merged])
     return result
 
 
-def _message(given: Any, name: str) -> Message:
+def _message(given: Any, name: str, values: Allowance) -> Message:
     if not (
         isinstance(given, Mapping)
         and isinstance(given.get("role"), str)
         and given.keys() & {"content", "tool_calls", "reasoning_content"}
     ):
         raise RequestError(f'{name}: a chat message needs a "role" and a "content", unlike {given!r:.60}.')
-    message = {key: value for key, value in plain(given, name).items() if value is not None}
+    message = {key: value for key, value in plain(given, name, values=values).items() if value is not None}
     message["content"] = _content(message.get("content", ""), message["role"], f"{name}.content")
     if (reasoning := message.get("reasoning_content", message.get("reasoning"))) is not None:
         if not isinstance(reasoning, str):
@@ -44,10 +53,10 @@ def _message(given: Any, name: str) -> Message:
     if not isinstance(calls, list):
         raise RequestError(f"{name}.tool_calls must be a list, not {calls!r:.60}.")
     for index, call in enumerate(calls):
-        _read_arguments(call, f"{name}.tool_calls.{index}")
+        _read_arguments(call, f"{name}.tool_calls.{index}", values)
     if not calls:
         message.pop("tool_calls", None)  # templates test for the key
-    return message
+    return inert(message)
 
 
 def _content(content: Any, role: str, name: str) -> Any:
@@ -73,7 +82,7 @@ def _part(part: Any, name: str) -> str:
     raise RequestError(f'{name} must be {{"type": "text", "text": "..."}}, not {part!r:.60}.')
 
 
-def _read_arguments(call: Any, name: str) -> None:
+def _read_arguments(call: Any, name: str, values: Allowance) -> None:
     """In place. OpenAI's clients send them as JSON text, and templates want a mapping."""
     function = call.get("function", call) if isinstance(call, dict) else None
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
@@ -81,7 +90,7 @@ def _read_arguments(call: Any, name: str) -> None:
     arguments = function.get("arguments")
     if isinstance(arguments, str):
         try:
-            arguments = plain(json.loads(arguments.strip() or "{}"), name)
+            arguments = plain(json.loads(arguments.strip() or "{}"), name, values=values)
         except (ValueError, RecursionError) as error:
             raise RequestError(f"{name}: the arguments are not JSON: {error}.") from None
     if not isinstance(arguments, dict | None):

@@ -49,7 +49,7 @@ class Requests:
             prompt = prompt.tolist()
         tools = checked_tools(options.tools) if options.tools else []
         callable_tools = chosen(tools, options.tool_choice)
-        if self.tokenizer is None and options.stop:
+        if self.tokenizer is None and options.stop and "stop" not in options.from_checkpoint:
             raise RequestError("this model has no tokenizer, so it cannot look for stop strings.")
         if self.tokenizer is not None and prompts.is_chat(prompt):
             return self._chat(prompt, options, tools, callable_tools, room, longest, caches)
@@ -71,23 +71,27 @@ class Requests:
         longest: int,
         caches: bool,
     ) -> Request:
+        if len(prompt) > longest:
+            raise prompts.PromptTooLong(
+                f"there are {len(prompt):,} messages, but the context holds {longest:,} tokens. Shorten the prompt."
+            )
         template = Template(self.tokenizer, self.spellings, options.chat_template_kwargs, offered)
         tools = self._tools(parameters, options, template.source) if parameters else None
         messages = normalized(prompt, template.knows("developer"))
         text, ids = template.encode(messages, longest)
         room(ids)
         thinking, opened = self._thinking(template, text, str(messages[-1]["content"]))
-        schema, answer, constraint = options.json_schema, None, None
+        schema = options.json_schema
+        constraint = None
         if schema is not None or (tools and tools.forced):
             # A family's spec also serves its models that never think, and those must not be led into it.
             thinks = any(text in template.source or text in self.spellings.ordinary for text in thinking)
             constraint = self._constraints.make(schema, tools, thinking if thinks or opened else (), opened)
         hidden: Collection[int] | None = None
-        if thinking or tools:
-            answer, special = partial(Answer, thinking, opened, tools, mixed=schema is None), self.spellings.ids
-            if markers := special.keys() & answer().markers:
-                hidden = {token for spelling, token in special.items() if spelling not in markers}
-        return Request(ids, template.boundaries(messages, ids) if caches else (), constraint, answer, hidden)
+        answer = partial(Answer, thinking, opened, tools, mixed=schema is None, new_turn=not template.continues)
+        if markers := self.spellings.ids.keys() & answer().markers:
+            hidden = {token for spelling, token in self.spellings.ids.items() if spelling not in markers}
+        return Request(ids, template.boundaries(messages, ids, longest) if caches else (), constraint, answer, hidden)
 
     def _tools(self, parameters: dict[str, Any], options: SamplingOptions, template: str) -> Tools:
         forced, form = options.tool_choice != "auto", options.tool_format or self._rules.tool_format

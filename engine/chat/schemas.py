@@ -5,35 +5,47 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
 
-from specloom.engine.chat.values import read_value
+from specloom.engine.chat.values import Allowance, read_value
 
 Schema = dict[str, Any]
 
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
 _STEPS = 1000  # alternatives multiply, so only so many are followed
+_DATA = {"const", "default", "enum", "examples"}
+_BY_NAME = {"$defs", "definitions", "dependentSchemas", "patternProperties", "properties"}
+
+MAX_WORK = 2**21  # keywords and values that are copied or read in following alternatives
 
 
-def branches(schema: Any, root: Schema) -> list[Schema]:
+def work_allowance() -> Allowance:
+    return Allowance(
+        MAX_WORK, f"tools: following their alternatives takes more than the limit of {MAX_WORK:,} steps. Simplify them."
+    )
+
+
+def branches(schema: Any, root: Schema, work: Allowance) -> list[Schema]:
     """The alternatives in `schema`, each with at most one `type`, and with references into `root` followed."""
-    found, pending, seen = [], [_merged(schema)], set()
+    found: list[Schema] = []
+    pending = [_merged(work, schema)]
+    seen = set()
     for _ in range(_STEPS):
         if not pending:
             break
         one = pending.pop()
         if isinstance(reference := one.pop("$ref", None), str):
-            pending += [] if reference in seen else [_merged(_target(reference, root), one)]
+            pending += [] if reference in seen else [_merged(work, _target(reference, root, work), one)]
             seen.add(reference)
         elif isinstance(parts := one.pop("allOf", None), list):
-            pending.append(_merged(*parts, one))
+            pending.append(_merged(work, *parts, one))
         elif isinstance(parts := one.pop("anyOf", None) or one.pop("oneOf", None), list):
-            pending += [_merged(one, part) for part in reversed(parts)]
+            pending += [_merged(work, one, part) for part in reversed(parts[:_STEPS])]
         elif one.pop("nullable", None) is True:
             pending += [{"type": "null"}, one]
         elif isinstance(kinds := one.get("type"), list):
-            pending += [one | {"type": kind} for kind in reversed(kinds)]
+            pending += [_merged(work, one, {"type": kind}) for kind in reversed(kinds)]
         elif kinds is None and (values := choices(one)):
-            pending.append(one | {"type": list(dict.fromkeys(map(type_of, values)))})
+            pending.append(_merged(work, one, {"type": list(dict.fromkeys(map(type_of, values)))}))
         else:
             found.append(one)
     return found
@@ -84,27 +96,45 @@ def objects(node: Any, depth: int = 1) -> Iterator[tuple[Schema, int]]:
         yield from objects(child, depth + isinstance(node, dict))
 
 
+def subschemas(node: Any) -> Iterator[Schema]:
+    """`node` and every schema in it. Unlike `objects`, it takes no example or table of names for a schema."""
+    if isinstance(node, list):
+        for item in node:
+            yield from subschemas(item)
+    elif isinstance(node, dict):
+        yield node
+        for key, value in node.items():
+            if key in _BY_NAME and isinstance(value, dict):
+                yield from subschemas(list(value.values()))
+            elif key not in _DATA:
+                yield from subschemas(value)
+
+
 def references(node: Any) -> list[tuple[Schema, int]]:
     return [(part, depth) for part, depth in objects(node) if isinstance(part.get("$ref"), str)]
 
 
-def _merged(*schemas: Any) -> Schema:
+def _merged(work: Allowance, *schemas: Any) -> Schema:
     result: Schema = {}
+    work.spend(len(schemas))
     for schema in schemas:
         for key, value in schema.items() if isinstance(schema, dict) else ():
             if key == "properties" and isinstance(value, dict) and isinstance(result.get(key), dict):
                 value = result[key] | value
             elif key == "required" and isinstance(value, list) and isinstance(result.get(key), list):
                 value = result[key] + value
+            work.spend(1 + len(value) if isinstance(value, dict | list) else 1)
             result[key] = value
     return result
 
 
-def _target(reference: str, root: Schema) -> Any:
+def _target(reference: str, root: Schema, work: Allowance) -> Any:
     """None for one that leads nowhere, or out of the schema."""
+    work.spend(len(reference))
     start, *path = unquote(reference).split("/")
     node: Any = root if start == "#" else None
     for key in path:
+        work.spend(len(node) if isinstance(node, list) else 0)
         node = {str(index): item for index, item in enumerate(node)} if isinstance(node, list) else node
         node = node.get(key.replace("~1", "/").replace("~0", "~")) if isinstance(node, dict) else None
     return node

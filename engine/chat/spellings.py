@@ -9,12 +9,16 @@ import secrets
 import threading
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
+from specloom.engine.chat.values import Allowance
+from specloom.engine.sequence import common_length
 from specloom.errors import RequestError
+
+MAX_MARKS = 2**18
 
 _TAG = re.compile(r"[<\[][^<>\[\]\s]{1,60}[>\]]")
 
@@ -31,20 +35,28 @@ class Spellings:
         self._tokens = {index: token for index, token in added.items() if token.special and token.content}
         self.ids: dict[str, int] = {token.content: index for index, token in self._tokens.items()}
         self.ordinary = {token.content for token in added.values() if not token.special}
-        whole = "|".join(map(re.escape, sorted(self.ids, key=len, reverse=True))) or "(?!)"
+        whole = _any_of(sorted(self.ids)) or "(?!)"
         first, later = _signs(text[0] for text in self.ids), _signs(text[1:2] + text[-1] for text in self.ids)
         self._whole = re.compile(whole)
-        self._possible = re.compile(rf"{whole}|{first}|\A\s*{later}")
+        # Of a run such as <<<, only the last sign is marked: a spelling that begins in the run takes that one in.
+        self._possible = re.compile(rf"{whole}|({first})(?!\1)|\A\s*{later}")
         self._lock = threading.Lock()
         self._twin: _Twin | None = None
 
     def markers(self, mark: str, template: str) -> Iterator[Callable[[str], str]]:
         """Ways to mark a string. The first is thorough; the second is less likely to mislead the template."""
+        tags = self.ordinary.union(_TAG.findall(template))  # such as </think>, which the template looks for
+        marks = Allowance(
+            MAX_MARKS,
+            f"the messages, tools and variables have more than the limit of {MAX_MARKS:,} signs, such as < or [, "
+            "that could begin a special token. Shorten them.",
+        )
 
         def possible(found: re.Match[str]) -> str:
+            marks.spend(1)
             tag = _TAG.match(found.string, found.start())
-            if tag and found[0] not in self.ids and (tag[0] in self.ordinary or tag[0] in template):
-                return found[0]  # such as </think>, which the template looks for
+            if tag and found[0] not in self.ids and tag[0] in tags:
+                return found[0]
             return found[0] + mark
 
         yield lambda text: self._possible.sub(possible, text)
@@ -104,6 +116,18 @@ class _Twin:
             end = found.end()
         ids = self._core.encode("".join([*parts, text[end:]]), add_special_tokens=False).ids
         return [self._ids.get(token, token) for token in ids]
+
+
+def _any_of(texts: list[str]) -> str:
+    """A pattern for the longest of the sorted `texts` that matches. It is a tree, so that thousands match quickly."""
+    branches = []
+    for _, group in groupby(filter(None, texts), key=lambda text: text[0]):
+        alike = list(group)
+        shared = alike[0][: common_length(alike[0], alike[-1])]
+        branches.append(re.escape(shared) + _any_of([text[len(shared) :] for text in alike]))
+    if not branches:
+        return ""
+    return f"(?:{'|'.join(branches)}){'?' if '' in texts else ''}"
 
 
 def _signs(texts: Iterator[str]) -> str:

@@ -6,8 +6,8 @@ import secrets
 from dataclasses import dataclass
 from typing import Any
 
-from specloom.engine.chat.schemas import Schema, admits, branches, typed
-from specloom.engine.chat.values import as_json, read_value
+from specloom.engine.chat.schemas import Schema, admits, branches, typed, work_allowance
+from specloom.engine.chat.values import Allowance, as_json, read_value
 from specloom.errors import RequestError, did_you_mean
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
@@ -53,8 +53,9 @@ class Tools:
         arguments = read_value(arguments) if isinstance(arguments, str) else arguments
         if not isinstance(arguments, dict) or (len(call) > 1 and not call.keys() & {"arguments", "parameters"}):
             raise ValueError("no object of arguments")
+        work = work_allowance()
         for key, value in arguments.items():
-            if value is not None and not admits(options := self._options(name, key), value):
+            if value is not None and not admits(options := self._options(name, key, work), value):
                 text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
                 arguments[key] = retyped if admits(options, retyped := typed(text, options)) else value
         return name, arguments
@@ -64,21 +65,26 @@ class Tools:
         if not function or (name := function[1]) not in self.parameters:
             raise ValueError("no such tool")
         inner, start, arguments = function[2], 0, {}
+        work = work_allowance()
         while start < len(inner):
             parameter = _PARAMETER.match(inner, start)
             if not parameter or ("\n<parameter=" in parameter[2] and "</parameter>" not in parameter[2]):
                 raise ValueError("a parameter is not closed")
-            arguments[parameter[1]] = typed(parameter[2], self._options(name, parameter[1]))
+            arguments[parameter[1]] = typed(parameter[2], self._options(name, parameter[1], work))
             start = parameter.end()
         return name, arguments
 
-    def _options(self, name: str, key: str) -> list[Schema]:
-        """None at all for an argument that the schema does not speak of."""
-        root, options = self.parameters[name], []
-        for whole in branches(root, root):
-            known = properties if isinstance(properties := whole.get("properties"), dict) else {}
-            if (schema := known.get(key, whole.get("additionalProperties", False))) is not False:
-                options += branches(schema, root)
+    def _options(self, name: str, key: str, work: Allowance) -> list[Schema]:
+        """None at all for an argument that the schema does not speak of, or once the call has cost too much."""
+        root = self.parameters[name]
+        options = []
+        try:
+            for whole in branches(root, root, work):
+                known = properties if isinstance(properties := whole.get("properties"), dict) else {}
+                if (schema := known.get(key, whole.get("additionalProperties", False))) is not False:
+                    options += branches(schema, root, work)
+        except RequestError:
+            return []
         return options
 
 

@@ -7,28 +7,74 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 from pydantic import BaseModel
 
 from specloom.errors import RequestError
 
 MAX_DEPTH = 64
+MAX_VALUES = 2**19
+
+_SCALARS = (type(None), bool, int, float)
 
 
-def plain(value: Any, name: str, text: Callable[[str], str] = str.__str__, depth: int = 0) -> Any:
+class Allowance:
+    """A count of work that is refused once it is used up."""
+
+    def __init__(self, amount: int, refusal: str) -> None:
+        self._left = amount
+        self._refusal = refusal
+
+    def spend(self, amount: int) -> None:
+        self._left -= amount
+        if self._left < 0:
+            raise RequestError(self._refusal)
+
+
+def value_allowance(name: str) -> Allowance:
+    return Allowance(MAX_VALUES, f"{name}: there are more values than the limit of {MAX_VALUES:,}. Send fewer.")
+
+
+def plain(value: Any, name: str, text: Callable[[str], str] = str.__str__, values: Allowance | None = None) -> Any:
     """A copy made of dicts and lists, in which every string, key or value, has been through `text`."""
-    if isinstance(value, str):
-        return text(value)
-    if depth > MAX_DEPTH:
-        raise RequestError(f"{name}: the nesting is deeper than the limit of {MAX_DEPTH} levels.")
-    if isinstance(value, BaseModel):
-        value = value.model_dump()
-    elif dataclasses.is_dataclass(value):
-        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if isinstance(value, Mapping):
-        return {text(k) if isinstance(k, str) else k: plain(v, name, text, depth + 1) for k, v in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain(item, name, text, depth + 1) for item in value]
-    return value
+    allowance = values or value_allowance(name)
+
+    def copy(value: Any, depth: int) -> Any:
+        if isinstance(value, str):
+            return text(value)
+        if depth > MAX_DEPTH:
+            raise RequestError(f"{name}: the nesting is deeper than the limit of {MAX_DEPTH} levels.")
+        if type(value) in _SCALARS:
+            return value
+        if isinstance(value, list | tuple):
+            allowance.spend(len(value))
+            return [copy(item, depth + 1) for item in value]
+        if isinstance(value, Mapping):
+            allowance.spend(len(value))
+            return {text(key) if isinstance(key, str) else key: copy(item, depth + 1) for key, item in value.items()}
+        if isinstance(value, BaseModel):
+            return copy(value.model_dump(), depth)
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            return copy({field.name: getattr(value, field.name) for field in dataclasses.fields(value)}, depth)
+        return value
+
+    return copy(value, 0)
+
+
+def inert(value: Any) -> Any:
+    """Plain data with no other objects in it, whose methods a template could call. Each becomes its type's name."""
+    if type(value) is str or type(value) in _SCALARS:
+        return value
+    if isinstance(value, dict):
+        return {inert(key): inert(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [inert(item) for item in value]
+    if isinstance(value, np.generic):
+        return inert(value.item())
+    for kind in (int, float):
+        if isinstance(value, kind):
+            return kind(value)
+    return f"<{type(value).__name__}>"
 
 
 def as_json(value: Any, name: str, limit: int) -> Any:

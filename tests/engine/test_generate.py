@@ -116,6 +116,36 @@ def test_stop_strings_are_never_sent(llama, force, answer, stop, text, reason):
     assert "".join(piece.text for piece in llama.stream("E", len(answer.encode()), stop=stop)) == text
 
 
+@pytest.mark.parametrize(
+    ("answer", "stop", "text", "length"),
+    [
+        ("ab<other>cd", "<other>", "ab", 3),
+        ("ab<other>cd", "b<other>c", "a", 4),
+        ("ab<other><s>cd", "<other><s>", "ab", 4),
+        ("ab<other>cd", "<oth", "ab", 3),
+        ("ab<other>cd", "bc", "a", 4),
+        ("ab<s>c<other>d", "b<other>", "abcd", None),
+    ],
+)
+def test_a_stop_string_may_spell_special_tokens(llama, force, answer, stop, text, length):
+    force(tokens := llama.tokenizer.encode(answer))
+    for prompt in ("x", [{"role": "user", "content": "x"}]):
+        done = llama.generate(prompt, len(tokens), stop=stop)
+        assert (done.text, done.token_ids) == (text, tokens[:length])
+        assert done.finish_reason == ("stop" if length else "length")
+        assert "".join(piece.text for piece in llama.stream(prompt, len(tokens), stop=stop)) == text
+
+
+def test_the_generation_configs_stop_strings_are_the_default(llama_folder, force):
+    tiny.edit_json(llama_folder / "generation_config.json", stop_strings=["b", "<other>"])
+    model = specloom.load(llama_folder)
+    force(b"abcd")
+    assert [model.generate("x", 4, stop=stop).text for stop in (None, "d", [])] == ["a", "abc", "abcd"]
+    for path in llama_folder.glob("tokenizer*"):
+        path.unlink()
+    assert specloom.load(llama_folder).generate([1], 4).token_ids == list(b"abcd")
+
+
 def test_characters_that_span_tokens_arrive_whole_in_concurrent_streams(llama, force):
     force("a🙂é".encode())
     first, second = zip(*zip(llama.stream("x", 7), llama.stream("漢字", 7), strict=True), strict=True)

@@ -1,0 +1,137 @@
+"""The time and memory that a chat template may use for one request."""
+
+import sys
+import time
+from collections.abc import ItemsView, Iterator, KeysView, ValuesView
+from types import MethodType
+from typing import Any, NoReturn
+
+from specloom.errors import RequestError
+
+BASE_SECONDS = 1.0  # of the processor
+SECONDS_PER_VALUE = 0.0005
+MAX_SECONDS = 10.0
+BASE_SIZE = 2**21  # characters
+GROWTH = 16  # characters for each that the template is given
+TURNOVER = 128  # times the size limit: the bytes of all that a rendering makes, kept or not
+MAX_BITS = 128
+MAX_CALL_DEPTH = 128
+
+ITEM = 16  # the size of a number, and of a place in a list
+_CONTAINERS = (dict, list, tuple, set, ItemsView, KeysView, ValuesView)
+
+
+class TemplateTooCostly(RequestError):
+    """The chat template has passed one of its limits."""
+
+
+class Budget:
+    """For one thread. The time is shared by all of the request's renderings; the sizes hold for each."""
+
+    def __init__(self) -> None:
+        self._spent = 0.0  # seconds, by earlier renderings
+        self._started = 0.0
+        self._seconds = BASE_SECONDS
+        self._next_check = 0.0
+        self._given: dict[int, int] = {}  # the sizes of the variables' lists and dicts, by id
+        self._values = 0
+        self._written = 0
+        self._made = 0
+        self.size_limit = BASE_SIZE
+        self.depth = 0
+
+    def begin(self, variables: dict[str, Any]) -> None:
+        """Starts a rendering. The limits grow with what the template is given."""
+        self._given = {}
+        self._values = 0
+        self._written = 0
+        self._made = 0
+        self.size_limit = BASE_SIZE + GROWTH * self._measure_given(variables)
+        self._seconds = max(self._seconds, min(MAX_SECONDS, BASE_SECONDS + SECONDS_PER_VALUE * self._values))
+        self._started = time.thread_time()
+
+    def end(self) -> None:
+        self._spent += time.thread_time() - self._started
+
+    def tick(self) -> None:
+        # The thread's clock is slow to read. It cannot run faster than the wall clock, which is not.
+        if time.monotonic() >= self._next_check:
+            left = self._seconds - self._spent - (time.thread_time() - self._started)
+            if left <= 0:
+                refuse(f"ran past its limit of {self._seconds:.1f} s of processor time for these messages")
+            self._next_check = time.monotonic() + left
+
+    def allow(self, size: int) -> None:
+        if size > self.size_limit:
+            refuse(f"makes a text or list past its limit of {self.size_limit:,} characters for these messages")
+
+    def made(self, value: Any) -> Any:
+        """Checks the result of an operation, and returns it."""
+        self.tick()
+        if type(value) is bool or id(value) in self._given:
+            return value
+        check_number(value)
+        self.allow(self.size(value))
+        self._made += sys.getsizeof(value)
+        if self._made > TURNOVER * self.size_limit:
+            refuse(f"uses memory past its limit of {TURNOVER * self.size_limit:,} bytes for these messages")
+        return value
+
+    def written(self, value: Any) -> Any:
+        """Checks what the template prints, also within a macro or a block, and returns it."""
+        self.tick()
+        self._written += self.size(value) + 1
+        self.allow(self._written)
+        return value
+
+    def each(self, items: Iterator[Any]) -> Iterator[Any]:
+        """The items of a lazy filter, which together are held to the limit of one list."""
+        total = 0
+        for item in items:
+            self.tick()
+            total += ITEM + self.size(item)
+            self.allow(total)
+            yield item
+
+    def size(self, value: Any) -> int:
+        """About the characters that `value` would print as. A part that it holds twice counts twice."""
+        if isinstance(value, str | bytes):
+            return len(value)
+        if (known := self._given.get(id(value))) is not None:
+            return known
+        if isinstance(value, range):
+            return ITEM * len(value)
+        if isinstance(value, MethodType):  # it prints with its object
+            return self.size(value.__self__)
+        if not isinstance(value, _CONTAINERS):
+            return ITEM
+        self.tick()
+        total = ITEM
+        for part in _parts(value):
+            total += ITEM + self.size(part)
+            self.allow(total)
+        return total
+
+    def _measure_given(self, value: Any) -> int:
+        self._values += 1
+        if not isinstance(value, dict | list):
+            return len(value) if isinstance(value, str) else ITEM
+        if isinstance(value, dict):
+            size = sum(2 * ITEM + self.size(key) + self._measure_given(part) for key, part in value.items())
+        else:
+            size = sum(ITEM + self._measure_given(part) for part in value)
+        self._given[id(value)] = ITEM + size
+        return ITEM + size
+
+
+def check_number(value: Any) -> None:
+    if isinstance(value, int) and value.bit_length() > MAX_BITS:
+        refuse(f"computes with a number past its limit of {MAX_BITS} bits")
+
+
+def refuse(what: str) -> NoReturn:
+    raise TemplateTooCostly(f"the chat template {what}. Mend the checkpoint's template, or send a prompt of text.")
+
+
+def _parts(container: Any) -> Any:
+    return [*container, *container.values()] if isinstance(container, dict) else container

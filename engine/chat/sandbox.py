@@ -1,0 +1,188 @@
+"""Jinja as chat templates expect it, with every loop, call and operation charged to a budget.
+
+transformers' own environment keeps a template from reaching Python, but not from running for ever or filling memory.
+"""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
+from datetime import datetime
+from functools import lru_cache, wraps
+from types import GeneratorType
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
+from jinja2.visitor import NodeTransformer
+
+from specloom.engine.chat import costs
+from specloom.engine.chat.budget import MAX_CALL_DEPTH, Budget, check_number, refuse
+
+MAX_SOURCE = 2**18  # characters
+MAX_NODES = 20_000  # compiling takes quadratic time in them, at worst
+
+# Unset while a template compiles, which stops Jinja from working out constant expressions there, uncounted.
+_budget: ContextVar[Budget] = ContextVar("budget")
+_MAKERS = (nodes.Compare, nodes.Concat, nodes.Dict, nodes.List, nodes.Tuple)
+
+
+def run(template: jinja2.Template, variables: dict[str, Any], budget: Budget) -> str:
+    budget.begin(variables)
+    previous = _budget.set(budget)
+    try:
+        return template.render(variables)
+    finally:
+        _budget.reset(previous)
+        budget.end()
+
+
+@lru_cache(maxsize=32)
+def compiled(source: str) -> jinja2.Template:
+    if len(source) > MAX_SOURCE:
+        refuse(f"has {len(source):,} characters, past the limit of {MAX_SOURCE:,}")
+    sandbox = _Sandbox()
+    tree = sandbox.parse(source)
+    if (count := sum(1 for _ in tree.find_all(nodes.Node))) > MAX_NODES:
+        refuse(f"has {count:,} statements and expressions, past the limit of {MAX_NODES:,}")
+    return sandbox.from_string(_Metering().visit(tree).set_environment(sandbox))
+
+
+class _Metering(NodeTransformer):
+    """Puts a filter around what Jinja would compile to plain Python, where the sandbox has no say."""
+
+    def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
+        node = super().generic_visit(node)
+        if isinstance(node, nodes.For):
+            node.iter = _through("loop over", node.iter)
+            if node.recursive:  # `loop(items)` does not pass through that filter
+                node.test = _through("made by", node.test or nodes.Const(True))
+        elif isinstance(node, nodes.Output):
+            node.nodes = [_through("written by", child) for child in node.nodes]
+        elif isinstance(node, nodes.FilterBlock):
+            node.filter = _through("written by", node.filter)
+        elif isinstance(node, nodes.Concat):
+            return nodes.Filter(nodes.List(node.nodes), "joined by", [], [], None, None, lineno=node.lineno)
+        elif _makes_a_value(node):
+            return _through("made by", node)
+        return node
+
+
+def _makes_a_value(node: nodes.Node) -> bool:
+    if isinstance(node, nodes.Getitem):
+        return isinstance(node.arg, nodes.Slice)
+    return isinstance(node, _MAKERS) and getattr(node, "ctx", "load") == "load"
+
+
+def _through(name: str, node: nodes.Expr) -> nodes.Filter:
+    return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
+
+
+class _Generation(Extension):
+    """`{% generation %}` marks the assistant's text for training. Here it only prints its body."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+class _Namespace(Namespace):
+    def __repr__(self) -> str:
+        """Without its values, which can change after the size of what holds it has been checked."""
+        return "<Namespace>"
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset(ImmutableSandboxedEnvironment.default_binop_table)
+
+    def __init__(self) -> None:
+        super().__init__(trim_blocks=True, lstrip_blocks=True, optimized=False, extensions=[_Generation, loopcontrols])
+        del self.globals["lipsum"]
+        self.globals |= {"namespace": _Namespace, "raise_exception": _raise, "strftime_now": _now}
+        filters = self.filters | {"tojson": _to_json}
+        self.filters = {name: _metered(name, each, costs.FILTERS.get(name)) for name, each in filters.items()}
+        self.tests = {name: _metered(name, each, costs.TESTS.get(name)) for name, each in self.tests.items()}
+        # With a space in its name, a template cannot spell one.
+        self.filters["made by"] = lambda value: _budget.get().made(value)
+        self.filters["written by"] = lambda value: _budget.get().written(value)
+        self.filters["joined by"] = _concatenated
+        self.filters["loop over"] = _looped
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        _budget.get().tick()  # filters call it for each part of an attribute's path
+        return super().getitem(obj, argument)
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        budget = _budget.get()
+        if estimate := costs.OPERATORS.get(operator):
+            budget.allow(estimate(budget, left, right))
+        return budget.made(super().call_binop(context, operator, left, right))
+
+    def call(self, context: Context, function: Any, /, *arguments: Any, **named: Any) -> Any:  # type: ignore[override]
+        budget = _budget.get()
+        for argument in arguments:
+            check_number(argument)
+        owner = getattr(getattr(function, "__wrapped__", function), "__self__", None)
+        if isinstance(owner, str | bytes | int) and (estimate := costs.METHODS.get(function.__name__)):
+            if function.__name__ == "join":
+                arguments = tuple(map(list, arguments))
+            own = {name: value for name, value in named.items() if name not in ("_loop_vars", "_block_vars")}
+            budget.allow(estimate(budget, owner, *arguments, **own))
+        if budget.depth >= MAX_CALL_DEPTH:
+            refuse(f"nests calls past its limit of {MAX_CALL_DEPTH}")
+        budget.depth += 1
+        try:
+            return budget.made(super().call(context, function, *arguments, **named))
+        finally:
+            budget.depth -= 1
+
+
+def _metered(name: str, function: Callable[..., Any], estimate: costs.Estimate | None) -> Callable[..., Any]:
+    """A filter or a test."""
+    first = int(hasattr(function, "jinja_pass_arg"))  # Jinja gives some its context before their value
+
+    @wraps(function)
+    def metered(*arguments: Any, **named: Any) -> Any:
+        budget = _budget.get()
+        if name in ("join", "sum"):  # the estimate would use up a lazy value
+            arguments = (*arguments[:first], list(arguments[first]), *arguments[first + 1 :])
+        if estimate:
+            budget.allow(estimate(budget, *arguments[first:], **named))
+        result = function(*arguments, **named)
+        return budget.each(result) if isinstance(result, GeneratorType) else budget.made(result)
+
+    return metered
+
+
+def _concatenated(parts: list[Any]) -> str:
+    budget = _budget.get()
+    budget.allow(sum(map(budget.size, parts)))
+    return budget.made("".join(map(str, parts)))
+
+
+def _looped(items: Iterable[Any]) -> Iterator[Any]:
+    budget = _budget.get()
+    for item in items:
+        budget.tick()
+        yield item
+
+
+def _to_json(
+    x: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    """With the arguments of transformers' filter. Jinja's own would escape HTML."""
+    return json.dumps(x, sort_keys=sort_keys, indent=indent, separators=separators, ensure_ascii=ensure_ascii)
+
+
+def _raise(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _now(format: str) -> str:
+    return datetime.now().strftime(format)
