@@ -14,13 +14,13 @@ from pydantic.fields import FieldInfo
 from specloom.blocks.catalog import BUILT_IN
 from specloom.blocks.layer import StepOptions
 from specloom.registry.discovery import SHIPPED
+from specloom.registry.ends import Ends
 from specloom.registry.files import read_source
 from specloom.registry.json_schema import spec_schema
 from specloom.registry.problems import models_in
 from specloom.registry.schema import SpecFile
 from specloom.registry.spec import resolve
 from specloom.registry.tree import Map, walk
-from specloom.registry.validation import Ends
 from specloom.weights.changes import Permutation
 
 DOCS = Path(__file__).parent

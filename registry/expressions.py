@@ -8,7 +8,7 @@ import ast
 import math
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any, TypeGuard
 
@@ -65,7 +65,7 @@ def is_expression(value: Any) -> TypeGuard[str]:
 
 
 @lru_cache(4096)
-def parse(text: str) -> ast.expr:
+def parse(text: str, check_words: bool = True) -> ast.expr:
     if len(text) > MAX_LENGTH:
         raise ExpressionError(f"it is longer than the limit of {MAX_LENGTH} characters")
     try:
@@ -74,20 +74,64 @@ def parse(text: str) -> ast.expr:
         raise ExpressionError("it is not a valid expression") from None
     for node in ast.walk(tree):
         if isinstance(node, ast.Call):
-            name = node.func.id if isinstance(node.func, ast.Name) else ast.unparse(node.func).replace(_KEY, "$")
+            name = node.func.id if isinstance(node.func, ast.Name) else unparse(node.func)
             if name not in FUNCTIONS:
                 raise ExpressionError(f"there is no function {name}.{did_you_mean(name, FUNCTIONS)}".rstrip("."))
         elif isinstance(node, ast.BinOp):
             for side in (node.left, node.right):
-                if isinstance(side, ast.Name) and key_of(side) is None:
-                    raise ExpressionError(f"{side.id} is a plain word. To read a key, write ${side.id}")
+                if check_words and isinstance(side, ast.Name) and key_of(side) is None:
+                    raise ExpressionError(plain_word_advice(side.id))
         elif isinstance(node, ast.Attribute) and key_of(node) is None:
             raise ExpressionError("a dot may only follow a $key")
         elif isinstance(node, ast.Constant) and not isinstance(node.value, int | float | str | None):
             raise ExpressionError(f"{node.value!r} is not allowed in an expression")
         elif not isinstance(node, _NODES):
             raise ExpressionError(f"{type(node).__name__} is not allowed in an expression")
+    for node in (node for test in tests_in(tree) for node in results(test)) if check_words else ():
+        if word := bare_word(node):
+            raise ExpressionError(plain_word_advice(word))
     return tree
+
+
+def unparse(node: ast.expr) -> str:
+    return ast.unparse(node).replace(_KEY, "$")
+
+
+def plain_word_advice(word: str) -> str:
+    return f"{word} is a plain word. To read a key, write ${word}"
+
+
+def bare_word(node: ast.AST) -> str | None:
+    """The word that a node is, unless it is a `$key`, true, false or null."""
+    return node.id if isinstance(node, ast.Name) and node.id not in _WORDS and key_of(node) is None else None
+
+
+def tests_in(tree: ast.expr) -> Iterator[ast.expr]:
+    """The nodes that are tested, ordered, measured or looked into. A bare word there is a forgotten `$`."""
+    for node in ast.walk(tree):
+        match node:
+            case ast.IfExp(test) | ast.UnaryOp(_, test) | ast.Subscript(test):
+                yield test
+            case ast.BoolOp(_, operands):
+                yield from operands[:-1]
+            case ast.Compare(_, [ast.In() | ast.NotIn()], [items]):
+                yield items
+            case ast.Compare(left, [ast.Lt() | ast.LtE() | ast.Gt() | ast.GtE(), *_], others):
+                yield from (left, *others)
+            case ast.Call(_, arguments):
+                yield from arguments
+
+
+def results(node: ast.expr) -> Iterator[ast.expr]:
+    """The nodes whose value may become that of `node` unchanged."""
+    if isinstance(node, ast.IfExp):
+        yield from results(node.body)
+        yield from results(node.orelse)
+    elif isinstance(node, ast.BoolOp):
+        for operand in node.values:
+            yield from results(operand)
+    else:
+        yield node
 
 
 def key_of(node: ast.AST) -> str | None:
@@ -104,9 +148,9 @@ def keys_in(node: ast.AST) -> list[str]:
     return [key for child in ast.iter_child_nodes(node) for key in keys_in(child)]
 
 
-def evaluate(text: str, read: Callable[[str], Any]) -> Any:
+def evaluate(expression: str | ast.expr, read: Callable[[str], Any]) -> Any:
     try:
-        return _value(parse(text), read)
+        return _value(parse(expression) if isinstance(expression, str) else expression, read)
     except ZeroDivisionError:
         raise ExpressionError("it divides by zero") from None
     except (TypeError, ValueError, LookupError, OverflowError) as error:

@@ -16,19 +16,24 @@ from specloom.blocks.site import Site, whole
 from specloom.blocks.tables import Embedding, Head
 from specloom.errors import SpecloomError
 from specloom.kernels.protocols import Collective, SingleRank
+from specloom.registry.ends import Ends
 from specloom.registry.files import ModelT
 from specloom.registry.problems import dotted, first_of, sentence
 from specloom.registry.refusals import refuse_quantized, refuse_unimplemented
 from specloom.registry.scope import Scope
 from specloom.registry.spec import Spec
 from specloom.registry.tree import KeyPath, Map, locate, merge, trail
-from specloom.registry.validation import Ends, block_of, steps_of, validate
+from specloom.registry.validation import block_of, steps_of, validate
 from specloom.weights.converted import planner_for
 from specloom.weights.names import WeightMap, alternatives
 from specloom.weights.plan import Plan, Planner
 from specloom.weights.quantized.config import read_quantization
 from specloom.weights.quantized.description import Quantization
 from specloom.weights.tensors import Tensors
+
+BRANCH_WORK = 25  # building a step costs about as much as binding this many nodes
+MAX_TENSORS = 2**19  # of one model, with each expert's counted apart
+MAX_CONSTANTS = 2**24  # values in its rotary tables and the like
 
 _SIZES = ("hidden_size", "vocab_size")
 
@@ -107,7 +112,7 @@ def assemble(
     scope = Scope(spec, config, origin)
     refuse_unimplemented(scope)
 
-    ends = scope.bind(_with_default_head(spec.tree.only(Ends.model_fields)), locate(spec.tree, ()))
+    ends = scope.bind(ends_of(spec), locate(spec.tree, ()))
     options = _options(scope, Ends, ends, ())
     hidden, vocabulary = (Axis(name, scope.size(name)) for name in _SIZES)
     site = Site(
@@ -133,16 +138,31 @@ def build_layers(scope: Scope, site: Site, names: Map) -> tuple[list[Layer], lis
     """The layers, with the spec's `layer` node and that of the weight map `names` as each one binds them."""
     spec = scope.spec
     layers, bound_layers, layer_names = [], [], []
+    tensors = 0
     for index in range(scope.layer_count()):
+        declared = len(site.inventory.parameters)
         with scope.in_layer(index):
             bound_layers.append(scope.bind(spec.tree["layer"], spec.tree.where["layer"]))
             layer_names.append(scope.bind(names.get("layer"), locate(names, ["layer"])))
         layer_site = replace(site, place=Place(index))
         layers.append(Layer([_branch(scope, *step, layer_site) for step in steps_of(spec, bound_layers[-1])]))
+        tensors += sum(p.stack.size if p.stack else 1 for p in site.inventory.parameters[declared:])
+        _require_within_limits(scope, site, tensors)
     return layers, bound_layers, layer_names
 
 
-def _with_default_head(ends: Map) -> Map:
+def _require_within_limits(scope: Scope, site: Site, tensors: int) -> None:
+    if tensors > MAX_TENSORS:
+        message = f"the model passes the limit of {MAX_TENSORS:,} tensors, with each expert's counted apart."
+        raise scope.fault(message, ["num_hidden_layers"], scope.spec.tree.where["layer"])
+    if sum(values.numel() for _, values in site.inventory.constants.values()) > MAX_CONSTANTS:
+        message = f"the model's rotary and other tables pass the limit of {MAX_CONSTANTS:,} values."
+        raise scope.fault(message, ["num_hidden_layers"], scope.spec.tree.where["layer"])
+
+
+def ends_of(spec: Spec) -> Map:
+    """What a spec says outside its layers, with the head tied as the config says unless the spec decides."""
+    ends = spec.tree.only(Ends.model_fields)
     head, where = Map(), locate(ends, ["head"])
     head.put("tied", "$tie_word_embeddings", where)
     ends.put("head", merge(head, ends.get("head", Map())), where)
@@ -151,6 +171,7 @@ def _with_default_head(ends: Map) -> Map:
 
 def _branch(scope: Scope, name: str, step: Map, site: Site) -> Branch:
     path, block = ("layer", name), block_of(scope.spec, name, step)
+    scope.spend(BRANCH_WORK, step.where["block"])
     step_options = _options(scope, StepOptions, step.only(StepOptions.model_fields), path)
     options = _options(scope, block.options_type, step.without(*StepOptions.model_fields), path)
     try:

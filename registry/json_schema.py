@@ -12,8 +12,8 @@ from pydantic.json_schema import models_json_schema
 
 from specloom.blocks.catalog import BUILT_IN, block_names, find_block
 from specloom.blocks.layer import StepOptions
+from specloom.registry.ends import Ends
 from specloom.registry.schema import SpecFile
-from specloom.registry.validation import Ends
 
 _EXPRESSION = {"type": "string", "pattern": r"\$", "description": "An expression on the config's keys, or $remove."}
 _MATCH = {"type": "string", "pattern": r"\$", "description": "An expression whose value picks one of `cases`."}

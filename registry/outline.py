@@ -11,11 +11,11 @@ from pydantic.fields import FieldInfo
 from specloom.blocks.catalog import find_block
 from specloom.blocks.layer import StepOptions
 from specloom.blocks.options import Draw
+from specloom.registry.ends import Ends
 from specloom.registry.expressions import is_expression, keys_in, parse
 from specloom.registry.problems import models_in
 from specloom.registry.spec import Spec
 from specloom.registry.tree import KeyPath, Map, walk
-from specloom.registry.validation import Ends
 
 ROPE_KEYS = ("rope_parameters", "rope_scaling", "rope_theta", "partial_rotary_factor")
 _ALWAYS_READ = ("vocab_size", "hidden_size", "num_hidden_layers", "max_position_embeddings")

@@ -27,11 +27,16 @@ def refuse_unimplemented(scope: Scope) -> None:
         if value not in allowed and not (value is None and held is not True):
             scope.values[key] = value
             raise scope.fault(f"only {' or '.join(map(shown, allowed))} is implemented.", [key], None)
-    for condition, reason in rules.constraints.items():
-        where = scope.spec.tree["config"]["constraints"].where[condition]
-        for layer in range(scope.layer_count()):
-            with scope.in_layer(layer), scope.tracking() as reads:
-                if not scope.bind(condition, where):
-                    raise scope.fault(f"{reason.rstrip('.')}.", reads, where)
-            if "layer" not in reads:
-                break
+    conditions = list(rules.constraints)
+    for layer in range(scope.layer_count()):
+        with scope.in_layer(layer):
+            conditions = [condition for condition in conditions if "layer" in _require(scope, condition)]
+
+
+def _require(scope: Scope, condition: str) -> set[str]:
+    """Returns the keys that the condition reads."""
+    where = scope.spec.tree["config"]["constraints"].where[condition]
+    with scope.tracking() as reads:
+        if not scope.evaluate(condition, where):
+            raise scope.fault(f"{scope.rules.constraints[condition].rstrip('.')}.", reads, where)
+    return reads

@@ -107,6 +107,8 @@ class FuzzRules(Section):
     """Keys that are never left out."""
     assume: dict[str, str] = {}
     """Conditions that every drawn config meets, each with its reason."""
+    unreachable: dict[str, str] = {}
+    """Branches that no example can reach, under the names that the report gives them, each with its reason."""
 
 
 class Header(Section):

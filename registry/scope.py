@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from enum import Enum
 from functools import cached_property
 from typing import Any
 
@@ -16,7 +17,15 @@ from specloom.registry.spec import Spec
 from specloom.registry.tree import REMOVE, Map, Where, locate, merge
 
 MAX_LAYERS = 4096
-ABSENT: Any = type("Absent", (), {})()
+MAX_VALUES = 100_000  # in the value of one key, with its lists and objects written out
+MAX_WORK = 600_000  # nodes bound for one config; a layer of a shipped spec takes about 80 to 220
+
+
+class _Absent(Enum):
+    ABSENT = "absent"
+
+
+ABSENT: Any = _Absent.ABSENT  # what a config has for a key that it leaves out
 
 # Keys that every spec may read without declaring them.
 STANDARD_REQUIRED = ("vocab_size", "hidden_size", "num_hidden_layers")
@@ -29,6 +38,10 @@ STANDARD_DEFAULTS = {
     "partial_rotary_factor": None,
     "original_max_position_embeddings": None,
 }
+
+
+class Unevaluable(ConfigError):
+    """An expression has no value for this config."""
 
 
 def declared_keys(rules: ConfigRules) -> list[str]:
@@ -62,7 +75,9 @@ class Scope:
         self.layer: int | None = None
         self.values: dict[str, Any] = {}  # of every config key read so far
         self._declared = set(declared_keys(self.rules))
-        self._known: dict[tuple[str, bool, int | None], tuple[Any, frozenset[str]]] = {}
+        self._known: dict[tuple[str, bool, int | None], tuple[Any, frozenset[str], int]] = {}
+        self._work = 0.0
+        self._foreseen = 0.0
         self._pending: list[tuple[str, bool]] = []
         self._reads: set[str] = set()
 
@@ -73,6 +88,15 @@ class Scope:
             yield
         finally:
             self.layer = outer
+
+    @contextmanager
+    def deriving(self, name: str) -> Iterator[None]:
+        """Within it, keys are read as the rule of the derived value `name` reads them."""
+        self._pending.append((name, True))
+        try:
+            yield
+        finally:
+            self._pending.pop()
 
     @contextmanager
     def tracking(self) -> Iterator[set[str]]:
@@ -103,7 +127,8 @@ class Scope:
                 self._reads.add(KEY)
                 return own[name]
         known = self._known.get((name, derived, None)) or self._known.get((name, derived, self.layer))
-        value, reads = known or self._work_out(name, derived)
+        value, reads, size = known or self._work_out(name, derived)
+        self._work += size / 1000  # what a comparison with it, or a search of it, costs
         self._reads |= reads
         return value
 
@@ -130,17 +155,14 @@ class Scope:
     def bind(self, node: Any, where: Where) -> Any:
         """`node` with its expressions evaluated and its cases chosen."""
         if is_expression(node):
-            with self.tracking() as reads:
-                try:
-                    return evaluate(node, self.read)
-                except ExpressionError as error:
-                    raise self.fault(f"`{node}` has no value: {error}.", reads, where) from None
+            return self.evaluate(node, where)
+        self.spend(1, where)
         if isinstance(node, list):
             return [self.bind(item, where) for item in node]
         if not isinstance(node, Map):
             return node
         if "match" in node:
-            return self.bind(self._choose(node), where)
+            return self.bind(self.choose(node), where)
         bound = Map()
         for key, value in node.items():
             if value != REMOVE:
@@ -148,6 +170,14 @@ class Scope:
                     bound.put(key, self.bind(value, node.where[key]), node.where[key])
                 bound.reads[key] = frozenset(reads)
         return bound
+
+    def evaluate(self, text: str, where: Where) -> Any:
+        self.spend(1 + len(text) / 32, where)
+        with self.tracking() as reads:
+            try:
+                return evaluate(text, self.read)
+            except ExpressionError as error:
+                raise self.fault(f"`{text}` has no value: {error}.", reads, where, Unevaluable) from None
 
     def describe(self, keys: Iterable[str]) -> str:
         """`key = value` for each, spelt as the config has it."""
@@ -158,13 +188,15 @@ class Scope:
 
         return ", ".join(one(key) for key in sorted(keys) if key in self.values)
 
-    def fault(self, message: str, keys: Iterable[str], where: Where | None) -> SpecloomError:
+    def fault(
+        self, message: str, keys: Iterable[str], where: Where | None, kind: type[ConfigError] = ConfigError
+    ) -> SpecloomError:
         """The config's fault if any of its keys had a part in it, else the spec's."""
         keys = sorted(key for key in keys if key in self.values)
         if not keys:
             return SpecError(f"{where}: {message}")
         line = f" ({where})" if where else ""
-        return ConfigError(f"{self.origin}: {self.describe(keys)}: {message}{line}", keys)
+        return kind(f"{self.origin}: {self.describe(keys)}: {message}{line}", keys)
 
     def layer_count(self) -> int:
         return self.size("num_hidden_layers", MAX_LAYERS)
@@ -186,7 +218,18 @@ class Scope:
         given = self.given(KEY)
         return {} if given is ABSENT or given is None else layer_overrides(self, given)
 
-    def _work_out(self, name: str, derived: bool) -> tuple[Any, frozenset[str]]:
+    def spend(self, work: float, where: Where) -> None:
+        """The first layer's work is taken to recur in every layer, so that most refusals come at once."""
+        self._work += work
+        if self.layer == 0 and type(layers := self.values.get("num_hidden_layers")) is int:
+            self._foreseen += work * layers
+        if max(self._work, self._foreseen) > MAX_WORK:
+            raise SpecError(
+                f"{where}: working out {self.spec.path.name} for {self.origin} passes the limit of {MAX_WORK:,} "
+                "values over all layers. Use fewer layers, or a simpler spec."
+            )
+
+    def _work_out(self, name: str, derived: bool) -> tuple[Any, frozenset[str], int]:
         if (name, derived) in self._pending:
             raise ExpressionError(f"${name} depends on itself")
         if len(self._pending) > 32:
@@ -197,7 +240,13 @@ class Scope:
                 value = self.rule("derived", name) if derived else self._key(name)
         finally:
             self._pending.pop()
-        known = self._known[name, derived, self.layer if "layer" in reads else None] = value, frozenset(reads)
+        size = _size(value)
+        if size > MAX_VALUES:
+            where = locate(self.spec.tree, ("config", "derived", name)) if derived else None
+            message = f"${name} passes the limit of {MAX_VALUES:,} values, with its lists written out."
+            raise SpecError(f"{where}: {message}") if derived else self.fault(message, [name], None)
+        self._work += size / 8
+        known = self._known[name, derived, self.layer if "layer" in reads else None] = value, frozenset(reads), size
         return known
 
     def _key(self, name: str) -> Any:
@@ -240,9 +289,10 @@ class Scope:
             node = node[key]
         return node
 
-    def _choose(self, node: Map) -> Any:
+    def choose(self, node: Map) -> Any:
         with self.tracking() as reads:
             value = self.bind(node["match"], node.where["match"])
+        self.spend((len(node) + len(node["cases"])) / 4, node.where["match"])
         cases = {name: case for key, case in node["cases"].items() for name in case_names(key)}
         is_flag = cases.keys() <= {"true", "false"}
         word = case_word(bool(value) if is_flag else value)
@@ -252,3 +302,17 @@ class Scope:
             return node.without("match", "cases") or None
         message = f"{shown(value)} is not implemented. It must be one of {', '.join(cases)}."
         raise self.fault(message, reads, node.where["match"])
+
+
+def _size(value: Any) -> int:
+    """How many values it holds with its lists and objects written out, counted no further than past the limit."""
+    size = 1
+    pending = [value]
+    while pending and size <= MAX_VALUES:
+        item = pending.pop()
+        if isinstance(item, str):
+            size += len(item) // 16
+        elif isinstance(item, list | dict):
+            size += len(item)
+            pending += item.values() if isinstance(item, dict) else item
+    return size

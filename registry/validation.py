@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any, get_args
 from weakref import WeakSet
 
@@ -11,35 +10,20 @@ from pydantic_core import ErrorDetails
 
 from specloom.blocks.catalog import block_names, find_block
 from specloom.blocks.layer import StepOptions
-from specloom.blocks.norm import NormOptions, NormOverride, OptionalNorm
-from specloom.blocks.options import Options
-from specloom.blocks.tables import EmbeddingOptions, HeadOptions
 from specloom.errors import SpecError, did_you_mean
-from specloom.registry.expressions import ExpressionError, is_expression, keys_in, parse
+from specloom.registry.ends import Ends
+from specloom.registry.expansion import MAX_VARIANTS, Expansion, Unbound
+from specloom.registry.expressions import ExpressionError, is_expression, keys_in, parse, plain_word_advice
 from specloom.registry.problems import dotted, first_of, sentence, shown
-from specloom.registry.scope import chosen, declared_keys
+from specloom.registry.scope import declared_keys
 from specloom.registry.spec import Spec
-from specloom.registry.tree import REMOVE, KeyPath, Map, locate, walk
+from specloom.registry.tree import KeyPath, Map, locate, walk
+from specloom.registry.words import check_words, expressions_of
 from specloom.weights.changes import CHANGE_KEYS, Form, Permutation
 from specloom.weights.names import ENTRY_KEYS, alternatives, names_key
 
-MAX_VARIANTS = 2000
-
-
-class Ends(Options):
-    """What a spec says outside its layers."""
-
-    norm: NormOptions
-    embedding: EmbeddingOptions = EmbeddingOptions()
-    final_norm: OptionalNorm = NormOverride()
-    head: HeadOptions = HeadOptions()
-
-
-@dataclass(frozen=True)
-class Unbound:
-    """Stands for an expression, whose value only a config can give."""
-
-    text: str
+STEP_WORK = 20  # checking a step's options costs about as much as expanding this many nodes
+MAX_NAMES = 256  # ways in which one tensor may be named
 
 
 @dataclass(frozen=True)
@@ -59,25 +43,30 @@ def validate(spec: Spec) -> None:
     if spec in _valid:
         return
     _check_expressions(spec)
-    for variant in variants(spec):
+    check_words(spec)
+    expansion = Expansion(spec)
+    for variant in variants(spec, expansion):
         _check_options(spec, variant)
+    steps = {name for layer in expansion.of(spec.tree["layer"]) for name in layer}
     for format in (format for format, own in spec.tree["weights"].items() if own is not None):
         root = tuple(names_key(format).split("."))
         _check_draft(spec, spec.names(format), root)
-        for weights in _expand(spec.names(format)):
-            _check_weights(spec, weights, root)
+        for weights in expansion.of(spec.names(format)):
+            expansion.spend(sum(1 for _ in walk(weights)))
+            _check_weights(spec, weights, root, steps)
     _valid.add(spec)
 
 
-def variants(spec: Spec) -> Iterator[Variant]:
+def variants(spec: Spec, expansion: Expansion) -> Iterator[Variant]:
     """Enough choices of cases that each case appears at least once."""
-    for ends in _expand(spec.tree.only(Ends.model_fields)):
+    for ends in expansion.of(spec.tree.only(Ends.model_fields)):
         yield Variant((), ends, Ends, "a spec")
-    for count, layer in enumerate(_expand(spec.tree["layer"])):
+    for count, layer in enumerate(expansion.of(spec.tree["layer"])):
         if count > MAX_VARIANTS:
             raise SpecError(f"{spec.tree.where['layer']}: there are more than {MAX_VARIANTS} cases.")
         for name, step in steps_of(spec, layer):
             path = ("layer", name)
+            expansion.spend(STEP_WORK)
             yield Variant(path, step.only(StepOptions.model_fields), StepOptions, "a step")
             if not isinstance(step["block"], Unbound):
                 options = block_of(spec, name, step).options_type
@@ -104,37 +93,10 @@ def block_of(spec: Spec, name: str, step: Map) -> Any:
     return block
 
 
-def _expand(node: Any) -> Iterator[Any]:
-    if is_expression(node):
-        yield Unbound(node)
-    elif isinstance(node, list):
-        yield [next(_expand(item)) for item in node]
-    elif not isinstance(node, Map):
-        yield node
-    elif "match" in node:
-        for case in node["cases"].values():
-            yield from _expand(chosen(node, case))
-        if len(node["cases"]) == 1 and node["cases"].keys() <= {"true", "false"}:
-            yield from _expand(node.without("match", "cases") or None)
-    else:
-        first = node.only(key for key in node if node[key] != REMOVE)
-        choices = {key: list(islice(_expand(node[key]), MAX_VARIANTS + 2)) for key in first}
-        first.update({key: values[0] for key, values in choices.items()})
-        yield first
-        for key, values in choices.items():
-            for value in values[1:]:
-                other = first.only(first)
-                other[key] = value
-                yield other
-
-
 def _check_expressions(spec: Spec) -> None:
     rules = spec.schema.config
     known = {"layer", *declared_keys(rules), *rules.derived}
-    texts = [(path, node) for path, node in walk(spec.tree) if is_expression(node)]
-    conditions = {("config", "constraints"): rules.constraints, ("fuzz", "assume"): spec.schema.fuzz.assume}
-    texts = [(path, text) for path, text in texts if path[:2] not in conditions]
-    for path, text in texts + [((*path, text), text) for path, own in conditions.items() for text in own]:
+    for path, text in expressions_of(spec):
         try:
             keys = keys_in(parse(text))
         except ExpressionError as error:
@@ -147,6 +109,8 @@ def _check_expressions(spec: Spec) -> None:
     for path, node in walk(spec.tree):
         if not (isinstance(node, Map) and node.keys() & {"match", "cases"}):
             continue
+        if isinstance(node.get("match"), str) and node["match"] in known:
+            raise _error(spec, path, f"match: {plain_word_advice(node['match'])}.")
         if not (is_expression(node.get("match")) and isinstance(node.get("cases"), Map) and node["cases"]):
             raise _error(spec, path, "match needs an expression, and beside it a map of cases.")
 
@@ -183,20 +147,31 @@ def _check_draft(spec: Spec, names: Map, root: KeyPath) -> None:
         raise _error(spec, ("draft",), f"its tensors need a map of names, under {dotted(root)}.draft.")
 
 
-def _check_weights(spec: Spec, weights: Any, root: KeyPath) -> None:
+def _check_weights(spec: Spec, weights: Any, root: KeyPath, steps: set[str]) -> None:
     for pattern in alternatives(weights.get("skip")):
         if not isinstance(pattern, str | Unbound | None):
             raise _error(spec, (*root, "skip"), "skip takes a list of patterns.")
     if not isinstance(weights.get("draft_layers"), int | Unbound | None):
         raise _error(spec, (*root, "draft_layers"), "draft_layers takes a count.")
     _check_group(weights.without("skip", "draft_layers"), root)
-    steps = {name for layer in _expand(spec.tree["layer"]) for name in layer}
+    if _ways(weights.without("skip")) > MAX_NAMES:
+        raise _error(spec, root, f"its alternatives give a tensor more than the limit of {MAX_NAMES} names.")
     for group in alternatives(weights.get("layer")):
         if not isinstance(group, Map):
             raise _error(spec, (*root, "layer"), "a map is needed, with a prefix and the names of each step.")
         for name in group.keys() - steps - {"prefix"}:
             if advice := did_you_mean(name, steps - group.keys()):
                 raise SpecError(f'{group.where[name]}: {dotted(root)}.layer: there is no step "{name}".{advice}')
+
+
+def _ways(node: Any) -> int:
+    """The most names that a tensor under `node` can have."""
+    if isinstance(node, list):
+        return sum(map(_ways, node))
+    if not isinstance(node, Map):
+        return 1
+    inner = max((_ways(value) for key, value in node.items() if key not in ("prefix", *CHANGE_KEYS)), default=1)
+    return inner * max(1, len(alternatives(node.get("prefix"))))
 
 
 def _check_group(group: Map, path: KeyPath) -> None:
