@@ -2,6 +2,7 @@
 
 from typing import Annotated, Literal
 
+from pydantic import Field
 from torch import Tensor
 
 from specloom.blocks.base import Block
@@ -16,7 +17,7 @@ from specloom.kernels import ops
 from specloom.kernels.step import Step
 
 NormSpan = Literal["per_head", "per_head_unshared", "all_heads"]
-Heads = Annotated[Count, Draw(2, 4, 1, 3, 6)]
+Heads = Annotated[Count, Field(le=2**16), Draw(2, 4, 1, 3, 6)]
 
 
 class QkNormOptions(NormOverride):
@@ -131,7 +132,7 @@ class Attention(Block[AttentionOptions]):
         q = self._positioned(step, "q", parts["q"])
         mixed = self.core.attend(step, q, self.keys, self.values).flatten(1)
         if self.gate:
-            mixed = self.gate.forward(step, parts["gate"], mixed)
+            mixed = step.mark("output_gate", self.gate.forward(step, parts["gate"], mixed))
         if self.out_norm:
             self.out_norm.forward(step, mixed, out=mixed)
         return step.linear(mixed, self.out)
@@ -157,6 +158,7 @@ class Attention(Block[AttentionOptions]):
             self.value_norm.forward(step, v, out=v)
         if self.options.values.scale != 1:
             step.run(ops.Add(v, None, v, x_scale=self.options.values.scale))
+            step.mark("values.scale", v)
         self.core.write(step, k, self.keys)
         self.core.write(step, v.unflatten(1, (k.shape[1], -1)), self.values)
 
@@ -176,3 +178,4 @@ class Attention(Block[AttentionOptions]):
     def _clip(self, step: Step, x: Tensor) -> None:
         if self.options.clip:
             step.run(ops.Limit(x, self.options.clip, soft=False))
+            step.mark("clip", x)

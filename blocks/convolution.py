@@ -25,4 +25,4 @@ class Convolution:
     def forward(self, step: Step, x: Tensor) -> Tensor:
         out, bias = step.new(*x.shape), self.bias.data if self.bias else None
         step.run(ops.Convolve(step.batch, x, self.weight.data, bias, self.activation, self.window.data, out))
-        return out
+        return step.mark("conv", out)

@@ -51,6 +51,7 @@ class Decoder:
 
         def watch(layer: int | None, part: str, x: Tensor) -> None:
             if (tap := Tap(layer, part)) in taps:
+                step.mark(tap, x)
                 tapped[tap] = step.keep(tap, tuple(x.shape), lambda out: ops.Add(x, None, out))
 
         stream = self.inputs(step)

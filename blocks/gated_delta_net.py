@@ -75,5 +75,6 @@ class GatedDeltaNet(Block[GatedDeltaNetOptions]):
         mixed = step.new(*v.shape)
         rates, beta_scale = (self.log_rate.data, self.decay_bias.data), self.options.beta_scale
         step.run(ops.DeltaRule(step.batch, q, k, v, decay, beta, *rates, self.state.data, mixed, beta_scale))
+        step.mark("recurrence", mixed)
         self.norm.forward(step, mixed, out=mixed, gate=gate)
         return step.linear(mixed.flatten(1), self.out)

@@ -85,7 +85,8 @@ class LatentAttention(Block[LatentAttentionOptions]):
 
         source = self.q_norm.forward(step, projected[:, self.entry_width :]) if self.q_norm else x
         mixed = self.core.attend(step, self._queries(step, source), self.entries, self.entries, rank)
-        return step.linear(step.linear(mixed, self.v).flatten(1), self.out)
+        values = step.mark("v", step.linear(mixed, self.v))
+        return step.linear(values.flatten(1), self.out)
 
     def _queries(self, step: Step, source: Tensor) -> Tensor:
         """[tokens, heads, latent | rotary], to match the entries in the pages."""

@@ -84,6 +84,7 @@ class Branch:
         if self.options.input_scale != 1:
             shared, x = x, step.new(*x.shape)
             step.run(ops.Add(shared, None, x, x_scale=self.options.input_scale))
+            step.mark("input_scale", x)
         out = self.block.forward(step, x)
         if self.partial:
             out = self.collective.all_reduce(step, out)

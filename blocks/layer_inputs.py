@@ -77,4 +77,4 @@ class GatedLayerInput(Block[GatedLayerInputOptions]):
 
     def forward(self, step: Step, x: Tensor) -> Tensor:
         inner = step.activate(self.activation, step.linear(x, self.gate), self.inputs.of(step, self.layer))
-        return step.linear(inner, self.down)
+        return step.linear(step.mark("activation", inner), self.down)

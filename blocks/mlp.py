@@ -42,6 +42,7 @@ class Mlp(Block[MlpOptions]):
         width = (site.alone() if options.out_norm else site).split(Axis("width", options.width), "any")
         out_bias = options.bias if options.out_bias is None else options.out_bias
         self.activation, self.gate_scale = options.activation.kernel, options.gate_scale
+        self.activation_name = site.place.name_of("activation")
         self.up = site.matrix(dict.fromkeys(self.inputs, width), site.hidden, options.bias)
         self.norm = options.out_norm and site.norm("out_norm", whole(width), options.out_norm)
         self.down = site.matrix({"down": site.hidden}, width, out_bias)
@@ -50,7 +51,7 @@ class Mlp(Block[MlpOptions]):
         gate, *up = step.linear(x, self.up).chunk(len(self.inputs), dim=-1)
         if self.gate_scale != 1:
             step.run(ops.Add(gate, None, gate, x_scale=self.gate_scale))
-        inner = step.activate(self.activation, gate, *up)
+        inner = step.mark(self.activation_name, step.activate(self.activation, gate, *up))
         if self.norm:
             self.norm.forward(step, inner, out=inner)
         return step.linear(inner, self.down)

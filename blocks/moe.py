@@ -114,6 +114,7 @@ class MixtureOfExperts(Block[MoeOptions]):
 
     def forward(self, step: Step, x: Tensor) -> Tensor:
         ids, weights = self.router.forward(step, x)
+        step.mark("router", weights)
         guesses = None
         if self.mixture.prefetch:
             # The stream changes little from one layer to the next, so the next router can be asked now.
@@ -154,13 +155,14 @@ class MixtureOfExperts(Block[MoeOptions]):
                 accumulate=onto is not None or source is not None,
             )
             step.run(StreamedExperts(experts, source, guesses, clear=onto is None) if source else experts)
-        return out
+        return step.mark("experts", out)
 
     def _shared(self, step: Step, x: Tensor) -> Tensor:
         assert self.shared
         out = self.shared.forward(step, x)
         if self.shared_gate:
             out = step.activate(ops.Activation("sigmoid"), step.linear(x, self.shared_gate), out)
+            step.mark("shared.output_gate", out)
         return out
 
 

@@ -59,6 +59,7 @@ class Norm:
     width: int
     weight: Array | None
     bias: Array | None
+    name: str = "norm"
 
     def forward(
         self,
@@ -79,7 +80,7 @@ class Norm:
         gate = None if gate is None else self._runs(gate)
         eps = self.options.eps
         step.run(ops.Norm(runs, weight, bias, eps, self._runs(out), center, gate, gate_activation, gate_first))
-        return out
+        return step.mark(self.name, out)
 
     def _runs(self, x: Tensor) -> Tensor:
         return x.view(len(x), -1, self.width)

@@ -68,6 +68,10 @@ class Place:
     def __str__(self) -> str:
         return ".".join(self.path if self.layer is None else ("layer", *self.path))
 
+    def name_of(self, part: str) -> str:
+        """Within its step, such as `shared.up`."""
+        return ".".join((*self.path[1:], part))
+
 
 Storage = Scheme | torch.dtype | None  # None is the model's own type
 

@@ -73,3 +73,4 @@ class Rope:
             torch.float32,
         )
         step.run(ops.Rotate(x[..., : self.width], angles, self.interleaved))
+        step.mark("rope", x[..., : self.width])

@@ -34,7 +34,7 @@ class TemperatureOptions(Options):
 
     gain: Annotated[Real, Draw(0.3, 0.1, 0.8)]
     """How fast it grows."""
-    period: Annotated[Count, Draw(4, 3, 16)]
+    period: Annotated[Count, Draw(4, 3, 16, span=True)]
     """Positions between its steps."""
     offset: Annotated[Offset, Draw(0, 1)] = 0
     """Added to the position."""
@@ -65,9 +65,9 @@ class ScoreOptions(Options):
 
 
 class CoreOptions(Options):
-    window: Annotated[Count | None, Draw(None, 4, 2, 7, 16, 17)] = None
+    window: Annotated[Count | None, Draw(None, 4, 2, 7, 16, 17, span=True)] = None
     """How many keys a query sees, its own included. Left out, all before it."""
-    chunk: Annotated[Count | None, Draw(None, 4, 7, 16)] = None
+    chunk: Annotated[Count | None, Draw(None, 4, 7, 16, span=True)] = None
     """A query sees only the keys of its own run of this many positions."""
     scores: ScoreOptions = ScoreOptions()
     """Shapes the scores before the softmax."""
@@ -117,4 +117,4 @@ class Core:
         if scores.alibi and scores.alibi.bfloat16:
             attend = ops.AttendRounded(**vars(attend), slope_scale=self.slope_scale)
         step.run(attend)
-        return out
+        return step.mark("scores", out)

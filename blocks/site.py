@@ -120,7 +120,7 @@ class Site:
         stored = replace(axis, count=1, split=None, share=None) if shared else axis
         weight = self.vector(role, stored, plus=float(options.zero_centered)) if options.weight else None
         bias = self.vector(role, stored, kind="bias") if options.has_bias else None
-        return Norm(options, axis.unit, weight, bias)
+        return Norm(options, axis.unit, weight, bias, self.place.name_of(role))
 
     def constant(self, key: Hashable, make: Callable[[], Tensor]) -> Array:
         """A tensor that follows from options. Equal keys share one."""

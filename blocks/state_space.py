@@ -100,7 +100,7 @@ class StateSpace(Block[StateSpaceOptions]):
         if self.norm and self.options.out_norm:
             self.norm.forward(step, mixed, out=mixed, gate=gate, gate_first=not self.options.out_norm.before_gate)
         else:
-            mixed = step.activate(SILU.kernel, gate, mixed)
+            mixed = step.mark("output_gate", step.activate(SILU.kernel, gate, mixed))
         return step.linear(mixed, self.out)
 
     def _scan(self, step: Step, convolved: Tensor, time_step: Tensor) -> Tensor:
@@ -112,4 +112,4 @@ class StateSpace(Block[StateSpaceOptions]):
         step.run(
             ops.Scan(step.batch, x, b, c, time_step, log_rate, step_bias, feedthrough, state, out, self.step_range)
         )
-        return out.flatten(1)
+        return step.mark("recurrence", out.flatten(1))

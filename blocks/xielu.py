@@ -39,7 +39,7 @@ class XieluMlp(Block[XieluMlpOptions]):
 
     def forward(self, step: Step, x: Tensor) -> Tensor:
         inner = step.formula("Xielu", _xielu, step.linear(x, self.up), *(number.data for number in self.numbers))
-        return step.linear(inner, self.down)
+        return step.linear(step.mark("activation", inner), self.down)
 
 
 def _xielu(x: Tensor, above: Tensor, below: Tensor, slope: Tensor, ceiling: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,18 +32,32 @@ class Workspace:
         return self._buffers[key][:size].view(dtype).view(shape)
 
 
+class Mark(NamedTuple):
+    """An intermediate that a report of a difference can name."""
+
+    name: Hashable  # a word of the spec, the matrix of a projection, or a tap
+    value: Tensor  # [T, ...]
+    after: int  # how many operations have run when it holds that value
+
+
 class Step:
     """Collects the operations of one forward. Nothing is computed until they are lowered and run."""
 
     def __init__(self, batch: Batch, workspace: Workspace, dtype: torch.dtype) -> None:
         self.batch, self.dtype = batch, dtype  # dtype is that of activations
         self.ops: list[Op] = []
+        self.marks: list[Mark] = []
         self._workspace = workspace
         self._depth = 0
         self._kept: dict[Hashable, Tensor] = {}
 
     def run(self, op: Op) -> None:
         self.ops.append(op)
+
+    def mark(self, name: Hashable, value: Tensor) -> Tensor:
+        """Names what `value` holds now, and returns it. This emits no operation."""
+        self.marks.append(Mark(name, value, len(self.ops)))
+        return value
 
     def new(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """An uninitialised buffer that lasts until the enclosing scope ends."""
@@ -88,7 +103,7 @@ class Step:
                     segment = segment.inner
                 self.run(Linear(inputs, segment, bias, stacked_out[..., rows]))
             first = rows.stop
-        return out
+        return self.mark(weight, out) if x.dim() == 2 else out
 
     def activate(self, activation: Activation, x: Tensor, y: Tensor | None = None) -> Tensor:
         """activation(x), times y if there is one."""
