@@ -28,6 +28,7 @@ class Trace:
 
     logits: Tensor
     exact: dict[Tap, Tensor] = field(default_factory=dict)
+    layers: list[torch.nn.Module] = field(default_factory=list)  # the reference's own, if they were found
     within: dict[int | None, list[Tensor]] = field(default_factory=lambda: defaultdict(list))  # by layer
 
     def error(self, tap: Tap, ours: Tensor) -> float | None:
@@ -41,6 +42,8 @@ class Divergence:
     layer: int | None  # of the first part that differs; None outside the layers
     part: str | None  # None where nothing does
     errors: dict[str, float]  # of the embedding, each layer's output, the final norm and the head
+    inner: str | None = None  # the first value within that part which differs
+    exchanged_with: str | None = None  # another, if the layer agrees once the two are exchanged
 
 
 def trace(module: Any, tokens: Sequence[int], layers: int, hidden: int) -> Trace:
@@ -66,7 +69,7 @@ def trace(module: Any, tokens: Sequence[int], layers: int, hidden: int) -> Trace
 
     ran = {owner for owner, _, _ in seen}
     lists = (inner for inner in module.modules() if isinstance(inner, torch.nn.ModuleList) and len(inner) == layers)
-    stack = next((list(inner) for inner in lists if all(layer in ran for layer in inner)), [])
+    stack = found.layers = next((list(inner) for inner in lists if all(layer in ran for layer in inner)), [])
     layer_of = {inner: index for index, layer in enumerate(stack) for inner in layer.modules()}
     for owner, is_output, x in seen:
         index = layer_of.get(owner)

@@ -14,10 +14,12 @@ CHOICES = 401  # a prime, so that choices which outrun the bytes do not fall in 
 
 
 def choice_strings(examples: int, seed: int) -> Iterator[bytes]:
-    """Enough for `examples`, if up to four in five are set aside. A longer run starts as a shorter one does."""
-    first = _generated(2 * examples, seed)
-    yield from first
-    yield from _generated(5 * examples + 20, seed)[len(first) :]
+    """Enough for `examples`, if up to 19 in 20 are set aside. A longer run starts as a shorter one does."""
+    given = 0
+    for count in (2 * examples, 5 * examples + 20, 20 * examples + 100):
+        strings = _generated(count, seed)
+        yield from strings[given:]
+        given = len(strings)
 
 
 def picker(choices: bytes) -> Pick:

@@ -4,39 +4,33 @@ import os
 import shlex
 import shutil
 import tempfile
-from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from specloom.blocks.decoder import EveryTap
 from specloom.engine.placement import choose_backend
 from specloom.engine.ranks.team import keeping_followers
 from specloom.engine.settings import Settings
 from specloom.errors import RequestError
 from specloom.kernels.cpu import instruction_sets
-from specloom.parity.bounds import largest_error
+from specloom.parity.campaign import Campaign
 from specloom.parity.cases import Case
+from specloom.parity.coverage import add_coverage, unproved_lines
 from specloom.parity.defaults import wrong_defaults
-from specloom.parity.divergence import lines_behind, locate_divergence, quoted, trace
-from specloom.parity.examples import choice_strings, picker
-from specloom.parity.reference import ReferenceUnavailable, find_reference, quietly
+from specloom.parity.divergence import lines_behind, quoted
+from specloom.parity.locating import locate
+from specloom.parity.reference import CANNOT_RUN, ReferenceUnavailable, find_reference, quietly
 from specloom.parity.reports import Failure, FuzzReport
 from specloom.parity.shrinking import shrink
-from specloom.parity.space import Space, Unusable
+from specloom.parity.space import REFERENCE_REFUSES, Space
 from specloom.parity.trial import Mismatch, SetAside, Trial, run_case, trial_of
-from specloom.parity.workers import in_order, worker_count
 from specloom.registry.outline import ROPE_KEYS
 from specloom.registry.spec import SpecLike, load_spec
 from specloom.registry.validation import validate
-
-HOPELESS = 20  # examples set aside, before any was compared
-_CANNOT_RUN = ("the reference cannot run it", "the reference refuses it")
 
 
 def fuzz(
@@ -53,7 +47,8 @@ def fuzz(
 
     `reference` is a model class, a live module, a folder or a hub id; left out, it is the class
     that transformers has for the type. Each example runs on `backend`, or on all that the CPU has,
-    split over `tensor_parallel` ranks.
+    split over `tensor_parallel` ranks. `examples` is a minimum: more are made until every branch
+    of the spec has been exercised.
     """
     return Fuzzer.of(spec, reference, backend, trust_remote_code, tensor_parallel).run(examples, seed)
 
@@ -76,6 +71,7 @@ class Fuzzer:
     command: str  # the command line that fuzzes the same spec against the same reference
     failing: Case | None = None  # of the last run
     mismatch: Mismatch | None = None
+    campaign: Campaign | None = None
 
     @staticmethod
     def of(
@@ -110,46 +106,22 @@ class Fuzzer:
                 "\n  ".join(message for message, _ in wrong), spec_lines=lines, replay=self.command
             )
             return report
-        seen: dict[str, set[str]] = defaultdict(set)
-        aside: Counter[str] = Counter()
-
-        workers = worker_count(examples) if space.ranks == 1 else 1  # a fork cannot talk to this one's followers
-        outcomes = in_order(partial(self._attempt, seed), choice_strings(examples, seed), workers)
+        campaign = self.campaign = Campaign(space, self.backends, seed)
         with quietly(), one_thread(), keeping_followers():
-            with closing(outcomes):
-                for outcome in outcomes:
-                    if isinstance(outcome, str):
-                        aside[outcome.partition(":")[0]] += 1
-                        report.set_aside_examples.setdefault(outcome.partition(":")[0], outcome)
-                    elif outcome[1]:
-                        self.failing, self.mismatch = outcome
-                    else:
-                        report.compared += 1
-                        self._note_values(outcome[0], seen)
-                    if (
-                        self.failing
-                        or report.compared == examples
-                        or (not report.compared and aside.total() > HOPELESS)
-                    ):
-                        break
-            if (case := self.failing) and (mismatch := self.mismatch):
+            campaign.run(examples)
+            if (case := campaign.failing) and (mismatch := campaign.mismatch):
+                self.failing, self.mismatch = case, mismatch
                 found = Failure(mismatch.message, mismatch.backend, config=case.config)
                 report.failure = self._explain(self._shrunk(case, mismatch)) if explain else found
-        report.set_aside, report.fields = dict(aside), self._statuses(seen)
+            add_coverage(report, campaign)
         if report.passed and not report.compared:
-            commonest = report.set_aside_examples[aside.most_common(1)[0][0]]
-            if commonest.startswith(_CANNOT_RUN):
-                raise ReferenceUnavailable(f"{report.reference} cannot be built at a small size: {commonest}")
-            report.failure = Failure("every example was set aside, so nothing was compared")
+            reason = campaign.set_aside.most_common(1)[0][0]
+            if reason in (CANNOT_RUN, REFERENCE_REFUSES):
+                detail = campaign.first_set_aside[reason]
+                raise ReferenceUnavailable(f"{report.reference} cannot be built at a small size: {detail}")
+        if report.passed and (shortfall := campaign.shortfall(examples)):
+            report.failure = Failure(shortfall, spec_lines=unproved_lines(campaign), replay=self.command)
         return report
-
-    def _attempt(self, seed: int, choices: bytes) -> tuple[Case, Mismatch | None] | str:
-        """A case and its result, or why it was set aside."""
-        try:
-            case = self.space.draw(picker(choices), self.backends, seed)
-            return case, run_case(self.space.spec, self.space.reference, case)
-        except (Unusable, SetAside) as why:
-            return str(why)
 
     def replay(self, case: Case) -> FuzzReport:
         space = self.space
@@ -200,19 +172,9 @@ class Fuzzer:
             failure = replace(failure, unread=[key for key in unread if self._matters(case, key)])
             if mismatch.kind != "logits" or mismatch.backend is None:
                 return failure
-            model = trial.load(space.spec, mismatch.backend)
-            sequences, _ = trial.sequences(model)
-            jobs = trial.read(model, sequences, EveryTap())
-            worst = max(jobs, key=lambda job: largest_error(job.logits.cpu(), trial.expected(job.sequence.tokens)))
-            blueprint = space.blueprint(case.config)
-            theirs = trace(
-                trial.module, worst.sequence.tokens, len(blueprint.layers), blueprint.scope.size("hidden_size")
-            )
-            bound = {"bound": 8 * torch.finfo(model.dtype).eps} if case.dtype != "float32" else {}
-            found = locate_divergence(theirs, worst.tapped, worst.logits, **bound)
-        return replace(
-            failure, layer=found.layer, part=found.part, errors=found.errors, spec_lines=lines_behind(blueprint, found)
-        )
+            found = locate(trial, space, mismatch.backend)
+        lines = lines_behind(space.blueprint(case.config), found)
+        return replace(failure, **vars(found), spec_lines=lines)
 
     def _matters(self, case: Case, key: str) -> bool:
         """Whether the reference's result changes when `key` is left out, or has another value."""
@@ -224,22 +186,3 @@ class Fuzzer:
             with suppress(SetAside), trial_of(space.reference, case.changed(config=space.assemble(changed))) as trial:
                 results.append(trial.expected(case.prompts(20)[0]))
         return any(not torch.equal(other, results[0]) for other in results[1:])
-
-    def _note_values(self, case: Case, seen: dict[str, set[str]]) -> None:
-        space = self.space
-        given, read = space.flatten(case.config), space.blueprint(case.config).scope.values
-        for key in (*space.domains, *space.rope_keys):
-            if key in read:
-                seen[key].add(repr(read[key]))
-            elif key in given and space.domains[key].role == "unread" if key in space.domains else False:
-                seen[key] |= {repr(given[key]), repr(space.fields.by_key[key].default)}
-
-    def _statuses(self, seen: dict[str, set[str]]) -> dict[str, str]:
-        roles = {key: domain.role for key, domain in self.space.domains.items()} | dict.fromkeys(
-            self.space.rope_keys, "read"
-        )
-        when_varied = {"read": "exercised", "unread": "inert"}
-        return {
-            key: "refused" if role == "fixed" else when_varied[role] if len(seen[key]) > 1 else "unvaried"
-            for key, role in sorted(roles.items())
-        }

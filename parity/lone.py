@@ -1,11 +1,14 @@
 """Running one sequence in one step, with no engine around it."""
 
-from specloom.blocks.decoder import Decoder
+from collections.abc import Container
+
+from specloom.blocks.decoder import Decoder, Tap
 from specloom.engine.cache import Cache
 from specloom.engine.placement import Placement
 from specloom.engine.prefixes import pages_for
 from specloom.engine.runner import Runner
-from specloom.kernels.batch import Bounds, Span
+from specloom.kernels.batch import Bounds, Shape, Span
+from specloom.kernels.step import Step
 
 
 def lone_runner(decoder: Decoder, placement: Placement, tokens: list[int]) -> tuple[Runner, Span]:
@@ -15,3 +18,12 @@ def lone_runner(decoder: Decoder, placement: Placement, tokens: list[int]) -> tu
     placement.allocate_weights(decoder)
     Cache([decoder], bounds, placement.dtype, placement.device)
     return Runner(decoder, placement, bounds), Span(tokens, 0, len(tokens), pages, outputs=len(tokens))
+
+
+def lone_step(runner: Runner, tokens: list[int], taps: Container[Tap] = ()) -> Step:
+    """Recorded and ready to run. The runner's model must be idle: this borrows its first pages."""
+    pages = dict.fromkeys(runner.bounds.pages, range(pages_for(len(tokens))))
+    span = Span(tokens, 0, len(tokens), pages, outputs=len(tokens))  # or the last layer would run one row alone
+    step, _, _ = runner.trace(Shape.of([span]), taps)
+    step.batch.fill([span])
+    return step

@@ -24,6 +24,7 @@ from specloom.weights.checkpoint import Checkpoint
 from specloom.weights.text_files import read_json
 
 MAX_TENSOR = 2**23  # elements of one tensor of a test model
+CANNOT_RUN = "the reference cannot run it"
 
 
 class ReferenceUnavailable(SpecloomError):
@@ -60,6 +61,12 @@ class Reference:
             if tensor.is_floating_point() and not name.endswith("inv_freq"):
                 tensor.copy_(_random_like(tensor, generator).to(dtype))
         return module
+
+    def runs(self, values: Mapping[str, Any]) -> bool:
+        try:
+            return bool(logits_of(self.build(values, 0), [0, 1, 2]).isfinite().all())
+        except Exception:
+            return False
 
     def load(self, folder: Path, dtype: torch.dtype) -> Any:
         options = {"attn_implementation": "eager", "experts_implementation": "eager", "dtype": dtype}
@@ -173,7 +180,7 @@ def brief(error: BaseException) -> str:
 @contextmanager
 def quietly() -> Iterator[None]:
     """Tiny random configs make transformers warn at length."""
-    levels = {log: log.level for log in map(logging.getLogger, ("transformers", "specloom.loading"))}
+    levels = {log: log.level for log in map(logging.getLogger, ("transformers", "specloom.loading", "specloom.specs"))}
     bars = transformers.logging.is_progress_bar_enabled()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

@@ -6,6 +6,22 @@ import textwrap
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+_MEANINGS = {
+    "q": "the query projection",
+    "k": "the key projection",
+    "v": "the value projection",
+    "out": "the output projection",
+    "gate": "the gate's projection",
+    "up": "the up projection",
+    "down": "the down projection",
+    "q_norm": "the norm on the queries",
+    "k_norm": "the norm on the keys",
+    "rope": "the rotation",
+    "scores": "the attention scores, or their mask",
+    "output_gate": "the gate on the output",
+    "conv": "the convolution",
+}
+
 
 @dataclass(frozen=True)
 class Failure:
@@ -18,6 +34,8 @@ class Failure:
     unread: list[str] = field(default_factory=list)  # keys that the failure needs and the spec ignores
     config: dict[str, Any] | None = None
     replay: str | None = None
+    inner: str | None = None  # the first value within a step that differs, such as "q", "rope" or "router"
+    exchanged_with: str | None = None  # another such value, if the layer agrees once the two are exchanged
 
     def lines(self) -> list[str]:
         lines = [self.message + (f" ({self.backend} backend)" if self.backend else "")]
@@ -25,7 +43,10 @@ class Failure:
             lines.append(f"the spec neither reads nor refuses {', '.join(self.unread)}, which the reference obeys")
         if self.part:
             part = "the residual sum" if self.part == "output" else self.part
-            lines.append("first divergence: " + (part if self.layer is None else f"layer {self.layer}, {part}"))
+            place = part if self.layer is None else f"layer {self.layer}, {part}"
+            lines.append(f"first divergence: {place}" + (f", {_described(self.inner)}" if self.inner else ""))
+        if self.exchanged_with:
+            lines.append(f"the layer agrees once {self.inner} and {self.exchanged_with} are exchanged")
         lines += error_lines(self.errors)
         if self.spec_lines:
             lines += ["lines of the spec:", *(f"  {line}" for line in self.spec_lines)]
@@ -63,6 +84,13 @@ class Report:
         return []
 
 
+@dataclass(frozen=True)
+class UnreachedBranch:
+    reason: str
+    where: str  # its file and line
+    declared: bool  # by `fuzz.unreachable`, or by a spec that leaves no config a way to it
+
+
 @dataclass
 class FuzzReport(Report):
     seed: int = 0
@@ -71,19 +99,47 @@ class FuzzReport(Report):
     set_aside: dict[str, int] = field(default_factory=dict)  # by reason
     set_aside_examples: dict[str, str] = field(default_factory=dict)
     fields: dict[str, str] = field(default_factory=dict)  # exercised, refused, inert or unvaried
+    steered: int = 0  # how many of those compared were made for a branch
+    reached: dict[str, int] = field(default_factory=dict)  # by branch: the float32 examples that exercised it
+    unreached: dict[str, UnreachedBranch] = field(default_factory=dict)
+    redrawn: dict[str, int] = field(default_factory=dict)  # configs that one side refused, by reason
+    allowed: dict[str, int] = field(default_factory=dict)  # what was let pass within an example
+    not_covered: list[str] = field(default_factory=list)  # sections that the reference cannot judge
 
     def _details(self) -> list[str]:
-        lines = [f"{self.compared} examples agreed on {' and '.join(self.backends)}, with seed {self.seed}"]
+        steered = f" ({self.steered} of them steered to a branch)" if self.steered else ""
+        lines = [f"{self.compared} examples agreed on {' and '.join(self.backends)}, with seed {self.seed}{steered}"]
         lines += [f"{count} set aside: {self.set_aside_examples[reason]}" for reason, count in self.set_aside.items()]
-        for status in ("exercised", "refused", "inert", "unvaried") if self.passed else ():
+        lines += [f"{count} configs drawn again: {reason}" for reason, count in self.redrawn.items()]
+        lines += [f"{count} allowed: {what}" for what, count in self.allowed.items()]
+        if self.passed and self.reached:
+            label = f"reached {len(self.reached)} of {len(self.reached) + len(self.unreached)} branches: "
+            lines += _listed(label, [f"{name} ({count})" for name, count in self.reached.items()])
+        for name, branch in self.unreached.items():
+            label = "unreachable" if branch.declared else "not reached"
+            lines += _wrapped(f"{label}: ", f"{name} ({branch.where}): {branch.reason}")
+        if not self.passed:
+            return lines
+        for status in ("exercised", "refused", "inert", "unvaried"):
             if keys := [key for key, own in self.fields.items() if own == status]:
                 lines += _wrapped(f"{status}: ", ", ".join(keys))
+        if self.not_covered:
+            lines.append(f"not covered, since the reference has no counterpart: {', '.join(self.not_covered)}")
         return lines
 
 
 def error_lines(errors: dict[str, float]) -> list[str]:
-    parts = (f"{name} {error:.1e}".replace(" ", "\0") for name, error in errors.items())
-    return [line.replace("\0", " ") for line in _wrapped("error by layer: ", ", ".join(parts))] if errors else []
+    return _listed("error by layer: ", [f"{name} {error:.1e}" for name, error in errors.items()]) if errors else []
+
+
+def _described(inner: str) -> str:
+    return f"{inner} ({_MEANINGS[inner]})" if inner in _MEANINGS else inner
+
+
+def _listed(label: str, items: list[str]) -> list[str]:
+    """A line breaks only between items."""
+    text = ", ".join(item.replace(" ", "\0") for item in items)
+    return [line.replace("\0", " ") for line in _wrapped(label, text)]
 
 
 def _wrapped(label: str, text: str) -> list[str]:

@@ -1,6 +1,7 @@
 """Whether the engine changes an answer: requests under a random schedule, against each alone and cold."""
 
 import random
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -18,7 +19,7 @@ from specloom.engine.prefixes import pages_for
 from specloom.engine.sampling import SamplingOptions
 from specloom.engine.scheduler import Scheduler, pages_at_once
 from specloom.parity.bounds import FLOAT32_BOUND, ROUTER_TIE
-from specloom.parity.routing import closest_choice
+from specloom.parity.routing import closest_choices
 from specloom.registry.spec import SpecLike
 
 LONGEST = 72  # tokens
@@ -101,7 +102,7 @@ class Rehearsal:
             rounding = error <= 2 * FLOAT32_BOUND * self.cold([tokens]).logits.abs().max()
             if rounding and ours.token_id == alone.token_id:
                 continue
-            if not rounding and closest_choice(self.cold, tokens) >= ROUTER_TIE:
+            if not rounding and closest_choices(self.cold, tokens).min() >= ROUTER_TIE:
                 raise Mismatch(
                     f"after a prompt of {len(prompt)} tokens, {job.sequence.cached} of them cached, new token {index} "
                     f"is {ours.token_id} at {ours.logprob:.5f}, but alone {alone.token_id} at {alone.logprob:.5f}"
@@ -128,7 +129,9 @@ class _Informed:
             sequence.draft = [*truth, *sequence.draft[right:], *[0] * count][:count]
 
 
-def serving_mismatch(folder: Path, spec: SpecLike | None, backend: str, seed: int, ranks: int = 1) -> str | None:
+def serving_mismatch(
+    folder: Path, spec: SpecLike | None, backend: str, seed: int, ranks: int = 1, allowed: Counter[str] | None = None
+) -> str | None:
     """How batching, chunks, pre-emption, prefixes, speculation or ranks change an answer in float32, if they do."""
     draw = random.Random(seed)
     loaded = partial(load, folder, "float32", "auto" if backend == "triton" else "cpu", backend, spec)
@@ -153,4 +156,6 @@ def serving_mismatch(folder: Path, spec: SpecLike | None, backend: str, seed: in
         rehearsal.finish()
     except Mismatch as mismatch:
         return f"{mismatch} ({', '.join(f'{name}={value}' for name, value in options.items())})"
+    if allowed is not None and rehearsal.near_ties:
+        allowed["a scheduled request was compared only up to a near-tie"] += rehearsal.near_ties
     return None

@@ -5,7 +5,7 @@ from typing import Any
 
 from specloom.errors import SpecError
 from specloom.parity.cases import Case
-from specloom.parity.space import Space, Unusable
+from specloom.parity.space import MOST_PARAMETERS, FuzzRuleError, Space, Unusable
 from specloom.registry.outline import ROPE_KEYS
 
 MAX_TRIALS = 200
@@ -18,25 +18,26 @@ Move = tuple[Hashable, Case]  # what was simplified, and the result
 def shrink(space: Space, case: Case, fails: Callable[[Case], bool]) -> Case:
     """Keeps each simplification after which the case still fails, until a whole pass finds none."""
     tried = {case.to_json()}
-    before, size = None, _size(space, case)
+    assume = _size(space, case, assume=True) < _NEVER  # a steered case may break an assumption
+    before, size = None, _size(space, case, assume)
     while case != before:
         before, spent = case, set[Hashable]()
         while len(tried) < MAX_TRIALS and (move := next((m for m in _moves(space, case) if m[0] not in spent), None)):
             name, simpler = move
-            fresh = simpler.to_json() not in tried and _size(space, simpler) <= GROWTH * size < _NEVER
+            fresh = simpler.to_json() not in tried and _size(space, simpler, assume) <= GROWTH * size < _NEVER
             if fresh:
                 tried.add(simpler.to_json())
             if fresh and fails(simpler):
-                case, size = simpler, _size(space, simpler)
+                case, size = simpler, _size(space, simpler, assume)
             else:
                 spent.add(name)
     return case
 
 
-def _size(space: Space, case: Case) -> float:
+def _size(space: Space, case: Case, assume: bool) -> float:
     try:
-        return space.admit(case.config).decoder.inventory.num_parameters
-    except Unusable:
+        return space.admit(case.config, MOST_PARAMETERS, assume).decoder.inventory.num_parameters
+    except (Unusable, FuzzRuleError):
         return _NEVER
     except SpecError:  # that is the failure itself
         return 1

@@ -2,26 +2,37 @@
 
 import json
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 from specloom.engine.ranks.splitting import require_splittable
-from specloom.errors import ConfigError, SpecError
+from specloom.errors import ConfigError, SpecError, SpecloomError
 from specloom.parity.cases import Case
 from specloom.parity.domains import Domain, domains
 from specloom.parity.fields import read_fields
-from specloom.parity.reference import Reference, ReferenceUnavailable, brief
+from specloom.parity.reference import CANNOT_RUN, Reference, ReferenceUnavailable, brief
 from specloom.parity.rope_draws import PAIRS, Pick, draw_rope, with_pairs
+from specloom.registry.editing import as_tree
 from specloom.registry.factory import Blueprint, build
 from specloom.registry.outline import ROPE_KEYS, settings, used_keys
-from specloom.registry.scope import ABSENT, Scope
+from specloom.registry.refusals import refuse_unimplemented
+from specloom.registry.scope import ABSENT, Scope, Unevaluable
 from specloom.registry.spec import Spec
-from specloom.registry.tree import locate, trail
+from specloom.registry.tree import locate, plain, trail
 
 MAX_PARAMETERS = 1_500_000
+MOST_PARAMETERS = 24_000_000  # where a branch is reached only by large sizes
 REPAIRS = 12  # how often the keys that a refusal names are drawn again
 ROPE = "rope_parameters"  # stands for all of the rotary keys
+LAYERS = "num_hidden_layers"
+
+ASSUMED_OTHERWISE = "the spec assumes otherwise"
+CANNOT_BUILD = "the spec cannot build it"
+REFERENCE_REFUSES = "the reference refuses it"
+TOO_LARGE = "it is too large"
 
 # Across the edges of windows, pages (16) and recurrent chunks (64).
 _LENGTHS = (5, 18, 1, 9, 2, 16, 17, 23, 33, 40, 64, 65, 70, 131)
@@ -30,9 +41,28 @@ _LENGTHS = (5, 18, 1, 9, 2, 16, 17, 23, 33, 40, 64, 65, 70, 131)
 class Unusable(Exception):
     """This draw makes no config that both sides accept."""
 
-    def __init__(self, reason: str, keys: Iterable[str] = ()) -> None:
-        super().__init__(reason)
-        self.keys = tuple(keys)
+    def __init__(self, reason: str, detail: str = "", keys: Iterable[str] = ()) -> None:
+        super().__init__(f"{reason}: {detail}" if detail else reason)
+        self.reason = reason
+        self.keys = tuple(sorted(keys)) if isinstance(keys, set) else tuple(keys)
+
+
+class FuzzRuleError(SpecError):
+    """An assumption, a constraint or a fuzz value has no value. Skipping the example would hide what it tests."""
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What was drawn for a config, before the values that depend on others are worked out."""
+
+    values: Mapping[str, Any]  # by the spec's name for each key; ABSENT for one that is left out
+    names: Mapping[str, str]  # the spelling of each key
+    rope: Mapping[str, Any]
+    usual: bool = True  # whether a random draw could have made them
+    assumed: bool = True  # whether they are held to `fuzz.assume`
+
+    def unassumed(self) -> "Choices":
+        return replace(self, usual=False, assumed=False)
 
 
 class Space:
@@ -49,8 +79,14 @@ class Space:
         self._built: dict[str, Blueprint] = {}
 
     def draw(self, pick: Pick, backends: Sequence[str], seed: int) -> Case:
+        return self.draw_with_choices(pick, backends, seed, Counter())[0]
+
+    def draw_with_choices(
+        self, pick: Pick, backends: Sequence[str], seed: int, redrawn: Counter[str]
+    ) -> tuple[Case, Choices]:
+        """`redrawn` counts, by reason, the configs that were refused on the way."""
         dtype = pick(("float32",) * 8 + ("bfloat16", "float16"))
-        config, exhaustive = self._draw_config(pick, exhaustive=dtype != "float32")
+        choices, config, exhaustive = self._draw_config(pick, dtype != "float32", redrawn)
         lengths = [pick(_LENGTHS) for _ in range(pick((1, 2, 1, 3)))]
         if not exhaustive:
             dtype = "float32"
@@ -67,7 +103,7 @@ class Space:
             ranks=self.ranks,
             served=pick((False,) * 15 + (dtype == "float32",)),
         )
-        return case.changed(seed=zlib.crc32(f"{seed}{case.to_json()}".encode()) % 10_000)
+        return case.changed(seed=zlib.crc32(f"{seed}{case.to_json()}".encode()) % 10_000), choices
 
     def draw_value(self, key: str, pick: Pick, layers: int) -> Any:
         domain = self.domains[key]
@@ -123,59 +159,125 @@ class Space:
         self._built = dict([*self._built.items(), (key, blueprint)][-4:])
         return blueprint
 
-    def admit(self, config: Mapping[str, Any]) -> Blueprint:
+    def admit(self, config: Mapping[str, Any], most: int = MAX_PARAMETERS, assume: bool = True) -> Blueprint:
         """Raises Unusable, with the keys to draw again, unless both sides accept `config`."""
         try:
             blueprint = self.blueprint(config)
-            self._check_assumptions(blueprint.scope)
         except ConfigError as error:
-            raise Unusable(f"the spec refuses it: {error}", error.keys) from None
+            raise self._refusal(config, error) from None
         try:
             require_splittable(blueprint, [blueprint.decoder], self.ranks)
         except ConfigError as error:
-            raise Unusable(f"its sizes cannot be split: {error}", error.keys) from None
-        if blueprint.decoder.inventory.num_parameters > MAX_PARAMETERS:
+            raise Unusable("its sizes cannot be split", str(error), error.keys) from None
+        if (size := blueprint.decoder.inventory.num_parameters) > most:
             left_out = [key for key in blueprint.scope.values if blueprint.scope.given(key) is ABSENT]
-            raise Unusable("it is too large", left_out)
+            raise Unusable(TOO_LARGE, f"{size:,} parameters", left_out)
+        if assume:
+            self._check_assumptions(blueprint.scope)
         try:
             self.reference.config(config)
         except Exception as error:
             named = [key for key, domain in self.domains.items() if any(n in str(error) for n in domain.spellings)]
             named += [ROPE] * ("rope" in str(error).lower())
-            raise Unusable(f"the reference refuses it: {brief(error)}", named or (ROPE, *self.domains)) from None
+            raise Unusable(REFERENCE_REFUSES, brief(error), named or (ROPE, *self.domains)) from None
         return blueprint
 
-    def _draw_config(self, pick: Pick, exhaustive: bool) -> tuple[dict[str, Any], bool]:
-        """A config, and whether it picks every expert."""
-        drawn: dict[str, Any] = {}
+    def draw_choices(self, pick: Pick) -> Choices:
+        """Neither side need accept them."""
         names = {key: pick(domain.spellings) for key, domain in self.domains.items()}
-        rope: dict[str, Any] = {}
-        keys: Iterable[str] = (ROPE, *self.domains)
-        for _ in range(REPAIRS):
-            self._redraw(drawn, [key for key in keys if key in self.domains], pick)
-            if self._rotary and set(keys) & set(ROPE_KEYS):
-                rope = self._draw_rope(pick)
+        return self.redrawn(Choices({}, names, {}), (ROPE, *self.domains), pick)
+
+    def redrawn(self, choices: Choices, keys: Collection[str], pick: Pick) -> Choices:
+        """A new count of layers brings new lists."""
+        values = dict(choices.values)
+        own = [key for key in keys if key in self.domains]
+        if LAYERS in own:
+            values[LAYERS] = self.draw_value(LAYERS, pick, 0)
+            own = [k for k, domain in self.domains.items() if (k in own or domain.form != "value") and k != LAYERS]
+        layers = values.setdefault(LAYERS, ABSENT) if LAYERS in self.domains else pick((2, 1, 3, 4))
+        values.update({key: self.draw_value(key, pick, layers) for key in own})
+        rope = self._draw_rope(pick) if self._rotary and set(keys) & set(ROPE_KEYS) else choices.rope
+        return replace(choices, values=values, rope=rope)
+
+    def config_of(self, choices: Choices) -> dict[str, Any]:
+        """Works out the values that depend on the others."""
+        given = {key: value for key, value in choices.values.items() if value is not ABSENT}
+        values = {choices.names[key]: value for key, value in given.items()}
+        rope = dict(choices.rope)
+        for key, value in given.items():
+            if "$" in json.dumps(value):
+                values[choices.names[key]] = self._worked_out(key, value, values)
+        for key, value in choices.rope.items():
+            if "$" in json.dumps(value):
+                rope[key] = self._worked_out(key, value, values)
+        if PAIRS in json.dumps(rope):
+            share = next(iter(_found(rope, "partial_rotary_factor")), None)
+            unscaled = self.assemble(values | ({"partial_rotary_factor": share} if share else {}))
             try:
-                config = self._complete(drawn, names, rope)
+                constants = self.blueprint(unscaled).decoder.inventory.constants
+            except ConfigError as error:
+                raise self._refusal(unscaled, error) from None
+            pairs = [array.shape[1] for key, (array, _) in constants.items() if "rope" in str(key)[:8]]
+            rope = with_pairs(rope, pairs[0] if pairs else 4)
+        return self.assemble(values | rope)
+
+    def check_values(self, config: Mapping[str, Any]) -> None:
+        """Works out every entry of `fuzz.values` for a config that is known to be good, drawn or not."""
+        values = self.flatten(config)
+        for key, entries in self.spec.schema.fuzz.values.items():
+            for entry in entries if key in self.domains or key in self.rope_keys else ():
+                with suppress(Unusable):
+                    self._worked_out(key, entry, values, sound=True)
+
+    def _worked_out(self, key: str, value: Any, values: Mapping[str, Any], sound: bool = False) -> Any:
+        known = self.assemble({name: other for name, other in values.items() if "$" not in json.dumps(other)})
+        where = locate(self.spec.tree, ("fuzz", "values", key))
+        try:
+            return plain(Scope(self.spec, known, "config.json").bind(as_tree(value, where), where))
+        except (ConfigError, SpecError) as error:
+            if sound or self.reference.runs(known):
+                raise FuzzRuleError(f"{where}: fuzz.values.{key} cannot be evaluated: {error}") from None
+            raise Unusable(CANNOT_RUN, str(error), getattr(error, "keys", ())) from None
+
+    def _refusal(self, config: Mapping[str, Any], error: ConfigError) -> Unusable:
+        """Whether the spec refuses a config on purpose."""
+        try:
+            refuse_unimplemented(Scope(self.spec, config, "config.json"))
+        except Unevaluable as fault:
+            return self._unevaluable("a constraint", config, fault)
+        except ConfigError:
+            return Unusable("the spec refuses it", str(error), error.keys)
+        return Unusable(CANNOT_BUILD, str(error), error.keys)
+
+    def _unevaluable(self, what: str, config: Mapping[str, Any], error: SpecloomError) -> Unusable:
+        """An error, unless the config is one that no example could have had."""
+        if self.reference.runs(config):
+            raise FuzzRuleError(f"{what} cannot be evaluated for a config that the reference runs.\n{error}") from None
+        return Unusable(CANNOT_RUN, str(error), getattr(error, "keys", ()))
+
+    def _draw_config(self, pick: Pick, exhaustive: bool, redrawn: Counter[str]) -> tuple[Choices, dict[str, Any], bool]:
+        """A config, and whether it picks every expert."""
+        choices = self.draw_choices(pick)
+        for repairs in range(REPAIRS):
+            try:
+                config = self.config_of(choices)
                 blueprint = self.admit(config)
             except Unusable as refusal:
-                keys, last = refusal.keys, refusal
+                if repairs == REPAIRS - 1:
+                    raise
+                redrawn[refusal.reason] += 1
+                choices = self.redrawn(choices, refusal.keys, pick)
                 continue
+            except FuzzRuleError:
+                raise
             except SpecError:  # the trial reports it
-                return self.assemble({names[k]: v for k, v in drawn.items() if v is not ABSENT}), False
+                values = {choices.names[key]: value for key, value in choices.values.items() if value is not ABSENT}
+                return choices, self.assemble(values), False
             if exhaustive:
                 with suppress(Unusable):
-                    return self._exhaustive(blueprint, drawn, names, rope), True
-            return config, False
-        raise last
-
-    def _redraw(self, drawn: dict[str, Any], keys: list[str], pick: Pick) -> None:
-        count = "num_hidden_layers"
-        if count in keys:
-            drawn[count] = self.draw_value(count, pick, 0)
-            keys = [k for k, domain in self.domains.items() if (k in keys or domain.form != "value") and k != count]
-        layers = drawn.setdefault(count, ABSENT) if count in self.domains else pick((2, 1, 3, 4))
-        drawn.update({key: self.draw_value(key, pick, layers) for key in keys})
+                    return choices, self._exhaustive(blueprint, choices), True
+            break
+        return choices, config, False
 
     def _draw_rope(self, pick: Pick) -> dict[str, Any]:
         sections = "mrope_section" in str(getattr(self.fields.config_class, "ignore_keys_at_rope_validation", ""))
@@ -185,44 +287,29 @@ class Space:
                 rope = {k: v for k, v in rope.items() if key != ROPE or k not in ROPE_KEYS} | {key: pick(values)}
         return rope
 
-    def _complete(self, drawn: Mapping[str, Any], names: Mapping[str, str], rope: Mapping[str, Any]) -> dict[str, Any]:
-        """Works out the values that depend on the others."""
-        values = {names[key]: value for key, value in drawn.items() if value is not ABSENT}
-        where = locate(self.spec.tree, ("fuzz", "values"))
-        try:
-            for name in [name for name, value in values.items() if "$" in json.dumps(value)]:
-                known = {k: v for k, v in values.items() if "$" not in json.dumps(v)}
-                values[name] = Scope(self.spec, self.assemble(known), "config.json").bind(values[name], where)
-            if PAIRS in json.dumps(rope):
-                share = next(iter(_found(rope, "partial_rotary_factor")), None)
-                plain = self.assemble(values | ({"partial_rotary_factor": share} if share else {}))
-                constants = build(self.spec, plain).decoder.inventory.constants
-                pairs = [array.shape[1] for key, (array, _) in constants.items() if "rope" in str(key)[:8]]
-                rope = with_pairs(rope, pairs[0] if pairs else 4)
-        except ConfigError as error:
-            raise Unusable(f"the spec refuses it: {error}", error.keys) from None
-        return self.assemble(values | dict(rope))
-
-    def _exhaustive(
-        self, blueprint: Blueprint, drawn: Mapping[str, Any], names: Mapping[str, str], rope: Mapping[str, Any]
-    ) -> dict[str, Any]:
+    def _exhaustive(self, blueprint: Blueprint, choices: Choices) -> dict[str, Any]:
         steps = [step for layer in blueprint.layers for step in layer.values() if step]
-        drawn = dict(drawn)
+        values = dict(choices.values)
         for key, domain in self.domains.items():
             for path in (option.split(".") for option in domain.out_of):
                 totals = (found[-1][0][path[-1]] for step in steps if len(found := trail(step, path)) == len(path))
-                drawn[key] = next(totals, drawn[key])
-        config = self._complete(drawn, names, rope)
+                values[key] = next(totals, values[key])
+        config = self.config_of(replace(choices, values=values))
         if self.admit(config).decoder.inventory.selects:
             raise Unusable("some choice of experts remains")
         return config
 
     def _check_assumptions(self, scope: Scope) -> None:
         for condition, reason in self.spec.schema.fuzz.assume.items():
+            where = locate(self.spec.tree, ("fuzz", "assume", condition))
             for layer in range(scope.layer_count()):
                 with scope.in_layer(layer), scope.tracking() as reads:
-                    if not scope.bind(condition, locate(self.spec.tree, ("fuzz", "assume", condition))):
-                        raise Unusable(f"the spec assumes otherwise: {reason}", reads)
+                    try:
+                        holds = scope.evaluate(condition, where)
+                    except (ConfigError, SpecError) as error:
+                        raise self._unevaluable(f"{where}: this assumption", scope.outer, error) from None
+                if not holds:
+                    raise Unusable(ASSUMED_OTHERWISE, reason, reads)
 
 
 def _presence(domain: Domain) -> tuple[Any, ...]:

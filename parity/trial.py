@@ -3,6 +3,7 @@
 import copy
 import json
 import tempfile
+from collections import Counter
 from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,16 +19,22 @@ from specloom.engine.jobs import Reading
 from specloom.engine.loading import load
 from specloom.engine.model import Model
 from specloom.engine.placement import DTYPES
-from specloom.errors import CheckpointError, ConfigError, ResourceError
+from specloom.errors import CheckpointError, ResourceError, SpecloomError
 from specloom.parity.bounds import FLOAT32_BOUND, HALF_BOUND, ROUTER_TIE, excess, largest_error, rms_error
 from specloom.parity.cases import Case, Layout
-from specloom.parity.reference import Reference, brief, logits_of, save
-from specloom.parity.routing import closest_choice
+from specloom.parity.reference import CANNOT_RUN, Reference, brief, logits_of, save
+from specloom.parity.routing import closest_choices
 from specloom.parity.serving import serving_mismatch
 from specloom.registry.spec import Spec
 
 GENERATED = 2  # tokens at the end of the first sequence that come from `generate`
 MORE_SEQUENCES = 32
+
+# The reasons for which a difference is put down to rounding. A run bounds how often they are given.
+ARGMAX_TIE = "a near-tie in an argmax"
+ROUTER_NEAR_TIE = "a near-tie in a router"
+NOISY = "the reference's float32 and float64 differ"
+EXCUSES = (ARGMAX_TIE, ROUTER_NEAR_TIE, NOISY)
 
 Kind = Literal["logits", "tokens", "serving", "load", "crash"]
 
@@ -54,6 +61,8 @@ class Trial:
     def __init__(self, reference: Reference, case: Case, folder: Path) -> None:
         self.reference, self.case, self.folder = reference, case, folder
         self._expected: dict[tuple[int, ...], Tensor] = {}
+        self._noises: dict[tuple[int, ...], float] = {}
+        self.allowed = Counter[str]()  # what was let pass on the way to a verdict
         with _reference_side():
             self.module = reference.build(case.config, case.seed, DTYPES[case.dtype])
             self.write(folder, case.layout)
@@ -73,9 +82,12 @@ class Trial:
     def expected(self, tokens: Sequence[int]) -> Tensor:
         if tuple(tokens) not in self._expected:
             with _reference_side():
-                logits = self._expected[tuple(tokens)] = logits_of(self.module, tokens).float()
+                logits = logits_of(self.module, tokens).float()
             if not logits.isfinite().all():
                 raise SetAside("the reference's logits are not finite")
+            if logits.shape[1] > 1 and logits.max() == logits.min():
+                raise SetAside("the reference's logits are all the same")
+            self._expected[tuple(tokens)] = logits
         return self._expected[tuple(tokens)]
 
     def load(self, spec: Spec, backend: str, whole: bool = False) -> Model:
@@ -89,6 +101,7 @@ class Trial:
             if case.layout != "in_memory":
                 raise
         # Specs follow the files as transformers saves them. Names in memory need only load from memory.
+        self.allowed["tensors under their names in memory loaded from the module, but not from a file"] = 1
         return load(self.module, **options)
 
     def check(self, spec: Spec) -> Mismatch | None:
@@ -98,13 +111,11 @@ class Trial:
                 mismatch = self._check(spec, self.load(spec, backend))
                 if self.case.served and backend == self.case.backends[-1]:
                     mismatch = mismatch or self._check_serving(spec, backend)
-            except ConfigError as error:
-                raise SetAside("the spec refuses it", str(error)) from None
             except (SetAside, ResourceError):
                 raise
             except Exception as error:
                 self.expected([0, 1])  # a config that the reference cannot run either proves nothing
-                known = isinstance(error, CheckpointError) or type(error).__module__ == "specloom.errors"
+                known = isinstance(error, SpecloomError)
                 text = str(error).replace(f"{self.folder}/", "").replace(str(self.folder), "the checkpoint")
                 return Mismatch("load", text) if known else Mismatch("crash", brief(error), backend)
             if mismatch:
@@ -114,7 +125,7 @@ class Trial:
     def _check_serving(self, spec: Spec, backend: str) -> Mismatch | None:
         with tempfile.TemporaryDirectory(prefix="specloom-") as folder:
             self.write(Path(folder), "saved")
-            message = serving_mismatch(Path(folder), spec, backend, self.case.seed, self.case.ranks)
+            message = serving_mismatch(Path(folder), spec, backend, self.case.seed, self.case.ranks, self.allowed)
         return Mismatch("serving", message, backend) if message else None
 
     def sequences(self, model: Model) -> tuple[list[list[int]], int]:
@@ -141,7 +152,7 @@ class Trial:
             return Mismatch("logits", f"there are {ours[0].shape[1]} logits a token, not {theirs[0].shape[1]}")
         for tokens, our_logits, their_logits in zip(sequences, ours, theirs, strict=True):
             if (error := largest_error(our_logits, their_logits)) > FLOAT32_BOUND:
-                self._excuse(spec, tokens, error)
+                self._excuse(spec, tokens, our_logits)
                 return Mismatch("logits", excess(error), model.backend, error / FLOAT32_BOUND)
         tokens = sequences[0]
         for index in range(len(tokens) - generated, len(tokens)):
@@ -150,7 +161,7 @@ class Trial:
                 if tokens[index] == row.argmax():
                     continue
                 if row.max() - row[tokens[index]] <= 2 * FLOAT32_BOUND * row.abs().max():
-                    raise SetAside("a near-tie in an argmax")
+                    raise SetAside(ARGMAX_TIE)
                 message = f"greedy decoding gives token {tokens[index]} at position {index}, not {int(row.argmax())}"
                 return Mismatch("tokens", message, model.backend)
         return None
@@ -159,6 +170,7 @@ class Trial:
         ratio = self._half_ratio(model, sequences)
         if ratio > HALF_BOUND:
             # One sensitive token can outweigh all others in either error, so the verdict rests on many more.
+            self.allowed["a 16-bit case was past its bound until it was given more tokens"] += 1
             more = self.case.changed(lengths=(48,) * MORE_SEQUENCES, seed=self.case.seed + 1)
             ratio = self._half_ratio(model, sequences + more.prompts(model._engine.runner.bounds.vocabulary))
         if ratio <= HALF_BOUND:
@@ -181,16 +193,27 @@ class Trial:
             return self.reference.load(self.folder, DTYPES[self.case.dtype])
         return copy.deepcopy(self.module).to(DTYPES[self.case.dtype])
 
-    def _excuse(self, spec: Spec, tokens: list[int], error: float) -> None:
+    def _noise(self, tokens: tuple[int, ...]) -> float:
+        """How far the reference's float32 is from its float64."""
+        if tokens not in self._noises:
+            try:
+                exact = logits_of(copy.deepcopy(self.module).double(), tokens).float()
+                self._noises[tokens] = largest_error(self.expected(tokens), exact)
+            except Exception:  # some references cannot run in float64
+                self._noises[tokens] = 0.0
+        return self._noises[tokens]
+
+    def _excuse(self, spec: Spec, tokens: list[int], ours: Tensor) -> None:
         """Raises SetAside if rounding alone explains an error."""
-        try:
-            noise = largest_error(self.expected(tokens), logits_of(copy.deepcopy(self.module).double(), tokens).float())
-        except Exception:  # some references cannot run in float64
-            noise = 0.0
-        if noise > FLOAT32_BOUND / 4 and error < 100 * noise:
-            raise SetAside("the reference's float32 and float64 differ")
-        if closest_choice(self.load(spec, "reference", whole=True), tokens) < ROUTER_TIE:
-            raise SetAside("a near-tie in a router")
+        theirs = self.expected(tokens)
+        noise = self._noise(tuple(tokens))
+        if FLOAT32_BOUND / 4 < noise < float("inf") and largest_error(ours, theirs) < 100 * noise:
+            raise SetAside(NOISY)
+        # A choice that went the other way cannot change the tokens before it.
+        first = int((~((ours - theirs).abs().amax(1) <= FLOAT32_BOUND * theirs.abs().max())).int().argmax())
+        gaps = closest_choices(self.load(spec, "reference", whole=True), tokens)
+        if ours.isfinite().all() and gaps[: first + 1].min() < ROUTER_TIE:
+            raise SetAside(ROUTER_NEAR_TIE)
 
 
 @contextmanager
@@ -199,9 +222,12 @@ def trial_of(reference: Reference, case: Case) -> Iterator[Trial]:
         yield Trial(reference, case, Path(folder))
 
 
-def run_case(spec: Spec, reference: Reference, case: Case) -> Mismatch | None:
+def run_case(spec: Spec, reference: Reference, case: Case, allowed: Counter[str] | None = None) -> Mismatch | None:
     with trial_of(reference, case) as trial:
-        return trial.check(spec)
+        mismatch = trial.check(spec)
+    if allowed is not None:
+        allowed += trial.allowed
+    return mismatch
 
 
 @contextmanager
@@ -209,4 +235,4 @@ def _reference_side() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise SetAside("the reference cannot run it", brief(error)) from error
+        raise SetAside(CANNOT_RUN, brief(error)) from error

@@ -49,4 +49,5 @@ weights:
 
 fuzz:
   assume:
-    $rope_parameters[$layer_types[$layer]][truncate] != false: transformers does not look for it under a kind
+    $layer_types[$layer] not in $rope_parameters or $rope_parameters[$layer_types[$layer]][truncate] != false:
+      transformers does not look for it under a kind

@@ -102,7 +102,8 @@ class Planner:
                 fills += [piece for fill in own for piece in _pieces(fill, way, tensors)]
         used = {fill.name for fill in fills}
         rest = [name for name in tensors.stored if name not in used]
-        skipped = [name for name in rest if self.weights.skips(name)]
+        # A part of size 0 is no part, though transformers saves its empty tensors.
+        skipped = [name for name in rest if self.weights.skips(name) or 0 in tensors.stored[name].shape]
         extra = sorted(set(rest) - set(skipped))
 
         copies = [(found[p.tied_to][0], found[p][0]) for p in found if p.tied_to in found and p.tied_to]

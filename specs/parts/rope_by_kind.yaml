@@ -14,4 +14,5 @@ layer:
 fuzz:
   assume:
     not $rope_scaling.type: transformers drops a scaling that is named by `type` and not by `rope_type`
-    $rope_parameters[$layer_types[$layer]][truncate] != false: transformers does not look for it under a kind
+    $layer_types[$layer] not in $rope_parameters or $rope_parameters[$layer_types[$layer]][truncate] != false:
+      transformers does not look for it under a kind
