@@ -6,9 +6,10 @@ BIN := $(VENV)/bin
 INSTALL ?= $(BIN)/pip install --quiet --no-compile
 INSTALLED := $(VENV)/.installed
 OLD_TRITON := $(abspath $(VENV))/old-triton
+MAKERS ?= $(abspath $(VENV))/makers
 NATIVE := $(shell find kernels/cpu/native -name '*.h' -o -name '*.cpp')
 
-.PHONY: demo install test test-deep test-old-triton test-arm test-sanitized test-gpu lint docs bench
+.PHONY: demo install test test-deep test-old-triton test-makers test-arm test-sanitized test-gpu lint docs bench
 
 $(BIN)/specloom: | $(BIN)/pip
 	$(INSTALL) -c constraints.txt -e .
@@ -30,6 +31,10 @@ test-old-triton: $(INSTALLED) $(OLD_TRITON)
 	PYTHONPATH=$(OLD_TRITON) $(BIN)/python -c 'import triton; assert triton.__version__.startswith("3.6.")'
 	PYTHONPATH=$(OLD_TRITON) $(BIN)/python -m pytest $(PYTEST_ARGS) -W ignore::DeprecationWarning \
 		tests/gpu/test_gpu_compile.py tests/gpu/test_gpu_kernels.py tests/gpu/test_gpu_packed.py
+
+# Quantised checkpoints as GPTQModel, ModelOpt, AutoAWQ and AutoGPTQ write them. GPTQModel needs two workers.
+test-makers: $(INSTALLED) $(MAKERS)
+	PYTHONPATH=$(MAKERS) HF_HUB_OFFLINE=1 GPTQMODEL_CPU_WORKERS=2 $(BIN)/python -m pytest tests/weights/test_makers.py
 
 # The tests of the CPU kernels, on a build that runs in a process of its own.
 REMOTE_FLAGS := -std=c++17 -ffp-contract=fast -pthread tests/support/remote.cpp
@@ -80,6 +85,13 @@ $(BIN)/pip:
 
 $(OLD_TRITON): | $(BIN)/pip
 	$(INSTALL) --no-deps --target $@ 'triton==3.6.*' 'numpy<2.4'
+
+# With their dependencies, some would bring another torch. Of AutoGPTQ, which has no later wheel, only Python is run.
+$(MAKERS): tests/weights/makers.txt | $(BIN)/pip
+	rm -rf $@ $@.part
+	$(INSTALL) --no-deps --target $@.part -r $<
+	$(INSTALL) --no-deps --target $@.part --python-version 3.11 --only-binary :all: auto-gptq==0.7.1
+	mv $@.part $@
 
 # The kernels are optional, so a failed build would otherwise leave the old libraries in use.
 $(INSTALLED): pyproject.toml constraints.txt setup.py $(NATIVE) | $(BIN)/pip

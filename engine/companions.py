@@ -14,12 +14,9 @@ from specloom.engine.sources import Source
 from specloom.errors import CheckpointError
 from specloom.registry.factory import Blueprint
 from specloom.registry.spec import LOCAL_SPEC
+from specloom.weights.checkpoint import LICENCE_FILES, TOKENIZER_FILES
 
-_COPIED = (
-    *("tokenizer*.json", "tokenizer.model*", "*.model", "*.tiktoken", "tekken.json", "vocab*.json", "vocab*.txt"),
-    *("merges.txt", "special_tokens_map.json", "added_tokens.json"),
-    *("chat_template.*", "additional_chat_templates/*.jinja", "LICENSE*", "NOTICE*"),
-)
+_COPIED = (*TOKENIZER_FILES, *LICENCE_FILES)
 _DESCRIBE_THE_SOURCE = ("quantization_config", "compression_config", "quantization")
 
 

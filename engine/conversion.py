@@ -1,6 +1,5 @@
 """Streaming a checkpoint into a converted one: the ordinary transfer, with a file in place of memory."""
 
-import hashlib
 import logging
 import math
 import os
@@ -17,26 +16,30 @@ from rich.progress import Progress
 
 from specloom.blocks.decoder import Decoder
 from specloom.blocks.parameters import Parameter
+from specloom.engine import tying
 from specloom.engine.companions import as_json, companions
 from specloom.engine.loading import declared_dtype, stored_dtype
 from specloom.engine.modes import plain_torch
 from specloom.engine.placement import DTYPES, in_units
 from specloom.engine.sources import Source, open_source
+from specloom.engine.verification import layout_digest, other_companion, require_checksums
 from specloom.errors import CheckpointError, RequestError, ResourceError, SpecloomError
 from specloom.registry.draft import build_draft
 from specloom.registry.factory import Blueprint
 from specloom.weights.converted import name_of
-from specloom.weights.fingerprint import Fingerprint
+from specloom.weights.fingerprint import Fingerprint, checksum
 from specloom.weights.hub_shards import HubShards
-from specloom.weights.journal import RECORD, Journal
+from specloom.weights.journal import RECORD, WEIGHTS, Journal
 from specloom.weights.plan import Plan
 from specloom.weights.precision import Precision, choose_storage
 from specloom.weights.tensors import FLOAT_TYPES, Tensors
 from specloom.weights.text_files import user_path
 from specloom.weights.transfer import transfer
-from specloom.weights.writing import Writer
+from specloom.weights.writing import Mismatch, Writer
 
 SAVE_SECONDS = 2.0  # of work that a kill may undo, besides the tensor in hand
+
+_OTHER_SETTINGS = "with another config, tokenizer, spec or version of specloom"
 
 _log = logging.getLogger("specloom.conversion")
 
@@ -98,6 +101,11 @@ class _Conversion:
         if shards := self.shards:
             source = replace(source, layouts=lambda: iter([shards]))
         self.tensors, plan = source.match(blueprint)
+        self.own_head = self._has_own_head(blueprint, plan)
+        if self.own_head:
+            blueprint = tying.untied(blueprint)
+            plan = blueprint.plan(self.tensors)
+        self.blueprint = blueprint
         stacks, plans = [blueprint.decoder], [plan]
         try:
             if (draft := build_draft(blueprint)) and (found := draft.plan(self.tensors)):
@@ -105,14 +113,19 @@ class _Conversion:
         except SpecloomError as error:
             _log.warning("The draft head is left out: %s", error)
         self.notices = choose_storage(precision, stacks, plans, self.tensors)
+        if self.own_head:
+            self.notices.append(tying.NOTICE)
         dtype = declared_dtype(blueprint) or stored_dtype(self.tensors, plan)
         self.files = companions(source, blueprint, dtype, trust_remote_code)
         self.writer = Writer(stacks, _exact_types(stacks, plans, self.tensors, dtype).__getitem__)
         self.tasks = _tasks(plans, self.tensors)
+        self.order = self.writer.header + repr([task.names for task in self.tasks]).encode()
 
     def run(self, arguments: Sequence[str]) -> Converted:
         journal, console = self.journal, Console(stderr=True)
         earlier, plan = journal.state(), str(self.precision)
+        if journal.finished and not earlier:
+            raise journal.damaged(f"{RECORD} is missing or empty")
         if earlier and earlier.get("plan") != plan:
             raise self._differs(f"by the plan {earlier.get('plan')!r:.200}, not {plan!r}")
         if not journal.finished:
@@ -121,17 +134,28 @@ class _Conversion:
             _log.warning("%s", notice)
         with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
             reading = partial(progress.advance, progress.add_task("Checking the source", total=self.fingerprint.size))
-            record = {"plan": plan, "source": self.fingerprint.take(reading), "layout": self._layout()}
+            record: dict[str, Any] = {"plan": plan, "source": self.fingerprint.take(reading)}
+            record |= {"layout": layout_digest(self.order, self.files), "own_head": self.own_head}
             if earlier and (theirs := earlier.get("source")) != record["source"]:
                 commit = theirs.get("commit") if isinstance(theirs, dict) else None
                 hint = f" (it was --revision {commit!s:.40})" if commit else ""
                 raise self._differs(f"of other weights: {self.name} has changed, or is another source{hint}")
-            if earlier and earlier.get("layout") != record["layout"]:
-                raise self._differs("with another config, tokenizer, spec or version of specloom")
-            if writes := not journal.finished:
+            writes = not journal.finished
+            if not writes:
+                self._verify(earlier, progress)
+            elif earlier and earlier.get("layout") != record["layout"]:
+                raise self._differs(_OTHER_SETTINGS)
+            else:
                 self._write(record, arguments, self._done(earlier), progress)
+                self._seal(record, progress)
         journal.finish()
         return Converted(plan, self.writer.size, writes)
+
+    def _has_own_head(self, blueprint: Blueprint, plan: Plan) -> bool:
+        """An earlier run's answer spares fetching two shards again. `run` refuses a source that has changed since."""
+        if self.shards and (earlier := self.journal.state()):
+            return earlier.get("own_head") is True
+        return tying.head_differs(blueprint, self.tensors, plan)
 
     def _write(self, record: dict[str, Any], arguments: Sequence[str], done: int, progress: Progress) -> None:
         journal, tasks = self.journal, self.tasks
@@ -142,7 +166,7 @@ class _Conversion:
             return time.monotonic()
 
         saved = save()
-        for name, data in (self.files | {RECORD: as_json(record)}).items():
+        for name, data in self.files.items():
             journal.put(journal.folder / name, data)
         bar = progress.add_task("Converting", total=sum(task.size for task in tasks))
         progress.advance(bar, sum(task.size for task in tasks[:done]))
@@ -150,25 +174,55 @@ class _Conversion:
             for task in tasks[done:]:
                 transfer(task.plan, self.tensors, partial(progress.advance, bar))
                 done += 1
-                moves_on = done == len(tasks) or tasks[done].files != task.files
-                if moves_on or time.monotonic() - saved >= SAVE_SECONDS:
+                if self._moves_on(done) or time.monotonic() - saved >= SAVE_SECONDS:
                     self.writer.flush()
                     saved = save()
-                if moves_on and self.shards:
-                    self.shards.keep_only({name for later in tasks[done:] for name in later.files})
+                self._drop_spent_shards(done)
+
+    def _seal(self, record: dict[str, Any], progress: Progress) -> None:
+        """Writes the record, with the checksums by which a later run verifies the target."""
+        journal = self.journal
+        advance = partial(progress.advance, progress.add_task("Reading back", total=self.writer.size))
+        paths = {name: journal.folder / name for name in self.files} | {WEIGHTS: journal.weights}
+        checksums = {name: checksum(path, advance) for name, path in paths.items()}
+        journal.put(journal.folder / RECORD, as_json(record | {"checksums": checksums}))
+
+    def _verify(self, record: Mapping[str, Any], progress: Progress) -> None:
+        journal = self.journal
+        if "checksums" in record:
+            bar = progress.add_task("Verifying", total=self.writer.size)
+            require_checksums(journal, record["checksums"], partial(progress.advance, bar))
+        if fault := other_companion(journal.folder, record, self.order, self.files, self.blueprint):
+            cause = _OTHER_SETTINGS if "checksums" in record else f"that is damaged, or was made {_OTHER_SETTINGS}"
+            raise self._differs(f"{cause}: {fault}")
+        if "checksums" not in record:
+            self._compare_weights(progress)
+
+    def _compare_weights(self, progress: Progress) -> None:
+        """Where there are no checksums, the weights are converted again, and compared with those in the target."""
+        journal = self.journal
+        bar = progress.add_task("Verifying", total=sum(task.size for task in self.tasks))
+        try:
+            with self.writer.against(journal.folder / WEIGHTS):
+                for done, task in enumerate(self.tasks, 1):
+                    transfer(task.plan, self.tensors, partial(progress.advance, bar))
+                    self._drop_spent_shards(done)
+        except Mismatch:
+            raise journal.damaged(f"{WEIGHTS} does not hold the weights that {self.name} converts to") from None
+
+    def _moves_on(self, done: int) -> bool:
+        """Whether the task after the first `done` reads other files than the last of them."""
+        return done == len(self.tasks) or self.tasks[done].files != self.tasks[done - 1].files
+
+    def _drop_spent_shards(self, done: int) -> None:
+        if self.shards and self._moves_on(done):
+            self.shards.keep_only({name for later in self.tasks[done:] for name in later.files})
 
     def _done(self, earlier: Mapping[str, Any]) -> int:
         """How many tasks are safely in the file."""
         done, weights = earlier.get("done"), self.journal.weights
         whole = weights.exists() and weights.stat().st_size == self.writer.size
         return done if whole and type(done) is int and 0 <= done <= len(self.tasks) else 0
-
-    def _layout(self) -> str:
-        """A digest of all but the source's weights that decides what is written, and in what order."""
-        digest = hashlib.sha256(self.writer.header + repr([task.names for task in self.tasks]).encode())
-        for name, data in self.files.items():
-            digest.update(os.fsencode(name) + data)
-        return digest.hexdigest()
 
     def _require_room(self, earlier: Mapping[str, Any]) -> None:
         journal = self.journal

@@ -1,17 +1,20 @@
 """A GGUF model as a source: its header stands in for the config, the tokenizer and the generation config."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
 from specloom.engine.sources import Source
 from specloom.errors import CheckpointError
 from specloom.registry.factory import Blueprint
-from specloom.registry.gguf import gguf_config, gguf_spec
+from specloom.registry.gguf import gguf_config, gguf_notices, gguf_spec
 from specloom.registry.spec import SpecLike
 from specloom.weights.gguf.checkpoint import GgufCheckpoint
 from specloom.weights.gguf.vocabulary import Vocabulary
 from specloom.weights.plan import Plan
 from specloom.weights.tensors import Tensors
+
+_log = logging.getLogger("specloom.loading")
 
 
 class GgufSource(Source):
@@ -43,4 +46,6 @@ class GgufSource(Source):
             raise CheckpointError(f"{self.origin} has {tokens:,} tokens, but an embedding of only {rows:,} rows.")
         if not self.has_weights():
             self.preview(blueprint)  # so that tensors that do not fit are refused before the download
+        for notice in gguf_notices(self._header, blueprint.scope.inner):
+            _log.warning("%s", notice)
         return blueprint

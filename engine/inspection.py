@@ -1,4 +1,4 @@
-"""What can be said of a model without reading its weights."""
+"""What can be said of a model without loading its weights."""
 
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from specloom.blocks.decoder import Decoder
+from specloom.engine import tying
 from specloom.engine.assembly import assemble_engine
 from specloom.engine.budget import plan_memory, shortfall
 from specloom.engine.loading import declared_dtype, stored_dtype
@@ -61,8 +62,14 @@ def inspect(
     ranks = settings.tensor_parallel
     blueprint = first_share(blueprint, ranks)
     tensors, plans, counts = None, [], None
+    notices = []
+    found = source.preview(blueprint)
+    if found and source.has_weights() and tying.head_differs(blueprint, *found):
+        notices.append(tying.NOTICE)
+        blueprint = tying.untied(blueprint)
+        found = found[0], blueprint.plan(found[0])
     draft = build_draft(blueprint) if settings.speculate else None
-    if found := source.preview(blueprint):
+    if found:
         tensors, plan = found
         extra = draft.plan(tensors) if draft else None
         draft, drafted = (draft, len(extra.fills)) if extra else (None, 0)
@@ -79,7 +86,7 @@ def inspect(
         among(Placement(chosen, where, choose_backend(backend, where)), ranks), blueprint.decoder
     )
     stacks = [blueprint.decoder, *([draft.decoder] if draft else [])]
-    notices = choose_storage(precision, stacks, plans, tensors) + unsplit_notices(stacks, ranks)
+    notices += choose_storage(precision, stacks, plans, tensors) + unsplit_notices(stacks, ranks)
     require_splittable(blueprint, stacks, ranks)
     memory = plan_memory(stacks, placement, settings)
     cost, context = memory.cost, memory.bounds.positions

@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from specloom.blocks.decoder import Decoder
+from specloom.engine import tying
 from specloom.engine.assembly import assemble_engine
 from specloom.engine.budget import require_memory, weight_bytes
 from specloom.engine.model import Loaded, Model, TextSettings
@@ -134,6 +135,11 @@ def prepare(source: Any, **options: Any) -> Prepared:
         _check_before_download(opened, blueprint, precision, placement, settings, dtype_known=bool(wanted))
 
     tensors, plan = opened.match(blueprint)
+    if tying.head_differs(blueprint, tensors, plan):
+        _warn([tying.NOTICE])
+        blueprint = tying.untied(blueprint)
+        plan = blueprint.plan(tensors)
+    plan = replace(plan, copies=[])  # they need not be compared again
     stacks, plans = [blueprint.decoder], [plan]
     if (draft := build_draft(blueprint) if settings.speculate else None) and (found := draft.plan(tensors)):
         stacks, plans = [*stacks, draft.decoder], [plan, found]

@@ -16,6 +16,7 @@ from specloom.registry.factory import Blueprint, build
 from specloom.registry.overrides import overridden
 from specloom.registry.refusals import refuse_quantized
 from specloom.registry.spec import SpecLike, spec_for
+from specloom.weights.adapters import refuse_adapter, refuse_adapter_tensors
 from specloom.weights.checkpoint import Checkpoint, read_config
 from specloom.weights.gguf.choosing import Wanted, has_suffix, wanted_gguf
 from specloom.weights.journal import RECORD, WEIGHTS
@@ -79,6 +80,7 @@ class Source:
                 return tensors, blueprint.plan(tensors)
             except CheckpointError as error:
                 errors.append(error)
+        refuse_adapter_tensors(files.stored, files.origin)
         raise errors[-1]
 
 
@@ -95,20 +97,7 @@ def open_source(source: Any, config: Any = None, revision: str | None = None, co
     if config is not None:
         raise RequestError("config= is for a state dict. To change a checkpoint's config, use config_overrides.")
     if isinstance(source, str | os.PathLike):
-        if (wanted := wanted_gguf(source)) and (gguf := _gguf_source(wanted, revision)):
-            return gguf
-        checkpoint = Checkpoint(source, revision, code)
-        unnamed = checkpoint.on_hub and not wanted and not (checkpoint.folder / "config.json").exists()
-        if unnamed and (gguf := _gguf_source(Wanted(checkpoint.name, None, None), revision)):
-            return gguf
-        return Source(
-            checkpoint.config(),
-            os.path.join(checkpoint.name, "config.json"),
-            checkpoint.folder,
-            lambda: iter([checkpoint.open()]),
-            checkpoint.optional_json("generation_config.json"),
-            checkpoint,
-        )
+        return _stored_source(source, revision, code)
     if isinstance(source, torch.nn.Module) and hasattr(source, "config"):
         found = config_source(source.config)
         found.config = {**found.config, "dtype": str(next(source.parameters()).dtype)}
@@ -118,6 +107,26 @@ def open_source(source: Any, config: Any = None, revision: str | None = None, co
         return found
     raise RequestError(
         f"a {type(source).__name__} cannot be loaded. Give a path, a hub id, a transformers model or a state dict."
+    )
+
+
+def _stored_source(place: str | os.PathLike[str], revision: str | None, code: bool, weights: bool = True) -> Source:
+    """`weights` is false where only the config will be used."""
+    if (wanted := wanted_gguf(place)) and (gguf := _gguf_source(wanted, revision)):
+        return gguf
+    checkpoint = Checkpoint(place, revision, code)
+    unnamed = checkpoint.on_hub and not wanted and not (checkpoint.folder / "config.json").exists()
+    if unnamed and (gguf := _gguf_source(Wanted(checkpoint.name, None, None), revision)):
+        return gguf
+    if weights:
+        refuse_adapter(checkpoint)
+    return Source(
+        checkpoint.config(),
+        os.path.join(checkpoint.name, "config.json"),
+        checkpoint.folder,
+        lambda: iter([checkpoint.open()]),
+        checkpoint.optional_json("generation_config.json"),
+        checkpoint,
     )
 
 
@@ -134,7 +143,7 @@ def config_source(config: Any) -> Source:
     if isinstance(config, str | os.PathLike):
         path = user_path(config)
         if os.path.isdir(path) or has_suffix(path.name):
-            return open_source(path)
+            return _stored_source(path, None, False, weights=False)
         return Source(read_config(path), str(path), path.parent)
     if hasattr(config, "to_dict"):
         config = config.to_dict()

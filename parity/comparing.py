@@ -16,12 +16,13 @@ from specloom.engine.loading import load
 from specloom.engine.model import Model
 from specloom.engine.sources import Source, open_source
 from specloom.errors import SpecloomError
-from specloom.parity.compare_report import CompareReport
 from specloom.parity.bounds import FLOAT32_BOUND, excess
-from specloom.parity.decoded import with_decoded_weights
+from specloom.parity.compare_report import CompareReport
+from specloom.parity.decoded import Decoding, with_decoded_weights
 from specloom.parity.divergence import HEAD, Trace, lines_behind, locate_divergence, trace
 from specloom.parity.reference import ReferenceUnavailable, brief, class_name, find_reference, quietly
 from specloom.parity.reports import Failure
+from specloom.parity.sanity import prediction
 from specloom.registry.factory import Blueprint
 from specloom.weights.journal import WEIGHTS as CONVERTED
 
@@ -47,17 +48,20 @@ def compare(
 
     `reference` is a model class, a live module, another folder, or a safetensors file that holds
     `input_ids`, `logits` and optionally `hidden_states.N`. Left out, it is the source's own class.
-    The class gets a quantised checkpoint's weights decoded.
+    A class gets a quantised checkpoint's weights decoded, by the format's makers where their package is installed.
     """
     opened = open_source(source, revision=revision, code=trust_remote_code)
     blueprint = opened.blueprint(spec, None)
     layers, hidden = len(blueprint.layers), blueprint.scope.size("hidden_size")
     recorded = isinstance(reference, str | os.PathLike) and Path(reference).suffix == ".safetensors"
+    decoding = None
     if recorded:
         name, (tokens, theirs) = str(reference), _recorded(Path(reference), layers)
     else:
+        if blueprint.quantization and opened.checkpoint and not isinstance(reference, torch.nn.Module):
+            decoding = Decoding(blueprint.quantization.name)
         with quietly():
-            model_class, make = _reference(source, opened, reference, blueprint, trust_remote_code)
+            model_class, make = _reference(source, opened, reference, blueprint, trust_remote_code, decoding)
         name, named = class_name(model_class), opened.config.get("architectures") or []
         if opened.checkpoint and named and model_class.__name__ not in named:
             message = (
@@ -69,10 +73,15 @@ def compare(
         tokens = tokens if recorded else _tokens(model, blueprint)
         model._room_after(tokens, needed=0)
         model._engine.run([ours := Reading(tokens, EveryTap())])
+        reads_text = model.tokenizer is not None
+    predicted = None
     if not recorded:
         try:
             with quietly():
-                theirs = trace(make(), tokens, layers, hidden)
+                module = make()
+                theirs = trace(module, tokens, layers, hidden)
+            if decoding and reads_text:
+                predicted = prediction(tokens, ours.logits, module.get_input_embeddings().weight)
         except SpecloomError:
             raise
         except Exception as cause:
@@ -80,13 +89,20 @@ def compare(
 
     found = locate_divergence(theirs, ours.tapped, ours.logits)
     report = CompareReport(blueprint.model_type, name, tokens=len(tokens), errors=found.errors)
+    report.decoding = decoding
+    report.prediction = predicted
     if (error := found.errors[HEAD.part]) > FLOAT32_BOUND:
         lines = lines_behind(blueprint, found)
         report.failure = Failure(excess(error), model.backend, found.layer, found.part, found.errors, lines)
+    report.conclude()
+    if report.passed and opened.quantized and not decoding:
+        report.not_proved.append("the decoding of the quantised weights, unless other code decoded the reference's")
     return report
 
 
-def _reference(source: Any, opened: Source, reference: Any, blueprint: Blueprint, trust: bool) -> tuple[type, Any]:
+def _reference(
+    source: Any, opened: Source, reference: Any, blueprint: Blueprint, trust: bool, decoding: Decoding | None
+) -> tuple[type, Any]:
     """The reference's class, and a function that gives it with its weights in float32."""
     live = source if reference is None else reference
     if isinstance(live, torch.nn.Module):
@@ -102,8 +118,8 @@ def _reference(source: Any, opened: Source, reference: Any, blueprint: Blueprint
             "far it is from its source: check --parity --quantize exact --reference SOURCE."
         )
     found = find_reference(folder if reference is None else reference, blueprint.model_type, trust)
-    if blueprint.quantization:
-        return found.model_class, lambda: with_decoded_weights(found, opened, blueprint)
+    if decoding:
+        return found.model_class, lambda: with_decoded_weights(found, opened, blueprint, decoding)
     return found.model_class, lambda: found.load(folder, torch.float32)
 
 
@@ -121,8 +137,10 @@ def _in_float32(module: torch.nn.Module) -> torch.nn.Module:
 
 
 def _with_weights(module: torch.nn.Module, source: torch.nn.Module) -> torch.nn.Module:
-    module.float().load_state_dict(source.state_dict())
-    return module.eval()
+    """The tensors are assigned, since copying would write a head of its own over the embedding that it is tied to."""
+    state = {name: tensor.to("cpu", copy=True) for name, tensor in source.state_dict().items()}
+    module.load_state_dict(state, assign=True)
+    return module.float().eval()
 
 
 def _tokens(model: Model, blueprint: Blueprint) -> list[int]:

@@ -65,6 +65,21 @@ def gguf_config(spec: Spec, file: "GgufTensors") -> dict[str, Any]:
     return config
 
 
+def gguf_notices(file: "GgufTensors", config: Mapping[str, Any]) -> list[str]:
+    """What the user should be told of metadata that `config` does not follow."""
+    key = f"{_architecture(file)}.rope.scaling.yarn_attn_factor"
+    value = file.metadata.get(key)
+    rope = config.get("rope_parameters")
+    if not isinstance(value, int | float) or not isinstance(rope, Mapping):
+        return []
+    if rope.get("rope_type") != "yarn" or rope.get("attention_factor") is not None:
+        return []
+    return [
+        f"{file.origin}: {key} = {value:g} is ignored, as llama.cpp ignores it. If the source's config calls it "
+        f"attention_factor, and not attn_factor, pass --set rope_parameters.attention_factor={value:g}."
+    ]
+
+
 class Metadata(Scope):
     """The values of `$name` in a spec's rules for GGUF."""
 

@@ -1,27 +1,45 @@
 """A checkpoint in a folder or on the hub. Its small files come first, and its weights on demand."""
 
+import glob
+import logging
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from fnmatch import fnmatchcase
+from functools import cached_property
+from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
 from specloom.errors import CheckpointError, ConfigError
+from specloom.weights import hub
+from specloom.weights.journal import RECORD, refuse_unfinished
 from specloom.weights.journal import WEIGHTS as CONVERTED
-from specloom.weights.journal import refuse_unfinished
-from specloom.weights.quantized.side_file import with_side_file
+from specloom.weights.quantized.side_file import has_several_rules, with_rules_in_order, with_side_file
 from specloom.weights.text_files import read_json, user_path
 
 if TYPE_CHECKING:
     from specloom.weights.tensors import Tensors
 
-_WEIGHTS = ("model.safetensors", "pytorch_model.bin", CONVERTED)  # in order of preference
-_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "specloom.yaml"]
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+# Wherever transformers finds a tokenizer, a chat template or a special token.
+TOKENIZER_FILES = (
+    *("tokenizer*.json", "tokenizer.model*", "*.model", "*.tiktoken", "tekken.json", "vocab*.json", "vocab*.txt"),
+    *("merges.txt", "bpe.codes", "emoji.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.*", "additional_chat_templates/*.jinja", "processor_config.json"),
+)
+LICENCE_FILES = ("LICENSE*", "NOTICE*")
+
+_INDEX = ".index.json"
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin", CONVERTED)
+_LAYOUTS = tuple(name for single in _WEIGHTS for name in (single, single + _INDEX))  # in order of preference
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "specloom.yaml", *TOKENIZER_FILES, *LICENCE_FILES]
+_DESCRIBE_THE_WEIGHTS = ("config.json", "hf_quant_config.json", "specloom.yaml")
+
+_log = logging.getLogger("specloom.loading")
 
 
 class Checkpoint:
+    _listed: frozenset[str] = frozenset()  # a hub model's files, fetched or not, where they are known
+
     def __init__(self, source: str | os.PathLike[str], revision: str | None = None, code: bool = False) -> None:
         """With `code`, a hub model's Python files are fetched too."""
         self.name, self.revision = os.fspath(source), revision
@@ -35,8 +53,15 @@ class Checkpoint:
         if self.on_hub:
             if not isinstance(source, str) or not HUB_ID.fullmatch(source):
                 raise CheckpointError(f'there is no folder "{self.name}", and it is not a hub id like org/model.')
-            self._download(_SMALL_FILES + ["*.py"] * code, quiet=True)
-            self.revision = self.folder.name  # the commit, so that the weights match these files
+            self._fetch_small_files(code)
+
+    def has(self, name: str) -> bool:
+        """Whether the file is on this machine or on the hub."""
+        return name in self._listed or os.path.exists(self.folder / name)
+
+    def lacks(self, name: str) -> bool:
+        """Whether the file is known not to exist."""
+        return not self.has(name) and (bool(self._listed) or not self.on_hub)
 
     def config(self) -> dict[str, Any]:
         path = self.folder / "config.json"
@@ -49,13 +74,11 @@ class Checkpoint:
         return read_json(path, ConfigError) if path.exists() else {}
 
     def weight_files(self) -> list[Path]:
-        """The files of the preferred format that the folder has or lists; they may not be fetched yet."""
-        for single in _WEIGHTS:
-            if (self.folder / single).exists():
-                return [self.folder / single]
-            if (index := self.folder / f"{single}.index.json").exists():
-                return [self.folder / name for name in _shards(index)]
-        return []
+        """The files that transformers would choose; they may not be fetched yet."""
+        if not (layout := self._layout()):
+            return []
+        names = _shards(self.folder / layout) if layout.endswith(_INDEX) else [layout]
+        return [self.folder / name for name in names]
 
     def has_weights(self) -> bool:
         """Whether any weights are on this machine; of a hub model, whether all are."""
@@ -66,16 +89,17 @@ class Checkpoint:
         """From the index of shards, or for a lone file, from the hub's headers."""
         if self.has_weights():
             return 0
-        for name in ("model.safetensors", "pytorch_model.bin"):
-            metadata = self.optional_json(f"{name}.index.json").get("metadata")
-            if isinstance(metadata, dict) and isinstance(size := metadata.get("total_size"), int | float):
-                return int(size)
+        layout = self._layout() or _WEIGHTS[0]
+        if layout.endswith(_INDEX):
+            metadata = self.optional_json(layout).get("metadata")
+            size = metadata.get("total_size") if isinstance(metadata, dict) else None
+            return int(size) if isinstance(size, int | float) else None
         if not self.on_hub:
             return None
         from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
         try:
-            return get_hf_file_metadata(hf_hub_url(self.name, "model.safetensors", revision=self.revision)).size
+            return get_hf_file_metadata(hf_hub_url(self.name, layout, revision=self.revision)).size
         except Exception:  # the client's transport raises errors of many kinds, and the plan is of use without this
             return None
 
@@ -102,42 +126,65 @@ class Checkpoint:
             return ConvertedFile(paths[0], self.name)
         return read_pickles(paths, self.name) if paths[0].suffix == ".bin" else SafetensorsFiles(paths, self.name)
 
-    def _fetch_weights(self) -> None:
-        for single in _WEIGHTS:
-            index = self.folder / f"{single}.index.json"
-            self._download(_shards(index) if index.exists() else [single], quiet=False)
-            if self.has_weights():
-                return
+    def _layout(self) -> str | None:
+        """The lone file of weights, or the index of shards."""
+        if self._named_weights:
+            return self._named_weights
+        present = [name for name in _LAYOUTS if os.path.exists(self.folder / name)]
+        if present and self.on_hub and hub.is_offline():
+            return present[0]
+        return next(filter(self.has, _LAYOUTS), None)
 
-    def _download(self, patterns: list[str], quiet: bool, nested: bool = False) -> None:
-        from huggingface_hub import snapshot_download
-        from huggingface_hub.utils import (
-            are_progress_bars_disabled,
-            disable_progress_bars,
-            enable_progress_bars,
+    @cached_property
+    def _named_weights(self) -> str | None:
+        """What `transformers_weights` in the config names. A converted checkpoint has it from its source."""
+        name = self.optional_json("config.json").get("transformers_weights")
+        if name is None or self.has(RECORD) or self.has(CONVERTED):
+            return None
+        fault = f"{self.name}: transformers_weights in config.json names {name!r:.200}, which"
+        if not isinstance(name, str) or not name.endswith((".safetensors", f".safetensors{_INDEX}")):
+            raise ConfigError(f"{fault} is neither a safetensors file nor an index of them. Correct or remove the key.")
+        path = PurePosixPath(name)
+        if path.is_absolute() or ".." in path.parts:
+            raise ConfigError(f"{fault} lies outside the model's folder. Correct or remove the key.")
+        if self.on_hub and name.endswith(_INDEX):
+            hub.download_or_cached(self.name, self.revision, [glob.escape(str(path))], nested=True)
+        if self.lacks(str(path)):
+            raise CheckpointError(f"{fault} is missing. Download or copy it too, or remove the key.")
+        return str(path)
+
+    def _fetch_small_files(self, code: bool) -> None:
+        patterns = [*_SMALL_FILES, "*.py"] if code else _SMALL_FILES
+        self.folder = hub.download_or_cached(self.name, self.revision, patterns)
+        self.revision = self.folder.name  # the commit, so that the weights match these files
+        self._listed = frozenset(hub.listed_files(self.name, self.revision))
+        if nested := self._unfetched(TOKENIZER_FILES):
+            hub.download_or_cached(self.name, self.revision, list(map(glob.escape, nested)), nested=True)
+        offline = "The hub cannot be reached, and its cache lacks"
+        if names := self._unfetched(_DESCRIBE_THE_WEIGHTS):
+            raise CheckpointError(f"{offline} {names[0]} of {self.name}. Load the model once with a connection.")
+        if names := self._unfetched((*TOKENIZER_FILES, "generation_config.json")):
+            _log.warning("%s %s of %s, so the model goes without.", offline, ", ".join(names), self.name)
+
+    def _unfetched(self, patterns: tuple[str, ...]) -> list[str]:
+        return sorted(
+            name
+            for name in self._listed
+            if any(fnmatchcase(name, pattern) and name.count("/") == pattern.count("/") for pattern in patterns)
+            and not os.path.exists(self.folder / name)
         )
 
-        hide = (quiet or not os.isatty(2)) and not are_progress_bars_disabled()
-        try:
-            if hide:
-                disable_progress_bars()
-            with hub_errors(self.name):
-                folder = snapshot_download(
-                    self.name,
-                    revision=self.revision,
-                    allow_patterns=patterns,
-                    ignore_patterns=None if nested else "*/*",
-                )
-        finally:
-            if hide:
-                enable_progress_bars()
-        self.folder = Path(str(folder))
+    def _fetch_weights(self) -> None:
+        named = [path.relative_to(self.folder).as_posix() for path in self.weight_files()]
+        for names in [named] if named else [[single] for single in _WEIGHTS]:
+            self.folder = hub.download(self.name, self.revision, list(map(glob.escape, names)), False, nested=True)
+            if self.has_weights():
+                return
 
 
 def holds_weights(folder: Path) -> bool:
     """Whether it is a checkpoint with a config, whatever else lies in it."""
-    names = (name for single in _WEIGHTS for name in (single, f"{single}.index.json"))
-    return os.path.exists(folder / "config.json") and any(os.path.exists(folder / name) for name in names)
+    return os.path.exists(folder / "config.json") and any(os.path.exists(folder / name) for name in _LAYOUTS)
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -146,6 +193,9 @@ def read_config(path: Path) -> dict[str, Any]:
     if beside.exists():
         side = read_json(beside, ConfigError)
         config["quantization_config"] = with_side_file(config.get("quantization_config"), side)
+    own: Any = config.get("quantization_config")
+    if has_several_rules(own) and (beside := path.with_name("quantize_config.json")).exists():
+        config["quantization_config"] = with_rules_in_order(own, read_json(beside, ConfigError))
     return config
 
 
@@ -157,25 +207,3 @@ def _shards(index: Path) -> list[str]:
         if not isinstance(name, str) or Path(name).name != name or "\0" in name:
             raise CheckpointError(f"{index} lists {name!r}, which is not a file of its own folder.")
     return sorted(set(names.values()))
-
-
-@contextmanager
-def hub_errors(name: str) -> Iterator[None]:
-    from huggingface_hub import errors
-
-    try:
-        yield
-    except errors.GatedRepoError:
-        raise CheckpointError(f"{name} is gated. Accept its terms on the hub, then run `hf auth login`.") from None
-    except errors.RevisionNotFoundError:
-        raise CheckpointError(f"{name} has no such revision on the hub.") from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise CheckpointError(
-            f"{name} is neither a folder nor a model on the hub. If it is private, run `hf auth login`."
-        ) from None
-    except Exception as cause:  # the client's transport raises errors of many kinds
-        reason = str(cause).strip().partition("\n")[0]
-        raise CheckpointError(
-            f"{name} is not a folder, and cannot be fetched from the hub: {reason}\n"
-            "Check the connection, or give a folder that holds the model."
-        ) from cause

@@ -21,7 +21,7 @@ class Fingerprint:
     def take(self, advance: Callable[[int], None]) -> dict[str, str]:
         if self._commit:
             return {"commit": self._commit}
-        return {path.name: _checksum(path, advance) for path in self._marks}
+        return {path.name: checksum(path, advance) for path in self._marks}
 
     def require_unchanged(self) -> None:
         for path, mark in self._marks.items():
@@ -37,7 +37,7 @@ def _mark(path: Path) -> tuple[int, ...] | None:
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
 
-def _checksum(path: Path, advance: Callable[[int], None]) -> str:
+def checksum(path: Path, advance: Callable[[int], None]) -> str:
     crc = 0
     try:
         with path.open("rb") as file:

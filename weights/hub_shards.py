@@ -10,7 +10,8 @@ from typing import Any
 from torch import Tensor
 
 from specloom.errors import CheckpointError
-from specloom.weights.checkpoint import Checkpoint, hub_errors
+from specloom.weights.checkpoint import Checkpoint
+from specloom.weights.hub import hub_errors
 from specloom.weights.safetensors_files import MAX_HEADER_BYTES, SafetensorsFiles
 
 _SINGLE = "model.safetensors"
@@ -27,12 +28,15 @@ class HubShards(SafetensorsFiles):
 
     @staticmethod
     def of(checkpoint: Checkpoint, folder: Path) -> "HubShards | None":
-        """None where there is nothing to fetch, or the weights are of another format."""
+        """None where there is nothing to fetch, or the weights are of another format or in a subfolder."""
         from huggingface_hub import file_exists
 
         if not checkpoint.on_hub or checkpoint.has_weights():
             return None
-        names = [path.name for path in checkpoint.weight_files() if path.suffix == ".safetensors"]
+        paths = checkpoint.weight_files()
+        if any(path.suffix != ".safetensors" or path.parent != checkpoint.folder for path in paths):
+            return None
+        names = [path.name for path in paths]
         with hub_errors(checkpoint.name):
             if not names and file_exists(checkpoint.name, _SINGLE, revision=checkpoint.revision):
                 names = [_SINGLE]

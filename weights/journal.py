@@ -51,8 +51,17 @@ class Journal:
         if not self.folder.is_dir():
             raise RequestError(f"{self.folder} is not a folder. Give a new or an empty folder as the target.")
         ours = self.work.is_dir() or (self.finished and (self.folder / RECORD).exists())
+        if not ours and (self.folder / RECORD).exists():
+            raise self.damaged(f"{WEIGHTS} is missing")
+        if not ours and self.finished:
+            raise self.damaged(f"{RECORD} is missing")
         if not ours and any(self.folder.iterdir()):
             raise RequestError(f"{self.folder} has other files in it. Give a new or an empty folder as the target.")
+
+    def damaged(self, fault: str) -> CheckpointError:
+        return CheckpointError(
+            f"{self.folder} holds a damaged conversion: {fault}. To convert again, delete it or give another target."
+        )
 
     @contextmanager
     def claimed(self) -> Iterator[None]:

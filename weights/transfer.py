@@ -30,7 +30,11 @@ def transfer(plan: Plan, tensors: Tensors, advance: Callable[[int], None], threa
         advance(math.prod(fill.shape) // fill.count)
 
     for original, copy in plan.copies:
-        _require_equal(original, copy, tensors)
+        if differs(original, copy, tensors):
+            raise CheckpointError(
+                f"{tensors.stored[copy.name].file}: {copy.name} differs from {original.name}, but the two are tied. "
+                "To use both, pass --set tie_word_embeddings=false."
+            )
     # Rounding is arithmetic, which torch spreads over every core by itself.
     rounds = any(part.scheme not in (None, packed_as(fill, tensors)) for fill in plan.fills for part in fill.parts)
     calls = (partial(one, fill, index) for fill in plan.fills for index in range(fill.count))
@@ -137,17 +141,15 @@ def _slices(units: range, unit: int, columns: int) -> list[tuple[int, int]]:
     return [(first * unit, min(stride, units.stop - first) * unit) for first in units[::stride]]
 
 
-def _require_equal(original: Fill, copy: Fill, tensors: Tensors) -> None:
-    width = math.prod(copy.shape) // copy.rows  # each rank checks as much as it holds
-    for first, count in (
-        s for run in _runs(copy.parts[0]) for s in _slices(range(run.start * width, run.stop * width), 1, 1)
-    ):
-        a, b = (tensors.read(fill.name, first, count) for fill in (original, copy))
-        if not torch.equal(a, b.to(a.dtype)):
-            raise CheckpointError(
-                f"{tensors.stored[copy.name].file}: {copy.name} differs from {original.name}, but config.json "
-                "ties the two. To use both, pass --set tie_word_embeddings=false."
-            )
+def differs(original: Fill, copy: Fill, tensors: Tensors) -> bool:
+    """Whether the two copies of a tied tensor differ, in the rows that this rank holds."""
+    width = math.prod(copy.shape) // copy.rows
+    for run in _runs(copy.parts[0]):
+        for first, count in _slices(range(run.start * width, run.stop * width), 1, 1):
+            a, b = (tensors.read(fill.name, first, count) for fill in (original, copy))
+            if not torch.equal(a, b.to(a.device, a.dtype)):
+                return True
+    return False
 
 
 def randomize(parameters: Sequence[Parameter], seed: int) -> None:

@@ -30,6 +30,10 @@ _TYPE_NAMES = {
 _ALIGNMENT = 64  # of the data, in bytes
 
 
+class Mismatch(Exception):
+    """A file does not hold what would be written to it."""
+
+
 class Writer:
     """Takes over the parameters of `stacks`, whose storage is chosen: what is written to them goes to a file.
 
@@ -41,6 +45,7 @@ class Writer:
         self._packed: dict[str, dict[str, Any]] = {}
         self._held: list[str] = []
         self._descriptor = -1
+        self._compares = False
         for stack in stacks:
             for parameter in stack.inventory.parameters:
                 if parameter.tied_to:
@@ -72,6 +77,21 @@ class Writer:
         finally:
             os.close(self._descriptor)
             self._descriptor = -1
+
+    @contextmanager
+    def against(self, path: Path) -> Iterator[None]:
+        """Writes nothing, and raises `Mismatch` at the first bytes that the file does not already hold."""
+        self._descriptor = os.open(path, os.O_RDONLY)
+        self._compares = True
+        try:
+            if os.fstat(self._descriptor).st_size != self.size:
+                raise Mismatch
+            self._put(memoryview(self.header), 0)
+            yield
+        finally:
+            os.close(self._descriptor)
+            self._descriptor = -1
+            self._compares = False
 
     def flush(self) -> None:
         os.fsync(self._descriptor)
@@ -109,7 +129,11 @@ class Writer:
 
     def _put(self, data: memoryview, position: int) -> None:
         while data:
-            done = os.pwrite(self._descriptor, data[: 2**30], position)
+            piece = data[: 2**30]
+            if not self._compares:
+                done = os.pwrite(self._descriptor, piece, position)
+            elif os.pread(self._descriptor, done := len(piece), position) != piece.tobytes():
+                raise Mismatch
             data, position = data[done:], position + done
 
 

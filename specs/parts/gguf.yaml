@@ -35,7 +35,6 @@ weights:
             rope_type: yarn
             factor: $rope.scaling.factor or 1.0
             original_max_position_embeddings: $rope.scaling.original_context_length or $context_length
-            attention_factor: $rope.scaling.yarn_attn_factor
             beta_fast: $rope.scaling.yarn_beta_fast or 32.0
             beta_slow: $rope.scaling.yarn_beta_slow or 1.0
             truncate: $rope.scaling.yarn_truncate != false
@@ -53,7 +52,9 @@ weights:
       expert_weights_scale: [0.0, 1.0]
       nextn_predict_layers: 0
       outer.prism.hadamard.version: null  # weights that are stored rotated
-    inert: [rope.scaling.finetuned, pooling_type, tensor_data_layout, attention.layer_norm_epsilon]
+    # The converter fills yarn_attn_factor from either of two settings that mean different things. llama.cpp ignores it.
+    inert: [rope.scaling.finetuned, rope.scaling.yarn_attn_factor, pooling_type, tensor_data_layout,
+            attention.layer_norm_epsilon]
     names:
       embedding: token_embd
       final_norm: output_norm

@@ -5,8 +5,7 @@ import torch
 import transformers
 
 import specloom
-from specloom.errors import CheckpointError
-from specloom.weights.checkpoint import Checkpoint
+from support.hub import downloaded
 
 PROMPT, NEW_TOKENS = "The history of the printing press begins", 24
 
@@ -14,13 +13,9 @@ PROMPT, NEW_TOKENS = "The history of the printing press begins", 24
 @pytest.fixture(scope="module", params=["openai-community/gpt2", "distilbert/distilgpt2"])
 def published(request):
     """The model's name, and transformers' greedy tokens."""
-    try:
-        checkpoint = Checkpoint(request.param)
-        checkpoint.open()
-    except CheckpointError as error:
-        pytest.skip(f"{request.param} cannot be downloaded: {error}")
-    inputs = transformers.AutoTokenizer.from_pretrained(checkpoint.folder)(PROMPT, return_tensors="pt")
-    reference = transformers.AutoModelForCausalLM.from_pretrained(checkpoint.folder, dtype=torch.float32)
+    folder = downloaded(request.param)
+    inputs = transformers.AutoTokenizer.from_pretrained(folder)(PROMPT, return_tensors="pt")
+    reference = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     tokens = reference.generate(**inputs, max_new_tokens=NEW_TOKENS, do_sample=False)[0]
     return request.param, tokens[inputs["input_ids"].shape[1] :].tolist()
 

@@ -12,6 +12,7 @@ from specloom.engine.sampling import Sampler
 from specloom.kernels.cpu import instruction_sets
 from specloom.registry import discovery
 from support import tiny
+from support.hub import hub as hub
 
 
 @pytest.fixture(autouse=True)

@@ -42,7 +42,7 @@ class Format:
     write: object
 
 
-def quantize_folder(folder, model, settings, write, chosen=PROJECTIONS):
+def quantize_folder(folder, model, settings, write, chosen=PROJECTIONS, vary=True):
     """Rewrites the checkpoint of `model`, and returns a model of the decoded weights."""
     stored, decoded = load_file(folder / "model.safetensors"), {}
     torch.manual_seed(0)
@@ -50,7 +50,8 @@ def quantize_folder(folder, model, settings, write, chosen=PROJECTIONS):
         decoded[name] = weight
         if re.match(chosen, name):
             # Sizes differ from tensor to tensor, and so do the global scales of those that are fused.
-            parts, decoded[name] = write(weight * (0.5 + len(name) % 3 / 2 + torch.rand(()) / 2))
+            size = 0.5 + len(name) % 3 / 2 + torch.rand(()) / 2 if vary else 1
+            parts, decoded[name] = write(weight * size)
             del stored[name]
             for suffix, part in parts.items():
                 stored[(name.removesuffix(".weight") if suffix[:1] == "." else name) + suffix] = part.contiguous()
@@ -103,6 +104,20 @@ def fp8(settings, block, suffix, shaped=lambda scales: scales, extra=()):
         return parts, decode(codes, scales)[inside]
 
     return Format(settings, write)
+
+
+def dividing_fp8(method, block, **more):
+    """GPTQModel's: the stored scale is the largest code over the largest weight."""
+
+    def write(weight):
+        scales = 448 / _blocks(weight, block)[1]
+        height, width = (size or whole for size, whole in zip(block, weight.shape, strict=True))
+        spread = scales.repeat_interleave(height, 0).repeat_interleave(width, 1)
+        codes = (weight * spread).clamp(-448, 448).to(torch.float8_e4m3fn)
+        return {"": codes, "_scale_inv": scales.squeeze()}, codes.float() / spread
+
+    settings = {"quant_method": "fp8", "format": "float8_e4m3fn", "weight_scale_semantics": "inverse"}
+    return Format(settings | {"weight_scale_method": method, **more}, write)
 
 
 def modelopt(algorithm, **more):
@@ -166,7 +181,7 @@ def awq(group=32):
     return Format(settings | {"modules_to_not_convert": ignore}, write)
 
 
-def gptq(bits=4, group=32, order=None, version="gptq"):
+def gptq(bits=4, group=32, order=None, version="gptq", by_gptqmodel=False):
     """`order` is "shuffled", for groups of one size, or "uneven"."""
 
     def write(weight):
@@ -176,10 +191,14 @@ def gptq(bits=4, group=32, order=None, version="gptq"):
                 torch.randperm(len(groups)) if order == "shuffled" else torch.randint_like(groups, len(groups))
             ]
         qzeros = words((zeros - int(version == "gptq")) % 2**bits, bits)
+        if by_gptqmodel:
+            qzeros = words(zeros, bits) - words(torch.ones_like(zeros), bits)
         parts = {".qweight": words(codes.T, bits).T, ".qzeros": qzeros, ".scales": scales, ".g_idx": groups.int()}
         return parts, ((codes - zeros[groups]) * scales[groups].float()).T.contiguous()
 
     settings = {"quant_method": "gptq", "bits": bits, "group_size": group, "desc_act": bool(order), "sym": False}
+    if by_gptqmodel:
+        settings["meta"] = {"quantizer": ["optimum:2.0.0", "gptqmodel:5.8.0"]}
     return Format(settings | {"checkpoint_format": version}, write)
 
 
@@ -257,6 +276,9 @@ FORMATS = {
         fp8(_FP8 | {"weight_block_size": None}, (0, 0), "_scale_inv", torch.squeeze, [".activation_scale"]),
         "e4m3/row",
     ),
+    "fp8 rows that divide": (dividing_fp8("row", (1, 0)), "e4m3/row"),
+    "fp8 tensor that divides": (dividing_fp8("tensor", (0, 0)), "e4m3/row"),
+    "fp8 blocks that divide": (dividing_fp8("block", (16, 32), weight_block_size=[16, 32]), "e4m3/32"),
     "fbgemm": (fp8(_FP8 | {"quant_method": "fbgemm_fp8"}, (1, 0), "_scale"), "e4m3/row"),
     "modelopt fp8": (fp8(modelopt("FP8"), (0, 0), "_scale", torch.squeeze, [".input_scale", ".k_scale"]), "e4m3/row"),
     "modelopt fp8 channel": (fp8(modelopt("FP8_PER_CHANNEL_PER_TOKEN"), (1, 0), "_scale", torch.squeeze), "e4m3/row"),
@@ -268,6 +290,8 @@ FORMATS = {
     "awq": (awq(), "int4/32"),
     "awq one group": (awq(-1), "int4/row"),
     "gptq": (gptq(), "int4/32"),
+    "gptq zeros that borrow": (gptq(by_gptqmodel=True), "int4/32"),
+    "gptq 2 bits, zeros that borrow": (gptq(2, by_gptqmodel=True), "int4/32"),
     "gptq v2, partial group": (gptq(group=64, version="gptq_v2"), "int4/64"),
     "gptq 8 bits, one group": (gptq(8, -1), "int8/row"),
     "gptq 3 bits": (gptq(3), "int4/32"),

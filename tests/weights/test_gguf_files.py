@@ -57,6 +57,7 @@ LISTING = [
     *(f"Model-3.5B-{tag}.gguf" for tag in ("Q4_0", "UD-Q4_0", "Q4_K_M", "Q4_K_S", "IQ4_XS", "BF16", "F16", "Q6_K_L")),
     *(f"Q8_0/Model-3.5B-Q8_0-0000{part}-of-00002.gguf" for part in (1, 2)),
     *("mmproj-F16.gguf", "mtp-Model-3.5B-Q8_0.gguf", "imatrix_mine.gguf", "README.md"),
+    *("dflash-Model-3.5B-Q8_0.gguf", "drafts/eagle3-Model-3.5B-F16.gguf", "DSpark-Model-3.5B-Q5_0.gguf"),
 ]
 
 

@@ -58,7 +58,7 @@ def test_settings(tmp_path, family, changes):
     [
         ("llama", {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}),
         ("qwen3", {"rope_type": "yarn"}),
-        ("qwen3", {"rope_type": "yarn", "attention_factor": 1.5, "beta_fast": 3.0, "truncate": False}),
+        ("qwen3", {"rope_type": "yarn", "beta_fast": 3.0, "truncate": False}),
         ("qwen3_5_text", {"rope_type": "yarn", "partial_rotary_factor": 0.5}),
     ],
 )
@@ -66,6 +66,17 @@ def test_stretched_rotary_up_to_the_end_of_the_context(tmp_path, family, rope):
     rope = rope | {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 32}
     theirs = reference(family, rope_parameters=rope, max_position_embeddings=128)
     assert_matches(gguf_files.saved(tmp_path / "m.gguf", theirs), theirs, tiny.tokens(128))
+
+
+@pytest.mark.parametrize("key", ["attn_factor", "attention_factor"])
+def test_the_ambiguous_yarn_factor_is_ignored_with_a_notice(tmp_path, caplog, key):
+    rope = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 32}
+    theirs = reference("qwen3", rope_parameters=rope | {key: 0.875}, max_position_embeddings=128)
+    path = gguf_files.saved(tmp_path / "m.gguf", theirs, {".rope.scaling.yarn_attn_factor": 0.875})
+    advice = {"rope_parameters.attention_factor": 0.875} if key == "attention_factor" else None
+    ids = tiny.tokens(40)
+    tiny.assert_same(tiny.logits(specloom.load(path, config_overrides=advice), ids), tiny.logits(theirs, ids))
+    assert ("--set rope_parameters.attention_factor=0.875" in caplog.text) == (advice is None)
 
 
 def test_a_window_is_taken_from_the_file_or_from_the_user(tmp_path):

@@ -143,13 +143,6 @@ def test_layouts_of_one_hybrid_agree(tmp_path, prefixed, nested, extras):
     assert_loads_as(tmp_path, reference)
 
 
-def test_a_head_that_differs_from_its_tied_table_is_not_dropped(llama_folder, llama_reference):
-    tiny.edit_json(llama_folder / "config.json", tie_word_embeddings=True)
-    with pytest.raises(SpecloomError, match=r"lm_head\.weight differs"):
-        specloom.load(llama_folder)
-    assert_loads_as(llama_folder, llama_reference, config_overrides={"tie_word_embeddings": False})
-
-
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_ordinary_configs(llama_folder, llama_reference, encoding):
     ignored = {"limit": float("inf"), "wrapped": {"__float__": "Infinity"}, "sliding_window": 2, "note": "café"}

@@ -184,6 +184,23 @@ def test_gptq_with_settings_by_module_and_biases_of_zero(tmp_path):
         specloom.load(tmp_path)
 
 
+def test_exclusions_come_first_and_other_rules_in_the_order_that_they_were_given(tmp_path):
+    dynamic = {r"+:model.*\.down_proj": {"bits": 8}, "+:.*mlp": {"bits": 2}, r"-:.*\.0\.": {}}
+
+    def write(weight):
+        return quantized.gptq({(64, 160): 8, (160, 64): 2}.get(weight.shape, 4)).write(weight)
+
+    settings = quantized.gptq().settings | {"dynamic": dict(sorted(dynamic.items()))}
+    reference = quantized.saved(tmp_path, Format(settings, write), chosen=r".*\.1\..*_proj")
+    tiny.write_json(tmp_path / "quantize_config.json", {"dynamic": dynamic})
+    assert quantized.schemes(loads_as(tmp_path, reference))["down"] == {None, "int8/32"}
+
+
+def test_awq_that_is_symmetric_and_has_the_older_names_for_its_settings(tmp_path):
+    settings = {"quant_method": "awq", "zero_point": False, "w_bit": 4, "q_group_size": 32}
+    loads_as(tmp_path, quantized.saved(tmp_path, Format(settings, quantized.awq().write), num_hidden_layers=1))
+
+
 @pytest.mark.parametrize("in_config", [None, {"quant_method": "modelopt"}], ids=["alone", "completing the config"])
 def test_mixed_precision_from_hf_quant_config(tmp_path, in_config):
     def write(weight):

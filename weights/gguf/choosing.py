@@ -14,8 +14,8 @@ MAX_PARTS = 512  # each stays open
 
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 _GGUF_REPOSITORY = r"(?i)\w[\w.-]*/(\w[\w.-]*)?gguf[\w.-]*"
-# A vision projector, a draft head alone and a table for quantising lie beside models, and are none.
-_COMPANION = re.compile(r"(^|[-_.])mmproj|^mtp-|(^|[-_.])imatrix(_\w+)?\.gguf$", re.IGNORECASE)
+# A vision projector, a draft that needs its model and a table for quantising lie beside models, and are none.
+_COMPANION = re.compile(r"(?i)(^|[-_.])mmproj|^(mtp|dflash|eagle3|dspark)-|(^|[-_.])imatrix(_\w+)?\.gguf$")
 
 
 class Wanted(NamedTuple):

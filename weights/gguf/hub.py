@@ -10,10 +10,10 @@ from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
 
 from specloom.errors import CheckpointError
-from specloom.weights.checkpoint import hub_errors
 from specloom.weights.gguf.checkpoint import GgufCheckpoint, require_parts
 from specloom.weights.gguf.choosing import Wanted, choose, models_among
 from specloom.weights.gguf.tensors import GgufTensors
+from specloom.weights.hub import cached_snapshot, download, hub_errors
 from specloom.weights.text_files import user_path
 
 _TIMEOUT = 30  # seconds
@@ -59,7 +59,8 @@ class HubGguf(GgufCheckpoint):
         if not self._fetched:
             # By the revision's name and not its commit, so that the cache can find it again with no connection.
             commit = self.folder.name
-            self._download([glob.escape(name) for name in self._files], quiet=False, nested=True)
+            patterns = [glob.escape(name) for name in self._files]
+            self.folder = download(self.name, self.revision, patterns, quiet=False, nested=True)
             if self.folder.name != commit:
                 raise CheckpointError(f"{self.name} changed on the hub while it was being read. Try again.")
             self.header, self._fetched = self._local(), True
@@ -79,7 +80,7 @@ def list_files(repository: str, revision: str | None) -> tuple[str, dict[str, in
         except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
             raise
         except Exception:  # the client's transport raises errors of many kinds
-            if (folder := _cached_snapshot(repository, revision)) is None:
+            if (folder := cached_snapshot(repository, revision)) is None:
                 raise
             paths = filter(Path.is_file, folder.rglob("*"))
             return folder.name, {path.relative_to(folder).as_posix(): path.stat().st_size for path in paths}
@@ -90,10 +91,3 @@ def snapshot_folder(repository: str, commit: str) -> Path:
     """Where the cache has, or will have, the files."""
     own = repo_folder_name(repo_id=repository, repo_type="model")
     return user_path(constants.HF_HUB_CACHE).absolute() / own / "snapshots" / commit
-
-
-def _cached_snapshot(repository: str, revision: str | None) -> Path | None:
-    try:
-        return Path(str(hub.snapshot_download(repository, revision=revision, allow_patterns=[], local_files_only=True)))
-    except errors.LocalEntryNotFoundError:
-        return None

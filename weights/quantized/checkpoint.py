@@ -73,6 +73,11 @@ class QuantizedTensors:
     def column_order(self, name: str) -> Tensor:
         return self._matrices[name].order()
 
+    def parts(self, name: str) -> dict[str, Tensor]:
+        """The tensors that hold a quantised weight, as they are stored, by their own names."""
+        raw = self._raw
+        return {own: raw.whole(own).view(raw.stored[own].shape) for own in self._matrices[name].names.values()}
+
     def _logical(self, name: str, own: Sequence[str], table: bool) -> Stored:
         raw, module, find = self._raw.stored, module_of(name), self._quantization.encoding
         some = raw[name if name in own else own[0]]

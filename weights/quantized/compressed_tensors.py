@@ -9,12 +9,6 @@ _BITS = {"int": range(2, 9), "float": (4, 8)}
 
 
 def compressed_tensors(settings: Settings) -> Quantization:
-    if settings.within("transform_config").get("config_groups"):
-        raise settings.unsupported("with the rotations of transform_config")
-    if (sparse := settings.within("sparsity_config").get("format", "dense")) != "dense":
-        raise settings.unsupported(f"with the sparsity {sparse!s:.60}")
-    if settings.get("moe_sparsity_config"):
-        raise settings.unsupported("with the sparsity of moe_sparsity_config")
     groups = settings.within("config_groups")
     targets: dict[str, Encoding | None] = {}
     for group in map(groups.within, groups.values):
@@ -37,6 +31,7 @@ def _encoding(group: Settings, settings: Settings) -> Encoding:
     form = (group if group.get("format") else settings).choice("format", (*_PLAIN, *_PACKED))
     weights = group.within("weights")
     kind = weights.choice("type", _BITS, "int")
+    weights.choice(weights.spelling("sub_block_structure", "scale_block_structure"), [None])
     bits, blocks = weights.choice("num_bits", _BITS[kind], 8), (_block(weights),)
     symmetric = weights.choice("symmetric", [True, False] if kind == "int" else [True], True)
     ordered = weights.choice("actorder", [None, False, True, "weight", "static", "group", "dynamic"])

@@ -2,17 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any
 
 from specloom.weights.quantized.compressed_tensors import compressed_tensors
 from specloom.weights.quantized.description import CHANNEL, TENSOR, Block, Encoding, Quantization
-from specloom.weights.quantized.patterns import Patterns
+from specloom.weights.quantized.gptq import awq, gptq, gptqmodel_fp8, is_gptqmodel_fp8
 from specloom.weights.quantized.settings import Settings
 from specloom.weights.quantized.side_file import is_modelopt
 
 KEYS = ("quantization_config", "compression_config", "quantization")
-_IGNORE_KEYS = ("modules_to_not_convert", "ignored_layers", "exclude_modules", "ignore")
 
 
 def quantization_settings(config: Mapping[str, Any]) -> tuple[str, Any] | None:
@@ -39,7 +37,9 @@ def read_quantization(config: Mapping[str, Any], origin: str) -> Quantization | 
     if is_modelopt(values.get("quantization")):  # the whole of hf_quant_config.json
         values = {**values, **values["quantization"]}
     if is_modelopt(values):
-        return _modelopt(Settings(values, origin, key, "ModelOpt"))
+        settings = Settings(values, origin, key, "ModelOpt")
+        settings.refuse_other_weights()
+        return _modelopt(settings)
     method = values.get("quant_method")
     if not method:
         method = "MLX" if "quantization" in (key, *config) else "of an unknown kind"
@@ -47,12 +47,8 @@ def read_quantization(config: Mapping[str, Any], origin: str) -> Quantization | 
     settings = Settings(values, origin, key, str(getattr(method, "value", method)))
     if settings.method.lower() not in _READERS:
         raise settings.unsupported()
+    settings.refuse_other_weights()
     return _READERS[settings.method.lower()](settings)
-
-
-def _ignored(settings: Settings) -> Patterns:
-    names = [name for key in _IGNORE_KEYS for name in settings.names(key)]
-    return settings.patterns(names, "glob" if is_modelopt(settings.values) else "free")
 
 
 def _e4m3(*blocks: Block) -> Encoding:
@@ -60,67 +56,23 @@ def _e4m3(*blocks: Block) -> Encoding:
 
 
 def _fp8(settings: Settings) -> Quantization:
-    settings.choice("fmt", ["e4m3"], "e4m3")
     settings.choice("expert_dtype", ["fp8"], "fp8")
+    if is_gptqmodel_fp8(settings.values):
+        return gptqmodel_fp8(settings)
+    settings.choice("fmt", ["e4m3"], "e4m3")
     if settings.get("weight_block_size") is not None:
         encoding = _e4m3(settings.block("weight_block_size"))
     else:  # with no such key, transformers means blocks and other makers do not
         encoding = _e4m3(TENSOR, CHANNEL, *[(128, 128)] * ("weight_block_size" not in settings.values))
-    return Quantization("", encoding, ignored=_ignored(settings))
+    return Quantization("", encoding, ignored=settings.ignored("free"))
 
 
 def _fbgemm(settings: Settings) -> Quantization:
-    return Quantization("FBGEMM", _e4m3(CHANNEL), ignored=_ignored(settings))
+    return Quantization("FBGEMM", _e4m3(CHANNEL), ignored=settings.ignored("free"))
 
 
 def _mxfp4(settings: Settings) -> Quantization:
-    return Quantization("", Encoding("blocks", "e2m1", 4, ((1, 32),), "e8m0"), ignored=_ignored(settings))
-
-
-def _awq(settings: Settings) -> Quantization:
-    for key in ("version", "format", "checkpoint_format"):
-        settings.choice(key, ["gemm"], "gemm")
-    if settings.get("backend") == "llm-awq":
-        raise settings.unsupported('backend = "llm-awq"')
-    settings.choice("zero_point", [True], True)
-    bits, group = settings.choice("bits", [4], 4), settings.group("group_size", 128)
-    return _by_module(settings, "AWQ", Encoding("awq", "int", bits, ((1, group),), zeros=True), [4])
-
-
-def _gptq(settings: Settings) -> Quantization:
-    widths = [2, 3, 4, 8]
-    versions = [settings.choice(key, ["gptq", "gptq_v2", None]) for key in ("checkpoint_format", "format")]
-    settings.choice("is_marlin_format", [False], False)
-    settings.choice("pack_dtype", ["int32", "torch.int32"], "int32")
-    encoding = Encoding(
-        "gptq",
-        "int",
-        settings.choice("bits", widths),
-        ((1, settings.group("group_size", 128)),),
-        zeros=True,
-        zeros_less_one=(versions[0] or versions[1]) != "gptq_v2",
-        ordered=settings.flag("desc_act", False),
-    )
-    return _by_module(settings, "GPTQ", encoding, widths)
-
-
-def _by_module(settings: Settings, maker: str, usual: Encoding, widths: list[int]) -> Quantization:
-    """`dynamic` maps expressions to changes: `-:` starts one whose modules are left alone."""
-    for key in ("rotation", "adapter"):
-        if settings.get(key):
-            raise settings.unsupported(f"with {key}")
-    rules: list[tuple[Patterns, Encoding | None]] = []
-    dynamic = settings.within("dynamic")
-    for pattern in map(str, dynamic.values):
-        patterns = dynamic.patterns(["re:" + (pattern[2:] if pattern[:2] in ("-:", "+:") else pattern)], "exact")
-        if pattern.startswith("-:"):
-            rules.append((patterns, None))
-            continue
-        changes = dynamic.within(pattern)
-        bits, group = changes.choice("bits", widths, usual.bits), changes.group("group_size", usual.blocks[0][1] or -1)
-        ordered = changes.flag("desc_act", usual.ordered)
-        rules.append((patterns, replace(usual, bits=bits, blocks=((1, group),), ordered=ordered)))
-    return Quantization(maker, usual, None, rules, _ignored(settings), settings.flag("lm_head", False), complete=False)
+    return Quantization("", Encoding("blocks", "e2m1", 4, ((1, 32),), "e8m0"), ignored=settings.ignored("free"))
 
 
 def _modelopt(settings: Settings) -> Quantization:
@@ -132,7 +84,7 @@ def _modelopt(settings: Settings) -> Quantization:
     elif settings.get("quant_algo") or not (settings.get("kv_cache_quant_algo") or settings.get("kv_cache_scheme")):
         linear = _modelopt_encoding(settings)
     rules = [(settings.patterns(names, "glob"), encoding) for encoding, names in modules.items()]
-    return Quantization("ModelOpt", linear, None, rules, _ignored(settings), head=True)
+    return Quantization("ModelOpt", linear, None, rules, settings.ignored("glob"), head=True)
 
 
 def _modelopt_encoding(settings: Settings) -> Encoding:
@@ -159,7 +111,7 @@ _READERS: dict[str, Callable[[Settings], Quantization]] = {
     "fp8": _fp8,
     "fbgemm_fp8": _fbgemm,
     "mxfp4": _mxfp4,
-    "awq": _awq,
-    "gptq": _gptq,
+    "awq": awq,
+    "gptq": gptq,
     "compressed-tensors": compressed_tensors,
 }

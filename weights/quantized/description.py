@@ -27,7 +27,9 @@ class Encoding:
     blocks: tuple[Block, ...]  # any of these, the likeliest first: the scales' shape tells which
     scale: ScaleType = "float16"  # the usual type, and the only one where it is e4m3
     zeros: bool = False  # whether zero points must be stored
-    zeros_less_one: bool = False
+    # GPTQ's first version stores zero points less one. Taken from a whole word, a zero of 0 borrows from the next.
+    zeros_less_one: Literal["by field", "by word"] | None = None
+    divides: bool = False  # whether a weight is its code divided by the scale
     outer: Literal["times", "over"] | None = None  # how a global scale applies
     ordered: bool = False  # whether each column's group must be stored
 

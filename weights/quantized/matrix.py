@@ -76,8 +76,11 @@ class QuantizedMatrix:
             zeros = awq_fields(packed_zeros)[skip : skip + count]
         else:
             codes = fields(transposed(raw.columns(names["codes"], first, count)), bits)
+            if self.encoding.zeros_less_one == "by word":
+                one_in_each_field = (2**32 - 1) // (2**bits - 1)
+                packed_zeros = (packed_zeros.long() + one_in_each_field).int()  # modulo 2 ** 32
             zeros = fields(packed_zeros, bits).T[skip : skip + count]
-        if self.encoding.zeros_less_one:
+        if self.encoding.zeros_less_one == "by field":
             zeros = zeros + 1 & 2**bits - 1
         return {"codes": codes, "zeros": zeros, "scales": raw.columns(names["scales"], first, count).T}
 
@@ -89,6 +92,8 @@ class QuantizedMatrix:
             "codes": self._unsigned("codes", data) if data.dtype == torch.int8 else fields(data, bits),
             "scales": self._shared("scales", first, count, self.block),
         }
+        if self.encoding.divides:
+            parts["scales"] = 1 / parts["scales"].float()
         if "outer" in names:
             outer = self._shared("outer", first, count, (0, 0)).float()
             parts["outer"] = outer if self.encoding.outer == "times" else 1 / outer

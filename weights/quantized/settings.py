@@ -11,6 +11,8 @@ from specloom.weights.quantized.patterns import Patterns
 
 MAX_GROUP = 2**24  # columns
 
+_IGNORE_KEYS = ("modules_to_not_convert", "ignored_layers", "exclude_modules", "ignore")
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -31,6 +33,10 @@ class Settings:
         if not any(type(value) is type(option) and value == option for option in allowed):
             raise self.unsupported(f"{key} = {json.dumps(given, default=str):.60}")
         return value
+
+    def spelling(self, *keys: str) -> str:
+        """Of several names for one setting, the first that is given; failing that, the first."""
+        return next((key for key in keys if self.get(key) is not None), keys[0])
 
     def flag(self, key: str, default: bool) -> bool:
         return bool(self.choice(key, (False, True), default))
@@ -63,11 +69,27 @@ class Settings:
     def patterns(self, names: list[str], dialect: Literal["exact", "glob", "free"]) -> Patterns:
         return Patterns(names, dialect, f"{self.origin}: {self.path}")
 
+    def ignored(self, dialect: Literal["glob", "free"]) -> Patterns:
+        """The modules that are left unquantised, under any maker's key."""
+        return self.patterns([name for key in _IGNORE_KEYS for name in self.names(key)], dialect)
+
     def unsupported(self, detail: str = "") -> ConfigError:
         return self._refusal(
             f"the checkpoint is quantised ({self.method:.60}{f', {detail}' if detail else ''}), which is not "
             "supported. Use the model's 16-bit release, or one in FP8, NVFP4, MXFP4, AWQ, GPTQ or GGUF."
         )
+
+    def refuse_other_weights(self) -> None:
+        """Keys which, in any maker's settings, mean that the stored matrices are not the model's own."""
+        for key in ("rotation", "adapter"):
+            if self.get(key):
+                raise self.unsupported(f"with {key}")
+        if self.within("transform_config").get("config_groups"):
+            raise self.unsupported("with the rotations of transform_config")
+        if (sparse := self.within("sparsity_config").get("format", "dense")) != "dense":
+            raise self.unsupported(f"with the sparsity {sparse!s:.60}")
+        if self.get("moe_sparsity_config"):
+            raise self.unsupported("with the sparsity of moe_sparsity_config")
 
     def malformed(self, key: str, needed: str) -> ConfigError:
         given = json.dumps(self.get(key), default=str)

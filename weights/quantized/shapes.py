@@ -43,10 +43,7 @@ def checked(raw: Raw, name: str, stored: Collection[str], encoding: Encoding) ->
     """`stored` are all the tensors that belong to the weight `name`."""
     names = _names(name, stored, encoding)
     shape = _shape(raw, names, encoding)
-    scale_types = {"e4m3": ("F8_E4M3",), "e8m0": _POWERS}.get(
-        encoding.scale, _WIDE + _POWERS * (encoding.kind == "e4m3")
-    )
-    _require_type(raw, names["scales"], scale_types, encoding)
+    _require_type(raw, names["scales"], _scale_types(encoding), encoding)
     if encoding.layout in ("awq", "gptq"):
         block, rows = encoding.blocks[0], shape[0]
         groups = _grid(shape, block)[-1]
@@ -56,14 +53,23 @@ def checked(raw: Raw, name: str, stored: Collection[str], encoding: Encoding) ->
     else:
         block = _block(raw, names["scales"], shape, encoding.blocks, encoding)
         _check_beside_scales(raw, names, shape, block, encoding)
-    scheme = encoding.scheme(block, shape[-1], _SCALE_TYPES[raw.dtype(names["scales"])], "zeros" in names)
+    scale: ScaleType = "float32" if encoding.divides else _SCALE_TYPES[raw.dtype(names["scales"])]
+    scheme = encoding.scheme(block, shape[-1], scale, "zeros" in names)
     reordered, regular = _grouping(raw, names, name, shape, block, encoding)
     return QuantizedMatrix(raw, names, encoding, shape, block, scheme if regular else None, reordered)
 
 
+def _scale_types(encoding: Encoding) -> tuple[str, ...]:
+    if encoding.scale == "e4m3":
+        return ("F8_E4M3",)
+    if encoding.scale == "e8m0":
+        return _POWERS
+    return _WIDE + _POWERS if encoding.kind == "e4m3" and not encoding.divides else _WIDE
+
+
 def _names(name: str, stored: Collection[str], encoding: Encoding) -> dict[str, str]:
     usual = _spelling(name, encoding)
-    # Whatever its name, a scale multiplies. The tensors of a stack have no `.weight` of their own to extend.
+    # A name does not say whether a scale multiplies. The tensors of a stack have no `.weight` of their own to extend.
     others = {"scales": [f"{name}_scale_inv", f"{name}_weight_scale"], "outer": [f"{name}_weight_scale_2"]}
     names = {}
     for part in usual:

@@ -1,0 +1,87 @@
+"""Fetching a model's files from the hub into its cache, and finding them there with no connection."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from specloom.errors import CheckpointError
+
+
+def download(name: str, revision: str | None, patterns: list[str], quiet: bool, nested: bool = False) -> Path:
+    """The folder of the commit. Unless `nested`, the patterns do not reach into folders."""
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
+
+    hide = (quiet or not os.isatty(2)) and not are_progress_bars_disabled()
+    try:
+        if hide:
+            disable_progress_bars()
+        with hub_errors(name):
+            ignored = None if nested else "*/*"
+            folder = snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=ignored)
+        return Path(str(folder))
+    finally:
+        if hide:
+            enable_progress_bars()
+
+
+def download_or_cached(name: str, revision: str | None, patterns: list[str], nested: bool = False) -> Path:
+    """With no connection, whatever the cache has of the commit. Another program may have fetched fewer files."""
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
+    try:
+        return download(name, revision, patterns, quiet=True, nested=nested)
+    except CheckpointError as error:
+        if isinstance(error.__cause__, LocalEntryNotFoundError) and (folder := cached_snapshot(name, revision)):
+            return folder
+        raise
+
+
+def cached_snapshot(name: str, revision: str | None) -> Path | None:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
+    try:
+        return Path(str(snapshot_download(name, revision=revision, allow_patterns=[], local_files_only=True)))
+    except LocalEntryNotFoundError:
+        return None
+
+
+def listed_files(name: str, commit: str) -> set[str]:
+    """All that the commit has, as the last download noted them. Empty where none did. It makes no request."""
+    from huggingface_hub import get_cached_repo_tree
+    from huggingface_hub.errors import CachedRepoTreeNotFoundError
+
+    try:
+        return {file.path for file in get_cached_repo_tree(name, revision=commit)}
+    except CachedRepoTreeNotFoundError:
+        return set()
+
+
+def is_offline() -> bool:
+    from huggingface_hub import constants
+
+    return bool(constants.HF_HUB_OFFLINE)
+
+
+@contextmanager
+def hub_errors(name: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except errors.GatedRepoError:
+        raise CheckpointError(f"{name} is gated. Accept its terms on the hub, then run `hf auth login`.") from None
+    except errors.RevisionNotFoundError:
+        raise CheckpointError(f"{name} has no such revision on the hub.") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise CheckpointError(
+            f"{name} is neither a folder nor a model on the hub. If it is private, run `hf auth login`."
+        ) from None
+    except Exception as cause:  # the client's transport raises errors of many kinds
+        reason = str(cause).strip().partition("\n")[0]
+        raise CheckpointError(
+            f"{name} is not a folder, and cannot be fetched from the hub: {reason}\n"
+            "Check the connection, or give a folder that holds the model."
+        ) from cause
