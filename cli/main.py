@@ -20,6 +20,7 @@ from specloom.cli.schema import schema
 from specloom.cli.serve import serve
 from specloom.cli.show import show
 from specloom.errors import SpecloomError
+from specloom.limits import within_limits
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (generate, chat, serve, show, check, convert, fuzz, new, schema, bench):
@@ -45,7 +46,8 @@ def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a model may write what the terminal cannot show
     try:
-        app(arguments, prog_name="specloom")
+        with within_limits("this command", "a smaller model"):
+            app(arguments, prog_name="specloom")
     except SpecloomError as error:
         print("error: " + str(error).replace("\n", "\n       "), file=sys.stderr)
         sys.exit(2)

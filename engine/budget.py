@@ -9,7 +9,7 @@ from specloom.blocks.decoder import Decoder
 from specloom.blocks.draft import DraftDecoder
 from specloom.engine.cache import Cache, CacheCost
 from specloom.engine.drafting import HIDDEN
-from specloom.engine.placement import Placement, available_memory, dtype_name, in_units, table_bytes
+from specloom.engine.placement import Placement, available_memory, binding_limit, dtype_name, in_units, table_bytes
 from specloom.engine.prefixes import MAX_SNAPSHOTS, pages_for
 from specloom.engine.runner import Runner
 from specloom.engine.scheduler import MAX_OUTPUTS, MAX_SEQUENCES, pages_at_once
@@ -168,6 +168,13 @@ def shortfall(plan: MemoryPlan, placement: Placement, settings: Settings, loaded
     free = _free(placement) + loaded
     if settings.memory is not None and plan.total > plan.budget:
         return f"memory is {in_units(plan.budget)}, but {needs}. Use {remedy}a smaller model or a larger --memory."
+    if plan.total > min(plan.budget, free) and (limit := binding_limit(placement.device)):
+        if settings.memory is not None and plan.held < free:
+            return f"memory is {in_units(plan.budget)}, but {limit} leaves {in_units(free)}. Lower --memory."
+        return (
+            f"the model does not fit under {limit}, which leaves it {in_units(free)}: {needs}. "
+            f"Use {remedy}a smaller model or a higher limit."
+        )
     if plan.total > plan.budget or plan.held > free:
         return (
             f"the model is too large for this machine's memory: {needs}, but {placement.device} has "

@@ -5,12 +5,15 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from collections.abc import Sequence as Listed
 from contextlib import contextmanager, suppress
+from weakref import WeakKeyDictionary
 
 from specloom.engine.interrupts import Shield
 from specloom.engine.jobs import Job
 from specloom.engine.modes import plain_torch
 from specloom.engine.scheduler import Scheduler
 from specloom.engine.stepper import Stepper
+from specloom.errors import RequestError
+from specloom.forking import after_fork
 
 LINGER = 0.1  # seconds for which the worker outlives its callers, since a stream leaves after each piece
 
@@ -26,12 +29,15 @@ class Engine:
         # Jobs join and leave through queues: the collector may close a stream in the middle of a step.
         self._arrived: deque[Job] = deque()
         self._left: deque[Job] = deque()
+        self._submitters: WeakKeyDictionary[Job, int] = WeakKeyDictionary()
+        after_fork(self, Engine._forget_other_threads)
 
     @property
     def scheduler(self) -> Scheduler:
         return self.stepper.scheduler
 
     def submit(self, jobs: Listed[Job]) -> None:
+        self._submitters.update(dict.fromkeys(jobs, threading.get_ident()))
         self._arrived.extend([job for job in jobs if not job.done])
 
     def cancel(self, jobs: Listed[Job]) -> None:
@@ -139,3 +145,21 @@ class Engine:
                 self.stepper.add(self._arrived.popleft())
             for _ in range(leaving):
                 self.stepper.drop(self._left.popleft())
+
+    def _forget_other_threads(self) -> None:
+        """In a forked child, which has none of them. Their requests go on in the parent alone."""
+        own = threading.get_ident()
+        self._changed = threading.Condition()
+        self._worker = None
+        self._waiters = []
+        if self._turn in (None, own):
+            self._left.extend(job for job, thread in self._submitters.items() if thread != own)
+            return
+        # The step that was in progress will never end, so its books cannot be trusted.
+        error = RequestError("the process forked during a step of this request, so it cannot go on. Send it again.")
+        for job in (job for job in self._submitters if not job.done):
+            job.error = error
+            job.done = True
+        self._arrived.clear()
+        self.stepper.reset()
+        self._turn = None

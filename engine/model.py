@@ -18,6 +18,7 @@ from specloom.engine.prompts import Prompt, PromptTooLong, check_ids, is_chat
 from specloom.engine.sampling import Sampler, SamplingOptions
 from specloom.engine.scheduler import longest_sequence
 from specloom.errors import RequestError
+from specloom.forking import after_fork
 from specloom.registry.factory import Blueprint
 from specloom.weights.tensors import Tensors
 
@@ -58,8 +59,10 @@ class Model:
         self.tokenizer: Any = text.tokenizer
         self.num_parameters: int = engine.runner.decoder.inventory.num_parameters
         self._text = text
-        self._requests = Requests(text.tokenizer, text.end_tokens, loaded.blueprint.spec.schema.chat)
+        self._chat_rules = loaded.blueprint.spec.schema.chat
         self._open: tuple[Loaded, Engine] | None = loaded, engine
+        self._renew_requests()
+        after_fork(self, Model._renew_requests)  # another thread may have held one of their locks
 
     def __repr__(self) -> str:
         return f"<specloom.Model {self.model_type}, {self.num_parameters:,} parameters, {self.dtype}, {self.backend}>"
@@ -157,6 +160,9 @@ class Model:
         )
         return pieces_of(self._engine, self._generation(prompt, settings))
 
+    def _renew_requests(self) -> None:
+        self._requests = Requests(self.tokenizer, self._text.end_tokens, self._chat_rules)
+
     def _opened(self) -> tuple[Loaded, Engine]:
         if (opened := self._open) is None:
             raise RequestError("this model is closed.")
@@ -199,7 +205,7 @@ class Model:
 
     def _request(self, prompt: Prompt, options: SamplingOptions) -> Request:
         if self._requests.tokenizer is not self.tokenizer:
-            self._requests = Requests(self.tokenizer, self._text.end_tokens, self._loaded.blueprint.spec.schema.chat)
+            self._renew_requests()
         needed = int(options.max_new_tokens != 0)
         if isinstance(prompt, Sequence) and prompt and type(prompt[0]) is int:
             self._check_length(len(prompt), needed)  # before each id is looked at

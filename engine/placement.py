@@ -18,12 +18,18 @@ from specloom.blocks.decoder import Decoder
 from specloom.errors import RequestError, ResourceError, did_you_mean
 from specloom.kernels.backend import Backend
 from specloom.kernels.cpu import CpuBackend, instruction_sets
+from specloom.kernels.cpu.threads import thread_count
 from specloom.kernels.layouts import HostRows, Layout, Packed
 from specloom.kernels.reference import ReferenceBackend
 from specloom.kernels.schemes import Scheme
+from specloom.limits import Limit, tightest_limit, within_limits
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 BACKENDS = ("reference", "cpu", "triton")
+
+# What a limit on the process must leave beside the memory plan, in bytes.
+LIMIT_HEADROOM = 2**29  # the tokenizer and its libraries, reading, and the last region of weights
+THREAD_HEADROOM = 2**24  # for each thread that computes: its stack and scratch
 
 _CGROUP = Path("/sys/fs/cgroup")
 
@@ -48,7 +54,9 @@ class Placement:
             inventory = replace(
                 inventory, matrices={m: bias for m, bias in inventory.matrices.items() if m is not table}
             )
-        remedies = "a 16-bit dtype, embedding_device cpu or a smaller model"
+        remedies = "a 16-bit dtype or a smaller model"
+        if self.device.type == "cuda":
+            remedies = "a 16-bit dtype, embedding_device cpu or a smaller model"
         with out_of_memory(self.device, f"{in_units(inventory.weight_bytes(self.dtype))} of weights", remedies):
             inventory.allocate(self.backend, self.dtype, self.device)
 
@@ -104,9 +112,10 @@ def choose_host_embedding(embedding_device: str | torch.device | None, device: t
 
 @contextmanager
 def out_of_memory(device: torch.device, what: str, remedies: str) -> Iterator[None]:
-    """Turns a GPU's lack of memory for `what` into an error that gives the sizes."""
+    """Turns a lack of memory for `what` into an error that gives a GPU's sizes, or the process's limit."""
     try:
-        yield
+        with within_limits(what, remedies):
+            yield
     except torch.OutOfMemoryError:
         free, total = torch.cuda.mem_get_info(device)
         raise ResourceError(
@@ -137,11 +146,20 @@ def choose_device(device: str | torch.device, backend: str) -> torch.device:
         chosen = None
     if chosen is None or chosen.type not in ("cpu", "cuda", "meta"):
         raise RequestError(f'device must be auto, cpu, cuda or cuda:N, not "{device}".')
+    refuse_forked_gpu(chosen)
     if chosen.type == "cuda" and (chosen.index or 0) >= torch.cuda.device_count():
         raise ResourceError(f"there is no device {device}: torch finds {torch.cuda.device_count()} GPUs. Use cpu.")
     if chosen.type == "cuda" and chosen.index is None:  # each thread has a current device of its own
         return torch.device("cuda", torch.cuda.current_device())
     return chosen
+
+
+def refuse_forked_gpu(device: torch.device) -> None:
+    if device.type == "cuda" and torch.cuda._is_in_bad_fork():
+        raise ResourceError(
+            "this process is a fork of one that had used CUDA, so it cannot use a GPU. "
+            "Start it with multiprocessing's spawn method, or load the model with device cpu."
+        )
 
 
 def choose_backend(name: str, device: torch.device) -> Backend:
@@ -187,9 +205,26 @@ def _say_not_built() -> None:
     )
 
 
-def available_memory(device: torch.device) -> int:
+def available_memory(device: torch.device, processes: int = 1) -> int:
+    """For each of so many `processes`. They share the host's memory, but each has a GPU and limits of its own."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
+    free = _host_memory() // processes
+    limit = tightest_limit()
+    return min(free, _room_under(limit)) if limit else free
+
+
+def binding_limit(device: torch.device) -> Limit | None:
+    """The limit of this process, if it leaves less than the machine has free."""
+    limit = tightest_limit() if device.type == "cpu" else None
+    return limit if limit and _room_under(limit) < _host_memory() else None
+
+
+def _room_under(limit: Limit) -> int:
+    return max(0, limit.left - LIMIT_HEADROOM - THREAD_HEADROOM * thread_count())
+
+
+def _host_memory() -> int:
     available = psutil.virtual_memory().available
     try:  # a container's limit, against which cached files do not count since they can be dropped
         stat = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())

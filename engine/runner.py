@@ -8,7 +8,7 @@ from torch import Tensor
 
 from specloom.blocks.decoder import Decoder, Tap
 from specloom.engine.graphs import Capturer, graph_shape, run_and_capture
-from specloom.engine.placement import Placement, out_of_memory
+from specloom.engine.placement import Placement, out_of_memory, refuse_forked_gpu
 from specloom.engine.streaming import cache_of
 from specloom.kernels.backend import Launch, Program
 from specloom.kernels.batch import Batch, Bounds, Shape, Span
@@ -68,6 +68,7 @@ class Runner:
         return step, *self.decoder.forward(step, taps)
 
     def run(self, spans: Sequence[Span], taps: Container[Tap] = ()) -> Recording:
+        refuse_forked_gpu(self.placement.device)
         shape = Shape.of(spans)
         what = f"a step of {shape.tokens:,} tokens, {shape.outputs:,} of them with logits"
         with out_of_memory(self.placement.device, what, "a smaller max_batch_tokens, max_context or memory"):

@@ -57,7 +57,12 @@ class Stepper:
         except Exception as error:  # from the scheduler itself, whose books can no longer be trusted
             for job in self._jobs.values():
                 job.error, job.done = error, True
-            self._jobs, self.scheduler = {}, Scheduler(self.runner.bounds, self.scheduler.policy)
+            self.reset()
+
+    def reset(self) -> None:
+        """Forget every job, and all that is cached."""
+        self._jobs = {}
+        self.scheduler = Scheduler(self.runner.bounds, self.scheduler.policy)
 
     def _step(self, shield: Shield) -> None:
         if not self._jobs:

@@ -1,6 +1,7 @@
 """Expert streaming: sizing the cache, and putting it between a model's blocks and its files."""
 
 import logging
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -13,11 +14,13 @@ from specloom.blocks.decoder import Decoder
 from specloom.engine.placement import Placement, available_memory, in_units, out_of_memory
 from specloom.engine.settings import CacheSize, Settings
 from specloom.errors import RequestError
+from specloom.forking import after_fork
 from specloom.kernels.reference import ReferenceBackend
 from specloom.weights.expert_cache import CachedExperts, ExpertCache
 from specloom.weights.expert_files import StoredExperts
 from specloom.weights.expert_pools import Group, Pool, groups_of
 from specloom.weights.plan import Fill, Plan
+from specloom.weights.read_ahead import ReadAhead
 from specloom.weights.storage import packed_as
 from specloom.weights.tensors import Tensors
 
@@ -88,6 +91,7 @@ def streamable(settings: Settings, plans: Sequence[Plan], tensors: Tensors) -> S
 def install(stacks: Sequence[Decoder], plan: ExpertPlan, placement: Placement) -> None:
     """Give each mixture a source."""
     cache, host, behind = ExpertCache(plan.nbytes, placement.device), plan, placement.device.type in BACKED_BY_HOST
+    after_fork(cache, _forget_other_threads)
     if behind:
         host = ExpertPlan.of(plan.groups, CacheSize(int(available_memory(_HOST) * HOST_SHARE)))
     with out_of_memory(placement.device, f"{in_units(plan.nbytes)} of experts", "a smaller expert_cache"):
@@ -102,6 +106,12 @@ def install(stacks: Sequence[Decoder], plan: ExpertPlan, placement: Placement) -
     for stack in stacks:
         for source, following in pairwise(_sources(stack)):
             source.following = following
+
+
+def _forget_other_threads(cache: ExpertCache) -> None:
+    """The slots need no repair: one that is being written names no expert."""
+    cache.lock = threading.Lock()
+    cache.read_ahead = ReadAhead()
 
 
 def set_prefetch(stacks: Sequence[Decoder], wanted: bool) -> None:

@@ -22,11 +22,10 @@ from specloom.engine.assembly import assemble_engine
 from specloom.engine.cache import Cache
 from specloom.engine.drafting import HIDDEN, HeadDrafter
 from specloom.engine.modes import plain_torch
-from specloom.engine.placement import DTYPES, Placement, choose_backend, choose_device
+from specloom.engine.placement import DTYPES, Placement, available_memory, choose_backend, choose_device
 from specloom.engine.ranks.link import Group, Link, Lost
 from specloom.engine.ranks.orders import Recipe, unpack_plan, unpack_span
 from specloom.engine.ranks.processes import READY, local_link
-from specloom.engine.ranks.splitting import room_for_one
 from specloom.engine.runner import Runner
 from specloom.engine.settings import Settings
 from specloom.engine.sources import open_source
@@ -83,7 +82,7 @@ class Follower:
         return device
 
     def _measure(self, device: str) -> int:
-        return room_for_one(self._device(device), self._link.neighbours)
+        return available_memory(self._device(device), self._link.neighbours)
 
     def _load(
         self,

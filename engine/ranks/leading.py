@@ -17,10 +17,9 @@ from specloom.engine.budget import MemoryPlan
 from specloom.engine.cache import Cache
 from specloom.engine.interrupts import Shield
 from specloom.engine.model import Loaded
-from specloom.engine.placement import Placement, dtype_name
+from specloom.engine.placement import Placement, available_memory, dtype_name
 from specloom.engine.ranks.follower import share_inputs
 from specloom.engine.ranks.orders import Recipe, pack_plan, pack_span
-from specloom.engine.ranks.splitting import room_for_one
 from specloom.engine.ranks.team import Team, team_for
 from specloom.engine.runner import Recording, Runner
 from specloom.engine.settings import Settings
@@ -73,7 +72,7 @@ class Lead:
         """The memory plan is made once, for the rank that has the least."""
         link = self.team.link
         with Shield(), self.team.ordering(do="measure", device=str(self._device)):
-            answers = link.answers(room_for_one(self._device, link.neighbours))
+            answers = link.answers(available_memory(self._device, link.neighbours))
         return replace(placement, room=min(_successes(answers)))
 
     def makers(self) -> tuple[Callable[..., Runner], Callable[..., Cache]]:

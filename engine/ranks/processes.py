@@ -17,6 +17,7 @@ from specloom.engine.ranks.link import Link, Lost
 
 READY = b"ready\n"
 MEETING = timedelta(seconds=30)  # they have all said that they are ready
+_PARTING = 5  # seconds that a watcher may take to end
 _MODULE = "specloom.engine.ranks.follower"
 
 
@@ -30,6 +31,7 @@ class Processes:
         self.children: list[subprocess.Popen[bytes]] = []
         self.death: str | None = None  # of the first to go
         self.died = threading.Event()
+        self._watchers: list[threading.Thread] = []
         self._owner, self._folder = os.getpid(), tempfile.mkdtemp(prefix="specloom-ranks-")
 
     def start(self, size: int) -> Link:
@@ -62,7 +64,16 @@ class Processes:
             then()
 
         for entry in enumerate(self.children, 1):
-            threading.Thread(target=wait, args=entry, name="specloom-rank", daemon=True).start()
+            watcher = threading.Thread(target=wait, args=entry, name="specloom-rank", daemon=True)
+            watcher.start()
+            self._watchers.append(watcher)
+
+    def close(self) -> None:
+        """Stop them, and wait for their watchers. One that destroyed the link as Python exits would abort it."""
+        self.stop()
+        if threading.current_thread() not in self._watchers:
+            for watcher in self._watchers:
+                watcher.join(_PARTING)
 
     def stop(self) -> None:
         """They hold nothing that needs saving."""

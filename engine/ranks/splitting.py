@@ -3,8 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-import torch
-
 from specloom.blocks.decoder import Decoder
 from specloom.blocks.layer import Branch
 from specloom.blocks.parameters import Axis, Parameter
@@ -60,16 +58,11 @@ def unsplit_notices(stacks: Sequence[Decoder], ranks: int) -> list[str]:
     return [f"This model's {name} blocks are not split, so every rank holds and computes them whole." for name in names]
 
 
-def room_for_one(device: torch.device, neighbours: int) -> int:
-    """The ranks on one machine share its memory, but each has a GPU of its own."""
-    return available_memory(device) // (neighbours if device.type == "cpu" else 1)
-
-
 def among(placement: Placement, ranks: int) -> Placement:
     """That of one of the ranks, were they all on this machine."""
     if ranks == 1 or placement.device.type == "meta":
         return placement
-    return replace(placement, room=room_for_one(placement.device, ranks))
+    return replace(placement, room=available_memory(placement.device, ranks))
 
 
 def _allows(axis: Axis, scheme: Scheme | None, ranks: int) -> bool:

@@ -1,6 +1,7 @@
 """The leader's hold on its followers: those that it started, or those that torchrun did."""
 
 import atexit
+import ctypes
 import os
 import signal
 import sys
@@ -19,6 +20,7 @@ from specloom.engine.ranks.follower import Follower
 from specloom.engine.ranks.link import Link, Lost
 from specloom.engine.ranks.processes import Processes
 from specloom.errors import RequestError, ResourceError
+from specloom.forking import after_fork
 
 _LAUNCHER = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
@@ -32,6 +34,7 @@ class Team:
         self.link, self.processes = link, processes
         self.released: deque[int] = deque()  # engines that have been collected, for the followers to drop too
         self._lock, self._fault = threading.Lock(), ""
+        after_fork(self, Team._leave_to_parent)
 
     @staticmethod
     def start(size: int) -> "Team":
@@ -41,7 +44,7 @@ class Team:
         except BaseException:
             processes.stop()
             raise
-        weakref.finalize(team, processes.stop)
+        weakref.finalize(team, processes.close)
         processes.watch(team.link.abort)
         return team
 
@@ -71,6 +74,12 @@ class Team:
     def dismiss(self) -> None:
         with suppress(ResourceError), self.ordering(do="leave"):
             pass
+
+    def _leave_to_parent(self) -> None:
+        """A forked child must not use the link, nor destroy it: its sockets and its store are the parent's too."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # so it outlives even the interpreter's shutdown
+        self._lock = threading.Lock()
+        self._fault = "this process is a fork, and the tensor_parallel ranks serve only its parent"
 
     def _give_up(self, cause: str) -> None:
         self._fault = cause

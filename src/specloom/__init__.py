@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from specloom import forking  # noqa: F401 (a child may be the first to load a model)
 from specloom.errors import SpecloomError
 
 if TYPE_CHECKING:

@@ -5,7 +5,9 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
+import weakref
 
 import psutil
 import pytest
@@ -51,6 +53,15 @@ def gone(process):
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def test_the_thread_that_closes_a_model_destroys_its_link():
+    """A daemon thread that did so while Python exits would abort the process."""
+    model, _ = split()
+    threads = []
+    weakref.finalize(model._loaded.lead.team.link, lambda: threads.append(threading.current_thread()))
+    model.close()
+    assert threads == [threading.current_thread()]
 
 
 def test_an_interrupt_leaves_the_ranks_in_step_and_closing_ends_them(expected, monkeypatch):
