@@ -119,6 +119,7 @@ def _print_loss(found: "Inspection", loss: "Loss", reference: str | None, json: 
         [
             ("KL divergence", f"{loss.kl_divergence:.3g} nats a token, and at most {loss.kl_divergence_max:.3g}"),
             ("top-1 agreement", f"{loss.top1_agreement:.1%}"),
+            ("not proved", "that the spec and the decoding are right, since specloom ran both sides"),
         ]
     )
 

@@ -1,5 +1,6 @@
 """The small files that go beside a converted checkpoint's weights."""
 
+import glob
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -30,7 +31,8 @@ def companions(source: Source, blueprint: Blueprint, dtype: torch.dtype, trust_r
         files["generation_config.json"] = as_json(source.generation_config)
     tokenizer = source.tokenizer(trust_remote_code)
     if source.folder and blueprint.format == "safetensors":
-        return files | _read(source.folder, _COPIED + ("*.py",) * trust_remote_code)
+        code = ("*.py", *_vocabulary_files(tokenizer)) if trust_remote_code else ()
+        return files | _read(source.folder, _COPIED + code)
     with TemporaryDirectory() as folder:
         if tokenizer:
             tokenizer.save_pretrained(folder)
@@ -39,6 +41,12 @@ def companions(source: Source, blueprint: Blueprint, dtype: torch.dtype, trust_r
 
 def as_json(data: Mapping[str, Any]) -> bytes:
     return json.dumps(data, indent=2).encode() + b"\n"
+
+
+def _vocabulary_files(tokenizer: Any) -> list[str]:
+    """A checkpoint's own tokenizer class may read files of any name."""
+    names = getattr(tokenizer, "vocab_files_names", {}).values()
+    return [glob.escape(Path(name).name) for name in names if name]
 
 
 def _unquantized(config: Mapping[str, Any]) -> dict[str, Any]:

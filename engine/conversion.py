@@ -32,6 +32,7 @@ from specloom.weights.hub_shards import HubShards
 from specloom.weights.journal import RECORD, WEIGHTS, Journal
 from specloom.weights.plan import Plan
 from specloom.weights.precision import Precision, choose_storage
+from specloom.weights.receipts import Receipts
 from specloom.weights.tensors import FLOAT_TYPES, Tensors
 from specloom.weights.text_files import user_path
 from specloom.weights.transfer import transfer
@@ -97,6 +98,7 @@ class _Conversion:
         assert source.checkpoint
         self.name, self.precision, self.journal = source.name, precision, journal
         self.fingerprint = Fingerprint(source.checkpoint)
+        self.receipts = Receipts(journal.receipts)
         self.shards = HubShards.of(source.checkpoint, journal.work / str(source.checkpoint.revision))
         if shards := self.shards:
             source = replace(source, layouts=lambda: iter([shards]))
@@ -146,7 +148,7 @@ class _Conversion:
             elif earlier and earlier.get("layout") != record["layout"]:
                 raise self._differs(_OTHER_SETTINGS)
             else:
-                self._write(record, arguments, self._done(earlier), progress)
+                self._write(record, arguments, self._resume(earlier, progress), progress)
                 self._seal(record, progress)
         journal.finish()
         return Converted(plan, self.writer.size, writes)
@@ -157,12 +159,27 @@ class _Conversion:
             return earlier.get("own_head") is True
         return tying.head_differs(blueprint, self.tensors, plan)
 
+    def _resume(self, earlier: Mapping[str, Any], progress: Progress) -> int:
+        """How many tasks need not be done again."""
+        done = self._done(earlier)
+        count = earlier.get("receipts")
+        if done and type(count) is int and count > 0 and self._reads_back(count, progress):
+            self.receipts.count = count
+            return done
+        if earlier.get("done"):
+            _log.warning("What an earlier run wrote to %s does not verify, so it is written anew.", self.journal.folder)
+        return 0
+
+    def _reads_back(self, receipts: int, progress: Progress) -> bool:
+        bar = progress.add_task("Verifying", total=self.writer.size)
+        return self.receipts.match(self.journal.weights, receipts, partial(progress.advance, bar))
+
     def _write(self, record: dict[str, Any], arguments: Sequence[str], done: int, progress: Progress) -> None:
         journal, tasks = self.journal, self.tasks
 
         def save() -> float:
             self.fingerprint.require_unchanged()
-            journal.save(record | {"arguments": list(arguments), "done": done})
+            journal.save(record | {"arguments": list(arguments), "done": done, "receipts": self.receipts.count})
             return time.monotonic()
 
         saved = save()
@@ -170,19 +187,24 @@ class _Conversion:
             journal.put(journal.folder / name, data)
         bar = progress.add_task("Converting", total=sum(task.size for task in tasks))
         progress.advance(bar, sum(task.size for task in tasks[:done]))
-        with self.writer.into(journal.weights):
+        with self.writer.into(journal.weights, self.receipts):
             for task in tasks[done:]:
                 transfer(task.plan, self.tensors, partial(progress.advance, bar))
                 done += 1
                 if self._moves_on(done) or time.monotonic() - saved >= SAVE_SECONDS:
                     self.writer.flush()
+                    self.receipts.save()
                     saved = save()
                 self._drop_spent_shards(done)
 
     def _seal(self, record: dict[str, Any], progress: Progress) -> None:
         """Writes the record, with the checksums by which a later run verifies the target."""
         journal = self.journal
-        advance = partial(progress.advance, progress.add_task("Reading back", total=self.writer.size))
+        if not self._reads_back(self.receipts.count, progress):
+            raise ResourceError(
+                f"{journal.weights} does not read back as it was written. Check the disk. {journal.how_to_resume()}"
+            )
+        advance = partial(progress.advance, progress.add_task("Taking checksums", total=self.writer.size))
         paths = {name: journal.folder / name for name in self.files} | {WEIGHTS: journal.weights}
         checksums = {name: checksum(path, advance) for name, path in paths.items()}
         journal.put(journal.folder / RECORD, as_json(record | {"checksums": checksums}))

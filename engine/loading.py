@@ -12,6 +12,7 @@ import torch
 from rich.console import Console
 from rich.progress import Progress
 
+from specloom.arguments import public
 from specloom.blocks.decoder import Decoder
 from specloom.engine import tying
 from specloom.engine.assembly import assemble_engine
@@ -50,6 +51,7 @@ _log = logging.getLogger("specloom.loading")
 Prepared = tuple[Model, Callable[[], None]]
 
 
+@public
 def load(
     source: Any,
     dtype: str | torch.dtype = "auto",
@@ -158,6 +160,7 @@ def prepare(source: Any, **options: Any) -> Prepared:
     return model, fill
 
 
+@public
 @plain_torch()
 def from_config(
     config: Any,

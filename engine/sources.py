@@ -122,7 +122,7 @@ def _stored_source(place: str | os.PathLike[str], revision: str | None, code: bo
         refuse_adapter(checkpoint)
     return Source(
         checkpoint.config(),
-        os.path.join(checkpoint.name, "config.json"),
+        os.path.join(checkpoint.name, checkpoint.config_name),
         checkpoint.folder,
         lambda: iter([checkpoint.open()]),
         checkpoint.optional_json("generation_config.json"),

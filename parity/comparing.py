@@ -10,6 +10,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
+from specloom.arguments import public
 from specloom.blocks.decoder import EveryTap, Tap
 from specloom.engine.jobs import Reading
 from specloom.engine.loading import load
@@ -35,6 +36,7 @@ TEXT = (
 MAX_TOKENS = 128
 
 
+@public
 def compare(
     source: Any,
     spec: str | os.PathLike[str] | None = None,

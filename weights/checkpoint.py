@@ -22,8 +22,9 @@ if TYPE_CHECKING:
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 # Wherever transformers finds a tokenizer, a chat template or a special token.
 TOKENIZER_FILES = (
-    *("tokenizer*.json", "tokenizer.model*", "*.model", "*.tiktoken", "tekken.json", "vocab*.json", "vocab*.txt"),
-    *("merges.txt", "bpe.codes", "emoji.json", "special_tokens_map.json", "added_tokens.json"),
+    *("tokenizer*.json", "tokenizer.model*", "*.model", "*.spm", "*.tiktoken", "*.tokenizer", "tekken.json"),
+    *("*vocab*.json", "*vocab*.txt", "merges.txt", "bpe.codes", "dict.txt", "special_tokens_map.json"),
+    *("added_tokens.json", "byte_maps.json", "emoji.json", "normalizer.json", "word_*.json"),
     *("chat_template.*", "additional_chat_templates/*.jinja", "processor_config.json"),
 )
 LICENCE_FILES = ("LICENSE*", "NOTICE*")
@@ -64,10 +65,27 @@ class Checkpoint:
         return not self.has(name) and (bool(self._listed) or not self.on_hub)
 
     def config(self) -> dict[str, Any]:
-        path = self.folder / "config.json"
+        path = self.folder / self.config_name
         if not path.exists():
             raise ConfigError(f"{self.name} has no config.json.")
         return read_config(path)
+
+    @cached_property
+    def config_name(self) -> str:
+        """config.json, unless its `configuration_files` names another for the installed transformers."""
+        names = self.optional_json("config.json").get("configuration_files")
+        if not names or self._is_converted():
+            return "config.json"
+        from transformers.configuration_utils import get_configuration_file
+
+        fault = f"{self.name}: configuration_files in config.json"
+        try:
+            name = get_configuration_file(names)
+        except (AttributeError, TypeError, ValueError):
+            raise ConfigError(f"{fault} must list names like config.4.0.0.json, not {names!r:.200}.") from None
+        if not (self.folder / name).is_file():
+            raise ConfigError(f"{fault} names {name}, which is missing. Download or copy it too, or remove the key.")
+        return name
 
     def optional_json(self, name: str) -> dict[str, Any]:
         path = self.folder / name
@@ -126,6 +144,10 @@ class Checkpoint:
             return ConvertedFile(paths[0], self.name)
         return read_pickles(paths, self.name) if paths[0].suffix == ".bin" else SafetensorsFiles(paths, self.name)
 
+    def _is_converted(self) -> bool:
+        """Its config may name files of its source, which it does not need."""
+        return self.has(RECORD) or self.has(CONVERTED)
+
     def _layout(self) -> str | None:
         """The lone file of weights, or the index of shards."""
         if self._named_weights:
@@ -137,11 +159,11 @@ class Checkpoint:
 
     @cached_property
     def _named_weights(self) -> str | None:
-        """What `transformers_weights` in the config names. A converted checkpoint has it from its source."""
-        name = self.optional_json("config.json").get("transformers_weights")
-        if name is None or self.has(RECORD) or self.has(CONVERTED):
+        """What `transformers_weights` in the config names."""
+        name = self.optional_json(self.config_name).get("transformers_weights")
+        if name is None or self._is_converted():
             return None
-        fault = f"{self.name}: transformers_weights in config.json names {name!r:.200}, which"
+        fault = f"{self.name}: transformers_weights in {self.config_name} names {name!r:.200}, which"
         if not isinstance(name, str) or not name.endswith((".safetensors", f".safetensors{_INDEX}")):
             raise ConfigError(f"{fault} is neither a safetensors file nor an index of them. Correct or remove the key.")
         path = PurePosixPath(name)

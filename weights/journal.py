@@ -27,6 +27,7 @@ class Journal:
     def __init__(self, folder: Path) -> None:
         self.folder, self.work = folder, folder / WORK
         self.weights = self.work / "weights.part"
+        self.receipts = self.work / "receipts"
         self._state = self.work / "state.json"
 
     @property

@@ -147,7 +147,8 @@ def differs(original: Fill, copy: Fill, tensors: Tensors) -> bool:
     for run in _runs(copy.parts[0]):
         for first, count in _slices(range(run.start * width, run.stop * width), 1, 1):
             a, b = (tensors.read(fill.name, first, count) for fill in (original, copy))
-            if not torch.equal(a, b.to(a.device, a.dtype)):
+            wider = torch.promote_types(a.dtype, b.dtype)
+            if not torch.equal(a.to(wider), b.to(a.device, wider)):
                 return True
     return False
 

@@ -19,6 +19,7 @@ from specloom.blocks.parameters import Parameter
 from specloom.errors import CheckpointError
 from specloom.kernels.layouts import require_packed
 from specloom.weights.converted import FORMAT_VERSION, name_of
+from specloom.weights.receipts import Receipts
 
 _TYPE_NAMES = {
     torch.float32: "F32",
@@ -45,7 +46,7 @@ class Writer:
         self._packed: dict[str, dict[str, Any]] = {}
         self._held: list[str] = []
         self._descriptor = -1
-        self._compares = False
+        self._receipts: Receipts | None = None  # None while it only compares
         for stack in stacks:
             for parameter in stack.inventory.parameters:
                 if parameter.tied_to:
@@ -67,9 +68,10 @@ class Writer:
         self._starts = {name: len(self.header) + header[name]["data_offsets"][0] for name in self._tensors}
 
     @contextmanager
-    def into(self, path: Path) -> Iterator[None]:
+    def into(self, path: Path, receipts: Receipts) -> Iterator[None]:
         """Keeps what the file already holds."""
         self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        self._receipts = receipts
         try:
             _reserve(self._descriptor, self.size)
             self._put(memoryview(self.header), 0)
@@ -82,7 +84,7 @@ class Writer:
     def against(self, path: Path) -> Iterator[None]:
         """Writes nothing, and raises `Mismatch` at the first bytes that the file does not already hold."""
         self._descriptor = os.open(path, os.O_RDONLY)
-        self._compares = True
+        self._receipts = None
         try:
             if os.fstat(self._descriptor).st_size != self.size:
                 raise Mismatch
@@ -91,7 +93,6 @@ class Writer:
         finally:
             os.close(self._descriptor)
             self._descriptor = -1
-            self._compares = False
 
     def flush(self) -> None:
         os.fsync(self._descriptor)
@@ -130,10 +131,13 @@ class Writer:
     def _put(self, data: memoryview, position: int) -> None:
         while data:
             piece = data[: 2**30]
-            if not self._compares:
+            if self._receipts:
                 done = os.pwrite(self._descriptor, piece, position)
-            elif os.pread(self._descriptor, done := len(piece), position) != piece.tobytes():
-                raise Mismatch
+                self._receipts.add(piece[:done], position)
+            else:
+                done = len(piece)
+                if os.pread(self._descriptor, done, position) != piece.tobytes():
+                    raise Mismatch
             data, position = data[done:], position + done
 
 

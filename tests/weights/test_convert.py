@@ -223,6 +223,19 @@ def test_a_full_disk_loses_nothing(llama_folder, stopped, tmp_path, cli, refused
     assert contents(target) == contents(tmp_path / "whole")
 
 
+@pytest.mark.parametrize("name", ["weights.part", "receipts"])
+@pytest.mark.parametrize("damage", ["zeroed", "halved", "missing"])
+def test_earlier_work_that_is_damaged_is_done_again(llama_folder, stopped, tmp_path, caplog, name, damage):
+    path = Journal(stopped[0]).work / name
+    data = path.read_bytes()
+    path.write_bytes(bytes(len(data)) if damage == "zeroed" else data[: len(data) // 2])
+    if damage == "missing":
+        path.unlink()
+    convert(llama_folder, stopped[0], "int4")
+    convert(llama_folder, tmp_path / "whole", "int4")
+    assert contents(stopped[0]) == contents(tmp_path / "whole") and "is written anew" in caplog.text
+
+
 def test_only_the_same_conversion_resumes(llama_folder, stopped, tmp_path, refused):
     target, _ = stopped
     before, backup = contents(target), shutil.copytree(llama_folder, tmp_path / "backup", copy_function=shutil.copy)

@@ -1,5 +1,6 @@
 """`convert` reports success over a finished target only if the target is whole."""
 
+import itertools
 import json
 import os
 
@@ -61,6 +62,18 @@ def test_a_lost_record_or_spec(llama_folder, target, refused, name, text):
     if text:
         (target / name).write_text(text)
     assert name in refused("convert", llama_folder, target, "--quantize", "int4")
+
+
+def test_a_write_that_the_disk_loses_is_no_success(llama_folder, tmp_path, monkeypatch, refused):
+    calls = itertools.count()
+    write = os.pwrite
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "pwrite", lambda *call: len(call[1]) if next(calls) == 9 else write(*call))
+        assert "does not read back as it was written" in refused("convert", llama_folder, tmp_path / "out")
+    assert "unfinished conversion" in refused("generate", tmp_path / "out", "Hi")
+    assert convert(llama_folder, tmp_path / "out", "exact").written
+    convert(llama_folder, tmp_path / "whole", "exact")
+    assert (tmp_path / "out" / WEIGHTS).read_bytes() == (tmp_path / "whole" / WEIGHTS).read_bytes()
 
 
 def test_the_same_spec_in_other_words_is_the_same_conversion(llama_folder, target, tmp_path, refused):

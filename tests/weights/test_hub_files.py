@@ -1,7 +1,9 @@
 """A hub model has the files that transformers would use, with a connection and without."""
 
 import json
+import re
 import shutil
+from pathlib import Path
 
 import huggingface_hub
 import pytest
@@ -31,7 +33,7 @@ def sharded(repository, llama_reference):
 
 def assert_loads(source, reference, **options):
     model = specloom.load(source, device="cpu", **options)
-    tiny.assert_same(tiny.logits(model, IDS), tiny.logits(reference, IDS))
+    tiny.assert_same(tiny.logits(model, IDS), tiny.logits(reference.requires_grad_(False), IDS))
     return model
 
 
@@ -74,6 +76,47 @@ def test_every_file_of_a_tokenizer_is_fetched_and_converted(repository, hub, tmp
     assert {name: (tmp_path / "out" / name).read_text() for name in files} == files
     assert json.loads((tmp_path / "out" / "generation_config.json").read_text())["eos_token_id"] == [5, 6]
     assert "onnx/tokenizer.json" not in hub.downloads
+
+
+def test_so_is_each_file_that_any_of_transformers_tokenizers_names(repository, tmp_path):
+    sources = (path.read_text() for path in Path(transformers.__file__).parent.rglob("tokenization_*.py"))
+    tables = "".join(table for text in sources for table in re.findall(r"(?m)^VOCAB_FILES_NAMES = \{[^}]*", text))
+    names = set(re.findall(r'"([\w-]+\.[\w.]+)"', tables))
+    assert {"spiece.model", "merges.txt"} < names
+    for name in names - {"tokenizer.json", "tokenizer_config.json"}:
+        (repository / name).write_text("{}")
+    convert("org/model", tmp_path / "out")
+    assert not names - {path.name for path in (tmp_path / "out").iterdir()}
+
+
+def test_a_conversion_keeps_the_file_that_a_checkpoints_own_tokenizer_reads(llama_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    (llama_folder / "pieces.txt").write_text("a b")
+    (llama_folder / "own.py").write_text(
+        "import transformers\n"
+        "class Own(transformers.TokenizersBackend):\n"
+        "    vocab_files_names = {'tokenizer_file': 'tokenizer.json', 'pieces_file': 'pieces.txt'}\n"
+    )
+    auto_map = {"AutoTokenizer": [None, "own.Own"]}
+    tiny.edit_json(llama_folder / "tokenizer_config.json", tokenizer_class="Own", auto_map=auto_map)
+    convert(llama_folder, tmp_path / "out", trust_remote_code=True)
+    assert (tmp_path / "out" / "pieces.txt").read_text() == "a b"
+
+
+def test_the_config_that_the_config_names(repository, tmp_path, refused):
+    names = ["config.4.0.0.json", "config.999.json"]
+    tiny.edit_json(repository / "config.json", configuration_files=names)
+    assert "names config.4.0.0.json, which is missing" in refused("generate", repository, "Hi")
+    for name, eps in zip(names, (0.5, 2.0), strict=True):
+        tiny.edit_json(shutil.copy(repository / "config.json", repository / name), rms_norm_eps=eps)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(repository)
+    assert theirs.config.rms_norm_eps == 0.5
+    convert("org/model", tmp_path / "out")
+    for source in (repository, "org/model", tmp_path / "out"):
+        assert_loads(source, theirs)
+    for wrong in (3, [3], ["config.new.json"]):
+        tiny.edit_json(repository / "config.json", configuration_files=wrong)
+        assert "must list names like" in refused("generate", repository, "Hi")
 
 
 @pytest.mark.parametrize("stale", ["index alone", "index and shards", "pickle"])

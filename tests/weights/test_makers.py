@@ -66,7 +66,7 @@ def test_fp8_as_transformers_writes_and_loads_it(tmp_path):
     plain = quantized.saved(tmp_path, Format(settings.to_dict(), write), **SIZES)
     decoding = transformers.FineGrainedFP8Config(dequantize=True)
     theirs = type(plain).from_pretrained(tmp_path, quantization_config=decoding, dtype=torch.float32)
-    tiny.assert_same(our_logits(tmp_path), tiny.logits(theirs, IDS))
+    tiny.assert_same(our_logits(tmp_path), tiny.logits(theirs.requires_grad_(False), IDS))
     assert_near_the_source(tmp_path, plain, 0.12)
     assert_proved(tmp_path, "transformers")
 

@@ -142,6 +142,7 @@ def test_parity_reports_the_divergence_that_transformers_shows(llama_folder, lla
     }
     outcome = cli(*arguments)
     assert outcome.status == 0 and f"top-1 agreement  {agreement:.1%}" in outcome.out
+    assert "not proved" in outcome.out
 
 
 def test_parity_needs_neither_a_text_nor_a_tokenizer(llama_folder, hybrid, cli):

@@ -196,6 +196,17 @@ def test_exclusions_come_first_and_other_rules_in_the_order_that_they_were_given
     assert quantized.schemes(loads_as(tmp_path, reference))["down"] == {None, "int8/32"}
 
 
+def test_fp8_in_blocks_beside_a_table_with_one_scale(tmp_path):
+    blocks, whole = quantized.FORMATS["fp8 blocks"][0], quantized.FORMATS["fp8 tensor"][0]
+
+    def write(weight):
+        return (whole if len(weight) == tiny.VOCABULARY else blocks).write(weight)
+
+    form = Format(blocks.settings | {"modules_to_convert": ["model.embed_tokens"]}, write)
+    reference = quantized.saved(tmp_path, form, chosen=r".*(_proj|embed_tokens)", num_hidden_layers=1)
+    loads_as(tmp_path, reference)
+
+
 def test_awq_that_is_symmetric_and_has_the_older_names_for_its_settings(tmp_path):
     settings = {"quant_method": "awq", "zero_point": False, "w_bit": 4, "q_group_size": 32}
     loads_as(tmp_path, quantized.saved(tmp_path, Format(settings, quantized.awq().write), num_hidden_layers=1))

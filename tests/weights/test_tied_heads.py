@@ -9,7 +9,7 @@ import transformers
 
 import specloom
 from specloom.engine.conversion import convert
-from support import plans, tiny
+from support import gguf_files, plans, tiny
 
 IDS = tiny.tokens(7)
 HEAD = "lm_head.weight"
@@ -28,7 +28,7 @@ def with_own_head(folder, family="llama"):
     head = model.lm_head.weight.clone()
     head[-1] += 1
     tiny.edit_tensors(folder, lambda tensors: tensors | {HEAD: head})
-    theirs = type(model).from_pretrained(folder).requires_grad_(False)
+    theirs = type(model).from_pretrained(folder, experts_implementation="eager").requires_grad_(False)
     assert theirs.config.tie_word_embeddings and torch.equal(theirs.lm_head.weight, head)
     return theirs
 
@@ -58,6 +58,28 @@ def test_a_family_whose_flag_is_outside_its_text_config(tmp_path):
 
 def test_ranks_use_it_though_the_first_sees_no_difference(tmp_path):
     assert_loads(tmp_path, with_own_head(tmp_path), tensor_parallel=2).close()
+
+
+def test_a_model_that_streams_its_experts_uses_it(tmp_path):
+    assert_loads(tmp_path, with_own_head(tmp_path, "qwen3_moe"), expert_cache=2)
+
+
+def test_a_gguf_file_that_stores_a_head_uses_it(tmp_path):
+    theirs = gguf_files.reference("llama", tie_word_embeddings=True)
+    theirs.lm_head.weight = torch.nn.Parameter(theirs.lm_head.weight.flip(0), requires_grad=False)
+    tensors = gguf_files.tensors_of(theirs) | {"output.weight": theirs.lm_head.weight.data}
+    path = gguf_files.write(tmp_path / "model.gguf", "llama", gguf_files.metadata_of(theirs.config), tensors)
+    assert_loads(path, theirs)
+    assert_loads(path, theirs, config_overrides={"tie_word_embeddings": True})
+    convert(path, tmp_path / "out")
+    assert_loads(tmp_path / "out", theirs)
+
+
+def test_a_head_that_differs_only_by_its_precision(tmp_path):
+    tiny.saved(tmp_path, tie_word_embeddings=True)
+    tiny.edit_tensors(tmp_path, lambda tensors: tensors | {HEAD: tensors[TABLE], TABLE: tensors[TABLE].bfloat16()})
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    assert_loads(tmp_path, theirs.requires_grad_(False))
 
 
 def test_it_is_quantised_and_converted_as_a_head(tmp_path):

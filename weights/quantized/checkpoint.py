@@ -84,7 +84,7 @@ class QuantizedTensors:
         if list(own) == [name] and some.dtype in FLOAT_TYPES:
             return some
         try:
-            # Only compressed-tensors has a way to say that a table is quantised.
+            # Few makers have a way to say that a table is quantised.
             if not (encoding := (table and find(module, table=True)) or find(module)):
                 raise Misfit(f"{own[0]} is of a quantised weight, but the config leaves {module} unquantised")
             matrix = self._matrices[name] = checked(self._raw, name, own, encoding)

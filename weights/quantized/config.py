@@ -64,7 +64,8 @@ def _fp8(settings: Settings) -> Quantization:
         encoding = _e4m3(settings.block("weight_block_size"))
     else:  # with no such key, transformers means blocks and other makers do not
         encoding = _e4m3(TENSOR, CHANNEL, *[(128, 128)] * ("weight_block_size" not in settings.values))
-    return Quantization("", encoding, ignored=settings.ignored("free"))
+    table = _e4m3(TENSOR, *encoding.blocks) if settings.names("modules_to_convert") else None
+    return Quantization("", encoding, table, ignored=settings.ignored("free"))
 
 
 def _fbgemm(settings: Settings) -> Quantization:
