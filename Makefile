@@ -32,9 +32,11 @@ test-old-triton: $(INSTALLED) $(OLD_TRITON)
 	PYTHONPATH=$(OLD_TRITON) $(BIN)/python -m pytest $(PYTEST_ARGS) -W ignore::DeprecationWarning \
 		tests/gpu/test_gpu_compile.py tests/gpu/test_gpu_kernels.py tests/gpu/test_gpu_packed.py
 
-# Quantised checkpoints as GPTQModel, ModelOpt, AutoAWQ and AutoGPTQ write them. GPTQModel needs two workers.
+# Quantised checkpoints as GPTQModel, ModelOpt, AutoAWQ and AutoGPTQ write them.
+# GPTQModel needs two workers. It packs in Python here, which spares compiling its extension.
 test-makers: $(INSTALLED) $(MAKERS)
-	PYTHONPATH=$(MAKERS) HF_HUB_OFFLINE=1 GPTQMODEL_CPU_WORKERS=2 $(BIN)/python -m pytest tests/weights/test_makers.py
+	PYTHONPATH=$(MAKERS) HF_HUB_OFFLINE=1 GPTQMODEL_CPU_WORKERS=2 GPTQMODEL_DISABLE_PACK_EXT=1 \
+		$(BIN)/python -m pytest tests/weights/test_makers.py
 
 # The tests of the CPU kernels, on a build that runs in a process of its own.
 REMOTE_FLAGS := -std=c++17 -ffp-contract=fast -pthread tests/support/remote.cpp
