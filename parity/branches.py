@@ -29,12 +29,13 @@ SIZES = (*STANDARD_REQUIRED, "max_position_embeddings")  # keys that every model
 FALLBACKS = ("defaults", "if_null", "per_layer")
 NAMES = ("weights", "safetensors")
 ROOT = ""
+VARIED = "varied"  # the state of a number that is not at its default
 
 
 @dataclass(frozen=True)
 class Branch:
     name: str  # such as `layer.mixer[conv]` or `layer.ffn.bias on`
-    kind: Literal["block", "case", "arm", "part", "fallback"]
+    kind: Literal["block", "case", "arm", "part", "number", "fallback"]
     where: Where
 
 
@@ -148,7 +149,7 @@ class Walk(ABC):
                 self.meet(Branch(f"{name} {label}", "arm", where), guards)
             self.follow(value, where)
         for label, guard in _states(value, field, self._step) if field else ():
-            self.meet(Branch(f"{name} {label}", "part", where), [guard])
+            self.meet(Branch(f"{name} {label}", "number" if label == VARIED else "part", where), [guard])
 
     def _match(self, node: Map, path: KeyPath, field: FieldInfo | None) -> None:
         subject = parse(node["match"])
@@ -283,7 +284,8 @@ def _states(value: Any, field: FieldInfo, step: Map) -> Iterator[tuple[str, Guar
         yield "on", Guard(node, True)
         yield "off", Guard(node, False)
     elif None in draw.values or field.default in draw.values:
-        yield "on", Guard(node, lambda given: given not in (None, field.default))
+        label = "on" if None in draw.values or not field.default else VARIED
+        yield label, Guard(node, lambda given: given not in (None, field.default))
 
 
 def _as_node(value: Any) -> ast.expr:

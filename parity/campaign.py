@@ -9,7 +9,7 @@ from specloom.parity.cases import Case
 from specloom.parity.examples import choice_strings, picker
 from specloom.parity.space import Space, Unusable
 from specloom.parity.steering import Example, Steering
-from specloom.parity.trial import EXCUSES, Mismatch, SetAside, run_case
+from specloom.parity.trial import EXCUSES, KeptTrials, Mismatch, SetAside, run_case
 from specloom.parity.workers import in_order, worker_count
 
 HOPELESS = 20  # examples set aside, before any was compared
@@ -30,7 +30,7 @@ class Outcome:
 
 
 class Campaign:
-    def __init__(self, space: Space, backends: Sequence[str], seed: int) -> None:
+    def __init__(self, space: Space, backends: Sequence[str], seed: int, kept: KeptTrials | None = None) -> None:
         self.space = space
         self.steering = Steering(space, backends, seed)
         self.compared: list[Case] = []
@@ -43,6 +43,7 @@ class Campaign:
         self.allowed = Counter[str]()
         self._backends = backends
         self._seed = seed
+        self._kept = kept
 
     def run(self, examples: int) -> None:
         """Stops at the first difference."""
@@ -71,7 +72,8 @@ class Campaign:
         return None
 
     def _run_random(self, examples: int) -> None:
-        workers = worker_count(examples) if self.space.ranks == 1 else 1  # a fork cannot talk to this one's followers
+        # A fork can neither talk to this process's followers nor add to its kept trials.
+        workers = worker_count(examples) if self.space.ranks == 1 and self._kept is None else 1
         with closing(in_order(self._attempt, choice_strings(examples, self._seed), workers)) as outcomes:
             for outcome in outcomes:
                 self._note(outcome)
@@ -92,8 +94,9 @@ class Campaign:
 
     def _compare(self, outcome: Outcome) -> Outcome:
         assert outcome.example
+        run = run_case if self._kept is None else self._kept.run_case
         try:
-            outcome.mismatch = run_case(self.space.spec, self.space.reference, outcome.example.case, outcome.allowed)
+            outcome.mismatch = run(self.space.spec, self.space.reference, outcome.example.case, outcome.allowed)
         except SetAside as why:
             outcome.reason = why.reason
             outcome.detail = str(why)

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from specloom.arguments import public
 from specloom.engine.placement import choose_backend
 from specloom.engine.ranks.team import keeping_followers
 from specloom.engine.settings import Settings
@@ -27,12 +28,13 @@ from specloom.parity.reference import CANNOT_RUN, ReferenceUnavailable, find_ref
 from specloom.parity.reports import Failure, FuzzReport
 from specloom.parity.shrinking import shrink
 from specloom.parity.space import REFERENCE_REFUSES, Space
-from specloom.parity.trial import Mismatch, SetAside, Trial, run_case, trial_of
+from specloom.parity.trial import KeptTrials, Mismatch, SetAside, Trial, run_case, trial_of
 from specloom.registry.outline import ROPE_KEYS
 from specloom.registry.spec import SpecLike, load_spec
 from specloom.registry.validation import validate
 
 
+@public
 def fuzz(
     spec: str | os.PathLike[str],
     reference: Any = None,
@@ -72,6 +74,7 @@ class Fuzzer:
     failing: Case | None = None  # of the last run
     mismatch: Mismatch | None = None
     campaign: Campaign | None = None
+    kept: KeptTrials | None = None  # shared by runs on specs that are nearly the same
 
     @staticmethod
     def of(
@@ -106,7 +109,7 @@ class Fuzzer:
                 "\n  ".join(message for message, _ in wrong), spec_lines=lines, replay=self.command
             )
             return report
-        campaign = self.campaign = Campaign(space, self.backends, seed)
+        campaign = self.campaign = Campaign(space, self.backends, seed, self.kept)
         with quietly(), one_thread(), keeping_followers():
             campaign.run(examples)
             if (case := campaign.failing) and (mismatch := campaign.mismatch):

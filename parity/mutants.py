@@ -24,6 +24,8 @@ class Mutant:
     kind: str
     description: str
     tree: Map
+    option: str = ""  # the one that was changed, if it is an option: dotted, from its step or from the top
+    paths: tuple[KeyPath, ...] = ()  # of what was changed
 
 
 def mutants(spec: Spec, samples: Sequence[Blueprint]) -> Iterator[Mutant]:
@@ -45,6 +47,8 @@ def mutants(spec: Spec, samples: Sequence[Blueprint]) -> Iterator[Mutant]:
                 )
         elif name.endswith("bias") and setting.given and setting.value:
             yield _set("bias", spec.tree, setting, False)
+        elif _is_real(setting):
+            yield _set("number", spec.tree, setting, _larger(setting.value))
         else:
             yield from (_set("option", spec.tree, setting, value) for value in _flips(setting))
 
@@ -67,8 +71,20 @@ def _flips(setting: Setting) -> Iterator[Any]:
         yield next(value for value in values if value != old)
 
 
+def _is_real(setting: Setting) -> bool:
+    """Whether the spec sets it to a scale, a cap, an epsilon or the like."""
+    takes_reals = setting.draw and any(isinstance(value, float) for value in setting.draw.values)
+    return bool(takes_reals and setting.given) and (is_expression(setting.value) or type(setting.value) in (int, float))
+
+
+def _larger(old: Any) -> Any:
+    """Doubled, and a little more, so that a zero or an epsilon changes too."""
+    return f"2 * ({old}) + 0.01 if is_number({old}) else ({old})" if is_expression(old) else 2 * old + 0.01
+
+
 def _set(kind: str, tree: Map, setting: Setting, value: Any) -> Mutant:
-    return Mutant(kind, f"{dotted(setting.path)} = {shown(value)}", edited(tree, setting.path, value))
+    description = f"{dotted(setting.path)} = {shown(value)}"
+    return Mutant(kind, description, edited(tree, setting.path, value), setting.option, (setting.path,))
 
 
 def _defaults(spec: Spec) -> Iterator[Mutant]:
@@ -116,9 +132,11 @@ def _swaps(tree: Map, samples: Sequence[Blueprint]) -> Iterator[Mutant]:
                 if alike(labels[i], labels[j]):
                     order = "+".join(roles[{i: j, j: i}.get(n, n)] for n in range(len(roles)))
                     renamed = edited(edited(tree, (*path, order), group[key]), (*path, key))
-                    yield Mutant("swap", f"{dotted((*path[2:], key))} read as {order}", renamed)
+                    paths = ((*path, roles[i]), (*path, roles[j]))
+                    yield Mutant("swap", f"{dotted((*path[2:], key))} read as {order}", renamed, paths=paths)
     for (first, first_label), (second, second_label) in combinations(single, 2):
         neighbours = first[:-1] == second[:-1] or (len(first) == len(second) == 5 and "norm" in str(first[-1]))
         if neighbours and alike(first_label, second_label):
             swapped = edited(edited(tree, first, at(tree, second)), second, at(tree, first))
-            yield Mutant("swap", f"{dotted(first[2:])} swapped with {dotted(second[2:])}", swapped)
+            description = f"{dotted(first[2:])} swapped with {dotted(second[2:])}"
+            yield Mutant("swap", description, swapped, paths=(first, second))

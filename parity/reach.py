@@ -15,7 +15,7 @@ from specloom.registry.spec import Spec
 from specloom.registry.tree import Map, Where
 
 FEWEST_TOKENS = 9  # in a shorter sequence, positions and recurrent state have too little effect to count
-MOST_TOKENS = 500
+MOST_TOKENS = 4200  # past a window of 4,096
 
 _NO_VALUE = (SpecloomError, ExpressionError)
 
@@ -30,9 +30,9 @@ class Reach:
     values: list[Any] = field(default_factory=list)  # what they compare
 
 
-def reach_of(outline: Outline, config: Mapping[str, Any], aim: str | None = None) -> Reach:
-    """The config need not be valid: what cannot be worked out is passed over."""
-    walk = _OneConfig(outline, config, aim)
+def reach_of(outline: Outline, config: Mapping[str, Any], aim: str | None = None, tokens: int = MOST_TOKENS) -> Reach:
+    """The config need not be valid: what cannot be worked out is passed over. No sequence is longer than `tokens`."""
+    walk = _OneConfig(outline, config, aim, tokens)
     with suppress(*_NO_VALUE):
         walk.run()
     return walk.reach
@@ -49,10 +49,11 @@ class _WatchedScope(Scope):
 
 
 class _OneConfig(Walk):
-    def __init__(self, outline: Outline, config: Mapping[str, Any], aim: str | None) -> None:
+    def __init__(self, outline: Outline, config: Mapping[str, Any], aim: str | None, tokens: int) -> None:
         super().__init__(outline)
         self.reach = Reach()
         self._aim = aim
+        self._tokens = tokens
         self._scope = _WatchedScope(outline.spec, config, self._rule)
         # Guards read what the model itself may not, so they have a scope that nothing watches.
         self._probe = Scope(outline.spec, config, "config.json")
@@ -121,7 +122,7 @@ class _OneConfig(Walk):
         try:
             value = self._evaluate(guard.node)
             if guard.span:
-                return type(value) is int and 0 < value + 3 <= min(MOST_TOKENS, self._read("max_position_embeddings"))
+                return type(value) is int and 0 < value + 3 <= min(self._tokens, self._read("max_position_embeddings"))
         except _NO_VALUE:
             return False
         return guard.wanted(value) if callable(guard.wanted) else bool(value) == guard.wanted

@@ -38,6 +38,7 @@ STARTS = 3  # of a search, at each degree of freedom
 CHANGES = 80  # that are tried from each start
 FURTHER_CHANGES = 12  # that are tried to take in one more branch
 TOKENS = 40  # past the windows and original contexts that are drawn
+SHORT = 200  # tokens; a longer sequence is made only for a branch that nothing shorter reaches
 
 
 class Freedom(IntEnum):
@@ -145,22 +146,26 @@ class Steering:
         return Unreached(reason, settled=True) if reason else None
 
     def _search(self, branch: Branch) -> _Point | Unreached:
-        drawn_only = branch.kind == "fallback" or branch.name in self.declared_here
         nearest: list[_Point] = []
-        for freedom in [Freedom.DRAWN] if drawn_only else Freedom:
+        for freedom in (freedom for freedom in Freedom if freedom <= self._most_freedom(branch)):
             for start in self._starts(branch.name):
                 point = self._climb(start, branch.name, freedom, CHANGES)
                 if point.cost == (0, False):
                     return point
                 nearest.append(point)
             if all(point.reach.distance < math.inf and not point.reach.keys for point in nearest):
-                if branch.name.endswith(" passed"):
-                    return Unreached(f"it takes a sequence of over {MOST_TOKENS} tokens")
                 return Unreached("the spec decides it, whatever the config says", settled=True)
             keys = set().union(*(point.reach.keys for point in nearest))
             if keys and all(point.reach.distance for point in nearest) and keys <= self._fixed.keys():
                 return Unreached(f"config.fixed allows no other value of {', '.join(sorted(keys))}", settled=True)
         return self._reason(branch, nearest)
+
+    def _most_freedom(self, branch: Branch) -> Freedom:
+        """The `fuzz` section may avoid the faults of the reference, but may not hide a part of the model."""
+        if branch.kind in ("fallback", "number") or branch.name in self.declared_here:
+            return Freedom.DRAWN
+        is_config_rule = branch.kind == "arm" and branch.name.startswith("config.")
+        return Freedom.ANY_VALUE if is_config_rule else Freedom.UNASSUMED
 
     def _reason(self, branch: Branch, nearest: Sequence[_Point]) -> Unreached:
         for point in nearest:
@@ -171,9 +176,12 @@ class Steering:
             if faulty and self.space.reference.runs(self.space.config_of(point.choices)):
                 return Unreached(f"the reference runs it, but {point.refusal}", unproved=True)
             if not any(other.refusal and other.refusal.reason == TOO_LARGE for other in nearest):
-                return Unreached(str(point.refusal))
+                assumed = point.refusal.reason == ASSUMED_OTHERWISE and self._most_freedom(branch) < Freedom.UNASSUMED
+                return Unreached(str(point.refusal), settled=assumed)
             if point.refusal.reason == TOO_LARGE:
                 return Unreached(str(point.refusal), unproved=True)
+        if branch.name.endswith(" passed") and any(point.reach.keys for point in nearest):
+            return Unreached(f"no config was found for which a sequence of {MOST_TOKENS:,} tokens is long enough")
         if keys := sorted(set().union(*(point.reach.keys for point in nearest))):
             return Unreached(f"no values of {', '.join(keys)} were found that lead to it")
         return Unreached("nothing that was reached leads to it")
@@ -217,7 +225,7 @@ class Steering:
         point = _Point(choices)
         try:
             config = self.space.config_of(choices)
-            point.reach = reach_of(self.outline, config, aim)
+            point.reach = reach_of(self.outline, config, aim, SHORT if freedom == Freedom.DRAWN else MOST_TOKENS)
             if point.reach.distance == 0:
                 most = MAX_PARAMETERS if choices.usual else MOST_PARAMETERS
                 self.space.admit(config, most, assume=freedom < Freedom.UNASSUMED and choices.assumed)

@@ -5,7 +5,7 @@ import json
 import tempfile
 from collections import Counter
 from collections.abc import Container, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -29,6 +29,7 @@ from specloom.registry.spec import Spec
 
 GENERATED = 2  # tokens at the end of the first sequence that come from `generate`
 MORE_SEQUENCES = 32
+KEPT_TRIALS = 200  # of at most 6 MB each, unless a branch needs a larger model
 
 # The reasons for which a difference is put down to rounding. A run bounds how often they are given.
 ARGMAX_TIE = "a near-tie in an argmax"
@@ -143,6 +144,8 @@ class Trial:
         return jobs
 
     def _check(self, spec: Spec, model: Model) -> Mismatch | None:
+        if model._loaded.blueprint.spec is not spec:  # loading has mended it, from the head that it found stored
+            return Mismatch("load", "the spec ties the head to the embedding, and the reference does not")
         sequences, generated = self.sequences(model)
         if self.case.dtype != "float32":
             return self._check_half(model, sequences)
@@ -228,6 +231,20 @@ def run_case(spec: Spec, reference: Reference, case: Case, allowed: Counter[str]
     if allowed is not None:
         allowed += trial.allowed
     return mismatch
+
+
+class KeptTrials(ExitStack):
+    """Runs cases as `run_case` does, but keeps the reference's side of the first few for the next spec."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._kept: dict[str, Trial] = {}
+
+    def run_case(self, spec: Spec, reference: Reference, case: Case, allowed: Counter[str]) -> Mismatch | None:
+        key = case.to_json()
+        if key not in self._kept and len(self._kept) < KEPT_TRIALS:
+            self._kept[key] = self.enter_context(trial_of(reference, case))
+        return self._kept[key].check(spec) if key in self._kept else run_case(spec, reference, case, allowed)
 
 
 @contextmanager

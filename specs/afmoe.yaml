@@ -31,3 +31,7 @@ weights:
       mixer: {gate: self_attn.gate_proj, post_norm: post_attention_layernorm}
       ffn: {norm: pre_mlp_layernorm, post_norm: post_mlp_layernorm,
             router: mlp.router.gate, choice_bias: mlp.expert_bias}
+
+fuzz:
+  unreachable:
+    config.if_null.head_dim: transformers declares that it may be null, and then cannot run

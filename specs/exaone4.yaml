@@ -23,3 +23,5 @@ layer:
 
 fuzz:
   values: {sliding_window_pattern: [2, 4, 1, 3, LLG]}
+  unreachable:
+    config.derived.slides unless is_number($pattern): transformers takes letters only beside layer_types

@@ -41,3 +41,5 @@ fuzz:
       - [[[local], $num_hidden_layers]]
       - [[[global, local], $num_hidden_layers // 2]]
       - [[[local], 1], [[global], $num_hidden_layers - 1]]
+  unreachable:
+    config.derived.pattern unless len($attention_types) == 1: such a config must list attention_layers

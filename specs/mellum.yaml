@@ -18,3 +18,7 @@ layer:
 weights:
   safetensors:
     skip: [mtp.*]  # the draft head
+
+fuzz:
+  unreachable:
+    config.per_layer.mlp_layer_types if $layer < $first_k_dense_replace: no layer is dense by default

@@ -10,3 +10,5 @@ fuzz:
   assume:
     $sliding_window: transformers makes a sliding mask even where no layer slides
     $layer_types[$layer] == (sliding_attention if $sliding_window else full_attention): $remove
+  unreachable:
+    config.per_layer.layer_types unless $sliding_window: transformers cannot run without a window

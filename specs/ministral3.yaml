@@ -30,3 +30,6 @@ fuzz:
       - {type: yarn, factor: 8.0, mscale: 1.0, mscale_all_dim: 0.7, original_max_position_embeddings: 32,
          llama_4_scaling_beta: 0.0}
       - null
+  unreachable:
+    layer.mixer.scores.temperature.period from $max_position_embeddings:
+      transformers cannot run without the original length

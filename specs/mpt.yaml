@@ -33,3 +33,5 @@ weights:
 fuzz:
   # transformers takes the first two values whatever the config says.
   values: {expansion_ratio: [4], attn_config.alibi_bias_max: [8], attn_config.attn_pdrop: [0]}
+  unreachable:
+    layer.mixer.scores.alibi.max_exponent varied: transformers takes 8 whatever the config says
