@@ -103,9 +103,11 @@ class Metadata(Scope):
         given = [f"{key} = {shown(self.values[key])}" for key in keys if self.values[key] is not None]
         return ", ".join(given + [f"{key} is missing" for key in keys if self.values[key] is None])
 
-    def fault(self, message: str, keys: Iterable[str], where: Where | None) -> SpecloomError:
+    def fault(
+        self, message: str, keys: Iterable[str], where: Where | None, kind: type[ConfigError] = ConfigError
+    ) -> SpecloomError:
         keys = list(keys)
-        return super().fault(message, keys, where) if keys else ConfigError(f"{self.origin}: {message} ({where})")
+        return super().fault(message, keys, where, kind) if keys else kind(f"{self.origin}: {message} ({where})")
 
     def holds(self) -> bool:
         return bool(self.value(_rules(self.spec), "when", required=False))

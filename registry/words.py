@@ -151,13 +151,13 @@ class _Words:
             if isinstance(node, Map) and "match" in node:
                 subject = parse(node["match"])
                 choosers.update(keys_in(subject))
-                if (key := _subject(subject)) and not node["cases"].keys() & {"else", "true", "false"}:
-                    allowed[key] |= {name for names in node["cases"] for name in case_names(names)}
+                if (matched := _subject(subject)) and not node["cases"].keys() & {"else", "true", "false"}:
+                    allowed[matched] |= {name for names in node["cases"] for name in case_names(names)}
         for setting in self.settings.values():
-            key = _subject(parse(setting.value))
+            given = _subject(parse(setting.value))
             # A key that helps to choose a case may have other words where the option is not in force.
-            if key and key not in choosers and (taken := _words_taken(setting.field.annotation)) is not None:
-                allowed[key] |= taken
+            if given and given not in choosers and (taken := _words_taken(setting.field.annotation)) is not None:
+                allowed[given] |= taken
         for key, words in allowed.items():
             for own in (self.rules.defaults, self.rules.if_null, self.spec.schema.fuzz.values):
                 words |= _texts_in(own.get(key))
@@ -166,7 +166,8 @@ class _Words:
 
 @cache
 def _adapter(field: FieldInfo) -> TypeAdapter[Any]:
-    return TypeAdapter(Annotated[(field.annotation, None, *field.metadata)])
+    annotation: Any = Annotated[(field.annotation, None, *field.metadata)]
+    return TypeAdapter(annotation)
 
 
 def _texts_in(node: Any) -> set[str]:
