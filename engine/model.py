@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
+from specloom.arguments import blameless, public
 from specloom.blocks.decoder import Decoder, Tap
 from specloom.engine.chat.request import Request, Requests
 from specloom.engine.detokenizer import Detokenizer
-from specloom.engine.jobs import Completion, Generation, Piece, Reading
+from specloom.engine.jobs import Completion, Generation, Job, Piece, Reading
 from specloom.engine.loop import Engine
 from specloom.engine.padded import Output, pad, unpad
 from specloom.engine.placement import Placement
@@ -50,6 +51,7 @@ class Loaded:
 class Model:
     """Made by `specloom.load` or `specloom.from_config`. For inference only; any number of threads may call it."""
 
+    @public
     def __init__(self, loaded: Loaded, engine: Engine) -> None:
         placement, text = loaded.placement, loaded.text
         self.model_type = loaded.blueprint.model_type
@@ -77,6 +79,7 @@ class Model:
         """Free the weights and caches, and end any other ranks, once any calls in progress have ended."""
         self._open = None
 
+    @public
     def __call__(
         self,
         input_ids: Any,
@@ -101,7 +104,7 @@ class Model:
         for row in rows:
             self._room_after(row, needed=0)
         jobs = [Reading(row, frozenset(tapped + hidden * bool(output_hidden_states))) for row in rows]
-        self._engine.run(jobs)
+        self._run(jobs)
 
         def gathered(names: list[Tap]) -> tuple[torch.Tensor, ...]:
             return tuple(pad([job.tapped[name] for job in jobs], mask) for name in names)
@@ -113,6 +116,7 @@ class Model:
             None if taps is None else gathered(tapped),
         )
 
+    @public
     def generate(
         self,
         prompt: Prompt,
@@ -130,6 +134,7 @@ class Model:
         """
         return self.generate_batch([prompt], max_new_tokens, temperature, **options)[0]
 
+    @public
     def generate_batch(
         self,
         prompts: Iterable[Prompt],
@@ -144,9 +149,10 @@ class Model:
             {"max_new_tokens": max_new_tokens, "temperature": temperature, **options}
         )
         jobs = [self._job(request, settings) for request in self._requests_for(prompts, settings)]
-        self._engine.run(jobs)
+        self._run(jobs)
         return [Completion.of(job.pieces) for job in jobs]
 
+    @public
     def stream(
         self,
         prompt: Prompt,
@@ -163,9 +169,14 @@ class Model:
     def _renew_requests(self) -> None:
         self._requests = Requests(self.tokenizer, self._text.end_tokens, self._chat_rules)
 
+    @blameless()
+    def _run(self, jobs: Sequence[Job]) -> None:
+        self._engine.run(jobs)
+
     def _opened(self) -> tuple[Loaded, Engine]:
         if (opened := self._open) is None:
-            raise RequestError("this model is closed.")
+            with blameless():
+                raise RequestError("this model is closed.")
         return opened
 
     @property
@@ -176,7 +187,8 @@ class Model:
     def _engine(self) -> Engine:
         _, engine = self._opened()
         if self.device.type == "meta":
-            raise RequestError('this model is on the meta device and has no weights. Build it with device="cpu".')
+            with blameless():
+                raise RequestError('this model is on the meta device and has no weights. Build it with device="cpu".')
         return engine
 
     @property

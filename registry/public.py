@@ -3,6 +3,7 @@
 import logging
 import os
 
+from specloom.arguments import public
 from specloom.errors import SpecError
 from specloom.registry import discovery
 from specloom.registry.files import read_source
@@ -15,6 +16,7 @@ def architectures() -> list[str]:
     return discovery.model_types()
 
 
+@public
 def register(path: str | os.PathLike[str]) -> None:
     """Add a spec file, or a folder of them, ahead of those that are shipped or installed.
 

@@ -4,11 +4,13 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import Any
 
+from specloom.arguments import public
 from specloom.errors import ResourceError
 
 __all__ = ["build_app"]
 
 
+@public
 def build_app(args: Mapping[str, Any]) -> Any:
     """The application for a config file of Ray Serve, which names it as `import_path: specloom.serve:build_app`."""
     require_ray("build_app")

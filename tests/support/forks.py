@@ -184,15 +184,19 @@ def ranks():
     """The child closes the model and leaves through the interpreter's own shutdown."""
     from specloom.engine.ranks.link import Link
 
+    def refusal(use):
+        with pytest.raises(specloom.SpecloomError) as caught:
+            use(model)
+        return str(caught.value)
+
     model = load("experts", tensor_parallel=2)
     with stopped_in(Link, "tell", lambda: answer(model)) as results:
-        busy = in_child(lambda: str(pytest.raises(specloom.SpecloomError, answer, model).value))
+        busy = in_child(lambda: refusal(answer))
     assert "is a fork" in busy
     if not (child := os.fork()):
         signal.alarm(PATIENCE)
-        for use in (answer, specloom.load):
-            with pytest.raises(specloom.SpecloomError, match="is a fork"):
-                use(model)
+        assert "is a fork" in refusal(answer)
+        assert "is a fork" in refusal(specloom.load)
         model.close()
         sys.exit(0)
     assert os.waitpid(child, 0)[1] == 0
