@@ -1,16 +1,14 @@
-"""Tokenizers, and prompts of text or token ids."""
+"""Prompts of text or token ids, and the tokens that end an answer."""
 
 import operator
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-from specloom.errors import CheckpointError, ConfigError, RequestError
-from specloom.weights.text_files import read_json, refuse_pointer
+from specloom.engine.tokenizer_files import load_tokenizer as load_tokenizer
+from specloom.errors import ConfigError, RequestError
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "*.tiktoken", "sp*.model")
 _TAIL = 16  # tokens: longer than the opening of an answer in any template
 _SLICE = 2**16  # characters
 _SEAM = 64  # tokens: more than cutting a text in two can add
@@ -18,38 +16,6 @@ _SEAM = 64  # tokens: more than cutting a text in two can add
 
 class PromptTooLong(RequestError):
     """It leaves no room in the context, or in the memory budget."""
-
-
-def load_tokenizer(folder: Path, name: str, trust_remote_code: bool) -> Any:
-    """None where the folder has none."""
-    if not any(next(folder.glob(pattern), None) for pattern in _TOKENIZER_FILES):
-        return None
-    from transformers import AutoTokenizer, PreTrainedConfig
-
-    problem = None
-    # transformers picks some tokenizers by model type, but may not know the type, or accept its config.
-    for extra in ({}, {"config": PreTrainedConfig()}):
-        try:
-            return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code, **extra)
-        except Exception as cause:
-            problem = cause
-    _name_damaged_file(folder)
-    if "trust_remote_code" in str(problem) and not trust_remote_code:
-        raise CheckpointError(f"the tokenizer of {name} is its own code. To run it, pass --trust-remote-code.")
-    raise CheckpointError(f"the tokenizer of {name} cannot be loaded: {problem}") from problem
-
-
-def _name_damaged_file(folder: Path) -> None:
-    """transformers' own errors do not say which file is at fault."""
-    for pattern in (*_TOKENIZER_FILES, "tokenizer_config.json", "special_tokens_map.json"):
-        for path in filter(Path.is_file, folder.glob(pattern)):
-            with path.open("rb") as file:
-                start = file.read(64)
-            refuse_pointer(start, path, CheckpointError)
-            if path.suffix == ".json":
-                read_json(path, CheckpointError)
-                if not start.lstrip().startswith(b"{") or b"\0" in start:
-                    raise CheckpointError(f"{path}: a tokenizer's files must be UTF-8 with no byte-order mark.")
 
 
 def end_tokens(tokenizer: Any, *configs: Mapping[str, Any]) -> frozenset[int]:

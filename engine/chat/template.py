@@ -38,9 +38,14 @@ class Template:
         if tools:
             self._variables["tools"] = tools
         try:
-            self.source: str = tokenizer.get_chat_template(None, self._variables.get("tools"))
+            source = tokenizer.get_chat_template(None, self._variables.get("tools"))
         except ValueError as cause:
-            raise RequestError(f"this model's tokenizer has no default chat template: {cause}") from cause
+            raise RequestError(
+                f"this model has chat templates named {', '.join(sorted(tokenizer.chat_template)):.200}, "
+                "but no default one. Save one of them as chat_template.jinja."
+            ) from cause
+        # A tool that read a file with a byte-order mark has saved the mark as text, in a config or a GGUF file.
+        self.source: str = source.removeprefix("\N{BYTE ORDER MARK}")
         self._roles = {*_ROLES, *_QUOTED_WORD.findall(self.source)}
         self._budget = Budget()
 

@@ -84,7 +84,6 @@ def test_config_lacks_a_key(refusal, llama_folder, key):
         ("hf_quant_config.json", b'{"quantization": {"quant_algo": "NVFP4"}}', "quantised (ModelOpt NVFP4)"),
         ("tokenizer.json", b"{}", "the tokenizer of"),
         ("tokenizer.json", b"{", "tokenizer.json:1:2"),
-        ("tokenizer_config.json", b"\xef\xbb\xbf{}", "no byte-order mark"),
         ("tokenizer.json", POINTER.encode(), "tokenizer.json is a Git LFS pointer"),
         ("model.safetensors", POINTER.encode(), "git lfs pull"),
         ("model.safetensors", b"", "truncated"),
