@@ -5,6 +5,7 @@ import io
 import pytest
 import sentencepiece
 import transformers
+from gguf import TokenType
 
 import specloom
 from specloom import SpecloomError
@@ -135,6 +136,24 @@ def test_every_end_token_stops_an_answer(tmp_path, llama_reference, force, end):
     force([65, 66, end, 67])
     done = model.generate("x", max_new_tokens=4)
     assert (done.text, done.finish_reason) == ("AB", "stop")
+
+
+@pytest.mark.parametrize(
+    ("tokens", "kind", "ends"),
+    [
+        ("<|end|> <|user|> <|endoftext|>", TokenType.CONTROL, "<|end|> <|endoftext|>"),
+        ("<|end|> <|return|> <|call|> <|start|>", TokenType.CONTROL, "<|return|> <|call|>"),
+        ("<|end|> <|flush|> <|calls|>", TokenType.CONTROL, "<|flush|> <|calls|>"),
+        ("</s> [INST]", TokenType.CONTROL, "</s>"),
+        ("</s> <end_of_turn>", TokenType.USER_DEFINED, "<end_of_turn>"),
+        ("</s> <eos> <turn|> <|tool_response>", TokenType.CONTROL, "<eos> <turn|> <|tool_response>"),
+        ("</s> <eos>", TokenType.NORMAL, ""),
+    ],
+)
+def test_end_tokens_that_the_file_does_not_name_are_known_by_their_text(tokens, kind, ends):
+    tokens = tokens.split()
+    found = vocabulary(model="gpt2", tokens=tokens, token_type=[int(kind)] * len(tokens)).end_tokens()
+    assert {tokens[token] for token in found} == set(ends.split())
 
 
 def test_named_templates_and_sampling_defaults(tmp_path, llama_reference):

@@ -29,5 +29,30 @@ pretokenizers:
   - names: [deepseek-coder]
     split: ['[\r\n]', '\s?\p{L}+', '\s?\p{P}+', '[\x{4E00}-\x{9FA5}\x{0800}-\x{4E00}\x{AC00}-\x{D7FF}]+', '\p{N}']
 
-# A file has room for one end token of each kind, where a model may list several. These control tokens end an answer too.
-ends: [<|endoftext|>, <|im_end|>, <|end_of_text|>, <|eot_id|>, <|eom_id|>, <|end|>, <end_of_turn>]
+# A file has room for one end token of each kind, where a model may list several. These control or user-defined tokens end
+# an answer too, as in llama.cpp. After a name are the tokens beside which it means something else.
+ends:
+  <|endoftext|>:
+  <|im_end|>:
+  <|ifm|im_end|>:
+  <|end_of_text|>:
+  <|eot_id|>:
+  <|eom_id|>:
+  <|eot|>:
+  <|end|>: [<|return|>, <|flush|>]  # there it ends one part of an answer
+  <|return|>:
+  <|call|>:
+  <|calls|>:
+  <|flush|>:
+  <end_of_turn>:
+  <end_of_utterance>:
+  <eos>:
+  <turn|>:
+  <|tool_response>:
+  <｜end▁of▁sentence｜>:
+  <EOT>:
+  _<EOT>:
+  "[EOT]":
+  "[EOS]":
+  "[e~[":
+  </s>: [<end_of_turn>, <turn|>, "<|plamo:eos|>", '<rfl:parameter name="']  # there it is a tag of HTML

@@ -35,8 +35,10 @@ class Vocabulary:
         self.types: list[int] = self._list("token_type", int, len(self.tokens)) or [TokenType.NORMAL] * len(self.tokens)
 
     def end_tokens(self) -> list[int]:
-        control = (token for token, kind in enumerate(self.types) if kind == TokenType.CONTROL)
-        known = [token for token in control if self.tokens[token] in _table()["ends"]]
+        ends = _table()["ends"]
+        added = (token for token, kind in enumerate(self.types) if kind in (TokenType.CONTROL, TokenType.USER_DEFINED))
+        ids = {self.tokens[token]: token for token in added}
+        known = [ids[text] for text, others in ends.items() if text in ids and not ids.keys() & set(others or ())]
         named = [token for role in ("eos", "eot", "eom") if (token := self._id(role)) is not None]
         return list(dict.fromkeys(named + known))
 
