@@ -50,7 +50,9 @@ def _at_most(bound: float, integer: bool, sign: int, name: str) -> float:
     if double > bound:
         double = math.nextafter(double, -math.inf)
     # A range of fractions is built from the double's shortest decimal form, which may lie above it.
-    return int(double) if integer else math.nextafter(double, -math.inf)
+    if not integer:
+        double = math.nextafter(double, -math.inf)
+    return int(double)  # written with an exponent, it could be read as its neighbour
 
 
 def _tighten(schema: Schema, key: str, sign: int, bound: float) -> None:

@@ -9,8 +9,9 @@ from typing import Any, NoReturn
 from specloom.errors import RequestError
 
 BASE_SECONDS = 1.0  # of the processor
-SECONDS_PER_VALUE = 0.0005
-MAX_SECONDS = 10.0
+SECONDS_PER_VALUE = 1e-4
+SECONDS_PER_PAIR = 1.6e-5  # of messages: several published templates look at all of them for each
+MAX_SECONDS = 20.0
 BASE_SIZE = 2**21  # characters
 GROWTH = 16  # characters for each that the template is given
 TURNOVER = 128  # times the size limit: the bytes of all that a rendering makes, kept or not
@@ -34,6 +35,8 @@ class Budget:
         self._seconds = BASE_SECONDS
         self._next_check = 0.0
         self._given: dict[int, int] = {}  # the sizes of the variables' lists and dicts, by id
+        self._parts: dict[int, tuple[int, Any]] = {}  # and of made dicts, which are kept so that no id is used again
+        self._parts_size = 0
         self._values = 0
         self._written = 0
         self._made = 0
@@ -47,11 +50,13 @@ class Budget:
         self._written = 0
         self._made = 0
         self.size_limit = BASE_SIZE + GROWTH * self._measure_given(variables)
-        self._seconds = max(self._seconds, min(MAX_SECONDS, BASE_SECONDS + SECONDS_PER_VALUE * self._values))
+        seconds = BASE_SECONDS + SECONDS_PER_VALUE * self._values + SECONDS_PER_PAIR * len(variables["messages"]) ** 2
+        self._seconds = max(self._seconds, min(MAX_SECONDS, seconds))
         self._started = time.thread_time()
 
     def end(self) -> None:
         self._spent += time.thread_time() - self._started
+        self._forget_parts()
 
     def tick(self) -> None:
         # The thread's clock is slow to read. It cannot run faster than the wall clock, which is not.
@@ -107,10 +112,27 @@ class Budget:
             return ITEM
         self.tick()
         total = ITEM
-        for part in _parts(value):
-            total += ITEM + self.size(part)
-            self.allow(total)
+        for part in [*value, *value.values()] if isinstance(value, dict) else value:
+            known_part = self._parts.get(id(part))
+            total += ITEM + (known_part[0] if known_part else self._measure_part(part))
+            if total > self.size_limit:
+                break
+        self.allow(total)
         return total
+
+    def _measure_part(self, part: Any) -> int:
+        """A template grows a list by copying it, so the same parts come again and again."""
+        size = self.size(part)
+        if isinstance(part, dict):
+            self._parts_size += size
+            if self._parts_size > self.size_limit:
+                self._forget_parts()
+            self._parts[id(part)] = (size, part)
+        return size
+
+    def _forget_parts(self) -> None:
+        self._parts = {}
+        self._parts_size = 0
 
     def _measure_given(self, value: Any) -> int:
         self._values += 1
@@ -131,7 +153,3 @@ def check_number(value: Any) -> None:
 
 def refuse(what: str) -> NoReturn:
     raise TemplateTooCostly(f"the chat template {what}. Mend the checkpoint's template, or send a prompt of text.")
-
-
-def _parts(container: Any) -> Any:
-    return [*container, *container.values()] if isinstance(container, dict) else container

@@ -87,7 +87,7 @@ class Constraints:
         if not matcher.is_error():
             matcher.compute_bitmask()  # only this finds out a schema that no value can begin
         if matcher.is_error():
-            raise RequestError(f"{subject}: the schema cannot be enforced: {_cause(matcher)}.")
+            raise RequestError(f"{subject}: the schema cannot be enforced: {_cause(matcher)}. Change it.")
         return matcher
 
     def _token_of(self, marker: str) -> int | None:

@@ -104,7 +104,7 @@ class Grammar:
         return _either([*forms, *(self._rule(f"({_bare_string(one)}) {closing}", "TEXT") for one in bare)])
 
     def _json(self, schema: Schema) -> str:
-        self._costly |= any(map(_is_costly, subschemas(schema)))
+        self._costly |= any(_is_costly(part) for part, _ in objects(schema))
         return self._rule(f"%json {json.dumps(schema | _STYLE)}")
 
     def _marker(self, text: str) -> str:

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 import jinja2
 from jinja2 import nodes
+from jinja2.compiler import CodeGenerator
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context
@@ -24,10 +25,14 @@ from specloom.engine.chat import costs
 from specloom.engine.chat.budget import MAX_CALL_DEPTH, Budget, check_number, refuse
 
 MAX_SOURCE = 2**18  # characters
-MAX_NODES = 20_000  # compiling takes quadratic time in them, at worst
+MAX_NODES = 40_000
+MAX_DEPTHS = 400_000
+MAX_BRANCHES_BY_NAMES = 2_000_000  # Jinja goes through all variables at each `if`
+MAX_CODE = 2**21  # characters of Python
 
 # Unset while a template compiles, which stops Jinja from working out constant expressions there, uncounted.
 _budget: ContextVar[Budget] = ContextVar("budget")
+_STRFTIME_GROWTH = 256  # characters that Python lets each of a format's become
 _MAKERS = (nodes.Compare, nodes.Concat, nodes.Dict, nodes.List, nodes.Tuple)
 
 
@@ -47,9 +52,37 @@ def compiled(source: str) -> jinja2.Template:
         refuse(f"has {len(source):,} characters, past the limit of {MAX_SOURCE:,}")
     sandbox = _Sandbox()
     tree = sandbox.parse(source)
-    if (count := sum(1 for _ in tree.find_all(nodes.Node))) > MAX_NODES:
-        refuse(f"has {count:,} statements and expressions, past the limit of {MAX_NODES:,}")
+    _check_size(tree)
     return sandbox.from_string(_Metering().visit(tree).set_environment(sandbox))
+
+
+def _check_size(tree: nodes.Template) -> None:
+    """Compiling cannot be interrupted, and its time grows with each of these."""
+    parts: list[nodes.Node] = []
+    depths = 0
+    level: list[nodes.Node] = [tree]
+    depth = 0
+    while level:
+        parts += level
+        depths += depth * len(level)
+        level = [child for part in level for child in part.iter_child_nodes()]
+        depth += 1
+    names = {part.name for part in parts if isinstance(part, nodes.Name | nodes.NSRef | nodes.Macro)}
+    branches = sum(isinstance(part, nodes.If) for part in parts)
+    for what, size, limit in (
+        ("its statements and expressions number", len(parts), MAX_NODES),
+        ("the depths of its statements and expressions add up to", depths, MAX_DEPTHS),
+        ("its branches times its variables come to", branches * len(names), MAX_BRANCHES_BY_NAMES),
+    ):
+        if size > limit:
+            refuse(f"is too large: {what} {size:,}, past the limit of {limit:,}")
+
+
+class _Compiler(CodeGenerator):
+    def write(self, x: str) -> None:
+        super().write(x)
+        if self.stream.tell() > MAX_CODE:
+            refuse(f"compiles to code past the limit of {MAX_CODE:,} characters")
 
 
 class _Metering(NodeTransformer):
@@ -97,14 +130,28 @@ class _Namespace(Namespace):
         """Without its values, which can change after the size of what holds it has been checked."""
         return "<Namespace>"
 
+    def __getattribute__(self, name: str) -> Any:
+        """Python code would call a stored `__html__`, for example, without asking the sandbox."""
+        if name.startswith("__") and name != "__class__":
+            raise AttributeError(name)
+        return super().__getattribute__(name)
+
+
+class _Dict:
+    """In place of the class, through which `dict.update(message, ...)` could change what has been measured."""
+
+    __call__ = staticmethod(dict)
+    fromkeys = staticmethod(dict.fromkeys)
+
 
 class _Sandbox(ImmutableSandboxedEnvironment):
+    code_generator_class = _Compiler
     intercepted_binops = frozenset(ImmutableSandboxedEnvironment.default_binop_table)
 
     def __init__(self) -> None:
         super().__init__(trim_blocks=True, lstrip_blocks=True, optimized=False, extensions=[_Generation, loopcontrols])
         del self.globals["lipsum"]
-        self.globals |= {"namespace": _Namespace, "raise_exception": _raise, "strftime_now": _now}
+        self.globals |= {"dict": _Dict(), "namespace": _Namespace, "raise_exception": _raise, "strftime_now": _now}
         filters = self.filters | {"tojson": _to_json}
         self.filters = {name: _metered(name, each, costs.FILTERS.get(name)) for name, each in filters.items()}
         self.tests = {name: _metered(name, each, costs.TESTS.get(name)) for name, each in self.tests.items()}
@@ -185,4 +232,5 @@ def _raise(message: str) -> NoReturn:
 
 
 def _now(format: str) -> str:
+    _budget.get().allow(_STRFTIME_GROWTH * len(format))
     return datetime.now().strftime(format)

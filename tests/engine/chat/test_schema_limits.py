@@ -1,0 +1,124 @@
+"""Schemas with very large numbers are enforced, and the work that a schema can cause is bounded."""
+
+import json
+import sys
+
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from specloom import SpecloomError
+from specloom.engine.chat import constraint
+from specloom.engine.chat.constraint import Constraints
+from specloom.engine.chat.tools import Tools
+from support import tiny
+from support.chatting import tool, user
+
+DOUBLE = sys.float_info.max
+LARGE = st.builds(
+    lambda sign, size, step: sign * size + step,
+    st.sampled_from([1, -1]),
+    st.sampled_from([2**53, 10**17, 10**18, 2**62, 2**63 - 2**14]),
+    st.integers(-3, 3),
+)
+# llguidance intersects each alternative with each of the others.
+SLOW = {"allOf": [{"patternProperties": {f"^a{n}_{part}": {} for n in range(128)}} for part in range(16)]}
+
+
+@pytest.fixture(scope="module")
+def constraints():
+    return Constraints(tiny.tokenizer(), [tiny.END])
+
+
+def accepts(made, text):
+    matcher = made.copy()._matcher
+    return matcher.consume_tokens(list(str(text).encode())) and matcher.is_accepting()
+
+
+@pytest.mark.parametrize(
+    ("kind", "low", "high", "inside", "outside"),
+    [
+        ("integer", 1 - 2**53, 2**53 - 1, [1 - 2**53, 0, 2**53 - 1], [-(2**53), 2**53]),
+        ("integer", -(2**63), 2**63 - 1, [1024 - 2**63, 0, 2**63 - 1], [-(2**63) - 1, 2**63]),
+        ("integer", 0, 2**64 - 1, [0, 2**63 - 1], [-1, 2**64]),
+        ("integer", -(10**400), 7, [-(10**18), 7], [8]),
+        ("number", -DOUBLE, DOUBLE, [-1.5, 0, 10**18], [10**309]),
+        ("number", 5e-324, 3.4028235e38, [0.001, 10**18], [0, -1, 10**39]),
+        (["number", "null"], 0, DOUBLE, [0, 2.5, "null"], [-1]),
+    ],
+    ids=range(7),
+)
+@pytest.mark.parametrize("place", ["root", "reference", "json", "xml"])
+def test_the_bounds_of_machine_types_are_enforced(constraints, place, kind, low, high, inside, outside):
+    number = {"type": kind, "minimum": low, "maximum": high}
+    if place == "root":
+        made, form = constraints.make(number), "%s"
+    elif place == "reference":
+        made, form = constraints.make({"items": {"$ref": "#/$defs/default"}, "$defs": {"default": number}}), "[%s]"
+    else:
+        made = constraints.make(None, Tools({"f": tool("f", a=number)["function"]["parameters"]}, place, True, False))
+        call = '{"name": "f", "arguments": {"a": %s}}'
+        if place == "xml":
+            call = "<function=f>\n<parameter=a>\n%s\n</parameter>\n</function>"
+        form = f"<tool_call>\n{call}\n</tool_call>"
+    assert [value for value in inside + outside if accepts(made, form % value)] == inside
+
+
+@example(2**63 - 4096, "number", 1, False)
+@given(LARGE, st.sampled_from(["integer", "number"]), st.sampled_from([1, -1]), st.booleans())
+def test_a_bound_that_a_double_would_round_only_moves_inwards(constraints, bound, kind, sign, exclusive):
+    key = {1: ("maximum", "exclusiveMaximum"), -1: ("minimum", "exclusiveMinimum")}[sign][exclusive]
+    made = constraints.make({"type": kind, key: bound})
+    assert not accepts(made, bound + sign * (not exclusive))
+    assert accepts(made, bound - sign * 2500)
+
+
+def test_lengths_that_mean_no_limit_and_numbers_in_data(constraints):
+    schema = {"type": "array", "maxItems": 2**63 - 1, "items": {"type": "string", "maxLength": 2**64}}
+    assert accepts(constraints.make(schema), '["a", "b"]')
+    assert accepts(constraints.make({"const": {"maximum": 2**60}}), json.dumps({"maximum": 2**60}))
+    choices = constraints.make({"enum": [1, 2**53 + 1]})
+    assert accepts(choices, 1) and not accepts(choices, 2**53)
+
+
+@pytest.mark.parametrize(
+    ("schema", "words"),
+    [
+        ({"type": "integer", "minimum": 2**64}, "none fits. Widen"),
+        ({"const": 2**53 + 1}, "Make it a string"),
+        ({"enum": [2**64 + 1]}, "Make them strings"),
+        ({"patternProperties": {f"^a{n}_": {"type": "integer"} for n in range(3000)}}, "limit of 128"),
+        (SLOW, "processor time. Simplify"),
+    ],
+    ids=range(5),
+)
+@pytest.mark.parametrize("as_tool", [False, True])
+def test_a_refused_schema_leaves_the_model_usable(llama, monkeypatch, schema, words, as_tool):
+    monkeypatch.setattr(constraint, "COMPILE_SECONDS", 0.05)
+    options = {"tools": [tool("f", a=schema)], "tool_choice": "required"} if as_tool else {"json_schema": schema}
+    with pytest.raises(SpecloomError, match=words):
+        llama.generate(user(), 1, **options)
+    assert llama.generate("a", json_schema={"const": 1}).text == "1"
+
+
+def test_only_a_schema_that_may_be_slow_is_tried_first_and_only_once(constraints, monkeypatch):
+    tried = []
+    trial_status = constraint.trial_status
+    monkeypatch.setattr(constraint, "trial_status", lambda *given: tried.append(1) or trial_status(*given))
+    constraints.make({"properties": {"a": {"anyOf": [{"type": "string"}, {"type": "null"}], "title": "A"}}})
+    assert not tried
+    for _ in range(2):
+        made = constraints.make({"patternProperties": {"^a": {"type": "integer"}}})
+        assert accepts(made, '{"ab": 1}') and not accepts(made, '{"ab": "1"}')
+    assert len(tried) == 1
+
+
+def test_alternatives_that_multiply_are_refused_in_a_forced_call_and_left_untyped_in_a_free_one(constraints):
+    parameters = {"properties": {str(n): {"type": "integer"} for n in range(250)}}
+    parameters["anyOf"] = [{"properties": {"a": {"anyOf": [{"type": "string"}] * 3}}}] * 999
+    tools = Tools({"f": parameters}, "xml", True, False)
+    with pytest.raises(SpecloomError, match=r"limit of 2,097,152 steps|limit of 1,048,576 bytes"):
+        constraints.make(None, tools)
+    values = "".join(f"<parameter={n}>1</parameter>" for n in range(250))
+    arguments = tools.read(f"<function=f>{values}</function>")["function"]["arguments"]
+    assert (arguments["0"], arguments["249"]) == (1, "1")
