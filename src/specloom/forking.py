@@ -5,7 +5,6 @@ import sys
 import threading
 from collections.abc import Callable
 from functools import cached_property
-from importlib import _bootstrap  # type: ignore[attr-defined]
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -44,9 +43,10 @@ def _repair_child() -> None:
 
 def _abandon_imports() -> None:
     """Loading and the first requests import a lot. An import that another thread had begun counts as failed."""
-    for name, reference in list(_bootstrap._module_locks.items()):
+    locks = sys.modules["_frozen_importlib"]._module_locks
+    for name, reference in list(locks.items()):
         if getattr(reference(), "owner", None) not in (None, threading.get_ident()):
-            del _bootstrap._module_locks[name]
+            del locks[name]
             if getattr(getattr(sys.modules.get(name), "__spec__", None), "_initializing", False):
                 del sys.modules[name]
 
