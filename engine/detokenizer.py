@@ -1,12 +1,12 @@
 """Tokens to text, a piece at a time. The pieces add up to what transformers decodes from all of the tokens."""
 
+import os
 import re
 from collections.abc import Container, Sequence
 from typing import Any
 
 from tokenizers.models import BPE
 
-from specloom.engine.sequence import common_length
 from specloom.engine.stops import StopStrings
 
 _CONTEXT = 8  # earlier tokens that are decoded with new ones, since a token's text depends on its neighbours
@@ -28,6 +28,7 @@ class Detokenizer:
         self._stops = StopStrings(stops)
         self._core = getattr(tokenizer, "backend_tokenizer", None)  # None for one that is written in Python
         self._cleans_up = _cleans_up(tokenizer)
+        self._text = ""  # of the tokens that are remembered
         self._uncertain = ""  # decoded, but a later token may change it
         self._uncleaned = ""
         self._begin_after(prompt)
@@ -94,7 +95,7 @@ class Detokenizer:
         """How many characters at the end of `text` the tokens after `token` may change."""
         unfinished = min(_UNFINISHED, len(text) - len(text.rstrip(_REPLACEMENT)))
         if self._core is None:  # Python may rewrite a word once it sees the next, as with "un@@ do"
-            return max(unfinished, len(text) - common_length(text, self._text))
+            return max(unfinished, len(text) - len(os.path.commonprefix([text, self._text])))  # noqa: RUF071
         if _BYTE_TOKEN.fullmatch(self._core.id_to_token(token) or ""):
             return len(text)  # one invalid byte turns a whole run of byte tokens into replacement characters
         return unfinished

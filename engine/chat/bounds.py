@@ -4,7 +4,7 @@ llguidance reads every number as a double, and builds a range from 64-bit intege
 """
 
 import math
-from typing import Any
+from typing import Any, TypeGuard
 
 from specloom.engine.chat.schemas import Schema
 from specloom.errors import RequestError
@@ -32,7 +32,7 @@ def narrow(schema: Schema, name: str) -> None:
             schema[inclusive] = sign * _at_most(sign * bound, schema.get("type") == "integer", sign, name)
     for sign, inclusive, _ in _SIDES:
         other = schema.get("minimum" if sign > 0 else "maximum")
-        if _is_number(other) and sign * other >= _NEEDS_OTHER_END and inclusive not in schema:  # type: ignore[operator]
+        if _is_number(other) and sign * other >= _NEEDS_OTHER_END and inclusive not in schema:
             schema[inclusive] = sign * _at_most(LARGEST, schema.get("type") == "integer", sign, name)
     _check_choices(schema, name)
 
@@ -80,5 +80,5 @@ def _is_ordinary(bound: float) -> bool:
     return bound == 0 or SMALLEST_FRACTION <= abs(bound) < _EXACT
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: Any) -> TypeGuard[float]:
     return type(value) in (int, float)

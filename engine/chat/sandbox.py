@@ -111,7 +111,7 @@ def _makes_a_value(node: nodes.Node) -> bool:
     return isinstance(node, _MAKERS) and getattr(node, "ctx", "load") == "load"
 
 
-def _through(name: str, node: nodes.Expr) -> nodes.Filter:
+def _through(name: str, node: nodes.Node) -> nodes.Filter:
     return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
 
 
@@ -140,8 +140,10 @@ class _Namespace(Namespace):
 class _Dict:
     """In place of the class, through which `dict.update(message, ...)` could change what has been measured."""
 
-    __call__ = staticmethod(dict)
     fromkeys = staticmethod(dict.fromkeys)
+
+    def __call__(self, /, *arguments: Any, **named: Any) -> dict[Any, Any]:
+        return dict(*arguments, **named)
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
@@ -152,9 +154,10 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         super().__init__(trim_blocks=True, lstrip_blocks=True, optimized=False, extensions=[_Generation, loopcontrols])
         del self.globals["lipsum"]
         self.globals |= {"dict": _Dict(), "namespace": _Namespace, "raise_exception": _raise, "strftime_now": _now}
-        filters = self.filters | {"tojson": _to_json}
+        filters: dict[str, Any] = self.filters | {"tojson": _to_json}
         self.filters = {name: _metered(name, each, costs.FILTERS.get(name)) for name, each in filters.items()}
-        self.tests = {name: _metered(name, each, costs.TESTS.get(name)) for name, each in self.tests.items()}
+        tests: dict[str, Any] = self.tests
+        self.tests = {name: _metered(name, each, costs.TESTS.get(name)) for name, each in tests.items()}
         # With a space in its name, a template cannot spell one.
         self.filters["made by"] = lambda value: _budget.get().made(value)
         self.filters["written by"] = lambda value: _budget.get().written(value)
@@ -171,7 +174,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             budget.allow(estimate(budget, left, right))
         return budget.made(super().call_binop(context, operator, left, right))
 
-    def call(self, context: Context, function: Any, /, *arguments: Any, **named: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *arguments: Any, **named: Any) -> Any:
         budget = _budget.get()
         for argument in arguments:
             check_number(argument)

@@ -4,6 +4,7 @@ A template is rendered with a mark after those of the caller's characters that c
 result, a spelling that holds a mark is text, however the template has cut and joined the strings.
 """
 
+import os
 import re
 import secrets
 import threading
@@ -15,7 +16,6 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer
 
 from specloom.engine.chat.values import Allowance
-from specloom.engine.sequence import common_length
 from specloom.errors import RequestError
 
 MAX_MARKS = 2**18
@@ -123,7 +123,7 @@ def _any_of(texts: list[str]) -> str:
     branches = []
     for _, group in groupby(filter(None, texts), key=lambda text: text[0]):
         alike = list(group)
-        shared = alike[0][: common_length(alike[0], alike[-1])]
+        shared = os.path.commonprefix(alike)  # noqa: RUF071
         branches.append(re.escape(shared) + _any_of([text[len(shared) :] for text in alike]))
     if not branches:
         return ""

@@ -121,7 +121,8 @@ def test_windows_cuts_stops_and_templates_are_as_the_hf_models(llama_folder, lla
 
 @pytest.fixture
 def sampling_folder(llama_folder):
-    tiny.edit_json(llama_folder / "generation_config.json", do_sample=True, temperature=5.0, repetition_penalty=1.3)
+    settings = {"do_sample": True, "temperature": 5.0, "repetition_penalty": 1.3, "num_beams": 1}
+    tiny.edit_json(llama_folder / "generation_config.json", **settings)
     return llama_folder
 
 
