@@ -17,6 +17,7 @@ from specloom.kernels import ops
 from specloom.kernels.step import Step
 
 Watch = Callable[[str, Tensor], None]  # is shown each named intermediate while it is still live
+RESIDUAL_SUM = "output"  # the name of its mark, and of the tap at the end of a layer
 
 
 class Placement(Options):
@@ -147,6 +148,7 @@ class Layer:
                 for term in terms:
                     step.run(ops.Add(skip, term.out, stream, term.skip_scale, term.scale))
                     skip = stream
+            step.mark(RESIDUAL_SUM, stream)
             for branch in branches:
                 branch.finish(step, stream, watch)
 

@@ -80,6 +80,7 @@ class MixtureOfExperts(Block[MoeOptions]):
 
     def __init__(self, options: MoeOptions, site: Site) -> None:
         self.options = options
+        self.activation = options.activation.kernel
         experts, width = Axis("experts", options.experts), Axis("width", options.width)
         mlp = GatedMlp if options.gated else Mlp
         self.router = Router(options.router, experts, site)
@@ -147,7 +148,7 @@ class MixtureOfExperts(Block[MoeOptions]):
                 up.bias,
                 down.layout,
                 down.bias,
-                self.options.activation.kernel,
+                self.activation,
                 inner=step.new(ids.numel(), up.rows),
                 outer=step.new(ids.numel(), down.rows),
                 out=out,

@@ -2,6 +2,8 @@
 
 import copy
 import os
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +18,12 @@ from specloom.engine.jobs import Reading
 from specloom.engine.loading import load
 from specloom.engine.model import Model
 from specloom.engine.sources import Source, open_source
-from specloom.errors import SpecloomError
+from specloom.errors import ResourceError, SpecloomError
 from specloom.parity.bounds import FLOAT32_BOUND, excess
 from specloom.parity.compare_report import CompareReport
 from specloom.parity.decoded import Decoding, with_decoded_weights
-from specloom.parity.divergence import HEAD, Trace, lines_behind, locate_divergence, trace
+from specloom.parity.divergence import HEAD, Divergence, Trace, lines_behind, locate_divergence, trace
+from specloom.parity.pinpointing import pinpoint
 from specloom.parity.reference import ReferenceUnavailable, brief, class_name, find_reference, quietly
 from specloom.parity.reports import Failure
 from specloom.parity.sanity import prediction
@@ -71,7 +74,10 @@ def compare(
                 "agreement would prove nothing. Give its own class or modeling code as the reference"
             )
             return CompareReport(blueprint.model_type, name, Failure(message))
-    with load(source, "float32", "cpu", backend, spec, revision=revision, trust_remote_code=trust_remote_code) as model:
+    open_model = partial(
+        load, source, "float32", "cpu", backend, spec, revision=revision, trust_remote_code=trust_remote_code
+    )
+    with open_model() as model:
         tokens = tokens if recorded else _tokens(model, blueprint)
         model._room_after(tokens, needed=0)
         model._engine.run([ours := Reading(tokens, EveryTap())])
@@ -94,12 +100,26 @@ def compare(
     report.decoding = decoding
     report.prediction = predicted
     if (error := found.errors[HEAD.part]) > FLOAT32_BOUND:
-        lines = lines_behind(blueprint, found)
-        report.failure = Failure(excess(error), model.backend, found.layer, found.part, found.errors, lines)
+        if not recorded:
+            found = _narrowed(found, open_model, module, theirs, tokens)
+        report.failure = Failure(excess(error), model.backend, spec_lines=lines_behind(blueprint, found), **vars(found))
     report.conclude()
     if report.passed and opened.quantized and not decoding:
         report.not_proved.append("the decoding of the quantised weights, unless other code decoded the reference's")
     return report
+
+
+def _narrowed(
+    found: Divergence, open_model: Callable[[], Model], module: Any, theirs: Trace, tokens: list[int]
+) -> Divergence:
+    """To a value within its part, if both models fit in memory at once."""
+    try:
+        with open_model() as model, quietly():
+            finer = pinpoint(found, model._engine.runner, module, theirs, tokens, FLOAT32_BOUND)
+    except ResourceError:
+        return found
+    # Deep in a real model, the rounding of earlier layers can make a value look different before the fault does.
+    return finer if finer.part == found.part else found
 
 
 def _reference(

@@ -79,6 +79,11 @@ def trace(module: Any, tokens: Sequence[int], layers: int, hidden: int) -> Trace
     return found
 
 
+def bound_within(logits_error: float) -> float:
+    """For the values on the way to wrong logits. A fault that only just shows at the end is smaller where it starts."""
+    return min(FLOAT32_BOUND, max(FLOAT32_BOUND / 10, logits_error / 20))
+
+
 def locate_divergence(
     theirs: Trace, taps: Mapping[Tap, Tensor], logits: Tensor, bound: float = FLOAT32_BOUND
 ) -> Divergence:

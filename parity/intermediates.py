@@ -36,7 +36,7 @@ class Intermediates(TorchFunctionMode):
     def include(self, ours: Tensor) -> bool:
         """Whether the reference computes `ours`, a [tokens, ...] value, in any order of its columns."""
         rows = _sorted_rows(ours)
-        return any(bool((rows - theirs).norm() <= SAME * theirs.norm()) for theirs in self._seen[rows.shape[1]])
+        return any(bool((rows - theirs).norm() <= SAME * rows.norm()) for theirs in self._seen[rows.shape[1]])
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))

@@ -4,7 +4,7 @@ import torch
 
 from specloom.blocks.decoder import EveryTap
 from specloom.parity.bounds import largest_error
-from specloom.parity.divergence import Divergence, locate_divergence, trace
+from specloom.parity.divergence import Divergence, bound_within, locate_divergence, trace
 from specloom.parity.pinpointing import pinpoint
 from specloom.parity.space import Space
 from specloom.parity.trial import Trial
@@ -21,7 +21,8 @@ def locate(trial: Trial, space: Space, backend: str) -> Divergence:
     theirs = trace(trial.module, tokens, len(blueprint.layers), blueprint.scope.size("hidden_size"))
     if trial.case.dtype != "float32":
         return locate_divergence(theirs, worst.tapped, worst.logits, bound=8 * torch.finfo(model.dtype).eps)
-    found = locate_divergence(theirs, worst.tapped, worst.logits)
+    bound = bound_within(largest_error(worst.logits.cpu(), theirs.logits))
+    found = locate_divergence(theirs, worst.tapped, worst.logits, bound)
     if trial.case.ranks > 1:
         model = trial.load(space.spec, backend, whole=True)
-    return pinpoint(found, model._engine.runner, trial.module, theirs, tokens)
+    return pinpoint(found, model._engine.runner, trial.module, theirs, tokens, bound)

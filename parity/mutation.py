@@ -1,7 +1,7 @@
 """Testing the fuzzer: the share of planted faults that it catches."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -16,8 +16,6 @@ from specloom.parity.space import FuzzRuleError, Space
 from specloom.parity.trial import KeptTrials
 from specloom.registry.factory import build
 from specloom.registry.spec import Spec
-
-Config = Mapping[str, Any]
 
 
 @dataclass
@@ -55,8 +53,7 @@ def run_mutants(fuzzer: Fuzzer, examples: int, seed: int) -> MutationReport:
     report = MutationReport(space.model_type, space.reference.name, fuzzer.run(examples, seed).failure, examples)
     if report.failure:
         return report
-    assert fuzzer.campaign
-    original = Original(space, [case.config for case in fuzzer.campaign.compared])
+    original = Original(fuzzer)
     caught = Counter[str]()
     with KeptTrials() as kept:
         for mutant, planted in original.planted():
@@ -75,11 +72,12 @@ def run_mutants(fuzzer: Fuzzer, examples: int, seed: int) -> MutationReport:
 
 
 class Original:
-    """A spec that has passed, with the configs that it passed on. Between them they reach all of its branches."""
+    """The spec that a fuzzer has just passed, with configs that between them reach all of its branches."""
 
-    def __init__(self, space: Space, configs: Sequence[Config]) -> None:
-        self._space = space
-        self._configs = configs
+    def __init__(self, fuzzer: Fuzzer) -> None:
+        assert fuzzer.campaign
+        self._space = fuzzer.space
+        self._configs = [case.config for case in fuzzer.campaign.steering.witnesses]
         self._programs: dict[int, Any] = {}
 
     def planted(self) -> Iterator[tuple[Mutant, Space | None]]:

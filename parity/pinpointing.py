@@ -14,13 +14,13 @@ import torch
 from torch import Tensor
 
 from specloom.blocks.decoder import EveryTap, Tap
+from specloom.blocks.layer import RESIDUAL_SUM
 from specloom.blocks.parameters import Inventory
 from specloom.engine.runner import Runner
 from specloom.kernels.backend import Program
 from specloom.kernels.layouts import Matrix
 from specloom.kernels.reference import ReferenceBackend
 from specloom.kernels.step import Mark
-from specloom.parity.bounds import FLOAT32_BOUND
 from specloom.parity.divergence import Divergence, Trace
 from specloom.parity.intermediates import Intermediates
 from specloom.parity.lone import lone_step
@@ -35,7 +35,9 @@ class _Value:
     fused: list[Tensor] = field(default_factory=list)  # itself with its neighbours, which a reference may never part
 
 
-def pinpoint(found: Divergence, runner: Runner, module: Any, theirs: Trace, tokens: list[int]) -> Divergence:
+def pinpoint(
+    found: Divergence, runner: Runner, module: Any, theirs: Trace, tokens: list[int], bound: float
+) -> Divergence:
     """`found`, narrowed down where that is possible. The runner's model must be idle, and in float32."""
     if found.layer is None or not theirs.layers:
         return found
@@ -47,16 +49,18 @@ def pinpoint(found: Divergence, runner: Runner, module: Any, theirs: Trace, toke
 
     def layer_agrees(run: Mapping[_Value, list[Tensor]]) -> bool:
         error = theirs.error(Tap(found.layer, last.part), run[last][0].cpu())
-        return error is not None and error <= FLOAT32_BOUND
+        return error is not None and error <= bound
 
     ours = layer.run()
     if layer_agrees(ours):  # the difference needs several steps, or another sequence beside this one
         return found
     agreeing = [value for value in values[:-1] if any(map(reference.include, ours[value]))]
+    # The weight of a lone expert is 1, whatever went before.
+    telling = [value for value in agreeing if ours[value][0].max() > ours[value][0].min()]
 
     def is_harmless(value: _Value) -> bool:
         poisoned = layer.run({value: torch.full_like(ours[value][0], torch.nan)})
-        return any(poisoned[other][0].isnan().any() for other in agreeing if other.after > value.after)
+        return any(poisoned[other][0].isnan().any() for other in telling if other.after > value.after)
 
     first = next((value for value in values[:-1] if value not in agreeing and not is_harmless(value)), last)
     # Two values that are exchanged both have a counterpart, and only what is computed from them differs.
@@ -100,8 +104,10 @@ def _values_in(marks: list[Mark], layer: int, inventory: Inventory) -> Iterator[
             continue
         tap = mark.name
         for inner in waiting if tap.layer == layer else ():
-            is_step = "." not in tap.part and tap.part != "output"
-            if is_step and isinstance(inner.name, Matrix):
+            is_step = "." not in tap.part and tap.part != RESIDUAL_SUM
+            if inner.name == RESIDUAL_SUM:
+                yield _Value(RESIDUAL_SUM, None, inner.value, inner.after)
+            elif is_step and isinstance(inner.name, Matrix):
                 yield from _projections(tap.part, inner, inner.name, inventory)
             elif is_step:
                 yield _Value(tap.part, str(inner.name), inner.value, inner.after)

@@ -33,6 +33,7 @@ from specloom.registry.scope import ABSENT
 from specloom.registry.tree import Map
 
 TIMES = 2  # examples for each branch, since one config's sizes can hide a fault
+WITNESSES = 8  # examples that are kept for each branch
 ATTEMPTS = 12  # examples for one branch that may be set aside
 STARTS = 3  # of a search, at each degree of freedom
 CHANGES = 80  # that are tried from each start
@@ -80,6 +81,7 @@ class Steering:
         self.outline = Outline(space.spec)
         self.counts = Counter[str]()
         self.unreached: dict[str, Unreached] = {}
+        self.witnesses: list[Case] = []  # compared examples, among which are some for every branch
         # An inherited declaration gives its reason and no more: a relative may have made the branch reachable.
         declared = space.spec.tree.get("fuzz", {}).get("unreachable", Map())
         self.declared_here = {name: at for name, at in declared.where.items() if at.file == space.spec.path}
@@ -97,7 +99,11 @@ class Steering:
         reach = reach_of(self.outline, case.config)
         self._compared.append(_Point(example.choices, reach))
         exercised = {name for name, tokens in reach.taken.items() if tokens <= max(case.lengths)}
-        for name in exercised if case.dtype == "float32" else ():
+        if case.dtype != "float32":
+            return
+        if any(self.counts[name] < WITNESSES for name in exercised):
+            self.witnesses.append(case)
+        for name in exercised:
             self.counts[name] += 1
             self.unreached.pop(name, None)
 
