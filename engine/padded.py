@@ -9,6 +9,8 @@ from torch import Tensor
 
 from specloom.errors import RequestError
 
+MAX_RANGE = 2**24
+
 
 @dataclass(frozen=True)
 class Output:
@@ -48,6 +50,10 @@ def pad(rows: Sequence[Tensor], mask: Tensor) -> Tensor:
 
 
 def _rectangle(values: Any, name: str) -> Tensor:
+    # A range can stand for more numbers than there is time to look at.
+    rows = values if isinstance(values, list | tuple) else [values]
+    if any(isinstance(row, range) and row[MAX_RANGE:] for row in rows):
+        raise RequestError(f"{name} holds a range of over {MAX_RANGE:,} numbers, which no context has room for.")
     try:
         tensor = torch.as_tensor(values, device="cpu")
     except (TypeError, ValueError, RuntimeError, OverflowError):

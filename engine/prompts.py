@@ -4,7 +4,6 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from specloom.engine.tokenizer_files import load_tokenizer as load_tokenizer
 from specloom.errors import ConfigError, RequestError
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]

@@ -47,7 +47,7 @@ class SamplingOptions(BaseModel):
     logprobs: Alternatives = None
     prompt_logprobs: Alternatives = None
     chat_template_kwargs: dict[str, Any] = {}
-    tools: list[dict[str, Any]] = []
+    tools: Annotated[list[dict[str, Any]], Field(fail_fast=True)] = []
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     tool_format: Literal["json", "xml"] | None = None

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from specloom.engine.prompts import load_tokenizer
+from specloom.engine.tokenizer_files import load_tokenizer
 from specloom.errors import CheckpointError, RequestError
 from specloom.registry.factory import Blueprint, build
 from specloom.registry.overrides import overridden

@@ -10,9 +10,8 @@ import transformers
 import yaml
 
 import specloom
-from specloom.errors import CheckpointError
-from specloom.weights.checkpoint import Checkpoint
 from support import tiny
+from support.hub import downloaded
 
 pytest.importorskip("lm_eval")
 pytest.importorskip("accelerate")
@@ -60,13 +59,10 @@ def task_flags(tmp_path):
 
 
 def test_smollm2_gets_the_same_scores(cli, task_flags, monkeypatch):
-    try:
-        Checkpoint(NAME).open()
-    except CheckpointError as error:
-        pytest.skip(f"{NAME} cannot be downloaded: {error}")
+    folder = str(downloaded(NAME))
     import lm_eval
 
-    runs, evaluate, folder = [], lm_eval.simple_evaluate, str(Checkpoint(NAME).folder)
+    runs, evaluate = [], lm_eval.simple_evaluate
 
     def with_both(**arguments):
         theirs = {"model": "hf", "model_args": {"pretrained": folder, "dtype": "float32"}, "batch_size": 8}
