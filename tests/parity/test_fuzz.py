@@ -10,8 +10,6 @@ import transformers
 
 import specloom
 from specloom.parity import trial
-from specloom.parity.fuzzing import Fuzzer
-from specloom.parity.mutation import run_mutants
 from support import tiny
 from support.specs import own_model, relative
 
@@ -99,7 +97,7 @@ def test_the_same_seed_gives_the_same_run(monkeypatch):
 @pytest.mark.parametrize("body", ["", "layer: {ffn: {bias: false}}"])
 def test_workers_change_nothing(tmp_path, monkeypatch, body):
     def run(workers):
-        monkeypatch.setattr("specloom.parity.fuzzing.worker_count", lambda examples: workers)
+        monkeypatch.setattr("specloom.parity.campaign.worker_count", lambda examples: workers)
         return specloom.fuzz(relative(tmp_path, "llama", body), examples=12).to_dict()
 
     alone = run(1)
@@ -110,8 +108,8 @@ def test_workers_change_nothing(tmp_path, monkeypatch, body):
 
 def test_examples_cover_every_way_of_running(monkeypatch):
     seen = []
-    monkeypatch.setattr("specloom.parity.fuzzing.worker_count", lambda examples: 1)
-    monkeypatch.setattr("specloom.parity.fuzzing.run_case", lambda spec, reference, case: seen.append(case))
+    monkeypatch.setattr("specloom.parity.campaign.worker_count", lambda examples: 1)
+    monkeypatch.setattr("specloom.parity.campaign.run_case", lambda spec, reference, case, _: seen.append(case))
     specloom.fuzz("qwen3_moe", examples=100)
     assert {case.dtype for case in seen} == {"float32", "bfloat16", "float16"}
     assert {case.layout for case in seen} == {"saved", "sharded", "in_memory"}
@@ -178,18 +176,3 @@ def test_no_reference_is_never_a_pass(tmp_path, refused):
 )
 def test_bad_arguments(refused, arguments, words):
     assert words in refused("fuzz", *arguments)
-
-
-def test_planted_faults_are_caught():
-    report = run_mutants(Fuzzer.of("qwen3", backend="reference"), examples=50, seed=0)
-    assert report.survived == []
-    assert report.caught.keys() == {"swap", "option", "bias", "default", "placement", "window"}
-    assert sum(report.caught.values()) >= 0.95 * report.valid
-    assert report.invalid > 0
-
-
-def test_a_fuzzer_that_sees_nothing_catches_no_mutant(monkeypatch):
-    monkeypatch.setattr("specloom.parity.fuzzing.run_case", lambda *_: None)
-    report = run_mutants(Fuzzer.of("llama"), examples=1, seed=0)
-    assert not report.passed and report.caught.keys() == {"default"}
-    assert any("swapped" in mutant for mutant in report.survived)

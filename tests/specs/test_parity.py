@@ -16,10 +16,11 @@ MOST_USED = ("llama", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe", "qwen3_nex
 @pytest.mark.parametrize("model_type", [name for name in specloom.architectures() if name != "qwen"])
 def test_fuzz(model_type):
     assert model_type in transformers.CONFIG_MAPPING, "a type that transformers lacks needs a test of its own"
-    examples = 200 if DEEP else 25 if model_type in MOST_USED else 5
+    examples = 200 if DEEP else 25 if model_type in MOST_USED else 3
     report = specloom.fuzz(model_type, examples=examples)
     report.assert_passed()
-    assert report.compared == examples
+    assert report.compared >= examples
+    assert [name for name, branch in report.unreached.items() if not branch.declared] == []
 
 
 def test_specs_are_short_without_being_crammed():

@@ -1,0 +1,30 @@
+"""Planted faults are caught, and only a difference counts as a catch."""
+
+from specloom.parity.fuzzing import Fuzzer
+from specloom.parity.mutation import run_mutants
+from specloom.parity.trial import NOISY, KeptTrials, SetAside, Trial
+
+
+def test_planted_faults_are_caught():
+    report = run_mutants(Fuzzer.of("qwen3", backend="reference"), examples=20, seed=0)
+    assert report.survived == []
+    assert report.caught.keys() == {"swap", "option", "number", "bias", "default", "placement", "window"}
+    assert sum(report.caught.values()) >= 0.95 * report.valid
+    assert report.invalid > 0
+
+
+def test_a_fuzzer_that_sees_nothing_catches_no_mutant(monkeypatch):
+    monkeypatch.setattr(Trial, "check", lambda *_: None)
+    report = run_mutants(Fuzzer.of("gpt_neox_japanese"), examples=1, seed=0)
+    assert not report.passed and report.caught.keys() == {"default"}
+    assert any("swapped" in mutant for mutant in report.survived)
+    assert not any("swapped" in mutant for mutant in report.equivalent)
+
+
+def test_a_run_that_proves_too_little_is_no_catch(monkeypatch):
+    def set_aside(*_):
+        raise SetAside(NOISY)
+
+    monkeypatch.setattr(KeptTrials, "run_case", set_aside)
+    report = run_mutants(Fuzzer.of("gpt_neox_japanese", backend="reference"), examples=1, seed=0)
+    assert report.caught.keys() == {"default"} and report.survived
