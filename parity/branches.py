@@ -38,6 +38,11 @@ class Branch:
     kind: Literal["block", "case", "arm", "part", "number", "fallback"]
     where: Where
 
+    @property
+    def is_of_model(self) -> bool:
+        """Otherwise it only says how a config is read."""
+        return self.kind == "case" or not self.name.startswith("config.")
+
 
 class Guard(NamedTuple):
     """Holds if the value of `node` has the truth `wanted`, or passes it as a test."""

@@ -1,6 +1,7 @@
 """What a model computes, as plain data, to tell whether two specs build the same one."""
 
 from dataclasses import fields
+from types import MethodType
 from typing import Any
 
 import torch
@@ -26,6 +27,8 @@ def program_of(blueprint: Blueprint) -> Any:
             return storage, value.storage_offset(), value.shape, value.stride()
         if isinstance(value, Layout | Batch):
             return seen.setdefault(id(value), len(seen))
+        if isinstance(value, MethodType):  # a formula, with the options that it reads
+            return value.__func__, value.__self__
         return [described(item) for item in value] if isinstance(value, tuple | list) else value
 
     operations = [(op.name, [described(getattr(op, f.name)) for f in fields(op)]) for op in step.ops]  # type: ignore[arg-type]

@@ -170,15 +170,14 @@ class Steering:
         """The `fuzz` section may avoid the faults of the reference, but may not hide a part of the model."""
         if branch.kind in ("fallback", "number") or branch.name in self.declared_here:
             return Freedom.DRAWN
-        is_config_rule = branch.kind == "arm" and branch.name.startswith("config.")
-        return Freedom.ANY_VALUE if is_config_rule else Freedom.UNASSUMED
+        return Freedom.UNASSUMED if branch.is_of_model else Freedom.ANY_VALUE
 
     def _reason(self, branch: Branch, nearest: Sequence[_Point]) -> Unreached:
         for point in nearest:
             if point.reach.distance or not point.refusal:
                 continue
-            # A constraint refuses on purpose. Any other refusal of all that takes a case is a fault in that case.
-            faulty = point.refusal.reason == CANNOT_BUILD and branch.kind in ("block", "case") and point.choices.usual
+            # A constraint refuses on purpose. Any other refusal of all that takes a branch is a fault in that branch.
+            faulty = point.refusal.reason == CANNOT_BUILD and branch.is_of_model and point.choices.usual
             if faulty and self.space.reference.runs(self.space.config_of(point.choices)):
                 return Unreached(f"the reference runs it, but {point.refusal}", unproved=True)
             if not any(other.refusal and other.refusal.reason == TOO_LARGE for other in nearest):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from specloom.blocks.draft import DraftDecoder, Join
 from specloom.blocks.parameters import Inventory
 from specloom.blocks.site import whole
-from specloom.errors import CheckpointError, SpecError
+from specloom.errors import CheckpointError, ConfigError, SpecError
 from specloom.registry.factory import Blueprint, build_layers
 from specloom.registry.scope import Scope
 from specloom.registry.tree import locate, merge
@@ -43,7 +43,10 @@ def build_draft(main: Blueprint) -> Draft | None:
     weights = spec.names(main.format)
     names = merge(weights.only(["layer"]), weights["draft"])
     join = Join(site)
-    layers, bound_layers, layer_names = build_layers(scope, site, names)
+    try:
+        layers, bound_layers, layer_names = build_layers(scope, site, names)
+    except ConfigError:  # the model has no layer of the draft's kind, and its config has no valid sizes for one
+        return None
     final_norm = site.norm("final_norm", whole(site.hidden))
     if site.inventory.slots or main.decoder.layer_inputs:
         where = spec.tree.where["draft"]

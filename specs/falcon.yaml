@@ -44,4 +44,7 @@ weights:
         true: {mixer: {norm: ln_attn}, ffn: {norm: ln_mlp}}
 
 fuzz:
-  values: {hidden_dropout: [0.0, 0.1], attention_dropout: [0.0, 0.1]}  # transformers fails on null
+  values:
+    hidden_dropout: [0.0, 0.1]  # transformers fails on null
+    attention_dropout: [0.0, 0.1]
+    num_attention_heads: [2, 12, 4, 1, 3, 6]  # with up to 8 heads, bfloat16 holds each ALiBi slope exactly

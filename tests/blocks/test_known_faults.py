@@ -12,6 +12,7 @@ from specloom.engine.jobs import Reading
 from specloom.kernels import ops
 from specloom.kernels.batch import Span
 from support import tiny
+from support.specs import relative
 
 SLIDING = {"use_sliding_window": True, "sliding_window": 4}
 
@@ -157,3 +158,10 @@ def test_state_stays_float32_and_error_does_not_grow(backend):
     error = (read(model, ids, range(512)).logits - tiny.logits(reference, ids)).square().mean(1)
     assert {state.dtype for state in final_state(model)} == {torch.float32}
     assert error[-128:].mean().sqrt() <= 1.5 * error[:128].mean().sqrt()
+
+
+@pytest.mark.parametrize(("family", "path"), [("llama", "@"), ("qwen3_moe", "{cases: {true: @}}")])
+def test_an_activation_that_cannot_be_is_refused_before_it_runs(tmp_path, family, path):
+    spec = relative(tmp_path, family, "layer:\n  ffn: " + path.replace("@", "{activation: {function: gelu, slope: 2}}"))
+    with pytest.raises(specloom.SpecloomError, match=r"mine.yaml:5.*gelu takes no slope"):
+        specloom.from_config(tiny.config(family), spec=spec)

@@ -129,6 +129,13 @@ def test_a_checkpoint_that_dropped_its_head_looks_up(tmp_path, checkpoint):
     assert drafters == [LookupDrafter, HeadDrafter]
 
 
+def test_a_config_with_no_sizes_for_the_heads_layer_looks_up(tmp_path):
+    tiny.saved(tmp_path, "qwen3_5_text", num_hidden_layers=1, layer_types=["linear_attention"], num_key_value_heads=4)
+    model = specloom.load(tmp_path, speculate=2)
+    assert type(model._engine.stepper.drafter) is LookupDrafter
+    assert model.generate(PROMPT, 4).token_ids == specloom.load(tmp_path).generate(PROMPT, 4).token_ids
+
+
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [

@@ -2,7 +2,11 @@
 
 from specloom.parity.fuzzing import Fuzzer
 from specloom.parity.mutation import run_mutants
+from specloom.parity.programs import program_of
 from specloom.parity.trial import NOISY, KeptTrials, SetAside, Trial
+from specloom.registry.editing import edited
+from specloom.registry.factory import build
+from specloom.registry.spec import Spec, load_spec
 
 
 def test_planted_faults_are_caught():
@@ -28,3 +32,14 @@ def test_a_run_that_proves_too_little_is_no_catch(monkeypatch):
     monkeypatch.setattr(KeptTrials, "run_case", set_aside)
     report = run_mutants(Fuzzer.of("gpt_neox_japanese", backend="reference"), examples=1, seed=0)
     assert report.caught.keys() == {"default"} and report.survived
+
+
+def test_a_formula_is_the_same_only_with_the_same_options():
+    def program(endpoint):
+        spec = load_spec("xglm")
+        changed = Spec.of(spec.path, edited(spec.tree, ("embedding", "sinusoidal_positions", "endpoint"), endpoint))
+        return program_of(
+            build(changed, {"vocab_size": 9, "d_model": 8, "num_layers": 1, "attention_heads": 2, "ffn_dim": 8})
+        )
+
+    assert program(True) == program(True) != program(False)

@@ -97,6 +97,11 @@ def test_a_case_that_cannot_be_built_fails(tmp_path):
     assert "the reference runs it, but the spec cannot build it" in report.unreached["layer.mixer[conv]"].reason
 
 
+def test_an_arm_that_cannot_be_built_fails(tmp_path):
+    report = fuzz(tmp_path, "llama", "layer: {mixer: {window: -$hidden_size if $mlp_bias else null}}")
+    assert report.failure.message.startswith("no example exercised layer.mixer.window if $mlp_bias")
+
+
 @pytest.mark.parametrize(
     "rule",
     [
