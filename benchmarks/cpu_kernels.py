@@ -16,14 +16,16 @@ from specloom.kernels.batch import PAGE_SIZE, Batch, Bounds, Shape, Span
 from specloom.kernels.cpu import CpuBackend
 from specloom.kernels.layouts import Layout
 
-BACKEND, CPU = CpuBackend(), torch.device("cpu")
+BACKEND = CpuBackend()
+CPU = torch.device("cpu")
 STREAMED = 400 << 20  # bytes: cases cycle through this much, so that no cache holds their operands
 
 Case = tuple[list[ops.Op], int, int]  # operations, and for each, the FLOP and the bytes it must read
 
 
 def weight(count: int, rows: int, columns: int) -> Layout:
-    layout, values = BACKEND.allocate(count, rows, columns, torch.bfloat16, CPU), torch.randn(rows, columns)
+    layout = BACKEND.allocate(count, rows, columns, torch.bfloat16, CPU)
+    values = torch.randn(rows, columns)
     for index in range(count):
         layout.write(index, 0, values / columns**0.5)
     return layout
@@ -46,14 +48,18 @@ def batch_of(sequences: int, position: int, length: int) -> Batch:
 
 
 def linear(tokens: int, rows: int, columns: int) -> Case:
-    x, out = torch.randn(tokens, 1, columns), torch.empty(tokens, 1, rows)
+    x = torch.randn(tokens, 1, columns)
+    out = torch.empty(tokens, 1, rows)
     layouts = weights(1, rows, columns)[: 4 if tokens > 100 else None]
     return [ops.Linear(x, w, None, out) for w in layouts], 2 * tokens * rows * columns, 2 * rows * columns
 
 
 def experts(tokens: int, count: int = 128, k: int = 8, hidden: int = 2048, width: int = 768) -> Case:
-    up, down = weights(count, 2 * width, hidden)[0], weights(count, hidden, width)[0]
-    x, slots, silu = torch.randn(tokens, hidden), torch.arange(count).int(), ops.Activation("silu")
+    up = weights(count, 2 * width, hidden)[0]
+    down = weights(count, hidden, width)[0]
+    x = torch.randn(tokens, hidden)
+    slots = torch.arange(count).int()
+    silu = ops.Activation("silu")
     buffers = torch.empty(tokens * k, 2 * width), torch.empty(tokens * k, hidden), torch.empty(tokens, hidden)
     routes = [torch.rand(tokens, count).topk(k) for _ in range(max(1, 16 // tokens))]
     steps = [ops.Experts(x, i.int(), w, slots, up, None, down, None, silu, *buffers) for w, i in routes]
@@ -71,17 +77,21 @@ def attend(sequences: int, position: int, length: int, heads: int, kv_heads: int
 
 
 def delta_rule(sequences: int, length: int, heads: int = 16, width: int = 128) -> Case:
-    batch, tokens = batch_of(sequences, 0, length), sequences * length
+    batch = batch_of(sequences, 0, length)
+    tokens = sequences * length
     q, k, v = torch.randn(tokens, 3, heads, width).unbind(1)
-    gates, out = (*torch.randn(2, tokens, heads), *torch.randn(2, heads)), torch.empty(tokens, heads, width)
+    gates = (*torch.randn(2, tokens, heads), *torch.randn(2, heads))
+    out = torch.empty(tokens, heads, width)
     states = torch.randn(4 if length > 1 else 100 // sequences, sequences, heads, width, width)
     flop = 7 * tokens * heads * width * width
     return [ops.DeltaRule(batch, q, k, v, *gates, state, out) for state in states], flop, states[0].nbytes
 
 
 def convolve(length: int, channels: int = 6144, taps: int = 4) -> Case:
-    batch, (x, out) = batch_of(1, 0, length), torch.randn(2, length, channels)
-    weight, state = torch.randn(taps, channels), torch.zeros(1, taps - 1, channels)
+    batch = batch_of(1, 0, length)
+    (x, out) = torch.randn(2, length, channels)
+    weight = torch.randn(taps, channels)
+    state = torch.zeros(1, taps - 1, channels)
     op = ops.Convolve(batch, x, weight, None, ops.Activation("silu"), state, out)
     return [op] * 4, 2 * taps * x.numel(), x.nbytes
 

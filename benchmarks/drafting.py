@@ -17,13 +17,13 @@ from pathlib import Path
 from transformers import CONFIG_MAPPING
 
 import specloom
-from specloom.parity.draft import SEARCH_SECONDS
-from specloom.parity.draft.drafting import draft_spec
-from specloom.parity.draft.library import Library
-from specloom.parity.draft.search import processor_time
 from specloom.parity.reference import quietly, stock_reference
-from specloom.registry.outline import used_keys
+from specloom.parity.synthesize import SEARCH_SECONDS
+from specloom.parity.synthesize.drafting import draft_spec
+from specloom.parity.synthesize.library import SpecLibrary
+from specloom.parity.synthesize.search import processor_time
 from specloom.registry.spec import load_spec
+from specloom.registry.validate.outline import used_keys
 
 
 def first_tiers(table: Path) -> list[str]:
@@ -36,7 +36,7 @@ def attempt(model_type: str, folder: Path, seconds: float, examples: int) -> tup
     try:
         with quietly():
             reference = stock_reference(model_type)
-        library = Library.registered(without=[model_type])
+        library = SpecLibrary.registered(without=[model_type])
         drafted = draft_spec(reference, folder / f"{model_type}.yaml", library, examples, seconds)
     except Exception as error:  # one type's crash is its failure, and the others still run
         return "failed", f"{type(error).__name__}: {error}"
@@ -72,7 +72,8 @@ def main() -> None:
     random.Random(arguments.order).shuffle(types)
 
     with tempfile.TemporaryDirectory() as scratch:
-        results, folder = arguments.results or Path(scratch, "results"), arguments.keep or Path(scratch)
+        results = arguments.results or Path(scratch, "results")
+        folder = arguments.keep or Path(scratch)
         folder.mkdir(parents=True, exist_ok=True)
         for model_type in (name for name in types if name not in recorded(results)):
             start = processor_time()

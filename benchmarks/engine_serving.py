@@ -14,16 +14,17 @@ import torch
 from geometries import GEOMETRIES
 
 import specloom
-from specloom.engine.placement import in_units
-from specloom.engine.speed import Stopwatch
+from specloom.engine.execute.placement import in_units
 from specloom.kernels.batch import PAGE_SIZE
+from specloom.tools.bench import Stopwatch
 
 ANSWER, FOLLOW_UP = 8, 32  # tokens
 
 
 def first_token(model: specloom.Model, prompt: list[int]) -> tuple[float, int, list[int]]:
     """Seconds until it, the tokens that were cached, and the whole answer."""
-    start, pieces = time.perf_counter(), model.stream(prompt, ANSWER, 0, ignore_eos=True)
+    start = time.perf_counter()
+    pieces = model.stream(prompt, ANSWER, 0, ignore_eos=True)
     first = next(pieces)
     seconds = time.perf_counter() - start
     return seconds, first.cached_tokens, [token for piece in (first, *pieces) for token in piece.token_ids]
@@ -32,7 +33,8 @@ def first_token(model: specloom.Model, prompt: list[int]) -> tuple[float, int, l
 def second_turn(model: specloom.Model, watch: Stopwatch, arguments: argparse.Namespace) -> None:
     """The cold time is the first turn's, whose prompt is the shorter of the two."""
     for _ in range(arguments.repeats):
-        (prompt,), (follow_up,) = watch.prompts(1, arguments.prompt), watch.prompts(1, FOLLOW_UP)
+        (prompt,) = watch.prompts(1, arguments.prompt)
+        (follow_up,) = watch.prompts(1, FOLLOW_UP)
         cold, _, answer = first_token(model, prompt)
         warm, cached, _ = first_token(model, prompt + answer + follow_up)
         print(
@@ -50,7 +52,8 @@ def batching(model: specloom.Model, watch: Stopwatch, arguments: argparse.Namesp
             next(stream)
         counts = model._engine.stepper.counts
         list(islice(streams[-1], 2))
-        start, steps = time.perf_counter(), counts.steps
+        start = time.perf_counter()
+        steps = counts.steps
         list(islice(streams[-1], 32))
         return sequences * (counts.steps - steps) / (time.perf_counter() - start)
 
@@ -66,7 +69,9 @@ def batching(model: specloom.Model, watch: Stopwatch, arguments: argparse.Namesp
 
 def memory(model: specloom.Model, watch: Stopwatch, arguments: argparse.Namespace) -> None:
     """Each context gets a fresh engine, whose steps are of one size."""
-    short, process, grown = arguments.context, psutil.Process(), []
+    short = arguments.context
+    process = psutil.Process()
+    grown = []
     engines = [specloom.load(model, max_batch_tokens=short // 2) for _ in range(3)]
     for engine, tokens in zip(engines, (short, short, 10 * short), strict=True):  # the first warms the process up
         before = process.memory_info().rss

@@ -44,7 +44,9 @@ class LlamaCpp:
     def __init__(self, path: Path, threads: int) -> None:
         import llama_cpp
 
-        self.api, self.threads, self.contexts = llama_cpp, threads, []
+        self.api = llama_cpp
+        self.threads = threads
+        self.contexts = []
         self.silence()
         settings = llama_cpp.llama_model_default_params()
         settings.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE  # a system may drop mapped weights between its turns
@@ -78,11 +80,13 @@ class LlamaContext:
     def __init__(self, owner: LlamaCpp, sequences: int, length: int, flash: bool) -> None:
         api = self.api = owner.api
         settings = api.llama_context_default_params()
-        settings.n_ctx, settings.n_seq_max = sequences * -(-length // 256) * 256, sequences
+        settings.n_ctx = sequences * -(-length // 256) * 256
+        settings.n_seq_max = sequences
         settings.n_batch = max(settings.n_batch, sequences * length)
         settings.n_threads = settings.n_threads_batch = owner.threads
         settings.flash_attn_type = api.LLAMA_FLASH_ATTN_TYPE_ENABLED if flash else api.LLAMA_FLASH_ATTN_TYPE_DISABLED
-        self.handle, self.vocabulary = api.llama_init_from_model(owner.model, settings), owner.vocabulary
+        self.handle = api.llama_init_from_model(owner.model, settings)
+        self.vocabulary = owner.vocabulary
         self.batch = api.llama_batch_init(sequences * length, 0, 1)
 
     def generate(self, prompts: list[list[int]], count: int) -> None:
@@ -92,7 +96,8 @@ class LlamaContext:
     def steps(self, prompts: list[list[int]], count: int):
         """The logits of each sequence, at each of `count` steps."""
         self.api.llama_memory_clear(self.api.llama_get_memory(self.handle), False)
-        runs, position = prompts, 0
+        runs = prompts
+        position = 0
         for _ in range(count):
             yield (logits := self._decode(runs, position))
             runs, position = [[int(row.argmax())] for row in logits], position + len(runs[0])
@@ -101,11 +106,16 @@ class LlamaContext:
         return next(self.steps([prompt], 1))[0].copy()
 
     def _decode(self, runs: list[list[int]], position: int) -> list[np.ndarray]:
-        batch, row, last_rows = self.batch, 0, []
+        batch = self.batch
+        row = 0
+        last_rows = []
         for sequence, run in enumerate(runs):
             for offset, token in enumerate(run):
-                batch.token[row], batch.pos[row], batch.logits[row] = token, position + offset, offset == len(run) - 1
-                batch.n_seq_id[row], batch.seq_id[row][0] = 1, sequence
+                batch.token[row] = token
+                batch.pos[row] = position + offset
+                batch.logits[row] = offset == len(run) - 1
+                batch.n_seq_id[row] = 1
+                batch.seq_id[row][0] = sequence
                 row += 1
             last_rows.append(row - 1)
         batch.n_tokens = row

@@ -53,12 +53,12 @@ PEER_EXPERTS = 200
 def write_model(folder: Path, config: dict[str, Any]) -> None:
     import torch
 
-    from specloom.engine.sources import config_source
-    from specloom.weights.journal import WEIGHTS
-    from specloom.weights.precision import Precision, choose_storage
-    from specloom.weights.rounding import quantize
+    from specloom.engine.load.sources import config_source
+    from specloom.tools.convert.writing import Writer
+    from specloom.weights.quantize.precision import Precision, choose_storage
+    from specloom.weights.quantize.rounding import quantize
+    from specloom.weights.readers.converted_folder import WEIGHTS
     from specloom.weights.transfer import randomize
-    from specloom.weights.writing import Writer
 
     @cache
     def stock(scheme: Any, columns: int, spread: float) -> torch.Tensor:
@@ -67,7 +67,8 @@ def write_model(folder: Path, config: dict[str, Any]) -> None:
     torch.manual_seed(0)
     decoder = config_source(config).blueprint(None, None).decoder
     choose_storage(Precision.of("int4"), [decoder])
-    writer, parameters = Writer([decoder], lambda _: torch.bfloat16), decoder.inventory.parameters
+    writer = Writer([decoder], lambda _: torch.bfloat16)
+    parameters = decoder.inventory.parameters
     if (free := shutil.disk_usage(folder).free) < writer.size:
         sys.exit(f"{folder} has {free / 1e9:.1f} GB free, and the model takes {writer.size / 1e9:.1f} GB. Use --keep.")
     with writer.into(folder / WEIGHTS):
@@ -99,13 +100,16 @@ def pread_rate(path: Path, extents: list[tuple[Path, int, int]]) -> float:
 def measure(folder: Path, arguments: argparse.Namespace) -> bool:
     """Whether it stayed under the budget."""
     import specloom
+    from specloom.engine.expert_streaming.streaming import set_prefetch
     from specloom.engine.sizes import parse_size
-    from specloom.engine.streaming import set_prefetch
-    from specloom.weights.journal import WEIGHTS
+    from specloom.weights.readers.converted_folder import WEIGHTS
 
-    path, process, draw = folder / WEIGHTS, psutil.Process(), random.Random(0)
+    path = folder / WEIGHTS
+    process = psutil.Process()
+    draw = random.Random(0)
     model = specloom.load(folder, device="cpu", memory=arguments.memory, expert_cache=arguments.expert_cache)
-    runner, stacks = model._engine.runner, model._loaded.stacks
+    runner = model._engine.runner
+    stacks = model._loaded.stacks
     if runner.expert_stats is None:
         sys.exit("The model fits, so nothing is streamed. Lower --memory, or give --expert-cache.")
     experts = [extents for mixture in stacks[0].inventory.mixtures for extents in mixture.source.stored.extents]
@@ -117,7 +121,9 @@ def measure(folder: Path, arguments: argparse.Namespace) -> bool:
         return model.stream(prompt, arguments.decode + 2, temperature=1.0, seed=seed, ignore_eos=True)
 
     def row(label: str, pieces: Iterator[Any], steps: int, tokens: int, peer: float, cold: bool) -> None:
-        before, from_disk, seconds = runner.expert_stats, process.io_counters().read_bytes, 0.0
+        before = runner.expert_stats
+        from_disk = process.io_counters().read_bytes
+        seconds = 0.0
         for _ in range(steps):
             if cold:
                 drop_cached(path)
@@ -125,7 +131,8 @@ def measure(folder: Path, arguments: argparse.Namespace) -> bool:
             next(pieces)
             seconds += time.perf_counter() - start
         pieces.close()
-        stats, from_disk = runner.expert_stats - before, process.io_counters().read_bytes - from_disk
+        stats = runner.expert_stats - before
+        from_disk = process.io_counters().read_bytes - from_disk
         print(
             f"| {label} | {tokens / seconds:.2f} | {stats.hit_rate:.0%} | {stats.foreseen / max(1, stats.misses):.0%} "
             f"| {stats.bytes_read / tokens / 1e6:.1f} | {from_disk / tokens / 1e6:.1f} | {peer / 1e6:,.0f} "

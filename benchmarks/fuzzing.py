@@ -8,20 +8,21 @@ import time
 from contextlib import suppress
 
 import specloom
-from specloom.parity.cases import Case
-from specloom.parity.examples import explore
-from specloom.parity.fuzzing import Fuzzer, one_thread
+from specloom.parity.configs.cases import Case
+from specloom.parity.configs.rope_draws import Pick
+from specloom.parity.configs.space import Unusable
+from specloom.parity.fuzz.examples import explore
+from specloom.parity.fuzz.fuzzing import Fuzzer, one_thread
+from specloom.parity.fuzz.trial import SetAside, trial_of
 from specloom.parity.reference import quietly
-from specloom.parity.rope_draws import Pick
-from specloom.parity.space import Unusable
-from specloom.parity.trial import SetAside, trial_of
 
 TYPES = ["llama", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe", "qwen3_next"]
 
 
 def reference_seconds(model_type: str, examples: int) -> float:
     """For one example: transformers alone builds, saves and runs a model from the same draws."""
-    space, cases = Fuzzer.of(model_type).space, list[Case]()
+    space = Fuzzer.of(model_type).space
+    cases = list[Case]()
 
     def collect(pick: Pick) -> bool | None:
         with suppress(Unusable):

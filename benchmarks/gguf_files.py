@@ -48,7 +48,8 @@ def quantize(source: Path, target: Path, kind: str) -> None:
     import llama_cpp
 
     settings = llama_cpp.llama_model_quantize_default_params()
-    settings.ftype, settings.nthread = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}"), torch.get_num_threads()
+    settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    settings.nthread = torch.get_num_threads()
     if llama_cpp.llama_model_quantize(bytes(source), bytes(target), ctypes.byref(settings)):
         raise RuntimeError(f"llama.cpp could not quantise {source}")
 
@@ -110,7 +111,8 @@ def _tensors(folder: Path, config: AutoConfig) -> Iterator[tuple[str, torch.Tens
         yield "output.weight", get("lm_head.weight")
     names = _LAYER | {"post_attention_layernorm": "post_attention_norm" if hybrid else "ffn_norm"}
     for index in range(config.num_hidden_layers):
-        layer, block = f"model.layers.{index}", f"blk.{index}"
+        layer = f"model.layers.{index}"
+        block = f"blk.{index}"
         for source, target in names.items():
             if f"{layer}.{source}.weight" in stored:
                 yield f"{block}.{target}.weight", get(f"{layer}.{source}.weight")

@@ -27,7 +27,8 @@ CHECKS = {
     "Self-check and placement": [*PYTEST, "tests/gpu/test_gpu_backend.py", "-k", "not agrees_with_transformers"],
     **{f"Fuzzing {spec}": [*FUZZ, spec] for spec in SPECS},
 }
-CHECK_SECONDS, TOTAL_SECONDS = 330, 580
+CHECK_SECONDS = 330
+TOTAL_SECONDS = 580
 
 
 class Stage:
@@ -76,7 +77,9 @@ def main() -> None:
     arguments, for_benchmark = parser.parse_known_args()
     if not torch.cuda.is_available():
         parser.error(f"torch {torch.__version__} finds no GPU. Without one, `make test` interprets the kernels")
-    start, sections, stages = time.monotonic(), [machine()], list[Stage]()
+    start = time.monotonic()
+    sections = [machine()]
+    stages = list[Stage]()
     try:
         stages.extend(Stage(*check) for check in CHECKS.items())
         sections.extend(stage.section(start + CHECK_SECONDS) for stage in stages)

@@ -21,9 +21,10 @@ import transformers
 from geometries import GEOMETRIES
 
 import specloom
-from specloom.engine.placement import table_bytes
-from specloom.engine.speed import Generate, Stopwatch, median_of
-from specloom.weights import rounding, transfer
+from specloom.engine.execute.placement import table_bytes
+from specloom.tools.bench import Generate, Stopwatch, median_of
+from specloom.weights import transfer
+from specloom.weights.quantize import rounding
 
 DENSE: dict[str, dict[str, Any]] = {
     "qwen3-8b": GEOMETRIES["qwen3-0.6b"]
@@ -138,7 +139,8 @@ def bytes_per_token(config: Any, plan: str | None = None) -> int:
 
 
 def measure(arguments: argparse.Namespace, config: Any) -> dict[str, float]:
-    watch, rates = Stopwatch(ENGINES[arguments.engine](config, arguments.device), config.vocab_size), {}
+    watch = Stopwatch(ENGINES[arguments.engine](config, arguments.device), config.vocab_size)
+    rates = {}
     for name, workload in WORKLOADS.items():
         workload(watch, arguments.decode)  # compiles, checks and captures
         rates[name] = median_of(arguments.repeats, lambda workload=workload: workload(watch, arguments.decode))
@@ -148,7 +150,8 @@ def measure(arguments: argparse.Namespace, config: Any) -> dict[str, float]:
 def compare(arguments: argparse.Namespace, config: Any) -> None:
     speed = bandwidth(arguments.device)
     torch.cuda.empty_cache()
-    limit, rates = speed / bytes_per_token(config), {}
+    limit = speed / bytes_per_token(config)
+    rates = {}
     print(f"Tokens a second: {arguments.geometry}, {config.num_hidden_layers} layers, bfloat16, {arguments.device}.")
     print(f"Memory is read at {speed / 1e9:,.0f} GB/s, which limits unquantised decode to {limit:,.1f}.\n")
     print(
@@ -170,7 +173,8 @@ def compare(arguments: argparse.Namespace, config: Any) -> None:
         print(f"| {engine} | {cells} | {own['decode'] * bytes_per_token(config, plan) / speed:.0%} |", flush=True)
     if not {"specloom", "transformers", *(f"specloom {plan}" for plan in arguments.quantize)} <= rates.keys():
         sys.exit(1)
-    ours, theirs = rates["specloom"]["decode"], rates["transformers"]["decode"]
+    ours = rates["specloom"]["decode"]
+    theirs = rates["transformers"]["decode"]
     print(f"\nDecode is {ours / theirs:.2f} times transformers (target 3) and {ours / limit:.0%} of the limit (70%).")
 
 

@@ -32,7 +32,8 @@ def ours(folder: Path, prompt: list[int], count: int, recycled: int = 0) -> tupl
 
     if recycled:
         first_touch(recycled)
-    baseline, start = psutil.Process().memory_info().rss, time.perf_counter()
+    baseline = psutil.Process().memory_info().rss
+    start = time.perf_counter()
     model = load(folder, "bfloat16", "cpu")
     seconds = time.perf_counter() - start
     model.generate(prompt, count, ignore_eos=True)
@@ -48,7 +49,8 @@ def theirs(folder: Path, prompt: list[int], count: int, recycled: int = 0) -> tu
     model_class = getattr(transformers, transformers.AutoConfig.from_pretrained(folder).architectures[0])
     if recycled:
         first_touch(recycled)
-    baseline, start = psutil.Process().memory_info().rss, time.perf_counter()
+    baseline = psutil.Process().memory_info().rss
+    start = time.perf_counter()
     model = model_class.from_pretrained(folder, dtype=torch.bfloat16)
     seconds = time.perf_counter() - start
     model.generate(torch.tensor([prompt]), max_new_tokens=count, do_sample=False)
@@ -56,8 +58,8 @@ def theirs(folder: Path, prompt: list[int], count: int, recycled: int = 0) -> tu
 
 
 def needed(folder: Path, tokens: int) -> int:
-    from specloom.engine.inspection import inspect
-    from specloom.engine.sources import open_source
+    from specloom.engine.load.sources import open_source
+    from specloom.tools.inspection import inspect
 
     source = open_source(folder)
     found = inspect(source, source.blueprint(None, None), "bfloat16", "cpu", "auto")
@@ -66,7 +68,8 @@ def needed(folder: Path, tokens: int) -> int:
 
 def read_through(path: Path) -> tuple[int, float]:
     """The bytes of a file or a folder, and the seconds that a second read of them takes."""
-    buffer, files = bytearray(MIB), [path] if path.is_file() else list(path.iterdir())
+    buffer = bytearray(MIB)
+    files = [path] if path.is_file() else list(path.iterdir())
     for _ in range(2):
         start = time.perf_counter()
         for each in files:
@@ -80,7 +83,8 @@ def first_touch(size: int) -> float:
     """The seconds that the system takes to supply so much new memory, on every thread."""
     from specloom.kernels.cpu.arena import Region
 
-    memory, start = Region.of(size).take(size), time.perf_counter()
+    memory = Region.of(size).take(size)
+    start = time.perf_counter()
     memory.fill_(1)
     return time.perf_counter() - start
 

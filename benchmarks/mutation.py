@@ -13,8 +13,8 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING
 
-from specloom.parity.fuzzing import Fuzzer
-from specloom.parity.mutation import run_mutants
+from specloom.parity.fuzz.fuzzing import Fuzzer
+from specloom.parity.mutate.mutation import run_mutants
 from specloom.registry.discovery import model_types
 
 

@@ -10,11 +10,11 @@ import argparse
 from collections import Counter
 from dataclasses import replace
 
-from specloom.parity.fuzzing import Fuzzer
-from specloom.parity.mutants import Mutant
-from specloom.parity.mutation import Original
+from specloom.parity.fuzz.fuzzing import Fuzzer
+from specloom.parity.fuzz.trial import KeptTrials
+from specloom.parity.mutate.mutants import Mutant
+from specloom.parity.mutate.mutation import Original
 from specloom.parity.reports import Failure
-from specloom.parity.trial import KeptTrials
 
 TYPES = [
     *("llama", "qwen3_moe", "qwen3_5_text", "gemma2", "deepseek_v3", "gpt_oss", "mamba2", "lfm2", "gpt2"),

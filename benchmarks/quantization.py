@@ -12,15 +12,16 @@ import tempfile
 from pathlib import Path
 
 import specloom
-from specloom.engine.conversion import convert
-from specloom.parity.loss import WINDOW, Baseline, windows_of
-from specloom.weights.checkpoint import Checkpoint
+from specloom.parity.compare.loss import WINDOW, Baseline, windows_of
+from specloom.tools.convert.conversion import convert
+from specloom.weights.readers.checkpoint import Checkpoint
 
 PEERS = {"int8": "Q8_0", "int4": "Q4_0"}
 
 
 def llama_cpp_files(checkout, model, folder):
-    checkpoint, whole = Checkpoint(model), folder / "F16.gguf"
+    checkpoint = Checkpoint(model)
+    whole = folder / "F16.gguf"
     checkpoint.open()  # fetches the weights
     converter = [sys.executable, checkout / "convert_hf_to_gguf.py", checkpoint.folder, "--outtype", "f16"]
     subprocess.run([*converter, "--outfile", whole], check=True, capture_output=True)
@@ -49,7 +50,8 @@ def main():
 
         def row(name, source, file_bytes, peer=None):
             with specloom.load(source, dtype=arguments.dtype, **options) as model:
-                loss, held = baseline.loss(model), model._loaded.stacks[0].inventory.weight_bytes(model.dtype)
+                loss = baseline.loss(model)
+                held = model._loaded.stacks[0].inventory.weight_bytes(model.dtype)
             ratios = f"{loss.kl_divergence / peer[0]:.3f} | {held / peer[1]:.3f}" if peer else " | "
             figures = f"{held:,} | {file_bytes:,} | {loss.kl_divergence:.5f} | {loss.top1_agreement:.1%}"
             print(f"| {name} | {figures} | {ratios} |", flush=True)

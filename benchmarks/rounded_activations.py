@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 import specloom
-from specloom.parity.loss import measure, windows_of
+from specloom.parity.compare.loss import measure, windows_of
 
 
 def main(paths: list[str]) -> None:

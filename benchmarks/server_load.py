@@ -33,8 +33,11 @@ class Client(asyncio.Protocol):
     """A bare socket: it stays out of the cores' way. With `enough`, it leaves once it has so many characters."""
 
     def __init__(self, body: bytes, enough: int | None) -> None:
-        self._body, self._enough, self._rest = body, enough, b""
-        self.text, self.complete = "", False
+        self._body = body
+        self._enough = enough
+        self._rest = b""
+        self.text = ""
+        self.complete = False
         self.closed = asyncio.get_running_loop().create_future()
 
     def connection_made(self, transport: asyncio.Transport) -> None:
@@ -122,7 +125,8 @@ def verdict(model: specloom.Model, prompt: str, expected: Completion, client: Cl
         return "right"
     if text.startswith(client.text) or not (leaves or client.complete):
         return "lost"
-    ids, agreed = model.tokenizer.encode(prompt), ""
+    ids = model.tokenizer.encode(prompt)
+    agreed = ""
     for piece in model.stream(ids, len(expected.token_ids), 0, ignore_eos=True, logprobs=2):
         best, second = piece.logprobs[0].top.values()
         agreed += piece.text
@@ -148,7 +152,10 @@ def main() -> None:
     lengths = [arguments.tokens // 2 if leaves else arguments.tokens for leaves in leaving]
     model = specloom.load(arguments.model, arguments.dtype, arguments.device, prefix_cache=False)
     print(f"{arguments.model} in {arguments.dtype}, {model.backend} backend, {arguments.threads} threads", flush=True)
-    ratios, verdicts, resident, left = [], [], [], {}
+    ratios = []
+    verdicts = []
+    resident = []
+    left = {}
     with server(arguments) as (process, port):
         in_batch(model, prompts, [2] * len(prompts))  # each side records its steps and touches its workspace
         asyncio.run(over_http(port, prompts, 2, [None] * len(prompts)))
@@ -159,7 +166,8 @@ def main() -> None:
             enough = [len(done.text) if leaves else None for done, leaves in zip(expected, leaving, strict=True)]
             middle = time.perf_counter()
             clients = asyncio.run(over_http(port, prompts, arguments.tokens, enough))
-            ours, theirs = sum(lengths) / (time.perf_counter() - middle), sum(lengths) / (middle - start)
+            ours = sum(lengths) / (time.perf_counter() - middle)
+            theirs = sum(lengths) / (middle - start)
             ratios.append(ours / theirs)
             verdicts += [verdict(model, *each) for each in zip(prompts, expected, clients, leaving, strict=True)]
             left |= {name: count for name, count in held(port).items() if count}

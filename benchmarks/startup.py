@@ -11,7 +11,7 @@ from itertools import cycle
 from pathlib import Path
 
 import specloom
-from specloom.registry.document import to_yaml
+from specloom.registry.language.document import to_yaml
 from specloom.registry.spec import load_spec
 
 COMMANDS = {

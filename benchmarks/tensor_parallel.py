@@ -20,7 +20,7 @@ TOY |= {"num_hidden_layers": 1, "num_attention_heads": 8}
 def measure(folder: Path, ranks: int) -> list[tuple[int, int, int]]:
     """For each rank, in bytes: weights held, read, and resident."""
     from specloom import from_config, load
-    from specloom.engine.ranks.team import keeping_followers
+    from specloom.engine.parallel.followers import keeping_followers
     from specloom.kernels.collectives import Ranks
 
     def figures() -> list[tuple[int, int]]:

@@ -27,11 +27,11 @@ from geometries import add_arguments
 from gguf_files import FORMATS, prepared
 from versus_report import chart, table
 
-from specloom.engine.profile import latest_cost
-from specloom.engine.speed import Stopwatch
 from specloom.kernels.cpu import CpuBackend
 from specloom.kernels.cpu.ceilings import Probe
 from specloom.kernels.cpu.threads import thread_count
+from specloom.tools.bench import Stopwatch
+from specloom.tools.profiling import latest_cost
 
 DECODE = 32  # tokens, after a prompt of as many
 # The sequences, the tokens of each prompt, and the tokens decoded.
@@ -44,11 +44,13 @@ Turn = Callable[[], dict[str, float]]  # tokens a second, by the name of the wor
 
 def turn(engine, vocabulary: int, workload: str) -> Turn:
     """With one seed, every engine gets the same prompts."""
-    watch, (sequences, length, count) = Stopwatch(engine.generate, vocabulary), WORKLOADS[workload]
+    watch = Stopwatch(engine.generate, vocabulary)
+    (sequences, length, count) = WORKLOADS[workload]
 
     def long() -> dict[str, float]:
         # A difference between two such calls would be lost in the noise of their prefills.
-        (prompt,), times = watch.prompts(1, length), [time.perf_counter()]
+        (prompt,) = watch.prompts(1, length)
+        times = [time.perf_counter()]
         if isinstance(engine, LlamaContext):
             steps = engine.steps([prompt], count + 1)
         else:
@@ -66,7 +68,8 @@ def turn(engine, vocabulary: int, workload: str) -> Turn:
 
 
 def measure(case: str, path: Path, folder: Path | None, arguments: argparse.Namespace, probe: Probe) -> Iterator[dict]:
-    ours, peer = Specloom(path), LlamaCpp(path, thread_count())
+    ours = Specloom(path)
+    peer = LlamaCpp(path, thread_count())
     prompt = list(range(100, 124))
     agreement = np.corrcoef(ours.logits(prompt), peer.context(1, len(prompt), False).logits(prompt))[0, 1]
     if not agreement >= LEAST_AGREEMENT:
@@ -82,7 +85,9 @@ def measure(case: str, path: Path, folder: Path | None, arguments: argparse.Name
             size, work = latest_cost(ours.model)
         turns = []
         for _ in range(1 if workload == "long" else arguments.repeats):
-            ceilings, rates, tried = probe.measure(), own(), {flash: run() for flash, run in theirs.items()}
+            ceilings = probe.measure()
+            rates = own()
+            tried = {flash: run() for flash, run in theirs.items()}
             best = max(tried, key=lambda flash: geometric_mean(tried[flash].values()))
             theirs = {best: theirs[best]}
             turns.append((asdict(ceilings), rates, {key: max(each[key] for each in tried.values()) for key in rates}))
@@ -131,7 +136,8 @@ def main() -> None:
     arguments = parser.parse_args()
     torch.set_num_threads(arguments.threads)
     LlamaCpp.silence()
-    backend, results = CpuBackend(), []
+    backend = CpuBackend()
+    results = []
     probe = Probe(backend.library)
     with tempfile.TemporaryDirectory() as scratch:
         (root := arguments.keep or Path(scratch)).mkdir(exist_ok=True)

@@ -43,8 +43,12 @@ def chart(results: list[dict]) -> str:
     """A panel for each workload, with a bar for each case and a line at llama.cpp's speed."""
     results = [result for result in results if result["workload"] in _CHARTED]
     cases = list(dict.fromkeys(result["case"] for result in results))
-    left, panel, line, top = 225, 200, 22, 56
-    width, height = left + panel * len(_CHARTED), top + line * len(cases) + 12
+    left = 225
+    panel = 200
+    line = 22
+    top = 56
+    width = left + panel * len(_CHARTED)
+    height = top + line * len(cases) + 12
     unit = (panel - 55) / max(map(ratio, results))
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" font-family="sans-serif" '
@@ -53,7 +57,8 @@ def chart(results: list[dict]) -> str:
     ]
     parts += [f'<text x="10" y="{top + line * row + 13}">{escape(case)}</text>' for row, case in enumerate(cases)]
     for result in results:
-        x, y = left + panel * list(_CHARTED).index(result["workload"]), top + line * cases.index(result["case"])
+        x = left + panel * list(_CHARTED).index(result["workload"])
+        y = top + line * cases.index(result["case"])
         length, colour = unit * ratio(result), "#3b7dd8" if ratio(result) >= 1 else "#d8613b"
         parts.append(f'<rect x="{x}" y="{y}" width="{length:.1f}" height="{line - 5}" fill="{colour}"/>')
         parts.append(f'<text x="{x + max(length, unit) + 5:.1f}" y="{y + 13}">{ratio(result):.2f}</text>')

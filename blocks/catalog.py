@@ -4,16 +4,16 @@ from functools import cache
 from importlib.metadata import entry_points
 from typing import Any
 
-from specloom.blocks.attention import Attention
-from specloom.blocks.base import Block
-from specloom.blocks.gated_delta_net import GatedDeltaNet
-from specloom.blocks.latent_attention import LatentAttention
-from specloom.blocks.layer_inputs import GatedLayerInput
-from specloom.blocks.mlp import GatedMlp, Mlp
-from specloom.blocks.moe import MixtureOfExperts
-from specloom.blocks.short_convolution import ShortConvolution
-from specloom.blocks.state_space import StateSpace
-from specloom.blocks.xielu import XieluMlp
+from specloom.blocks.attention.grouped_query import Attention
+from specloom.blocks.attention.latent import LatentAttention
+from specloom.blocks.core.block import Block
+from specloom.blocks.ffn.mlp import GatedMlp, Mlp
+from specloom.blocks.ffn.moe import MixtureOfExperts
+from specloom.blocks.ffn.xielu import XieluMlp
+from specloom.blocks.recurrent.gated_delta_net import GatedDeltaNet
+from specloom.blocks.recurrent.short_convolution import ShortConvolution
+from specloom.blocks.recurrent.state_space import StateSpace
+from specloom.blocks.stack.layer_inputs import GatedLayerInput
 from specloom.errors import SpecError
 
 BUILT_IN: dict[str, type[Block[Any]]] = {

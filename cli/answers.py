@@ -74,7 +74,8 @@ class Display:
     """Shows one answer as it comes, and times it. Standard output gets only the text, and a line for each call."""
 
     def __init__(self, exact: bool = False, silent: bool = False) -> None:
-        self._exact, self._silent = exact, silent
+        self._exact = exact
+        self._silent = silent
         self.pieces: list[Piece] = []
         self._times = [time.perf_counter()]
         self._thinking = self._written = False
@@ -112,4 +113,6 @@ class Display:
         if self._thinking:
             write("\n\n", sys.stderr)
         write(text, sys.stdout, exact=self._exact)
-        self._thinking, self._written, self._line_open = False, True, True
+        self._thinking = False
+        self._written = True
+        self._line_open = True

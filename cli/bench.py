@@ -39,10 +39,10 @@ def bench(
 ) -> None:
     """Throughput and latency on random prompts, at each concurrency."""
     from specloom.cli.profiles import print_profiles
-    from specloom.engine.loading import prepare
-    from specloom.engine.scheduler import longest_sequence
-    from specloom.engine.speed import Stopwatch, median_of, under_load
+    from specloom.engine.loader import prepare
+    from specloom.engine.schedule.scheduler import longest_sequence
     from specloom.kernels.cpu.threads import thread_count
+    from specloom.tools.bench import Stopwatch, median_of, under_load
 
     levels = _levels(concurrency)
     if profile and (loading.get("tensor_parallel") or 1) > 1:

@@ -14,7 +14,7 @@ from specloom.cli.answers import Display, samples, write
 from specloom.errors import RequestError, did_you_mean
 
 if TYPE_CHECKING:
-    from specloom.engine.conversation import Conversation
+    from specloom.tools.conversation import Conversation
 
 _COMMANDS = {
     "/reset": "Forget the conversation, but not the system prompt.",
@@ -36,12 +36,13 @@ def chat(
     loading: dict[str, Any],
 ) -> None:
     """Talk with a model in the terminal. From a pipe, each line is a message."""
-    from specloom.engine.conversation import Conversation
-    from specloom.engine.loading import prepare
-    from specloom.engine.sampling import SamplingOptions
+    from specloom.engine.loader import prepare
+    from specloom.engine.sampling.sampler import SamplingOptions
+    from specloom.tools.conversation import Conversation
 
     SamplingOptions().updated(sampling)  # a bad option need not wait for the weights
-    interactive, refused = sys.stdin.isatty(), False
+    interactive = sys.stdin.isatty()
+    refused = False
     lines = _typed(history and _writable(history)) if interactive else _piped()
     loaded, read_weights = prepare(model, **loading)
     if not (loaded.tokenizer is not None and loaded.tokenizer.chat_template):

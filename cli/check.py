@@ -11,10 +11,10 @@ from specloom.cli.fuzz import imported
 from specloom.errors import RequestError
 
 if TYPE_CHECKING:
-    from specloom.engine.inspection import Inspection
-    from specloom.engine.sources import Source
-    from specloom.parity.loss import Loss
+    from specloom.engine.load.sources import Source
+    from specloom.parity.compare.loss import Loss
     from specloom.registry.factory import Blueprint
+    from specloom.tools.inspection import Inspection
 
 
 @options.loads_a_model
@@ -35,14 +35,18 @@ def check(
     loading: dict[str, Any],
 ) -> None:
     """Validate a spec, or a model's config and tensor names, and plan its memory, without loading weights."""
-    from specloom.engine.inspection import inspect
-    from specloom.engine.sources import config_source, open_source
+    from specloom.engine.load.sources import config_source, open_source
     from specloom.registry.spec import is_spec_path
-    from specloom.weights.journal import WEIGHTS
+    from specloom.tools.inspection import inspect
+    from specloom.weights.readers.converted_folder import WEIGHTS
 
-    everything, quantized = dict(loading), loading["quantize"] is not None
-    spec, revision, overrides = loading.pop("spec"), loading.pop("revision"), loading.pop("config_overrides")
-    backend, trust_remote_code = loading["backend"], loading.pop("trust_remote_code")
+    everything = dict(loading)
+    quantized = loading["quantize"] is not None
+    spec = loading.pop("spec")
+    revision = loading.pop("revision")
+    overrides = loading.pop("config_overrides")
+    backend = loading["backend"]
+    trust_remote_code = loading.pop("trust_remote_code")
     is_model = os.path.exists(target) or "/" in target or target.lower().endswith(".gguf")
     is_spec = is_spec_path(target) or not is_model
     if text is not None and not (parity and quantized):
@@ -77,7 +81,7 @@ def check(
         _print(found)
     report = None
     if parity:
-        from specloom.parity.comparing import compare
+        from specloom.parity.compare.comparing import compare
 
         theirs = imported(reference)
         report = compare(target, spec, theirs, backend=backend, revision=revision, trust_remote_code=trust_remote_code)
@@ -97,11 +101,12 @@ def _loss(
     text: str | None,
     loading: dict[str, Any],
 ) -> "Loss":
-    from specloom.engine.loading import load
-    from specloom.parity.loss import MAX_TEXT_BYTES, measure, windows_of
+    from specloom.engine.loader import load
+    from specloom.parity.compare.loss import MAX_TEXT_BYTES, measure, windows_of
     from specloom.weights.text_files import read_text, user_path
 
-    decoder, tokenizer = blueprint.decoder, source.tokenizer(loading["trust_remote_code"])
+    decoder = blueprint.decoder
+    tokenizer = source.tokenizer(loading["trust_remote_code"])
     words = None if text is None else read_text(user_path(text), MAX_TEXT_BYTES, RequestError)
     windows = windows_of(words, tokenizer, decoder.vocabulary, loading["max_context"] or decoder.context)
     loading = loading | {"prefix_cache": False, "max_context": len(windows[0])}
@@ -125,7 +130,7 @@ def _print_loss(found: "Inspection", loss: "Loss", reference: str | None, json: 
 
 
 def _print(found: "Inspection") -> None:
-    from specloom.engine.placement import in_units
+    from specloom.engine.execute.placement import in_units
 
     tensors = "not checked: there are no weights on this machine"
     if found.tensors:
@@ -164,7 +169,7 @@ def _print(found: "Inspection") -> None:
 
 def _check_spec(target: str, json: bool) -> None:
     from specloom.registry.spec import load_spec
-    from specloom.registry.validation import validate
+    from specloom.registry.validate.validation import validate
 
     spec = load_spec(target)
     validate(spec)

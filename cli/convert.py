@@ -23,8 +23,8 @@ def convert(
     json: options.Json = False,
 ) -> None:
     """Stream a checkpoint into a quantised one. If it is stopped, the same command resumes it."""
-    from specloom.engine.conversion import convert as run
-    from specloom.engine.placement import in_units
+    from specloom.engine.execute.placement import in_units
+    from specloom.tools.convert.conversion import convert as run
 
     flags = [("--quantize", quantize), ("--spec", spec), ("--revision", revision)]
     flags += [("--set", pair) for pair in overrides or ()]

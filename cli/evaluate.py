@@ -22,11 +22,12 @@ def evaluate(context: Context, model: options.ModelArgument, *, loading: dict[st
         raise ResourceError("specloom eval needs lm-evaluation-harness. Install the extra: specloom[eval].")
     from lm_eval.__main__ import cli_evaluate
 
-    import specloom.engine.harness  # noqa: F401  (it registers the model)
+    import specloom.tools.evaluate  # noqa: F401  (it registers the model)
 
     device = loading.pop("device")
     given = json.dumps({"pretrained": model} | {name: value for name, value in loading.items() if value is not None})
-    own, sys.argv = sys.argv, ["lm-eval", "run", "--model", "specloom", "--device", device, "--model_args", given]
+    own = sys.argv
+    sys.argv = ["lm-eval", "run", "--model", "specloom", "--device", device, "--model_args", given]
     sys.argv += context.args
     try:
         cli_evaluate()

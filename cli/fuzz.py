@@ -42,10 +42,10 @@ def fuzz(
     if save and save.exists() and not (save.is_dir() and not any(save.iterdir())):
         raise RequestError(f"{save} already exists. Give --save a new folder.")
 
-    from specloom.engine.ranks.team import keeping_followers
-    from specloom.parity.cases import Case
-    from specloom.parity.fuzzing import Fuzzer
-    from specloom.parity.mutation import run_mutants
+    from specloom.engine.parallel.followers import keeping_followers
+    from specloom.parity.configs.cases import Case
+    from specloom.parity.fuzz.fuzzing import Fuzzer
+    from specloom.parity.mutate.mutation import run_mutants
 
     against = imported(reference)
     fuzzers = [

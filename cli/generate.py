@@ -39,8 +39,8 @@ def generate(
 ) -> None:
     """Stream an answer to standard output, and its thinking and speed to standard error."""
     from specloom.engine.jobs import Completion
-    from specloom.engine.loading import prepare
-    from specloom.engine.sampling import SamplingOptions
+    from specloom.engine.loader import prepare
+    from specloom.engine.sampling.sampler import SamplingOptions
 
     settings = sampling | {name: value for name, value in locals().items() if name in SamplingOptions.model_fields}
     settings |= {"json_schema": _document(json_schema, "--json-schema"), "tools": _document(tools, "--tools")}
@@ -55,7 +55,9 @@ def generate(
     chat = not raw and loaded.tokenizer.chat_template
     pieces = loaded.stream([{"role": "user", "content": text}] if chat else text, **settings)
     read_weights()
-    display, runner, prefill = Display(exact=True, silent=json), loaded._engine.runner, None
+    display = Display(exact=True, silent=json)
+    runner = loaded._engine.runner
+    prefill = None
     for piece in pieces:
         display.add(piece)
         prefill = prefill or runner.expert_stats

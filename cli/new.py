@@ -11,7 +11,7 @@ from typer import Argument, Option
 from specloom.cli import options
 from specloom.cli.fuzz import imported
 from specloom.errors import RequestError
-from specloom.parity.draft import SEARCH_SECONDS
+from specloom.parity.synthesize import SEARCH_SECONDS
 
 
 def new(
@@ -34,13 +34,13 @@ def new(
     if output.exists() and not force:
         raise RequestError(f"{output} already exists. To overwrite it, pass --force.")
 
-    from specloom.parity.draft.drafting import draft_spec, model_type_of
-    from specloom.parity.draft.library import Library
     from specloom.parity.reference import find_reference, quietly
+    from specloom.parity.synthesize.drafting import draft_spec, model_type_of
+    from specloom.parity.synthesize.library import SpecLibrary
 
     with quietly():
         reference = find_reference(imported(target), target, trust_remote_code)
-    library = Library.registered(without=[model_type_of(reference)])
+    library = SpecLibrary.registered(without=[model_type_of(reference)])
     drafted = draft_spec(
         reference, output, library, examples, seconds, trust_remote_code, lambda text: print(text, file=sys.stderr)
     )

@@ -80,7 +80,7 @@ def loads_a_model(command: Callable[..., None]) -> Callable[..., None]:
     def run(**arguments: Any) -> None:
         chosen = {name: arguments.pop(name) for name in _LOADING}
         if "TORCHELASTIC_RUN_ID" in os.environ:  # only the first rank goes on to bind a port, read input or print
-            from specloom.engine.ranks.team import join, launched_size
+            from specloom.engine.parallel.followers import join, launched_size
 
             chosen["tensor_parallel"] = chosen["tensor_parallel"] or launched_size()
             join(chosen["tensor_parallel"])
@@ -96,7 +96,7 @@ def loads_a_model(command: Callable[..., None]) -> Callable[..., None]:
 
 def assignments(pairs: Iterable[str] | None) -> dict[str, Any]:
     """Each value is JSON, or else a plain word."""
-    from specloom.registry.document import scalar
+    from specloom.registry.language.document import scalar
 
     values = {}
     for pair in pairs or ():

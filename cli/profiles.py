@@ -5,9 +5,9 @@ from typing import Any
 
 from specloom.cli import options
 from specloom.engine.model import Model
-from specloom.engine.profile import Row, profile
 from specloom.kernels.cpu import CpuBackend
 from specloom.kernels.cpu.ceilings import Ceilings, Probe
+from specloom.tools.profiling import Row, profile
 
 _TITLES = ("count", "ms", "share", "GB/s", "of memory", "GFLOP/s", "of float32")
 

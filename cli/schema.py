@@ -5,6 +5,6 @@ from specloom.cli import options
 
 def schema() -> None:
     """The JSON Schema of the spec format, for editors."""
-    from specloom.registry.json_schema import spec_schema
+    from specloom.registry.export.json_schema import spec_schema
 
     options.print_json(spec_schema())

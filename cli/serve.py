@@ -47,7 +47,7 @@ def serve(
     loading: dict[str, Any],
 ) -> None:
     """Serve a model over OpenAI's HTTP API."""
-    from specloom.serve.origins import named_origins, own_hosts
+    from specloom.serve.api.origins import named_origins, own_hosts
     from specloom.serve.running import Server, bind
 
     settings = ServerSettings(
@@ -63,11 +63,11 @@ def serve(
     if replicas is None and ray_address is None:
         if replica_cpus is not None:
             raise RequestError("--replica-cpus needs --replicas.")
-        from specloom.serve.app import loaded_app
+        from specloom.serve.api.app import loaded_app
 
         serving = loaded_app(model, loading, settings)
     else:
-        from specloom.serve.cluster import replicated_app
+        from specloom.serve.replicas.cluster import replicated_app
 
         serving = replicated_app(model, loading, settings, replicas or 1, ray_address, replica_cpus)
     with bind(host, port) as listener, serving as app:

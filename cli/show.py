@@ -13,7 +13,7 @@ def show(
     from specloom.registry.spec import load_spec
 
     if diagram:
-        from specloom.registry.diagram import draw
+        from specloom.registry.export.diagram import draw
 
         print(draw(load_spec(spec)))
     else:

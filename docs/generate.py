@@ -12,16 +12,16 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from specloom.blocks.catalog import BUILT_IN
-from specloom.blocks.layer import StepOptions
+from specloom.blocks.stack.layer import StepOptions
+from specloom.messages import models_in
 from specloom.registry.discovery import SHIPPED
-from specloom.registry.ends import Ends
-from specloom.registry.files import read_source
-from specloom.registry.json_schema import spec_schema
-from specloom.registry.problems import models_in
-from specloom.registry.schema import SpecFile
+from specloom.registry.export.json_schema import spec_schema
+from specloom.registry.language.ends import Ends
+from specloom.registry.language.files import read_source
+from specloom.registry.language.schema import SpecFile
+from specloom.registry.language.tree import Map, walk
 from specloom.registry.spec import resolve
-from specloom.registry.tree import Map, walk
-from specloom.weights.changes import Permutation
+from specloom.weights.mapping.transforms import Permutation
 
 DOCS = Path(__file__).parent
 NOTICE = "<!-- Written by docs/generate.py: run `make docs`. -->\n"
@@ -34,7 +34,8 @@ def title(model: type[BaseModel]) -> str:
 
 
 def type_of(annotation: Any) -> str:
-    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    origin = typing.get_origin(annotation)
+    arguments = typing.get_args(annotation)
     if origin is typing.Annotated:
         return type_of(arguments[0])
     if origin is typing.Literal:
@@ -90,10 +91,12 @@ def reference() -> Iterator[str]:
 
 
 def architectures() -> Iterator[str]:
-    rows, lengths = [], []
+    rows = []
+    lengths = []
     for path in sorted(SHIPPED.glob("*.yaml")):
         source = read_source(path)
-        spec, lines = resolve(source), len(path.read_text().splitlines())
+        spec = resolve(source)
+        lines = len(path.read_text().splitlines())
         blocks = sorted(
             {node["block"] for _, node in walk(spec.tree["layer"]) if isinstance(node, Map) and "block" in node}
         )

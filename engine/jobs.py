@@ -10,13 +10,13 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from specloom.blocks.decoder import Tap
-from specloom.engine.chat.answer import Answer
+from specloom.blocks.stack.decoder import Tap
+from specloom.engine.chat.answer import AnswerParser
 from specloom.engine.chat.constraint import Constraint
-from specloom.engine.detokenizer import Detokenizer
-from specloom.engine.logprobs import Logprob, logprobs_of
-from specloom.engine.sampling import Sampler
-from specloom.engine.sequence import Sequence
+from specloom.engine.sampling.logprobs import Logprob, logprobs_of
+from specloom.engine.sampling.sampler import Sampler
+from specloom.engine.schedule.sequence import Sequence
+from specloom.engine.text.detokenizer import Detokenizer
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 
@@ -50,7 +50,8 @@ class Completion:
 
     @staticmethod
     def of(pieces: Listed[Piece]) -> "Completion":
-        first, reason = pieces[0], pieces[-1].finish_reason
+        first = pieces[0]
+        reason = pieces[-1].finish_reason
         assert reason
         return Completion(
             "".join(piece.text for piece in pieces),
@@ -95,25 +96,30 @@ class Generation(Job):
         text: Detokenizer,
         ends: Container[int],
         boundaries: Collection[int] = (),
-        answer: Answer | None = None,
+        answer: AnswerParser | None = None,
         constraint: Constraint | None = None,
     ) -> None:
         super().__init__(Sequence(list(prompt), len(prompt) + limit, shares=True, boundaries=boundaries))
         self.pieces: deque[Piece] = deque()
-        self._sampler, self._text, self._ends = sampler, text, ends
-        self._answer, self._constraint = answer, constraint
+        self._sampler = sampler
+        self._text = text
+        self._ends = ends
+        self._answer = answer
+        self._constraint = constraint
         if answer is not None and answer.new_turn:
             text.stand_alone()
         if constraint is not None:
             text.keep_spaces()
         self._scored: list[Logprob | None] | None = None  # the prompt's, until a piece takes them
         if sampler.options.prompt_logprobs is not None:
-            self._scored, self.sequence.outputs_from = [None], 0
+            self._scored = [None]
+            self.sequence.outputs_from = 0
         elif limit == 0:
             self._emit("", [], "length", None)
 
     def consume(self, results: Results) -> None:
-        sequence, alternatives = self.sequence, self._sampler.options.prompt_logprobs
+        sequence = self.sequence
+        alternatives = self._sampler.options.prompt_logprobs
         last = len(sequence.tokens) - 1 - results.position  # the row that predicts a new token
         if self._scored is not None and alternatives is not None:
             following = sequence.tokens[results.position + 1 : results.position + 1 + len(results.logits)]
@@ -127,7 +133,8 @@ class Generation(Job):
 
     def _add(self, logits: Tensor, best: int | None) -> int:
         if self._constraint is None:
-            token, complete = self._sampler.draw(logits, best), False
+            token = self._sampler.draw(logits, best)
+            complete = False
         else:
             token = self._sampler.draw(self._constraint.masked(logits), None)
             complete = self._constraint.add(token)
@@ -142,21 +149,25 @@ class Generation(Job):
         return token
 
     def _emit(self, text: str, tokens: list[int], reason: FinishReason | None, logits: Tensor | None) -> None:
-        logprobs, reasoning = None, ""
+        logprobs = None
+        reasoning = ""
         calls: list[dict[str, Any]] = []
         if (alternatives := self._sampler.options.logprobs) is not None:
             logprobs = [] if logits is None else logprobs_of(logits[None], tokens, alternatives)
         if (answer := self._answer) is not None:
             parts = answer.add(text, final=reason is not None)
-            text, reasoning, calls = parts.text, parts.reasoning, parts.calls
+            text = parts.text
+            reasoning = parts.reasoning
+            calls = parts.calls
             if answer.complete or (answer.called and reason == "stop"):
                 reason = "tool_calls"
         cached = self.sequence.cached or 0
         self.pieces.append(Piece(text, tokens, reason, cached, logprobs, self._scored, reasoning, calls))
-        self._scored, self.done = None, reason is not None
+        self._scored = None
+        self.done = reason is not None
 
 
-class Reading(Job):
+class ForwardJob(Job):
     """Collects the logits, and the taps asked for, at every position."""
 
     def __init__(self, tokens: list[int], taps: Container[Tap] = (), cuts: Collection[int] = ()) -> None:
@@ -166,8 +177,10 @@ class Reading(Job):
         self.tapped: dict[Tap, Tensor] = {}
 
     def consume(self, results: Results) -> None:
-        logits, taps = results.logits, results.taps
-        length, rows = len(self.sequence.tokens), slice(results.position, results.position + len(logits))
+        logits = results.logits
+        taps = results.taps
+        length = len(self.sequence.tokens)
+        rows = slice(results.position, results.position + len(logits))
         if rows.start == 0:
             self.logits = logits.new_empty(length, logits.shape[1], dtype=torch.float32)
             self.tapped = {tap: x.new_empty(length, x.shape[1]) for tap, x in taps.items() if tap in self.taps}
@@ -181,15 +194,18 @@ class Scoring(Job):
     """The log-probability of a continuation. Its context needs no logits, so the prefix cache can supply it."""
 
     def __init__(self, context: list[int], continuation: list[int]) -> None:
-        tokens, first = [*context, *continuation[:-1]], len(context) - 1
+        tokens = [*context, *continuation[:-1]]
+        first = len(context) - 1
         super().__init__(Sequence(tokens, len(tokens), outputs_from=first, shares=True, boundaries=[first]))
-        self._continuation, self._first = continuation, first
+        self._continuation = continuation
+        self._first = first
         self.logprob = 0.0
         self.greedy = True  # whether every token was the likeliest
         self.done = not continuation
 
     def consume(self, results: Results) -> None:
-        start, end = results.position - self._first, results.position - self._first + len(results.logits)
+        start = results.position - self._first
+        end = results.position - self._first + len(results.logits)
         tokens = self._continuation[start:end]
         self.logprob += sum(entry.logprob for entry in logprobs_of(results.logits, tokens, 0))
         self.greedy &= results.logits.argmax(1).tolist() == tokens

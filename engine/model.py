@@ -8,23 +8,23 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 
 from specloom.arguments import blameless, public
-from specloom.blocks.decoder import Decoder, Tap
+from specloom.blocks.stack.decoder import Decoder, Tap
 from specloom.engine.chat.request import Request, Requests
-from specloom.engine.detokenizer import Detokenizer
-from specloom.engine.jobs import Completion, Generation, Job, Piece, Reading
-from specloom.engine.loop import Engine
+from specloom.engine.core import Engine
+from specloom.engine.execute.placement import Placement
+from specloom.engine.jobs import Completion, ForwardJob, Generation, Job, Piece
 from specloom.engine.padded import Output, pad, unpad
-from specloom.engine.placement import Placement
-from specloom.engine.prompts import Prompt, PromptTooLong, check_ids, is_chat
-from specloom.engine.sampling import Sampler, SamplingOptions
-from specloom.engine.scheduler import longest_sequence
+from specloom.engine.sampling.sampler import Sampler, SamplingOptions
+from specloom.engine.schedule.scheduler import longest_sequence
+from specloom.engine.text.detokenizer import Detokenizer
+from specloom.engine.text.prompts import Prompt, PromptTooLong, check_ids, is_chat
 from specloom.errors import RequestError
 from specloom.forking import after_fork
 from specloom.registry.factory import Blueprint
 from specloom.weights.tensors import Tensors
 
 if TYPE_CHECKING:
-    from specloom.engine.ranks.leading import Lead
+    from specloom.engine.parallel.leader import Leader
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Loaded:
     # Where a draft that was skipped can still be had.
     reopen: Callable[[], Tensors] | None = None
     seed: int | None = None
-    lead: "Lead | None" = None  # where there are other ranks
+    lead: "Leader | None" = None  # where there are other ranks
 
 
 class Model:
@@ -53,7 +53,8 @@ class Model:
 
     @public
     def __init__(self, loaded: Loaded, engine: Engine) -> None:
-        placement, text = loaded.placement, loaded.text
+        placement = loaded.placement
+        text = loaded.text
         self.model_type = loaded.blueprint.model_type
         self.backend: str = placement.backend.name
         self.dtype: torch.dtype = placement.dtype
@@ -103,7 +104,7 @@ class Model:
         rows, mask = unpad(input_ids, attention_mask)
         for row in rows:
             self._room_after(row, needed=0)
-        jobs = [Reading(row, frozenset(tapped + hidden * bool(output_hidden_states))) for row in rows]
+        jobs = [ForwardJob(row, frozenset(tapped + hidden * bool(output_hidden_states))) for row in rows]
         self._run(jobs)
 
         def gathered(names: list[Tap]) -> tuple[torch.Tensor, ...]:
@@ -246,9 +247,11 @@ class Model:
     def _check_length(self, length: int, needed: int) -> None:
         longest = self._context
         if length + needed > longest:
-            limit, remedy = "the context is", ""
+            limit = "the context is"
+            remedy = ""
             if longest < self._engine.runner.bounds.positions:
-                limit, remedy = "the memory budget holds", ", raise --memory or use --kv-dtype int8"
+                limit = "the memory budget holds"
+                remedy = ", raise --memory or use --kv-dtype int8"
             raise PromptTooLong(
                 f"the prompt has {length:,} tokens, but {limit} {longest:,}"
                 f"{', the answer included' * needed}. Shorten the prompt{remedy}."

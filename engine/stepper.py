@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from specloom.blocks.decoder import Tap
-from specloom.engine.cache import Cache
-from specloom.engine.drafting import Drafter, Progress
+from specloom.blocks.stack.decoder import Tap
+from specloom.engine.execute.kv_cache import KVCache
+from specloom.engine.execute.runner import Runner
 from specloom.engine.interrupts import Shield
 from specloom.engine.jobs import Job, Results
-from specloom.engine.runner import Runner
-from specloom.engine.scheduler import Plan, Policy, Scheduler
-from specloom.engine.sequence import Sequence
+from specloom.engine.schedule.scheduler import BatchPlan, Policy, Scheduler
+from specloom.engine.schedule.sequence import Sequence
+from specloom.engine.speculate.proposers import Drafter, Progress
 from specloom.errors import RequestError
 
 
@@ -34,8 +34,10 @@ class Counts:
 
 
 class Stepper:
-    def __init__(self, runner: Runner, cache: Cache, policy: Policy, drafter: Drafter | None) -> None:
-        self.runner, self.cache, self.drafter = runner, cache, drafter
+    def __init__(self, runner: Runner, cache: KVCache, policy: Policy, drafter: Drafter | None) -> None:
+        self.runner = runner
+        self.cache = cache
+        self.drafter = drafter
         self.scheduler = Scheduler(runner.bounds, policy)
         self.counts = Counts()
         self._jobs: dict[Sequence, Job] = {}
@@ -48,7 +50,8 @@ class Stepper:
         if self._jobs.pop(job.sequence, None):
             self.scheduler.remove(job.sequence, intact=job.error is None)
             if not job.done:  # another thread may still be waiting for it
-                job.error, job.done = RequestError("the request was cancelled."), True
+                job.error = RequestError("the request was cancelled.")
+                job.done = True
 
     def step(self, shield: Shield) -> None:
         """An error goes to the job at fault. Only an interrupt is raised."""
@@ -56,7 +59,8 @@ class Stepper:
             self._step(shield)
         except Exception as error:  # from the scheduler itself, whose books can no longer be trusted
             for job in self._jobs.values():
-                job.error, job.done = error, True
+                job.error = error
+                job.done = True
             self.reset()
 
     def reset(self) -> None:
@@ -86,43 +90,49 @@ class Stepper:
             elif self.scheduler.outgrew_regime(job.sequence):
                 self.scheduler.restart(job.sequence)
 
-    def _run(self, plan: Plan, shield: Shield) -> list[Progress]:
+    def _run(self, plan: BatchPlan, shield: Shield) -> list[Progress]:
         jobs = [self._jobs[sequence] for sequence, _ in plan.runs]
         wanted = frozenset(taps for asker in (*jobs, self.drafter) if asker and (taps := asker.taps))
         with shield.lifted():
             self.cache.copy(plan.copies)
             result = self.runner.run([span for _, span in plan.runs], _AnyOf(wanted) if wanted else ())
             best = _best(result.logits, plan.outputs)
-        batch, row, output = [], 0, 0
+        batch = []
+        row = 0
+        output = 0
         for job, (sequence, span) in zip(jobs, plan.runs, strict=True):
-            end, length = span.position + len(span.tokens), len(sequence.tokens)
+            end = span.position + len(span.tokens)
+            length = len(sequence.tokens)
             if span.outputs and result.logits is not None:
                 taps = {tap: x[row : row + len(span.tokens)] for tap, x in result.taps.items()}
                 outputs = slice(output, output + span.outputs)
                 try:
                     job.consume(Results(end - span.outputs, result.logits[outputs], best and best[outputs], taps))
                 except Exception as error:
-                    job.error, job.done = error, True
+                    job.error = error
+                    job.done = True
             if sequence.draft:
                 end = len(sequence.tokens) - 1
                 self.counts.guessed += len(sequence.draft)
                 self.counts.accepted += max(0, end - length)
                 sequence.draft = []
             batch.append(Progress(sequence, span, row, end, len(sequence.tokens) > length and not job.done))
-            row, output = row + len(span.tokens), output + span.outputs
+            row = row + len(span.tokens)
+            output = output + span.outputs
         if self.drafter:
             with shield.lifted():
                 self.drafter.propose(self.scheduler, batch, result.taps)
         return batch
 
-    def _recover(self, plan: Plan, error: BaseException) -> None:
+    def _recover(self, plan: BatchPlan, error: BaseException) -> None:
         """Recurrent state may be half updated, so the batch starts afresh: after an error, one at a time."""
         for sequence, span in reversed(plan.runs):
             job = self._jobs[sequence]
             if isinstance(error, Exception) and not job.done:
                 sequence.alone_until = min(span.position + len(span.tokens), len(sequence.tokens))
                 if len(plan.runs) == 1:
-                    job.error, job.done = error, True
+                    job.error = error
+                    job.done = True
             self.scheduler.restart(sequence, intact=False)
             if job.done:
                 self.drop(job)

@@ -10,7 +10,7 @@ import torch
 from specloom.kernels.layouts import Dense, Layout, Packed
 from specloom.kernels.ops import Op
 from specloom.kernels.schemes import Scheme
-from specloom.kernels.step import Workspace
+from specloom.kernels.tracer import Workspace
 
 Launch = Callable[[], None]
 

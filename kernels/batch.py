@@ -64,8 +64,10 @@ class Batch:
     """Fixed int32 buffers, refilled before each replay. A sequence's rows are adjacent and in order."""
 
     def __init__(self, shape: Shape, bounds: Bounds, device: torch.device) -> None:
-        self.shape, self.bounds = shape, bounds
-        rows, sequences = shape.tokens, shape.sequences
+        self.shape = shape
+        self.bounds = bounds
+        rows = shape.tokens
+        sequences = shape.sequences
         sizes = [rows] * 5 + [sequences + 1, sequences, sequences, shape.outputs]
         sizes += [sequences * shape.table_width] * len(bounds.pages)
         # Each part starts on 16 bytes, or a GPU kernel would be compiled again for each alignment.
@@ -89,7 +91,8 @@ class Batch:
         filler = Span(
             [0] * len(spans[-1].tokens), 0, 0, dict.fromkeys(self.bounds.pages, ()), outputs=spans[-1].outputs
         )
-        real, spans = len(spans), [*spans, *[filler] * fillers]
+        real = len(spans)
+        spans = [*spans, *[filler] * fillers]
         if Shape.of(spans) != self.shape:
             raise ValueError(f"these spans do not make a batch of {self.shape}")
         tokens, positions, horizons, sequence_of, saves, starts, sources, targets, outputs = self._fields[:9]
@@ -101,19 +104,24 @@ class Batch:
             end = row + len(span.tokens)
             tokens[row:end] = span.tokens
             positions[row:end] = range(span.position, span.position + len(span.tokens))
-            horizons[row:end], sequence_of[row:end] = span.horizon, index
+            horizons[row:end] = span.horizon
+            sequence_of[row:end] = index
             for offset, slot in span.saves:
                 saves[row + offset] = slot
-            starts[index + 1], sources[index], targets[index] = end, span.source_slot, span.target_slot
+            starts[index + 1] = end
+            sources[index] = span.source_slot
+            targets[index] = span.target_slot
             outputs[output : output + span.outputs] = range(end - span.outputs, end)
             for group, table in zip(self.bounds.pages, self._fields[9:], strict=True):
                 used = span.pages[group][: self.shape.table_width]
                 table.reshape(len(spans), -1)[index, : len(used)] = used
-            row, output = end, output + span.outputs
+            row = end
+            output = output + span.outputs
         self._buffer.copy_(torch.from_numpy(self._staged))
 
     def _check(self, span: Span) -> None:
-        bounds, length = self.bounds, len(span.tokens)
+        bounds = self.bounds
+        length = len(span.tokens)
         end = span.position + length
         _within("token", span.tokens, 0, bounds.vocabulary)
         _within("position", (span.position, end - 1), 0, bounds.positions)

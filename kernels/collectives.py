@@ -8,7 +8,7 @@ from torch import Tensor
 
 from specloom.kernels.backend import HostOp, Launch
 from specloom.kernels.ops import Op
-from specloom.kernels.step import Step
+from specloom.kernels.tracer import Tracer
 
 
 class Wire(Protocol):
@@ -42,17 +42,19 @@ class Ranks:
     wire: Wire
 
     def __init__(self, rank: int, size: int) -> None:
-        self.rank, self.size = rank, size
+        self.rank = rank
+        self.size = size
 
-    def all_reduce(self, step: Step, x: Tensor) -> Tensor:
+    def all_reduce(self, tracer: Tracer, x: Tensor) -> Tensor:
         assert x.is_contiguous()
-        step.run(Exchange("AllReduce", lambda: self.wire.all_reduce(x)))
+        tracer.run(Exchange("AllReduce", lambda: self.wire.all_reduce(x)))
         return x
 
-    def gather(self, step: Step, x: Tensor, widths: list[int]) -> Tensor:
-        out = step.new(len(x), sum(widths))
-        with step.scope():
-            own, every = step.new(len(x), max(widths)), step.new(self.size, len(x), max(widths))
+    def gather(self, tracer: Tracer, x: Tensor, widths: list[int]) -> Tensor:
+        out = tracer.new(len(x), sum(widths))
+        with tracer.scope():
+            own = tracer.new(len(x), max(widths))
+            every = tracer.new(self.size, len(x), max(widths))
 
         def launch() -> None:
             own[:, : x.shape[1]] = x
@@ -63,5 +65,5 @@ class Ranks:
             for columns, share in zip(out.split(widths, dim=1), every, strict=True):
                 columns.copy_(share[:, : columns.shape[1]])
 
-        step.run(Exchange("Gather", launch))
+        tracer.run(Exchange("Gather", launch))
         return out

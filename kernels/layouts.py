@@ -19,7 +19,10 @@ class Layout(ABC):
     scheme: Scheme | None = None
 
     def __init__(self, count: int, rows: int, columns: int, dtype: torch.dtype) -> None:
-        self.count, self.rows, self.columns, self.dtype = count, rows, columns, dtype
+        self.count = count
+        self.rows = rows
+        self.columns = columns
+        self.dtype = dtype
 
     @abstractmethod
     def write(self, index: int, first_row: int, values: Tensor) -> None:

@@ -301,7 +301,8 @@ class Route(Op):
     scale: float = 1.0  # applied last
 
     def __post_init__(self) -> None:
-        (rows, experts), k = self.logits.shape, self.ids.shape[1]
+        (rows, experts) = self.logits.shape
+        k = self.ids.shape[1]
         size = experts // self.groups
         self._require(experts % self.groups == 0 and 0 < self.top_groups <= self.groups, "bad groups")
         self._require(0 < k <= size * self.top_groups and 0 < self.group_best <= size, "too few experts")
@@ -339,7 +340,9 @@ class Experts(Op):
         return self.up.rows == 2 * self.down.columns
 
     def __post_init__(self) -> None:
-        (rows, k), up, down = self.ids.shape, self.up, self.down
+        (rows, k) = self.ids.shape
+        up = self.up
+        down = self.down
         self._require(up.count == down.count and (self.gated or up.rows == down.columns), "stacks differ")
         self._expect(self.x, rows, up.columns)
         self._expect(self.ids, rows, k)
@@ -401,11 +404,9 @@ class DeltaRule(Op):
     beta_scale: float = 1.0
 
     def __post_init__(self) -> None:
-        rows, (_, key_heads, key_width), (_, heads, width) = (
-            self.batch.shape.tokens,
-            self.q.shape,
-            self.v.shape,
-        )
+        rows = self.batch.shape.tokens
+        (_, key_heads, key_width) = self.q.shape
+        (_, heads, width) = self.v.shape
         self._require(heads % key_heads == 0, "the key heads must divide the value heads")
         for tensor in (self.q, self.k):
             self._expect(tensor, rows, key_heads, key_width)
@@ -440,7 +441,9 @@ class Scan(Op):
     step_range: tuple[float, float] = (0.0, float("inf"))
 
     def __post_init__(self) -> None:
-        rows, (_, heads, width), (_, groups, size) = self.batch.shape.tokens, self.x.shape, self.b.shape
+        rows = self.batch.shape.tokens
+        (_, heads, width) = self.x.shape
+        (_, groups, size) = self.b.shape
         self._require(heads % groups == 0, "the groups must divide the heads")
         for tensor in (self.x, self.out):
             self._expect(tensor, rows, heads, width)

@@ -6,7 +6,7 @@ from typing import Protocol
 from torch import Tensor
 
 from specloom.kernels.layouts import Matrix
-from specloom.kernels.step import Step
+from specloom.kernels.tracer import Tracer
 
 
 class ExpertSource(Protocol):
@@ -27,18 +27,19 @@ class Collective(Protocol):
     rank: int
     size: int
 
-    def all_reduce(self, step: Step, x: Tensor) -> Tensor:
+    def all_reduce(self, tracer: Tracer, x: Tensor) -> Tensor:
         """The sum of `x` over the ranks that each hold a share of a branch."""
 
-    def gather(self, step: Step, x: Tensor, widths: list[int]) -> Tensor:
+    def gather(self, tracer: Tracer, x: Tensor, widths: list[int]) -> Tensor:
         """On the first rank, the columns of every rank's `x` side by side. `widths` says how many each has."""
 
 
 class SingleRank:
-    rank, size = 0, 1
+    rank = 0
+    size = 1
 
-    def gather(self, step: Step, x: Tensor, widths: list[int]) -> Tensor:
+    def gather(self, tracer: Tracer, x: Tensor, widths: list[int]) -> Tensor:
         return x
 
-    def all_reduce(self, step: Step, x: Tensor) -> Tensor:
+    def all_reduce(self, tracer: Tracer, x: Tensor) -> Tensor:
         return x

@@ -119,7 +119,8 @@ class Scheme:
         parts = {name: self.view(rows, columns, name) for name in self.parts(columns)}
         codes = _unpack_codes(parts["codes"], self.bits)
         scales = torch.exp2(parts["scales"] - 127.0) if self.scale == "e8m0" else parts["scales"].float()
-        groups, group = scales.shape[1], self.group or codes.shape[1]
+        groups = scales.shape[1]
+        group = self.group or codes.shape[1]
 
         def by_group(name: str) -> Tensor:
             each = SPAN // group if self.outer == "span" else groups
@@ -154,7 +155,8 @@ class Scheme:
 @cache
 def _parts(scheme: Scheme, columns: int) -> dict[str, Part]:
     blocks = -(-columns // BLOCK)
-    groups, spans = -(-blocks * BLOCK // scheme.group) if scheme.group else 1, -(-columns // SPAN)
+    groups = -(-blocks * BLOCK // scheme.group) if scheme.group else 1
+    spans = -(-columns // SPAN)
     outer = {None: (0, torch.float32), "row": (1, torch.float32), "span": (spans, torch.float16)}[scheme.outer]
     # The scales come first, so that reading ahead through memory fetches them before the codes that need them.
     lengths = {
@@ -165,7 +167,8 @@ def _parts(scheme: Scheme, columns: int) -> dict[str, Part]:
         "zeros": (groups * scheme.zeros, torch.uint8),
         "codes": (blocks * 4 * scheme.bits, torch.uint8),
     }
-    parts, start = {}, 0
+    parts = {}
+    start = 0
     for name, (length, dtype) in lengths.items():
         if length:
             parts[name] = Part(start, length, dtype)

@@ -20,7 +20,7 @@ from transformers.models.auto import modeling_auto
 
 from specloom.errors import ConfigError, SpecloomError, did_you_mean
 from specloom.registry.unknown import out_of_scope
-from specloom.weights.checkpoint import Checkpoint
+from specloom.weights.readers.checkpoint import Checkpoint
 from specloom.weights.text_files import read_json
 
 MAX_TENSOR = 2**23  # elements of one tensor of a test model
@@ -132,7 +132,8 @@ def stock_reference(model_type: str) -> Reference:
 
 def checkpoint_reference(checkpoint: Checkpoint, trust_remote_code: bool) -> Reference:
     config = checkpoint.config()
-    own, model_type = config.get("auto_map") or {}, str(config.get("model_type"))
+    own = config.get("auto_map") or {}
+    model_type = str(config.get("model_type"))
     target = own.get("AutoModelForCausalLM") if isinstance(own, dict) else None
     if target and not trust_remote_code:
         stock = model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES

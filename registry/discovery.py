@@ -11,8 +11,8 @@ from pathlib import Path
 
 from specloom import errors
 from specloom.errors import SpecError, did_you_mean
-from specloom.registry.document import read_spec_text
-from specloom.registry.files import SpecSource, parse_source
+from specloom.registry.language.document import read_spec_text
+from specloom.registry.language.files import SpecSource, parse_source
 from specloom.weights.text_files import user_path
 
 SHIPPED = (Path(errors.__file__).parent / "specs").resolve()

@@ -7,28 +7,28 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from specloom.blocks.decoder import Decoder
-from specloom.blocks.layer import Branch, Layer, StepOptions
-from specloom.blocks.layer_inputs import LayerInputs
-from specloom.blocks.options import OptionError
-from specloom.blocks.parameters import Axis, Inventory, Parameter, Place
-from specloom.blocks.site import Site, whole
-from specloom.blocks.tables import Embedding, Head
+from specloom.blocks.core.builder import Builder, whole
+from specloom.blocks.core.options import OptionError
+from specloom.blocks.core.parameters import Axis, Inventory, Parameter, Place
+from specloom.blocks.stack.decoder import Decoder
+from specloom.blocks.stack.ends import Embedding, Head
+from specloom.blocks.stack.layer import Branch, Layer, StepOptions
+from specloom.blocks.stack.layer_inputs import LayerInputs
 from specloom.errors import SpecloomError
 from specloom.kernels.protocols import Collective, SingleRank
-from specloom.registry.ends import Ends
-from specloom.registry.files import ModelT
-from specloom.registry.problems import dotted, first_of, sentence
-from specloom.registry.refusals import refuse_quantized, refuse_unimplemented
-from specloom.registry.scope import Scope
+from specloom.messages import dotted, first_of, sentence
+from specloom.registry.config.refusals import refuse_quantized, refuse_unimplemented
+from specloom.registry.config.scope import Scope
+from specloom.registry.language.ends import Ends
+from specloom.registry.language.files import ModelT
+from specloom.registry.language.tree import KeyPath, Map, locate, merge, trail
 from specloom.registry.spec import Spec
-from specloom.registry.tree import KeyPath, Map, locate, merge, trail
-from specloom.registry.validation import block_of, steps_of, validate
-from specloom.weights.converted import planner_for
-from specloom.weights.names import WeightMap, alternatives
-from specloom.weights.plan import Plan, Planner
-from specloom.weights.quantized.config import read_quantization
-from specloom.weights.quantized.description import Quantization
+from specloom.registry.validate.validation import block_of, steps_of, validate
+from specloom.weights.mapping.names import WeightMap, alternatives
+from specloom.weights.mapping.plan import LoadPlan, Planner
+from specloom.weights.readers.converted import planner_for
+from specloom.weights.readers.quantized.config import read_quantization
+from specloom.weights.readers.quantized.description import Quantization
 from specloom.weights.tensors import Tensors
 
 BRANCH_WORK = 25  # building a step costs about as much as binding this many nodes
@@ -47,7 +47,7 @@ class Blueprint:
     planner: Planner
     ends: Map  # the spec outside its layers, bound to the config
     layers: list[Map]  # its `layer` node, as each layer binds it
-    site: Site
+    site: Builder
     format: str = "safetensors"  # whose map of names the planner follows
 
     @property
@@ -67,7 +67,7 @@ class Blueprint:
         """The same model, with blocks of its own. Given a `collective`, that rank's share of it."""
         return build(self.spec, self.scope.outer, self.scope.origin, self.format, collective or self.site.collective)
 
-    def plan(self, tensors: Tensors) -> Plan:
+    def plan(self, tensors: Tensors) -> LoadPlan:
         return planner_for(tensors, self.decoder, self.planner).match(tensors, self._explain)
 
     def keys_behind(self, parameters: Sequence[Parameter]) -> set[str]:
@@ -115,7 +115,7 @@ def assemble(
     ends = scope.bind(ends_of(spec), locate(spec.tree, ()))
     options = _options(scope, Ends, ends, ())
     hidden, vocabulary = (Axis(name, scope.size(name)) for name in _SIZES)
-    site = Site(
+    site = Builder(
         Inventory(), hidden, scope.size("max_position_embeddings"), options.norm, collective=collective or SingleRank()
     )
     embedding = Embedding(options.embedding, vocabulary, site)
@@ -134,28 +134,30 @@ def assemble(
     return Blueprint(scope, decoder, planner, ends, bound_layers, site, format)
 
 
-def build_layers(scope: Scope, site: Site, names: Map) -> tuple[list[Layer], list[Map], list[Any]]:
+def build_layers(scope: Scope, builder: Builder, names: Map) -> tuple[list[Layer], list[Map], list[Any]]:
     """The layers, with the spec's `layer` node and that of the weight map `names` as each one binds them."""
     spec = scope.spec
-    layers, bound_layers, layer_names = [], [], []
+    layers = []
+    bound_layers = []
+    layer_names = []
     tensors = 0
     for index in range(scope.layer_count()):
-        declared = len(site.inventory.parameters)
+        declared = len(builder.inventory.parameters)
         with scope.in_layer(index):
             bound_layers.append(scope.bind(spec.tree["layer"], spec.tree.where["layer"]))
             layer_names.append(scope.bind(names.get("layer"), locate(names, ["layer"])))
-        layer_site = replace(site, place=Place(index))
+        layer_site = replace(builder, place=Place(index))
         layers.append(Layer([_branch(scope, *step, layer_site) for step in steps_of(spec, bound_layers[-1])]))
-        tensors += sum(p.stack.size if p.stack else 1 for p in site.inventory.parameters[declared:])
-        _require_within_limits(scope, site, tensors)
+        tensors += sum(p.stack.size if p.stack else 1 for p in builder.inventory.parameters[declared:])
+        _require_within_limits(scope, builder, tensors)
     return layers, bound_layers, layer_names
 
 
-def _require_within_limits(scope: Scope, site: Site, tensors: int) -> None:
+def _require_within_limits(scope: Scope, builder: Builder, tensors: int) -> None:
     if tensors > MAX_TENSORS:
         message = f"the model passes the limit of {MAX_TENSORS:,} tensors, with each expert's counted apart."
         raise scope.fault(message, ["num_hidden_layers"], scope.spec.tree.where["layer"])
-    if sum(values.numel() for _, values in site.inventory.constants.values()) > MAX_CONSTANTS:
+    if sum(values.numel() for _, values in builder.inventory.constants.values()) > MAX_CONSTANTS:
         message = f"the model's rotary and other tables pass the limit of {MAX_CONSTANTS:,} values."
         raise scope.fault(message, ["num_hidden_layers"], scope.spec.tree.where["layer"])
 
@@ -163,19 +165,21 @@ def _require_within_limits(scope: Scope, site: Site, tensors: int) -> None:
 def ends_of(spec: Spec) -> Map:
     """What a spec says outside its layers, with the head tied as the config says unless the spec decides."""
     ends = spec.tree.only(Ends.model_fields)
-    head, where = Map(), locate(ends, ["head"])
+    head = Map()
+    where = locate(ends, ["head"])
     head.put("tied", "$tie_word_embeddings", where)
     ends.put("head", merge(head, ends.get("head", Map())), where)
     return ends
 
 
-def _branch(scope: Scope, name: str, step: Map, site: Site) -> Branch:
-    path, block = ("layer", name), block_of(scope.spec, name, step)
+def _branch(scope: Scope, name: str, step: Map, builder: Builder) -> Branch:
+    path = ("layer", name)
+    block = block_of(scope.spec, name, step)
     scope.spend(BRANCH_WORK, step.where["block"])
     step_options = _options(scope, StepOptions, step.only(StepOptions.model_fields), path)
     options = _options(scope, block.options_type, step.without(*StepOptions.model_fields), path)
     try:
-        return Branch(name, step_options, lambda inner: block(options, inner), site)
+        return Branch(name, step_options, lambda inner: block(options, inner), builder)
     except OptionError as error:
         raise _fault(scope, step, path, f"{error}.", error.options) from None
 

@@ -6,7 +6,7 @@ import os
 from specloom.arguments import public
 from specloom.errors import SpecError
 from specloom.registry import discovery
-from specloom.registry.files import read_source
+from specloom.registry.language.files import read_source
 from specloom.registry.spec import resolve
 from specloom.weights.text_files import user_path
 
@@ -22,7 +22,7 @@ def register(path: str | os.PathLike[str]) -> None:
 
     A broken file is an error. In a folder it is a warning, and the others still load.
     """
-    from specloom.registry.validation import validate
+    from specloom.registry.validate.validation import validate
 
     if not isinstance(path, str | os.PathLike):
         raise SpecError(f"register takes the path of a spec file or a folder, not a {type(path).__name__}.")

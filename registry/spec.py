@@ -8,10 +8,10 @@ from typing import Any
 
 from specloom.errors import ConfigError, SpecError, did_you_mean
 from specloom.registry import discovery
-from specloom.registry.document import to_yaml
-from specloom.registry.files import SpecSource, read_source, validated
-from specloom.registry.schema import Header, SpecFile
-from specloom.registry.tree import Map, merge, settled, trail
+from specloom.registry.language.document import to_yaml
+from specloom.registry.language.files import SpecSource, read_source, validated
+from specloom.registry.language.schema import Header, SpecFile
+from specloom.registry.language.tree import Map, merge, settled, trail
 from specloom.registry.unknown import no_spec_for
 from specloom.weights.text_files import user_path
 
@@ -75,7 +75,8 @@ def spec_for(config: Mapping[str, Any], origin: str, spec: SpecLike | None, fold
         return load_spec(spec)
     if folder and (folder / LOCAL_SPEC).exists():
         return load_spec(folder / LOCAL_SPEC)
-    model_type, classes = config.get("model_type"), config.get("architectures")
+    model_type = config.get("model_type")
+    classes = config.get("architectures")
     if model_type:
         if not isinstance(model_type, str):
             raise ConfigError(f"{origin}: model_type must be text.")
@@ -103,9 +104,11 @@ def inherited(source: SpecSource, chain: tuple[Path, ...] = (), done: dict[Path,
     """The body of `source`, merged over those of its parents."""
     done = {} if done is None else done
     if source.path not in done:
-        chain, body = (*chain, source.path), Map()
+        chain = (*chain, source.path)
+        body = Map()
         for name in source.header.extends:
-            parent, where = _parent(source, name), source.tree.where["extends"]
+            parent = _parent(source, name)
+            where = source.tree.where["extends"]
             if parent.path in chain:
                 cycle = " -> ".join(path.name for path in (*chain[chain.index(parent.path) :], parent.path))
                 raise SpecError(f"{where}: extends forms a cycle: {cycle}.")

@@ -14,7 +14,7 @@ __all__ = ["build_app"]
 def build_app(args: Mapping[str, Any]) -> Any:
     """The application for a config file of Ray Serve, which names it as `import_path: specloom.serve:build_app`."""
     require_ray("build_app")
-    from specloom.serve.ingress import application
+    from specloom.serve.replicas.ingress import application
 
     return application(args)
 

@@ -71,8 +71,10 @@ class _Connection(H11Protocol):
         super().connection_lost(exc)
 
     def _watch(self, before: object, since: float) -> None:
-        answering, unsent = self.cycle and not self.cycle.response_complete, self.transport.get_write_buffer_size()
-        state, now = (self.cycle, answering, unsent), time.monotonic()
+        answering = self.cycle and not self.cycle.response_complete
+        unsent = self.transport.get_write_buffer_size()
+        state = (self.cycle, answering, unsent)
+        now = time.monotonic()
         if state != before or (answering and not unsent):
             since = now
         if now - since >= self._patience:
@@ -85,7 +87,9 @@ class Server(uvicorn.Server):
     """At a signal it stops listening, and lets the requests in hand finish: for `drain` seconds, or until another."""
 
     def __init__(self, app: Starlette, listener: socket.socket, drain: float = 60, log_requests: bool = False) -> None:
-        self._state, self._listener, self._drain = app.state, listener, drain
+        self._state = app.state
+        self._listener = listener
+        self._drain = drain
         # h11 bounds the size of the headers, which uvicorn's other parser does not.
         connection: Any = partial(_Connection, patience=app.state.settings.client_timeout)
         super().__init__(
@@ -115,7 +119,8 @@ class Server(uvicorn.Server):
         super().run([self._listener])
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        settings, url = self._state.settings, _url_of(self._listener)
+        settings = self._state.settings
+        url = _url_of(self._listener)
         if settings.api_key is None and not ipaddress.ip_address(self._listener.getsockname()[0]).is_loopback:
             _log.warning("Whoever can reach this machine can use the model. To stop that, give --api-key.")
         await super().startup(sockets)

@@ -61,7 +61,8 @@ class TensorDict:
 
     def __init__(self, tensors: Mapping[str, Tensor], origin: str) -> None:
         names = {dtype: name for name, dtype in FLOAT_TYPES.items()}
-        self.origin, self._tensors = origin, tensors
+        self.origin = origin
+        self._tensors = tensors
         self.stored: dict[str, Stored] = {}
         for name, tensor in tensors.items():
             if not (isinstance(name, str) and isinstance(tensor, Tensor)):

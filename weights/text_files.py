@@ -84,7 +84,8 @@ def read_json(path: Path, error: type[SpecloomError]) -> dict[str, Any]:
 
 
 def _reason(error: json.JSONDecodeError) -> str:
-    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    before = error.doc[: error.pos].rstrip()
+    after = error.doc[error.pos :]
     if not error.doc.strip():
         return "the file is empty"
     if after.startswith(("//", "/*", "#")):

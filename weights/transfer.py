@@ -8,19 +8,19 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from specloom.blocks.parameters import Parameter
+from specloom.blocks.core.parameters import Parameter
 from specloom.errors import CheckpointError
-from specloom.weights.plan import Fill, Plan
-from specloom.weights.rounding import quantize
-from specloom.weights.storage import packed_as, reorders
-from specloom.weights.team import run_together
+from specloom.weights.mapping.plan import Fill, LoadPlan
+from specloom.weights.quantize.rounding import quantize
+from specloom.weights.quantize.storage import packed_as, reorders
 from specloom.weights.tensors import PackedTensors, Tensors
+from specloom.weights.thread_pool import run_together
 
 SLICE = 2**21  # elements read at once, which bounds the memory that loading needs beyond the weights
 STRIDED = 512  # columns: a rank's share of a row is worth a read of its own from this many
 
 
-def transfer(plan: Plan, tensors: Tensors, advance: Callable[[int], None], threads: int = 1) -> None:
+def transfer(plan: LoadPlan, tensors: Tensors, advance: Callable[[int], None], threads: int = 1) -> None:
     """`advance` is told of each batch of elements done. With more `threads`, matrices are done in any order."""
 
     def one(fill: Fill, index: int) -> None:
@@ -43,9 +43,11 @@ def transfer(plan: Plan, tensors: Tensors, advance: Callable[[int], None], threa
 
 def transfer_matrix(fill: Fill, index: int, tensors: Tensors) -> None:
     """One matrix of a stored stack, or all of a tensor that is no stack."""
-    axis, stored = fill.parts[0].columns, tensors.stored[fill.name]
+    axis = fill.parts[0].columns
+    stored = tensors.stored[fill.name]
     columns = axis.size if axis else 1
-    start, target = index * fill.rows, index if fill.index is None else fill.index
+    start = index * fill.rows
+    target = index if fill.index is None else fill.index
     flipped = None
     if fill.transpose:
         flipped = tensors.read(fill.name, start * columns, fill.rows * columns).view(columns, fill.rows).T
@@ -91,7 +93,8 @@ def transfer_matrix(fill: Fill, index: int, tensors: Tensors) -> None:
             write(part, first // sum(shares) * share, runs[packed[part]][place].flatten(0, 1))
     offset = sum(shares) * fill.groups
     for part in fill.parts[len(grouped) :]:
-        order, unit = fill.change(part).rows, part.rows.unit
+        order = fill.change(part).rows
+        unit = part.rows.unit
         for run in _runs(part):
             if order and (order.after or unit % order.run):  # rows cross between units
                 places = order.places(part.rows.size)[run.start : run.stop].sort()
@@ -130,7 +133,8 @@ def _strided(fill: Fill, tensors: Tensors) -> range | None:
 
 def _column_order(fill: Fill, part: Parameter, tensors: Tensors, columns: int) -> Tensor:
     """Which of the model's columns each packed one is."""
-    permutation, reordered = fill.change(part).columns, tensors.stored[fill.name].reordered
+    permutation = fill.change(part).columns
+    reordered = tensors.stored[fill.name].reordered
     order = cast(PackedTensors, tensors).column_order(fill.name) if reordered else torch.arange(columns)
     return permutation.places(columns).argsort()[order] if permutation else order
 

@@ -13,7 +13,7 @@ class Parts:
     calls: list[Call] = field(default_factory=list)
 
 
-class Answer:
+class AnswerParser:
     """Each state takes what it can from the held text, and says whether the next state should go on."""
 
     def __init__(
@@ -21,7 +21,10 @@ class Answer:
     ) -> None:
         """`opened` is whether the prompt has begun the thinking, and `mixed` whether calls may follow text."""
         self.new_turn = new_turn  # or else it continues the last message
-        self._thinking, self._opened, self._tools, self._mixed = thinking, opened, tools, mixed
+        self._thinking = thinking
+        self._opened = opened
+        self._tools = tools
+        self._mixed = mixed
         self._state: Callable[[Parts, bool], bool] = self._start if thinking else self._text
         self._held = ""
         self._searched = 0  # of a held call, the length that has no closing marker
@@ -41,9 +44,11 @@ class Answer:
         return parts
 
     def _start(self, parts: Parts, final: bool) -> bool:
-        opening, text = self._thinking[0], self._held.lstrip()
+        opening = self._thinking[0]
+        text = self._held.lstrip()
         if text.startswith(opening):
-            self._held, self._opened = text.removeprefix(opening), True
+            self._held = text.removeprefix(opening)
+            self._opened = True
         elif opening.startswith(text) and not final:
             return False
         return self._after_newlines(self._reasoning) if self._opened else self._go(self._text)
@@ -58,7 +63,8 @@ class Answer:
         return bool(closing) and self._after_newlines(self._text)
 
     def _text(self, parts: Parts, final: bool) -> bool:
-        text, opening = self._held, ""
+        text = self._held
+        opening = ""
         if self._tools:
             text, opening, _ = text.partition(OPEN)
             if opening or not final:
@@ -69,14 +75,17 @@ class Answer:
             self._tools = None
             return True
         parts.text += text
-        self._held, self._after_call = self._held[len(text) :], self._after_call and not text
+        self._held = self._held[len(text) :]
+        self._after_call = self._after_call and not text
         return bool(opening) and self._go(self._call)
 
     def _call(self, parts: Parts, final: bool) -> bool:
         assert self._tools
-        start, call = self._held.index(OPEN) + len(OPEN), None
+        start = self._held.index(OPEN) + len(OPEN)
+        call = None
         while (end := self._held.find(CLOSE, max(start, self._searched))) >= 0:
-            body, self._searched = self._held[start:end], end + len(CLOSE)
+            body = self._held[start:end]
+            self._searched = end + len(CLOSE)
             if (call := self._tools.read(body)) or not self._tools.within_value(body):
                 break
         if end < 0 and not final:
@@ -84,10 +93,12 @@ class Answer:
             return False
         if call:
             parts.calls.append(call)
-            self.called, self.complete = True, not self._tools.several
+            self.called = True
+            self.complete = not self._tools.several
         else:  # only its marker is given up, since a good call may begin within it
             parts.text += self._held[:start]
-        self._held, self._searched = self._held[self._searched if call else start :], 0
+        self._held = self._held[self._searched if call else start :]
+        self._searched = 0
         self._after_call = bool(call)
         return self._go(self._text)
 

@@ -28,7 +28,8 @@ class Constraint:
     """For one request. It sees only tokens that stand, so guesses and recomputing never need it wound back."""
 
     def __init__(self, matcher: "LLMatcher", ends: Collection[int]) -> None:
-        self._matcher, self._ends = matcher, ends
+        self._matcher = matcher
+        self._ends = ends
 
     def copy(self) -> "Constraint":
         return Constraint(self._matcher.deep_copy(), self._ends)
@@ -58,7 +59,8 @@ class Constraints:
     """Makes them for one tokenizer, whose index for llguidance is slow to build and is built when first needed."""
 
     def __init__(self, tokenizer: Any, ends: Collection[int]) -> None:
-        self._tokenizer, self._ends = tokenizer, ends
+        self._tokenizer = tokenizer
+        self._ends = ends
         self._lock = threading.Lock()
         self._index: LLTokenizer | None = None
         self._kept: dict[str, Constraint] = {}  # by grammar, the oldest first

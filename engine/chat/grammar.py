@@ -96,7 +96,8 @@ class Grammar:
 
     def _xml_value(self, schema: Schema, root: Schema) -> str:
         """With the tag that closes it. A string is written bare, and anything else as JSON."""
-        closing, options = r'"\n</parameter>\n"', branches(schema, root, self._work)
+        closing = r'"\n</parameter>\n"'
+        options = branches(schema, root, self._work)
         bare = [one for one in options if _is_bare(one)]
         others = [one for one in options if not _is_bare(one)] if bare else [schema]
         forms = [f"{self._json(_standing_alone(one, root))} {closing}" for one in others]
@@ -146,7 +147,8 @@ def _checked(schema: Schema, name: str) -> Schema:
 
 
 def _members(name: str, schema: Schema) -> tuple[Schema, set[str]]:
-    known, required = schema.get("properties", {}), schema.get("required", [])
+    known = schema.get("properties", {})
+    required = schema.get("required", [])
     if not (isinstance(known, dict) and isinstance(required, list) and all(isinstance(key, str) for key in required)):
         raise RequestError(f'the tool "{name:.60}": "properties" must be an object, and "required" a list of names.')
     if not all(isinstance(value, dict | bool) for value in known.values()):
@@ -178,7 +180,8 @@ def _bare_string(schema: Schema) -> str:
     _refuse_keywords(schema, _UNENFORCED)
     if values := [value for value in choices(schema) if isinstance(value, str)]:
         return " | ".join(map(_literal, values))
-    least, most = schema.get("minLength", 0), schema.get("maxLength", "")
+    least = schema.get("minLength", 0)
+    most = schema.get("maxLength", "")
     if not re.fullmatch(r"\d+,\d*", f"{least},{most}"):
         raise RequestError("a tool's minLength and maxLength must be whole numbers from 0.")
     return rf"/(?s:.{{{least},{most}}})/ & ~/(?s:.*)<(\/parameter>|parameter=)(?s:.*)/"

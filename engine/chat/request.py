@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
-from specloom.engine import prompts
-from specloom.engine.chat.answer import Answer
+from specloom.engine.chat.answer import AnswerParser
 from specloom.engine.chat.constraint import Constraint, Constraints
 from specloom.engine.chat.messages import normalized
 from specloom.engine.chat.spellings import Spellings
-from specloom.engine.chat.template import Template
+from specloom.engine.chat.template import ChatTemplate
 from specloom.engine.chat.tools import OPEN, Tools, checked_tools, chosen
-from specloom.engine.sampling import SamplingOptions
+from specloom.engine.sampling.sampler import SamplingOptions
+from specloom.engine.text import prompts
 from specloom.errors import RequestError
-from specloom.registry.schema import ChatRules
+from specloom.registry.language.schema import ChatRules
 
 Room = Callable[[list[int]], object]
 
@@ -28,7 +28,7 @@ class Request:
     ids: list[int]
     boundaries: Collection[int] = ()  # lengths of prefixes that later prompts are likely to repeat
     constraint: Constraint | None = None  # to be copied for each answer
-    answer: Callable[[], Answer] | None = None
+    answer: Callable[[], AnswerParser] | None = None
     hidden: Collection[int] | None = None  # tokens that have no text, unless that is every special one
 
 
@@ -36,7 +36,8 @@ class Requests:
     """Makes them for one model, in any thread."""
 
     def __init__(self, tokenizer: Any, ends: Collection[int], rules: ChatRules) -> None:
-        self.tokenizer, self._rules = tokenizer, rules
+        self.tokenizer = tokenizer
+        self._rules = rules
         self._constraints = Constraints(tokenizer, ends)
 
     @cached_property
@@ -75,7 +76,7 @@ class Requests:
             raise prompts.PromptTooLong(
                 f"there are {len(prompt):,} messages, but the context holds {longest:,} tokens. Shorten the prompt."
             )
-        template = Template(self.tokenizer, self.spellings, options.chat_template_kwargs, offered)
+        template = ChatTemplate(self.tokenizer, self.spellings, options.chat_template_kwargs, offered)
         tools = self._tools(parameters, options, template.source) if parameters else None
         messages = normalized(prompt, template.knows("developer"))
         text, ids = template.encode(messages, longest)
@@ -88,13 +89,14 @@ class Requests:
             thinks = any(text in template.source or text in self.spellings.ordinary for text in thinking)
             constraint = self._constraints.make(schema, tools, thinking if thinks or opened else (), opened)
         hidden: Collection[int] | None = None
-        answer = partial(Answer, thinking, opened, tools, mixed=schema is None, new_turn=not template.continues)
+        answer = partial(AnswerParser, thinking, opened, tools, mixed=schema is None, new_turn=not template.continues)
         if markers := self.spellings.ids.keys() & answer().markers:
             hidden = {token for spelling, token in self.spellings.ids.items() if spelling not in markers}
         return Request(ids, template.boundaries(messages, ids, longest) if caches else (), constraint, answer, hidden)
 
     def _tools(self, parameters: dict[str, Any], options: SamplingOptions, template: str) -> Tools:
-        forced, form = options.tool_choice != "auto", options.tool_format or self._rules.tool_format
+        forced = options.tool_choice != "auto"
+        form = options.tool_format or self._rules.tool_format
         if form is None and OPEN in template:
             form = "xml" if "<function=" in template else "json" if '"arguments' in template else None
         if not (forced or options.tool_format):
@@ -111,12 +113,13 @@ class Requests:
         several = options.parallel_tool_calls and isinstance(options.tool_choice, str)
         return Tools(parameters, form or "json", forced, several)
 
-    def _thinking(self, template: Template, prompt: str, last: str) -> tuple[Sequence[str], bool]:
+    def _thinking(self, template: ChatTemplate, prompt: str, last: str) -> tuple[Sequence[str], bool]:
         """The markers, if the answer may think, and whether the prompt has left the thinking open."""
         markers = self._rules.thinking or (_USUAL_THINKING if _USUAL_THINKING[1] in template.source else ())
         if not markers:
             return (), False
-        (opening, closing), end = markers, prompt.rstrip()
+        (opening, closing) = markers
+        end = prompt.rstrip()
         if end.endswith(opening) or (template.continues and last.rfind(opening) > last.rfind(closing)):
             return markers, True
         return () if end.endswith(closing) or (template.continues and last.strip()) else markers, False

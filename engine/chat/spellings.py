@@ -36,7 +36,8 @@ class Spellings:
         self.ids: dict[str, int] = {token.content: index for index, token in self._tokens.items()}
         self.ordinary = {token.content for token in added.values() if not token.special}
         whole = _any_of(sorted(self.ids)) or "(?!)"
-        first, later = _signs(text[0] for text in self.ids), _signs(text[1:2] + text[-1] for text in self.ids)
+        first = _signs(text[0] for text in self.ids)
+        later = _signs(text[1:2] + text[-1] for text in self.ids)
         self._whole = re.compile(whole)
         # Of a run such as <<<, only the last sign is marked: a spelling that begins in the run takes that one in.
         self._possible = re.compile(rf"{whole}|({first})(?!\1)|\A\s*{later}")
@@ -64,7 +65,8 @@ class Spellings:
 
     def encode(self, text: str, marks: Sequence[int]) -> list[int]:
         """`marks` are the places in `text`, in order, that follow a character of the caller's."""
-        own, callers = list[re.Match[str]](), list[re.Match[str]]()
+        own = list[re.Match[str]]()
+        callers = list[re.Match[str]]()
         for found in self._whole.finditer(text):
             marked = bisect_right(marks, found.start()) < bisect_right(marks, found.end())
             (callers if marked else own).append(found)
@@ -110,7 +112,8 @@ class _Twin:
         self._ids = {self._core.token_to_id(self._names[token.content]): index for index, token in tokens.items()}
 
     def encode(self, text: str, own: Sequence[re.Match[str]]) -> list[int]:
-        parts, end = [], 0
+        parts = []
+        end = 0
         for found in own:
             parts += [text[end : found.start()], self._names[found[0]]]
             end = found.end()

@@ -12,8 +12,8 @@ from specloom.engine.chat.budget import Budget, TemplateTooCostly
 from specloom.engine.chat.messages import Message
 from specloom.engine.chat.spellings import Spellings, new_mark
 from specloom.engine.chat.values import inert, plain
-from specloom.engine.prompts import refuse_vast, require_unicode
-from specloom.engine.sequence import common_length
+from specloom.engine.schedule.sequence import common_length
+from specloom.engine.text.prompts import refuse_vast, require_unicode
 from specloom.errors import RequestError
 
 _ROLES = ("system", "user", "assistant", "tool")
@@ -23,7 +23,7 @@ _SHORTEST = 8  # tokens that are worth a snapshot
 _LATER = [{"role": "assistant", "content": "a"}, {"role": "user", "content": "b"}]
 
 
-class Template:
+class ChatTemplate:
     def __init__(self, tokenizer: Any, spellings: Spellings, variables: Mapping[str, Any], tools: list[Any]) -> None:
         if not tokenizer.chat_template:
             raise RequestError("this model's tokenizer has no chat template, so a prompt must be text or token ids.")
@@ -31,7 +31,8 @@ class Template:
         for name in variables:
             if name in reserved - _SAFE_PARAMETERS or (name == "tools" and tools):
                 raise RequestError(f'chat_template_kwargs holds variables of the template, and "{name}" is not one.')
-        self._tokenizer, self._spellings = tokenizer, spellings
+        self._tokenizer = tokenizer
+        self._spellings = spellings
         self.continues = bool(variables.get("continue_final_message"))
         given = inert(plain(variables, "chat_template_kwargs"))
         self._variables = {"add_generation_prompt": not self.continues, **given}

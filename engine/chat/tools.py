@@ -10,7 +10,8 @@ from specloom.engine.chat.schemas import Schema, admits, branches, typed, work_a
 from specloom.engine.chat.values import Allowance, as_json, read_value
 from specloom.errors import RequestError, did_you_mean
 
-OPEN, CLOSE = "<tool_call>", "</tool_call>"
+OPEN = "<tool_call>"
+CLOSE = "</tool_call>"
 MAX_TOOLS = 512
 MAX_TOOLS_BYTES = 2**20
 
@@ -64,7 +65,9 @@ class Tools:
         function = _FUNCTION.fullmatch(body)
         if not function or (name := function[1]) not in self.parameters:
             raise ValueError("no such tool")
-        inner, start, arguments = function[2], 0, {}
+        inner = function[2]
+        start = 0
+        arguments = {}
         work = work_allowance()
         while start < len(inner):
             parameter = _PARAMETER.match(inner, start)
@@ -91,7 +94,8 @@ class Tools:
 def checked_tools(tools: list[Any]) -> list[Any]:
     if len(tools) > MAX_TOOLS:
         raise RequestError(f"tools: there are {len(tools):,}, past the limit of {MAX_TOOLS}.")
-    tools, names = as_json(tools, "tools", MAX_TOOLS_BYTES), set()
+    tools = as_json(tools, "tools", MAX_TOOLS_BYTES)
+    names = set()
     for index, tool in enumerate(tools):
         if not (name := _name_in(tool)):
             raise RequestError(

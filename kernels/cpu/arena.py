@@ -44,7 +44,8 @@ class Region(mmap.mmap):
             region = Region(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         except OSError as error:
             raise ResourceError(f"there is no room for {size / 2**30:.1f} GiB of weights: {error}") from error
-        region.free, region._next = size, -torch.frombuffer(region, dtype=torch.uint8).data_ptr() % HUGE_PAGE
+        region.free = size
+        region._next = -torch.frombuffer(region, dtype=torch.uint8).data_ptr() % HUGE_PAGE
         if hasattr(mmap, "MADV_HUGEPAGE"):
             # The tail stays on small pages, so that no memory is wasted. Some kernels refuse the advice.
             with contextlib.suppress(OSError):
@@ -52,6 +53,8 @@ class Region(mmap.mmap):
         return region
 
     def take(self, size: int) -> Tensor:
-        taken, lines = torch.frombuffer(self, dtype=torch.uint8, count=size, offset=self._next), size + -size % _LINE
-        self.free, self._next = self.free - lines, self._next + lines
+        taken = torch.frombuffer(self, dtype=torch.uint8, count=size, offset=self._next)
+        lines = size + -size % _LINE
+        self.free = self.free - lines
+        self._next = self._next + lines
         return taken

@@ -36,7 +36,8 @@ class CpuBackend(Backend):
                 f'this machine cannot run the instruction set "{self.isa}", or its kernels were not built. '
                 f"Set SPECLOOM_CPU_ISA to one of {', '.join(available)}, or unset it."
             )
-        self.library, self._arena = library.load(self.isa), Arena()
+        self.library = library.load(self.isa)
+        self._arena = Arena()
 
     def allocate(self, count: int, rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> Layout:
         if dtype not in TYPES or device.type not in ("cpu", "meta"):
@@ -58,7 +59,8 @@ class CpuBackend(Backend):
         return None
 
     def lower(self, ops: Sequence[Op]) -> Launch:
-        calls, on_meta = [], False
+        calls = []
+        on_meta = False
         for piece in _pieces(ops):
             records = Records(piece)
             calls.append((records.words(), piece))
@@ -82,7 +84,8 @@ class CpuBackend(Backend):
 
 def _pieces(ops: Sequence[Op]) -> Iterator[list[Op]]:
     """Python hears Ctrl-C only between native calls, so a long step is several."""
-    piece, products = [], 0
+    piece = []
+    products = 0
     for op in ops:
         piece.append(op)
         if isinstance(op, Linear):
@@ -91,6 +94,7 @@ def _pieces(ops: Sequence[Op]) -> Iterator[list[Op]]:
             products += op.inner.numel() * op.up.columns
         if products > LONGEST_CALL:
             yield piece
-            piece, products = [], 0
+            piece = []
+            products = 0
     if piece:
         yield piece

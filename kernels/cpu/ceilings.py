@@ -30,7 +30,8 @@ class Probe:
 
     def measure(self) -> Ceilings:
         def best(kind: int, *streams: int) -> float:
-            data, threads = self._data, thread_count()
+            data = self._data
+            threads = thread_count()
             return max(self._library.ceiling(kind, threads, data.data_ptr(), data.nbytes, count) for count in streams)
 
         return Ceilings(best(0, 1, 2, 4), best(1, 1, 1), best(2, 1, 1), best(3, 1, 1))

@@ -19,12 +19,15 @@ def _path(isa: str) -> Path:
 class Library:
     def __init__(self, path: Path) -> None:
         self._handle = ctypes.CDLL(str(path))  # calls through it release the GIL
-        size, number, address = ctypes.c_int64, ctypes.c_int, ctypes.c_void_p
+        size = ctypes.c_int64
+        number = ctypes.c_int
+        address = ctypes.c_void_p
         self._handle.specloom_run.argtypes = [address, size, number, size, address, ctypes.c_char_p, size]
         self.write_rows = self._handle.specloom_write_rows
         self.write_rows.argtypes = [address, size, size, size, address, size]
         self.ceiling = self._handle.specloom_ceiling
-        self.ceiling.argtypes, self.ceiling.restype = [number, number, address, size, number], ctypes.c_double
+        self.ceiling.argtypes = [number, number, address, size, number]
+        self.ceiling.restype = ctypes.c_double
 
     def other_sets(self) -> list[str]:
         """The instruction sets that this machine runs, worst first. Only the portable library answers."""
@@ -34,8 +37,11 @@ class Library:
     @cached_property
     def repack(self) -> Callable[..., None]:
         """GGUF's blocks to packed rows. Only the portable library has it."""
-        function, size, address = self._handle.specloom_repack, ctypes.c_int64, ctypes.c_void_p
-        function.argtypes, function.restype = [ctypes.c_int, address, size, size, address, size, address], None
+        function = self._handle.specloom_repack
+        size = ctypes.c_int64
+        address = ctypes.c_void_p
+        function.argtypes = [ctypes.c_int, address, size, size, address, size, address]
+        function.restype = None
         return function
 
     def run(self, records: "array[int]", count: int, threads: int, grain: int, seconds: int | None = None) -> None:

@@ -33,7 +33,8 @@ class Panels(Layout):
         arena: Arena,
     ) -> None:
         super().__init__(*shape, dtype)
-        self.scheme, self._library = scheme, by
+        self.scheme = scheme
+        self._library = by
         element = torch.int16 if dtype == torch.float16 and not scheme else torch.int32
         size = scheme.row_bytes(self.columns) if scheme else (self.columns + self.columns % 2) * dtype.itemsize
         self.data = arena.zeros((self.count, -(-self.rows // PANEL), size // element.itemsize, PANEL), element, device)
@@ -59,7 +60,9 @@ class Panels(Layout):
             return super().writer(first_row, values)
         self._require_inside(0, first_row, values)
         matrices = range(self.data.data_ptr(), self.data.data_ptr() + self.data.nbytes, self.data[0].nbytes)
-        rows, length, itemsize = len(values), self.data.shape[2], self.data.itemsize
+        rows = len(values)
+        length = self.data.shape[2]
+        itemsize = self.data.itemsize
         return lambda index: self._library.write_rows(
             matrices[index], first_row, rows, length, values.data_ptr(), itemsize
         )

@@ -19,10 +19,17 @@ from specloom.kernels.schemes import BLOCK, SPAN, Code, ScaleType, Scheme
 TYPES = (torch.float32, torch.bfloat16, torch.float16)  # of weights and pages, in the order of `Type`
 
 _FUNCTIONS = get_args(ops.Function)
-_INTEGER, _REAL, _HEADER, _PAIR = Struct("q"), Struct("d"), Struct("2q"), Struct("2d")
-_CODES, _SCALE_TYPES = (None, *get_args(Code)), get_args(ScaleType)
+_INTEGER = Struct("q")
+_REAL = Struct("d")
+_HEADER = Struct("2q")
+_PAIR = Struct("2d")
+_CODES = (None, *get_args(Code))
+_SCALE_TYPES = get_args(ScaleType)
 _PARTS = ("outer", "outer_minima", "scales", "minima", "zeros", "codes")
-_WEIGHT, _SCHEME, _BATCH, _ACTIVATION = Struct("6q"), Struct("10q"), Struct("9q"), Struct("q3d")
+_WEIGHT = Struct("6q")
+_SCHEME = Struct("10q")
+_BATCH = Struct("9q")
+_ACTIVATION = Struct("q3d")
 # By number of axes: an address, four sizes and four strides.
 _VIEWS = [Struct("q" + f"{axes}q{8 * (4 - axes)}x" * 2) for axes in range(5)]
 _ABSENT = _VIEWS[0].pack(0)

@@ -19,9 +19,11 @@ def angles(op: ops.Angles) -> None:
 
 
 def rotate(op: ops.Rotate) -> None:
-    cos, sin = op.angles[:, 0, None], op.angles[:, 1, None]
+    cos = op.angles[:, 0, None]
+    sin = op.angles[:, 1, None]
     first, second = (op.x[..., 0::2], op.x[..., 1::2]) if op.interleaved else op.x.chunk(2, dim=-1)
-    a, b = first * cos - second * sin, second * cos + first * sin
+    a = first * cos - second * sin
+    b = second * cos + first * sin
     first.copy_(a)
     second.copy_(b)
 
@@ -30,7 +32,9 @@ def write_pages(op: ops.WritePages) -> None:
     positions = op.batch.positions.long()
     page = op.table[op.batch.sequence_of.long(), positions // PAGE_SIZE].long()
     live = page != NONE
-    page, offset, x = page[live], positions[live] % PAGE_SIZE, op.x[live]
+    page = page[live]
+    offset = positions[live] % PAGE_SIZE
+    x = op.x[live]
     if op.scales is not None:
         scale = x.float().abs().amax(-1) / 127
         op.scales[page, :, offset] = scale = scale.masked_fill(scale == 0, 1)
@@ -50,10 +54,13 @@ def _attend_rows(op: ops.Attend, table: Tensor, q: Tensor, positions: Tensor) ->
     if op.chunk is not None:
         oldest = max(oldest, int(positions[0]) // op.chunk * op.chunk)
     seen = torch.arange(oldest, int(positions[-1]) + 1, device=q.device)
-    page, offset = table[seen // PAGE_SIZE].long(), seen % PAGE_SIZE
-    keys, values = op.keys[page, :, offset].float(), op.values[page, :, offset].float()
+    page = table[seen // PAGE_SIZE].long()
+    offset = seen % PAGE_SIZE
+    keys = op.keys[page, :, offset].float()
+    values = op.values[page, :, offset].float()
     if op.key_scales is not None and op.value_scales is not None:
-        keys, values = keys * op.key_scales[page, :, offset, None], values * op.value_scales[page, :, offset, None]
+        keys = keys * op.key_scales[page, :, offset, None]
+        values = values * op.value_scales[page, :, offset, None]
 
     grouped = q.unflatten(1, (keys.shape[1], -1))
     scores = op.scale * torch.einsum("qgrd,kgd->grqk", grouped, keys).flatten(0, 1)  # [heads, q, k]

@@ -44,7 +44,8 @@ def experts(op: ops.Experts) -> None:
         if (slot := int(op.slots[expert])) == NONE:
             continue
         rows, choice = torch.where(op.ids == expert)
-        x, weight = op.x[rows].float(), op.weights[rows, choice, None]
+        x = op.x[rows].float()
+        weight = op.weights[rows, choice, None]
         inner = product(x * weight if op.weight_input else x, op.up, op.up_bias, slot)
         inner = apply(op.activation, *inner.chunk(2 if op.gated else 1, dim=-1))
         outer = product(inner, op.down, op.down_bias, slot).float()

@@ -20,7 +20,8 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def apply(activation: ops.Activation, x: Tensor, y: Tensor | None = None) -> Tensor:
-    x, bound = x.float(), activation.limit
+    x = x.float()
+    bound = activation.limit
     if bound is not None:
         x = x.clamp(max=bound)
     is_silu = activation.function == "silu"

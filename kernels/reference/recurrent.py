@@ -22,7 +22,8 @@ def carry(batch: Batch, states: Tensor, advance: Callable[[slice, Tensor], Tenso
         state = states.new_zeros(states.shape[1:]) if source == NONE else states[source].clone()
         for row in range(start, end):
             if row + 1 in (end, start + CHUNK) or saves[row] != NONE:
-                state, start = advance(slice(start, row + 1), state), row + 1
+                state = advance(slice(start, row + 1), state)
+                start = row + 1
             if saves[row] != NONE:
                 states[saves[row]] = state
         if target != NONE:
@@ -45,13 +46,16 @@ def delta_rule(op: ops.DeltaRule) -> None:
         return x.repeat_interleave(op.v.shape[1] // x.shape[1], dim=1).transpose(0, 1)
 
     # All are [heads, T, ...] from here on.
-    q, k, v = unit(op.q) * op.q.shape[-1] ** -0.5, unit(op.k), op.v.float().transpose(0, 1)
+    q = unit(op.q) * op.q.shape[-1] ** -0.5
+    k = unit(op.k)
+    v = op.v.float().transpose(0, 1)
     log_decay = (-op.log_rate.exp() * F.softplus(op.decay.float() + op.decay_bias)).T
     beta = (op.beta_scale * op.beta.float().sigmoid()).T[..., None]
 
     def advance(rows: slice, state: Tensor) -> Tensor:
         since_start, between = _decays(log_decay[:, rows])
-        keys, strength = k[:, rows], beta[:, rows]
+        keys = k[:, rows]
+        strength = beta[:, rows]
         # Each row's correction depends on the earlier ones through k_i . k_j: a triangular system.
         # With one row it is the recurrence itself.
         corrections = strength * (v[:, rows] - since_start * (keys @ state))

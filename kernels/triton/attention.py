@@ -56,12 +56,15 @@ def _attend(
     ROWS: tl.constexpr, KEYS: tl.constexpr, KEY_COLUMNS: tl.constexpr, VALUE_COLUMNS: tl.constexpr,
 ):  # fmt: skip
     tile = tl.num_programs(0) - 1 - tl.program_id(0)  # the last rows have the most keys, so they start first
-    kv_head, split = tl.program_id(1), tl.program_id(2)
+    kv_head = tl.program_id(1)
+    split = tl.program_id(2)
     sequence, start, end, first_row = find_tile(starts, sequences, tile, ROWS, GROUP)
     if first_row < (end - start) * GROUP:
         row = first_row + tl.arange(0, ROWS)[:, None]
-        token, head = start + row // GROUP, kv_head * GROUP + row % GROUP
-        depth, column = tl.arange(0, KEY_COLUMNS)[None, :], tl.arange(0, VALUE_COLUMNS)[None, :]
+        token = start + row // GROUP
+        head = kv_head * GROUP + row % GROUP
+        depth = tl.arange(0, KEY_COLUMNS)[None, :]
+        column = tl.arange(0, VALUE_COLUMNS)[None, :]
         queries = tl.load(at2(q, token, head) + depth, (token < end) & (depth < KEY_WIDTH), other=0.0)
         origin = tl.load(positions + start)
         position = origin + row // GROUP
@@ -81,7 +84,8 @@ def _attend(
         for first in range(begin, stop, KEYS):
             key = first + tl.arange(0, KEYS)
             page = tl.load(at(table, sequence) + key // PAGE_SIZE, key < stop, other=NONE)
-            offset, held = key % PAGE_SIZE, page != NONE
+            offset = key % PAGE_SIZE
+            held = page != NONE
             k = tl.load(
                 at3(keys, page, kv_head, offset)[:, None] + depth, held[:, None] & (depth < KEY_WIDTH), other=0.0
             )
@@ -108,7 +112,8 @@ def _attend(
             scores = tl.where(visible, scores, -float("inf"))
 
             higher = tl.maximum(highest, tl.max(scores, 1, keep_dims=True))
-            shares, kept = tl.exp(scores - higher), tl.exp(highest - higher)
+            shares = tl.exp(scores - higher)
+            kept = tl.exp(highest - higher)
             total = total * kept + tl.sum(shares, 1, keep_dims=True)
             mixed = dot(narrow(shares, queries.dtype), v, mixed * kept)
             highest = higher
@@ -124,8 +129,10 @@ def _attend(
 
 @kernel
 def _merge(out, parts, weights, splits, sinks, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, SPLITS: tl.constexpr):
-    token, head = tl.program_id(0), tl.program_id(1)
-    split, column = tl.arange(0, SPLITS), tl.arange(0, COLUMNS)
+    token = tl.program_id(0)
+    head = tl.program_id(1)
+    split = tl.arange(0, SPLITS)
+    column = tl.arange(0, COLUMNS)
     each_highest = tl.load(at2(weights, token, head) + 2 * split, split < splits, other=LOWEST)
     each_total = get(at2(weights, token, head) + 2 * split + 1, split < splits)
     highest = tl.max(each_highest, 0)
@@ -141,13 +148,19 @@ def head_bytes(op: ops.Attend) -> int:
 
 
 def attend(op: ops.Attend, target: Target) -> Calls:
-    shape, (tokens, heads, key_width), (_, kv_heads, _, value_width) = op.batch.shape, op.q.shape, op.values.shape
-    split, size, group = short_runs(shape), head_bytes(op), heads // kv_heads
+    shape = op.batch.shape
+    (tokens, heads, key_width) = op.q.shape
+    (_, kv_heads, _, value_width) = op.values.shape
+    split = short_runs(shape)
+    size = head_bytes(op)
+    group = heads // kv_heads
     # The tiles stay within the 99 KiB of shared memory that the smaller GPUs have.
     height = 16 if split or size > 1024 else 32 if op.q.element_size() == 4 else 64
     keys = 64 if size <= 512 else 32 if size <= 1024 else 16
     tiles = ragged_tiles(shape, height, group)
-    splits, parts, weights = 1, None, None
+    splits = 1
+    parts = None
+    weights = None
     if split:
         most = min(MOST_SPLITS, blocks(min(op.window or 2**31, shape.table_width * PAGE_TOKENS), keys))
         splits = min(most, blocks(2 * target.processors, tiles * kv_heads))

@@ -16,7 +16,7 @@ from specloom.kernels import ops
 from specloom.kernels.backend import Backend, Launch
 from specloom.kernels.layouts import Layout, Reordered
 from specloom.kernels.reference import ReferenceBackend
-from specloom.kernels.step import Workspace
+from specloom.kernels.tracer import Workspace
 from specloom.kernels.triton import attention, experts, norm, recurrent, routing, self_check
 from specloom.kernels.triton.calls import Calls, Target, interpreting
 from specloom.kernels.triton.fusion import PLANNERS, Group, groups
@@ -85,7 +85,9 @@ class TritonBackend(Backend):
         device = next(value.device for value in vars(ops[0]).values() if isinstance(value, Tensor))
         on_gpu = device.type == "cuda"
         processors = torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else self.processors
-        target, calls, reads_on_host = Target(self._workspace or Workspace(device), processors), Calls(), False
+        target = Target(self._workspace or Workspace(device), processors)
+        calls = Calls()
+        reads_on_host = False
         for group in groups(ops):
             if self._trusts(group, target):
                 calls += group.plan(target)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from specloom.kernels.batch import Shape
 from specloom.kernels.ops import Activation
-from specloom.kernels.step import Workspace
+from specloom.kernels.tracer import Workspace
 
 # Triton compiles anew for an integer that is 1 or a multiple of 16. These vary from step to step.
 kernel = triton.jit(do_not_specialize=["rows", "sequences", "splits", "share", "pairs"])
@@ -28,7 +28,9 @@ class Call:
     """One launch of one kernel. Constants and compiler options go by name."""
 
     def __init__(self, function: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-        self.function, self.grid, self.arguments = function, grid, arguments
+        self.function = function
+        self.grid = grid
+        self.arguments = arguments
         # Whether a product and a sum fuse depends on how threads share a tile, and so on strides.
         self.constants = {"enable_fp_fusion": False, **constants}
 

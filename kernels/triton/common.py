@@ -153,7 +153,8 @@ def find_tile(starts, sequences, tile, HEIGHT: tl.constexpr, ROWS_PER_TOKEN: tl.
         each = first + tl.arange(0, 64)
         begins = first_tile(tl.load(starts + each, each < sequences, other=0) * ROWS_PER_TOKEN, each, HEIGHT)
         sequence += tl.sum(((each < sequences) & (begins <= tile)).to(tl.int32), 0)
-    start, end = tl.load(starts + sequence), tl.load(starts + sequence + 1)
+    start = tl.load(starts + sequence)
+    end = tl.load(starts + sequence + 1)
     return sequence, start, end, (tile - first_tile(start * ROWS_PER_TOKEN, sequence, HEIGHT)) * HEIGHT
 
 

@@ -44,7 +44,8 @@ def _convolve(
     sequence, start, end, first_row = find_tile(starts, sequences, tl.program_id(0), ROWS, 1)
     row = first_row + tl.arange(0, ROWS)[:, None]
     channel = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    inside, source = (start + row < end) & (channel < CHANNELS), tl.load(source_slots + sequence)
+    inside = (start + row < end) & (channel < CHANNELS)
+    source = tl.load(source_slots + sequence)
 
     total = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
     for tap in tl.static_range(PAST + 1):
@@ -74,7 +75,8 @@ def _convolve(
 
 
 def convolve(op: ops.Convolve, target: Target) -> Calls:
-    batch, (taps, channels) = op.batch, op.weight.shape
+    batch = op.batch
+    (taps, channels) = op.weight.shape
     entries = block(max(taps - 1, 1))
     height, columns = (max(entries, 4), 256) if short_runs(batch.shape) else (max(entries, 16), 128)
     columns = min(columns, block(channels))

@@ -51,16 +51,21 @@ def _delta_systems(
     matrices, logs, lengths, q, k, decay, beta, log_rate, decay_bias, beta_scale, starts, sequences,
     GROUP: tl.constexpr, DEPTH: tl.constexpr, DEPTHS: tl.constexpr, ROWS: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    chunk, head = tl.program_id(0), tl.program_id(1)
+    chunk = tl.program_id(0)
+    head = tl.program_id(1)
     _, start, end, first_row = find_tile(starts, sequences, chunk, ROWS, 1)
     if start + first_row < end:
-        each, depth = tl.arange(0, ROWS), tl.arange(0, DEPTHS)[None, :]
-        i, j, row = each[:, None], each[None, :], start + first_row + each
+        each = tl.arange(0, ROWS)
+        depth = tl.arange(0, DEPTHS)[None, :]
+        i = each[:, None]
+        j = each[None, :]
+        row = start + first_row + each
         inside = (row < end)[:, None] & (depth < DEPTH)
         queries = tl.load(at2(q, row, head // GROUP)[:, None] + depth, inside, other=0.0)
         keys = tl.load(at2(k, row, head // GROUP)[:, None] + depth, inside, other=0.0)
         zeros = tl.full((ROWS, ROWS), 0.0, tl.float32)
-        of_keys, of_queries = dot(keys, tl.trans(keys), zeros), dot(queries, tl.trans(queries), zeros)
+        of_keys = dot(keys, tl.trans(keys), zeros)
+        of_queries = dot(queries, tl.trans(queries), zeros)
         key_scale = inverse_length(tl.sum(tl.where(i == j, of_keys, 0.0), 1))
         query_scale = inverse_length(tl.sum(tl.where(i == j, of_queries, 0.0), 1)) * DEPTH**-0.5
 
@@ -96,21 +101,29 @@ def _delta_chunks(
     ROWS: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     starts, source_slots, target_slots, save_slots = runs
-    sequence, head = tl.program_id(0), tl.program_id(1)
-    i, j = tl.arange(0, ROWS)[:, None], tl.arange(0, ROWS)[None, :]
-    along, column = tl.arange(0, DEPTHS)[None, :], tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    sequence = tl.program_id(0)
+    head = tl.program_id(1)
+    i = tl.arange(0, ROWS)[:, None]
+    j = tl.arange(0, ROWS)[None, :]
+    along = tl.arange(0, DEPTHS)[None, :]
+    column = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     depth = tl.arange(0, DEPTHS)[:, None]
     inside = (depth < DEPTH) & (column < WIDTH)
 
     held = load_state(state, tl.load(source_slots + sequence), head, depth, column, inside)
-    first, end = tl.load(starts + sequence), tl.load(starts + sequence + 1)
-    chunk, saved = first_tile(first, sequence, ROWS), next_save(save_slots, first, end)
+    first = tl.load(starts + sequence)
+    end = tl.load(starts + sequence + 1)
+    chunk = first_tile(first, sequence, ROWS)
+    saved = next_save(save_slots, first, end)
     while first < end:
-        row, own_logs, own_matrices = first + i, at2(logs, chunk, head), at2(matrices, chunk, head) + i * ROWS + j
+        row = first + i
+        own_logs = at2(logs, chunk, head)
+        own_matrices = at2(matrices, chunk, head) + i * ROWS + j
         queries = get(at2(q, row, head // GROUP) + along, (row < end) & (along < DEPTH))
         keys = get(at2(k, row, head // GROUP) + along, (row < end) & (along < DEPTH))
         values = get(at2(v, row, head) + column, (row < end) & (column < WIDTH))
-        query_scale, key_scale = tl.load(at2(lengths, chunk, head) + i), tl.load(at2(lengths, chunk, head) + ROWS + i)
+        query_scale = tl.load(at2(lengths, chunk, head) + i)
+        key_scale = tl.load(at2(lengths, chunk, head) + ROWS + i)
         since_start = tl.exp(tl.load(own_logs + i).to(tl.float32))
 
         values -= since_start * key_scale * tl.dot(keys, held, input_precision=PRECISION)
@@ -131,10 +144,12 @@ def _delta_chunks(
 
 
 def delta_rule(op: ops.DeltaRule, target: Target) -> Calls:
-    shape, (_, heads, depth, _) = op.batch.shape, op.state.shape
+    shape = op.batch.shape
+    (_, heads, depth, _) = op.state.shape
     if short_runs(shape):
         return delta_rule_by_rows(op)
-    chunks, exact = ragged_tiles(shape, CHUNK), op.q.dtype == torch.float32
+    chunks = ragged_tiles(shape, CHUNK)
+    exact = op.q.dtype == torch.float32
     scratch = (
         view(target.scratch(0, chunks, heads, 2 * CHUNK * CHUNK)),
         view(target.scratch(1, chunks, heads, CHUNK, dtype=torch.float64)),
@@ -157,5 +172,6 @@ def delta_rule(op: ops.DeltaRule, target: Target) -> Calls:
         ROWS=CHUNK,
         PRECISION="ieee" if exact else "tf32x3",
     )
-    inputs, precision = map(view, (op.q, op.k, op.v)), "ieee" if exact else "tf32"
+    inputs = map(view, (op.q, op.k, op.v))
+    precision = "ieee" if exact else "tf32"
     return [systems, over_states(_delta_chunks, op, *scratch, *inputs, ROWS=CHUNK, PRECISION=precision, num_warps=8)]

@@ -39,7 +39,8 @@ def _sort(
 
     Slots would make worse bins: a cache that the layers share has many more of them.
     """
-    own, each = tl.program_id(0), tl.arange(0, BINS)
+    own = tl.program_id(0)
+    each = tl.arange(0, BINS)
     counts = tl.full((BINS,), 0, tl.int32)
     for first in range(0, pairs, STEP):
         pair = first + tl.arange(0, STEP)
@@ -76,7 +77,8 @@ def _product(
     A gated unit has a second weight.
     """
     across = (width + COLUMNS - 1) // COLUMNS
-    tile, row = tl.program_id(0) // across, tl.arange(0, ROWS)
+    tile = tl.program_id(0) // across
+    row = tl.arange(0, ROWS)
     if sorting is None:
         slot = tl.load(slots + _expert_of(tile, tile >= 0, ids, K))
     else:
@@ -85,10 +87,13 @@ def _product(
         pair = tl.where(row == 0, tile, NONE) if sorting is None else tl.load(sorting[0] + tile * ROWS + row)
         live = (pair != NONE)[:, None]
         each = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)
-        column, weight_row = each[None, :], tl.minimum(each, width - 1)[:, None]
-        inputs, firsts = at(x, pair // PAIRS_PER_INPUT)[:, None], at2(weight, slot, weight_row)
+        column = each[None, :]
+        weight_row = tl.minimum(each, width - 1)[:, None]
+        inputs = at(x, pair // PAIRS_PER_INPUT)[:, None]
+        firsts = at2(weight, slot, weight_row)
 
-        first, second = tl.full((ROWS, COLUMNS), 0.0, tl.float32), tl.full((ROWS, COLUMNS), 0.0, tl.float32)
+        first = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
+        second = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
         for index in range((FORM.depth + FORM.step - 1) // FORM.step):
             values = read_inputs(inputs, live, index, FORM)
             first = multiply(values, firsts, index, first, FORM)
@@ -97,7 +102,8 @@ def _product(
 
         if pair_weights is not None:
             factor = get((at(pair_weights, pair // K) + pair % K)[:, None], live)
-            first, second = first * factor, second * factor
+            first = first * factor
+            second = second * factor
         if bias is not None:
             first += get(at(bias, slot) + column, column < width)
             if second_weight is not None:
@@ -114,7 +120,8 @@ def _combine(
     out, outer, pair_weights, ids, slots,
     K: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ACCUMULATE: tl.constexpr,
 ):  # fmt: skip
-    token, column = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    token = tl.program_id(0)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     total = get(at(out, token) + column, column < WIDTH) if ACCUMULATE else tl.full((COLUMNS,), 0.0, tl.float32)
     for choice in tl.static_range(K):
         slot = tl.load(slots + tl.load(at(ids, token) + choice))
@@ -127,7 +134,8 @@ def _combine(
 
 def halves(op: ops.Experts) -> list[Layout]:
     """The first product's weights: gate and up where it can tell them apart, and otherwise all of its rows."""
-    up, width = op.up, op.down.columns
+    up = op.up
+    width = op.down.columns
     if op.gated and isinstance(up, Joined) and [segment.rows for segment in up.segments] == [width, width]:
         return list(up.segments)
     if op.gated and isinstance(up, Readable):
@@ -136,10 +144,16 @@ def halves(op: ops.Experts) -> list[Layout]:
 
 
 def experts(op: ops.Experts, target: Target) -> Calls:
-    (tokens, k), count, hidden, width = op.ids.shape, len(op.slots), op.down.rows, op.down.columns
-    pairs, routing, calls = tokens * k, (view(op.ids), op.slots), Calls()
+    (tokens, k) = op.ids.shape
+    count = len(op.slots)
+    hidden = op.down.rows
+    width = op.down.columns
+    pairs = tokens * k
+    routing = (view(op.ids), op.slots)
+    calls = Calls()
     height = TALL_TILE if pairs > SHORT_TILE * count else SHORT_TILE
-    tiles, sorting = pairs, None
+    tiles = pairs
+    sorting = None
     if 4 * pairs > count:  # below that, few pairs share an expert, and a tile each saves the sorting
         tiles = min(pairs, pairs // height + count)
         sorting = tuple(target.scratch(i, size, dtype=torch.int32) for i, size in enumerate((tiles * height, tiles, 1)))
@@ -154,7 +168,8 @@ def experts(op: ops.Experts, target: Target) -> Calls:
         (op.outer, op.inner, [op.down], op.down_bias, None, 1, hidden, ops.Activation()),
     )
     for out, x, weights, bias, pair_weights, pairs_per_input, out_width, activation in stages:
-        is_gated, depth = len(weights) == 2, weights[0].columns
+        is_gated = len(weights) == 2
+        depth = weights[0].columns
         along = step_for(depth, step // operand_bytes(x.element_size(), *weights))
         across = min(block(out_width, 16), columns if is_gated else 2 * columns)
         call = Call(

@@ -61,9 +61,11 @@ class Group:
 
 
 def groups(listed: Sequence[ops.Op]) -> Iterator[Group]:
-    listed, done = _angles_first(listed), 0
+    listed = _angles_first(listed)
+    done = 0
     while done < len(listed):
-        op, ahead = listed[done], listed[done : done + _LONGEST]
+        op = listed[done]
+        ahead = listed[done : done + _LONGEST]
         group = _residual_norm(ahead) or _preparation(ahead) or Group([op], partial(PLANNERS[type(op)], op))
         yield group
         done += len(group.ops)
@@ -114,7 +116,11 @@ def _preparation(ahead: Sequence[ops.Op]) -> Group | None:
 
 
 def _can_fuse(fused: heads.Preparation) -> bool:
-    q, k, v, keys, values = fused.q, fused.keys.x, fused.values.x, fused.keys, fused.values
+    q = fused.q
+    k = fused.keys.x
+    v = fused.values.x
+    keys = fused.keys
+    values = fused.values
     if fused.norms:
         of_q, of_k = fused.norms
         alike = of_q.eps == of_k.eps and of_k.x.shape == k.shape and q.shape[2] == k.shape[2]

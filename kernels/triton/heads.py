@@ -64,8 +64,11 @@ def _heads(
     """Each stage rounds as it would alone, so fusing them changes no bit."""
     row = tile * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, COLUMNS)[None, :]
-    token, head, live = row // HEADS, row % HEADS, row < rows * HEADS
-    inside, start = live & (column < WIDTH), at2(x, token, head)
+    token = row // HEADS
+    head = row % HEADS
+    live = row < rows * HEADS
+    inside = live & (column < WIDTH)
+    start = at2(x, token, head)
 
     values = get(start + column, inside)
     if weight is not None:
@@ -74,15 +77,20 @@ def _heads(
         values = narrow(values, x[0].dtype.element_ty).to(tl.float32)
     if angles is not None:
         if INTERLEAVED:
-            pair, leads, partner = column // 2, column % 2 == 0, column ^ 1
+            pair = column // 2
+            leads = column % 2 == 0
+            partner = column ^ 1
         else:
-            pair, leads, partner = column % PAIRS, column < PAIRS, (column + PAIRS) % (2 * PAIRS)
+            pair = column % PAIRS
+            leads = column < PAIRS
+            partner = (column + PAIRS) % (2 * PAIRS)
         turns = live & (column < 2 * PAIRS)
         others = get(start + partner, turns)
         if weight is not None:
             others = others * factor * get(at(weight, head) + partner, turns)
             others = narrow(others, x[0].dtype.element_ty).to(tl.float32)
-        cos, sin = get(at(angles, token) + pair, turns), get(at(angles, token) + angles[2] + pair, turns)
+        cos = get(at(angles, token) + pair, turns)
+        sin = get(at(angles, token) + angles[2] + pair, turns)
         values = tl.where(turns, values * cos + tl.where(leads, -others, others) * sin, values)
         values = narrow(values, x[0].dtype.element_ty).to(tl.float32)
     if weight is not None or angles is not None:
@@ -135,7 +143,9 @@ def _prepare(
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr,
 ):  # fmt: skip
     """The grid holds the tiles of the queries, then those of the keys, then those of the values."""
-    tile, q_tiles, kv_tiles = tl.program_id(0), (rows * HEADS + ROWS - 1) // ROWS, (rows * KV_HEADS + ROWS - 1) // ROWS
+    tile = tl.program_id(0)
+    q_tiles = (rows * HEADS + ROWS - 1) // ROWS
+    kv_tiles = (rows * KV_HEADS + ROWS - 1) // ROWS
     if tile < q_tiles:
         _heads(tile, rows, q, q_weight, eps, angles, None, None, None,
                HEADS, QUERY_WIDTH, ROWS, COLUMNS, PAIRS, INTERLEAVED)  # fmt: skip
@@ -163,8 +173,13 @@ class Preparation:
 
 
 def prepare(fused: Preparation, target: Target) -> Calls:
-    norms, rotations, keys, values = fused.norms, fused.rotations, fused.keys, fused.values
-    (rows, kv_heads, key_width), heads, value_width = keys.x.shape, fused.q.shape[1], values.x.shape[2]
+    norms = fused.norms
+    rotations = fused.rotations
+    keys = fused.keys
+    values = fused.values
+    (rows, kv_heads, key_width) = keys.x.shape
+    heads = fused.q.shape[1]
+    value_width = values.x.shape[2]
     columns = block(max(key_width, value_width))
     height = max(1, TILE // columns)
     call = Call(

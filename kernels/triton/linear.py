@@ -25,10 +25,13 @@ def _linear(
     out, parts, rows, x, weight, bias, width, share, FORM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ):
     """Neighbouring programs share their weights in the cache. Each takes `share` steps along the columns."""
-    down, matrix, split = (rows + ROWS - 1) // ROWS, tl.program_id(1), tl.program_id(2)
+    down = (rows + ROWS - 1) // ROWS
+    matrix = tl.program_id(1)
+    split = tl.program_id(2)
     row = tl.program_id(0) % down * ROWS + tl.arange(0, ROWS)[:, None]
     each = tl.program_id(0) // down * COLUMNS + tl.arange(0, COLUMNS)
-    inputs, weights = at2(x, row, matrix), at2(weight, matrix, tl.minimum(each, width - 1)[:, None])
+    inputs = at2(x, row, matrix)
+    weights = at2(weight, matrix, tl.minimum(each, width - 1)[:, None])
 
     total = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
     for index in range(split * share, tl.minimum((split + 1) * share, (FORM.depth + FORM.step - 1) // FORM.step)):
@@ -45,9 +48,11 @@ def _linear(
 
 @kernel
 def _add_parts(out, rows, parts, bias, width, splits, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    row, matrix = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.program_id(2)
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    matrix = tl.program_id(2)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    inside, total = (row < rows) & (column < width), tl.full((ROWS, COLUMNS), 0.0, tl.float32)
+    inside = (row < rows) & (column < width)
+    total = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
     for split in range(splits):
         total += get(at2(parts, row, matrix) + split * parts[3] + column, inside)
     if bias is not None:
@@ -64,7 +69,9 @@ def linear(op: ops.Linear, target: Target) -> Calls:
 
 
 def _torch_product(op: ops.Linear, target: Target) -> Calls:
-    x, weight, out = op.x.transpose(0, 1), readable(op.weight).data.mT, op.out.transpose(0, 1)
+    x = op.x.transpose(0, 1)
+    weight = readable(op.weight).data.mT
+    out = op.out.transpose(0, 1)
     calls: Calls = [
         partial(torch.mm, x[0], weight[0], out=out[0]) if len(x) == 1 else partial(torch.bmm, x, weight, out=out)
     ]
@@ -75,19 +82,22 @@ def _torch_product(op: ops.Linear, target: Target) -> Calls:
 
 
 def _own_product(op: ops.Linear, target: Target) -> Calls:
-    (rows, count, width), size = op.out.shape, operand_bytes(op.x.element_size(), op.weight)
+    (rows, count, width) = op.out.shape
+    size = operand_bytes(op.x.element_size(), op.weight)
     # A tall tile decodes each weight once for many rows. In float32 it would not fit in the registers.
     height = FEW_ROWS if rows <= FEW_ROWS else 128 if rows > MANY_ROWS and size == 2 else 64
     across = min(block(width, 16), max(64, height))
     form = Form.of(op.weight, step_for(op.weight.columns, (256 if rows <= FEW_ROWS else 128) // size))
-    steps, tiles = blocks(form.depth, form.step), blocks(width, across)
+    steps = blocks(form.depth, form.step)
+    tiles = blocks(width, across)
 
     # Short tiles are bound by reading the weights, which takes several programs on each processor.
     programs = target.processors * (4 if rows <= FEW_ROWS else 1 if rows <= MANY_ROWS else 0)
     share = blocks(steps, max(1, min(MOST_SPLITS, programs // (tiles * count))))
     splits = blocks(steps, share)
     parts = view(target.scratch(0, rows, count, splits, width)) if splits > 1 else None
-    out, bias = view(op.out), view(op.bias)
+    out = view(op.out)
+    bias = view(op.bias)
     calls: Calls = [
         Call(
             _linear,

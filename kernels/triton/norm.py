@@ -24,7 +24,9 @@ def _norm(
 ):  # fmt: skip
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, COLUMNS)[None, :]
-    token, group, inside = row // GROUPS, row % GROUPS, (row < rows) & (column < WIDTH)
+    token = row // GROUPS
+    group = row % GROUPS
+    inside = (row < rows) & (column < WIDTH)
 
     values = get(at2(x, token, group) + column, inside)
     if y is not None:

@@ -46,14 +46,18 @@ def _delta_rows(
     GROUP: tl.constexpr, DEPTH: tl.constexpr, WIDTH: tl.constexpr, DEPTHS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     starts, source_slots, target_slots, save_slots = runs
-    sequence, head = tl.program_id(0), tl.program_id(1)
-    along, column = tl.arange(0, DEPTHS), tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    sequence = tl.program_id(0)
+    head = tl.program_id(1)
+    along = tl.arange(0, DEPTHS)
+    column = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     depth = along[:, None]
     inside = (depth < DEPTH) & (column < WIDTH)
-    rate, shift = tl.exp(tl.load(log_rate + head)), tl.load(decay_bias + head)
+    rate = tl.exp(tl.load(log_rate + head))
+    shift = tl.load(decay_bias + head)
 
     held = load_state(state, tl.load(source_slots + sequence), head, depth, column, inside)
-    row, end = tl.load(starts + sequence), tl.load(starts + sequence + 1)
+    row = tl.load(starts + sequence)
+    end = tl.load(starts + sequence + 1)
     while row < end:
         query = get(at2(q, row, head // GROUP) + along, along < DEPTH)
         key = get(at2(k, row, head // GROUP) + along, along < DEPTH)
@@ -75,14 +79,19 @@ def _scan(
     GROUP: tl.constexpr, DEPTH: tl.constexpr, WIDTH: tl.constexpr, DEPTHS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     starts, source_slots, target_slots, save_slots = runs
-    sequence, head = tl.program_id(0), tl.program_id(1)
-    along, column = tl.arange(0, DEPTHS), tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    sequence = tl.program_id(0)
+    head = tl.program_id(1)
+    along = tl.arange(0, DEPTHS)
+    column = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     depth = along[:, None]
     inside = (depth < DEPTH) & (column < WIDTH)
-    rate, shift, passed = tl.exp(tl.load(log_rate + head)), tl.load(step_bias + head), tl.load(skip + head)
+    rate = tl.exp(tl.load(log_rate + head))
+    shift = tl.load(step_bias + head)
+    passed = tl.load(skip + head)
 
     held = load_state(state, tl.load(source_slots + sequence), head, depth, column, inside)
-    row, end = tl.load(starts + sequence), tl.load(starts + sequence + 1)
+    row = tl.load(starts + sequence)
+    end = tl.load(starts + sequence + 1)
     while row < end:
         dt = clamp(softplus(tl.load(at(step, row) + head).to(tl.float32) + shift), shortest, longest)
         values = get(at2(x, row, head) + column, column < WIDTH)

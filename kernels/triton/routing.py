@@ -42,7 +42,8 @@ def _route(
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, PLACES: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
-    expert, place = tl.arange(0, COLUMNS)[None, :], tl.arange(0, PLACES)[None, :]
+    expert = tl.arange(0, COLUMNS)[None, :]
+    place = tl.arange(0, PLACES)[None, :]
     free = tl.broadcast_to(expert < EXPERTS, (ROWS, COLUMNS))
     scores = get(at(logits, row) + expert, (row < rows) & free)
     if SOFTMAX:
@@ -57,7 +58,8 @@ def _route(
     if TOP_GROUPS < GROUPS:
         free = _in_best_groups(choices, free, expert, GROUPS, EXPERTS // GROUPS, TOP_GROUPS, GROUP_BEST)
 
-    chosen_ids, chosen_scores = tl.full((ROWS, PLACES), 0, tl.int32), tl.full((ROWS, PLACES), 0.0, tl.float32)
+    chosen_ids = tl.full((ROWS, PLACES), 0, tl.int32)
+    chosen_scores = tl.full((ROWS, PLACES), 0.0, tl.float32)
     for index in range(K):
         chosen = _best(choices, free, expert)[1]
         score = tl.sum(tl.where(expert == chosen, scores, 0.0), 1, keep_dims=True)
@@ -71,7 +73,8 @@ def _route(
 
 
 def route(op: ops.Route, target: Target) -> Calls:
-    (rows, experts), k = op.logits.shape, op.ids.shape[1]
+    (rows, experts) = op.logits.shape
+    k = op.ids.shape[1]
     height = max(1, 128 // block(experts))
     call = Call(
         _route,

@@ -38,7 +38,8 @@ class Sample:
     """Two made from the same operations hold the same values. Weights but experts' are the model's own."""
 
     def __init__(self, listed: Sequence[ops.Op], runs: Runs, device: torch.device) -> None:
-        self._device, self._generator = device, torch.Generator().manual_seed(0)
+        self._device = device
+        self._generator = torch.Generator().manual_seed(0)
         self._batch = _batch(runs, device)
         self._rows = self._batch.shape.tokens
         self._buffers: dict[int, Tensor] = {}
@@ -46,7 +47,8 @@ class Sample:
         for op in listed:
             for name in PER_TOKEN & vars(op).keys():
                 if (x := getattr(op, name)) is not None:
-                    key, end = id(x.untyped_storage()), _column(x) + row_extent(x)
+                    key = id(x.untyped_storage())
+                    end = _column(x) + row_extent(x)
                     self._pitches[key] = max(self._pitches.get(key, 0), end + -end % 16)
         self.results: list[Tensor] = []  # everything that the operations could write
         self.ops = [self._small(op) for op in listed]
@@ -122,7 +124,8 @@ def _batch(runs: Runs, device: torch.device) -> Batch:
     width = max(position + length for position, length in runs) // PAGE_SIZE + 1
     spans = []
     for index, (position, length) in enumerate(runs):
-        pages, slot = range((index + 1) * width - 1, index * width - 1, -1), 2 * index
+        pages = range((index + 1) * width - 1, index * width - 1, -1)
+        slot = 2 * index
         saves = [(length // 2, slot + 1)]
         source = slot if position else NONE
         spans.append(Span([0] * length, position, position + length, {None: pages}, source, slot, saves))

@@ -86,7 +86,8 @@ def _compare(listed: Sequence[ops.Op], device: torch.device, run: Run) -> str | 
     types = {value.dtype for op in listed for value in vars(op).values() if isinstance(value, Tensor | Layout)}
     tolerance = max(TOLERANCES.get(dtype, 0.0) for dtype in types)
     for runs in steps_for(listed[0]):
-        ours, theirs = Sample(listed, runs, device), Sample(listed, runs, device)
+        ours = Sample(listed, runs, device)
+        theirs = Sample(listed, runs, device)
         try:
             run(ours.ops)
             results = _results(ours)

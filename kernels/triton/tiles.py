@@ -48,13 +48,15 @@ class Form:
     def of(weight: Layout, step: int) -> "Form":
         if (scheme := weight.scheme) is None:
             return Form(weight.columns, step)
-        parts, values = scheme.parts(weight.columns), {}
+        parts = scheme.parts(weight.columns)
+        values = {}
         for name in parts.keys() - {"codes"}:
             start, length, dtype = parts[name]
             kind = scheme.scale if name == "scales" else str(dtype).removeprefix("torch.")
             columns = None if length == 1 else SPAN if name.startswith("outer") else scheme.group
             values[name] = Values(start, blocks(length * dtype.itemsize, 4), kind, dtype.itemsize, columns)
-        unit, codes = math.gcd(scheme.group, step), parts["codes"].start
+        unit = math.gcd(scheme.group, step)
+        codes = parts["codes"].start
         return Form(weight.columns, step, unit, codes, scheme.bits, scheme.integer, scheme.zero, **values)
 
 

@@ -7,10 +7,10 @@ from specloom import forking  # noqa: F401 (a child may be the first to load a m
 from specloom.errors import SpecloomError
 
 if TYPE_CHECKING:
-    from specloom.engine.loading import from_config, load
+    from specloom.engine.loader import from_config, load
     from specloom.engine.model import Model
-    from specloom.parity.comparing import compare
-    from specloom.parity.fuzzing import fuzz
+    from specloom.parity.compare.comparing import compare
+    from specloom.parity.fuzz.fuzzing import fuzz
     from specloom.registry.public import architectures, register
 
 __all__ = ["Model", "SpecloomError", "architectures", "compare", "from_config", "fuzz", "load", "register"]
@@ -19,10 +19,10 @@ __all__ = ["Model", "SpecloomError", "architectures", "compare", "from_config", 
 _HOMES = {
     "Model": "engine.model",
     "architectures": "registry.public",
-    "compare": "parity.comparing",
-    "from_config": "engine.loading",
-    "fuzz": "parity.fuzzing",
-    "load": "engine.loading",
+    "compare": "parity.compare.comparing",
+    "from_config": "engine.loader",
+    "fuzz": "parity.fuzz.fuzzing",
+    "load": "engine.loader",
     "register": "registry.public",
 }
 

@@ -3,16 +3,22 @@
 A block is offered through the entry-point group `specloom.blocks`, under the name that specs use for it.
 """
 
-from specloom.blocks.activation import ActivationField
-from specloom.blocks.base import Block
-from specloom.blocks.convolution import Convolution
-from specloom.blocks.options import Count, Draw, Flag, OptionError, Options, Positive, Real, Scale, Width
-from specloom.blocks.parameters import Axis
-from specloom.blocks.site import Site
+from specloom.blocks.core.activation import ActivationField
+from specloom.blocks.core.block import Block
+from specloom.blocks.recurrent.convolution import Convolution
+from specloom.blocks.core.options import Count, Draw, Flag, OptionError, Options, Positive, Real, Scale, Width
+from specloom.blocks.core.parameters import Axis
+from specloom.blocks.core.builder import Builder
 from specloom.kernels import ops
-from specloom.kernels.step import Step
+from specloom.kernels.tracer import Tracer
+
+# The names under which these two were first released.
+Site = Builder
+Step = Tracer
 
 __all__ = [
+    "Site",
+    "Step",
     "ActivationField",
     "Axis",
     "Block",
@@ -25,8 +31,8 @@ __all__ = [
     "Positive",
     "Real",
     "Scale",
-    "Site",
-    "Step",
+    "Builder",
+    "Tracer",
     "Width",
     "ops",
 ]

@@ -20,7 +20,7 @@ _KINDS = (
 _REFUSALS = ("allocate memory", "bad_alloc", "can't start new thread", "failed to map segment", "cannot map zero-fill")
 
 
-class Limit(NamedTuple):
+class ProcessLimit(NamedTuple):
     name: str
     size: int  # bytes
     left: int
@@ -29,13 +29,13 @@ class Limit(NamedTuple):
         return f"this process's {self.name} of {self.size / 2**30:.1f} GiB"
 
 
-def tightest_limit() -> Limit | None:
+def tightest_limit() -> ProcessLimit | None:
     """None where there is none. Only Linux enforces them."""
     limits = []
     for kind, name, field in _KINDS if sys.platform == "linux" else ():
         size, _ = resource.getrlimit(kind)
         if size != resource.RLIM_INFINITY:
-            limits.append(Limit(name, size, size - getattr(psutil.Process().memory_info(), field)))
+            limits.append(ProcessLimit(name, size, size - getattr(psutil.Process().memory_info(), field)))
     return min(limits, key=lambda limit: limit.left, default=None)
 
 

@@ -6,9 +6,9 @@ import transformers
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 import specloom
-from specloom.blocks.decoder import Tap
-from specloom.blocks.rope_scaling import RopeSettings, regimes
-from specloom.engine.jobs import Reading
+from specloom.blocks.attention.rope_scaling import RopeSettings, regimes
+from specloom.blocks.stack.decoder import Tap
+from specloom.engine.jobs import ForwardJob
 from specloom.kernels import ops
 from specloom.kernels.batch import Span
 from support import tiny
@@ -18,7 +18,7 @@ SLIDING = {"use_sliding_window": True, "sliding_window": 4}
 
 
 def read(model, ids, cuts=(), taps=()):
-    job = Reading(ids, frozenset(taps), cuts)
+    job = ForwardJob(ids, frozenset(taps), cuts)
     model._engine.run([job])
     return job
 
@@ -144,7 +144,7 @@ def test_a_tail_of_one_token_beside_a_longer_prompt_leaves_the_right_state(backe
     model = specloom.from_config(tiny.config("qwen3_5_text"), "cpu", backend=backend, max_batch_tokens=4)
     read(model, tiny.tokens(5))
     alone = final_state(model)
-    model._engine.run([Reading(tiny.tokens(5)), Reading(tiny.tokens(3, 1))])
+    model._engine.run([ForwardJob(tiny.tokens(5)), ForwardJob(tiny.tokens(3, 1))])
     for shared, expected in zip(final_state(model), alone, strict=True):
         tiny.assert_same(shared, expected)
 

@@ -10,7 +10,7 @@ import sys
 import pytest
 import torch
 
-from specloom.engine import budget
+from specloom.engine.load import memory as budget
 from support import tiny
 
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 269060552\n"

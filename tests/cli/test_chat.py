@@ -14,7 +14,7 @@ import pytest
 
 from specloom.cli.main import main
 from specloom.engine.model import Model
-from specloom.engine.sampling import Sampler
+from specloom.engine.sampling.sampler import Sampler
 from support import chatting
 from support.chatting import script, tool
 

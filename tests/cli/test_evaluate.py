@@ -21,7 +21,7 @@ from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 
-from specloom.engine.harness import HarnessModel
+from specloom.tools.evaluate import HarnessModel
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DOCUMENTS = [

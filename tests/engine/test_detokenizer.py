@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers.tokenization_utils_sentencepiece import SentencePieceBackend
 
 import specloom
-from specloom.engine.detokenizer import Detokenizer
+from specloom.engine.text.detokenizer import Detokenizer
 from support import tiny
 
 WORDS = ["a", "b", "it", ".", ",", "?", "'", "'s", "n't", "n", "t", "'v", "e", "ve", "é", "\ufffd"]

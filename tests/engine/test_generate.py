@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders, models
 
 import specloom
 from specloom import SpecloomError
-from specloom.engine.detokenizer import Detokenizer
+from specloom.engine.text.detokenizer import Detokenizer
 from support import tiny
 
 

@@ -3,7 +3,7 @@ import torch
 
 import specloom
 from specloom import SpecloomError
-from specloom.engine.runner import Runner
+from specloom.engine.execute.runner import Runner
 from support import tiny
 
 

@@ -6,9 +6,9 @@ import torch
 
 import specloom
 from specloom import SpecloomError
-from specloom.engine.budget import BATCH_TOKENS
-from specloom.engine.scheduler import longest_sequence
-from specloom.engine.settings import parse_size
+from specloom.engine.load.memory import BATCH_TOKENS
+from specloom.engine.load.options import parse_size
+from specloom.engine.schedule.scheduler import longest_sequence
 from support import tiny
 
 SLIDING = {"use_sliding_window": True, "sliding_window": 8}

@@ -3,8 +3,8 @@
 import pytest
 
 import specloom
-from specloom.engine import prefixes
-from specloom.engine.runner import Runner
+from specloom.engine.execute.runner import Runner
+from specloom.engine.schedule import prefix_cache as prefixes
 from support import tiny
 
 SLIDING = {"use_sliding_window": True, "sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import specloom
-from specloom.engine import budget
-from specloom.engine.runner import Runner
+from specloom.engine.execute.runner import Runner
+from specloom.engine.load import memory as budget
 from specloom.errors import ResourceError
 from support import gguf_files, tiny
 

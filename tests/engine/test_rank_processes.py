@@ -13,8 +13,8 @@ import psutil
 import pytest
 
 import specloom
-from specloom.engine.runner import Runner
-from specloom.serve.app import create_app
+from specloom.engine.execute.runner import Runner
+from specloom.serve.api.app import create_app
 from specloom.serve.settings import ServerSettings
 from support import tiny
 from support.serving import PATIENCE, until

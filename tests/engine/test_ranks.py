@@ -6,11 +6,11 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import specloom
-from specloom.blocks.mlp import Mlp
+from specloom.blocks.ffn.mlp import Mlp
 from specloom.cli.main import main
-from specloom.engine.ranks.team import keeping_followers
+from specloom.engine.parallel.followers import keeping_followers
 from specloom.weights import transfer
-from specloom.weights.safetensors_files import SafetensorsFiles
+from specloom.weights.readers.safetensors_files import SafetensorsFiles
 from support import gguf_files, quantized, tiny
 
 IDS = tiny.tokens(21)
@@ -146,7 +146,7 @@ def test_the_fuzzer_splits_its_examples():
 
 @pytest.fixture
 def no_processes(monkeypatch):
-    monkeypatch.setattr("specloom.engine.ranks.leading.team_for", lambda *_: pytest.fail("ranks were started"))
+    monkeypatch.setattr("specloom.engine.parallel.leader.team_for", lambda *_: pytest.fail("ranks were started"))
 
 
 @pytest.mark.parametrize(

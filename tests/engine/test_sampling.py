@@ -5,7 +5,7 @@ import torch
 import transformers
 
 import specloom
-from specloom.engine.sampling import Sampler, SamplingOptions
+from specloom.engine.sampling.sampler import Sampler, SamplingOptions
 from support import tiny
 
 LOGITS = torch.tensor([0.3, 2.0, -1.0, 1.2, -0.2, 1.7, -2.5, 0.8, 0.6])

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
 
 import specloom
-from specloom.engine.cache import Cache
-from specloom.engine.scheduler import Scheduler
-from specloom.parity.serving import Rehearsal, serving_mismatch
+from specloom.engine.execute.kv_cache import KVCache
+from specloom.engine.schedule.scheduler import Scheduler
+from specloom.parity.fuzz.serving import Rehearsal, serving_mismatch
 from support import tiny
 
 SLIDING = {"use_sliding_window": True, "layer_types": ["sliding_attention", "full_attention"]}
@@ -105,7 +105,7 @@ def no_rollback(monkeypatch):
 
 FAULTS = {
     "no rollback": no_rollback,
-    "no copy of a shared page": lambda monkeypatch: monkeypatch.setattr(Cache, "copy", lambda *_: None),
+    "no copy of a shared page": lambda monkeypatch: monkeypatch.setattr(KVCache, "copy", lambda *_: None),
     "a leak": lambda monkeypatch: monkeypatch.setattr(Scheduler, "_release", lambda *_: None),
 }
 

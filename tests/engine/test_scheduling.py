@@ -11,11 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import specloom
+from specloom.engine.execute.runner import Runner
 from specloom.engine.jobs import Generation
-from specloom.engine.runner import Runner
-from specloom.engine.sampling import Sampler, SamplingOptions
-from specloom.engine.scheduler import MAX_OUTPUTS, Policy, Scheduler, pages_at_once
-from specloom.engine.sequence import Sequence
+from specloom.engine.sampling.sampler import Sampler, SamplingOptions
+from specloom.engine.schedule.scheduler import MAX_OUTPUTS, Policy, Scheduler, pages_at_once
+from specloom.engine.schedule.sequence import Sequence
 from specloom.kernels.batch import NONE, PAGE_SIZE, Bounds
 from support import tiny
 

@@ -7,9 +7,9 @@ from transformers.modeling_layers import MtpModel
 
 import specloom
 from specloom import SpecloomError
-from specloom.engine.drafting import HeadDrafter, LookupDrafter
-from specloom.engine.lookup import Lookup
-from specloom.engine.runner import Runner
+from specloom.engine.execute.runner import Runner
+from specloom.engine.speculate.ngram import Lookup
+from specloom.engine.speculate.proposers import HeadDrafter, LookupDrafter
 from specloom.registry.discovery import SHIPPED
 from support import tiny
 

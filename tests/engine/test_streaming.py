@@ -15,14 +15,16 @@ from safetensors.torch import load_file
 
 import specloom
 from specloom import SpecloomError
-from specloom.engine import budget, streaming
-from specloom.engine.placement import Placement
-from specloom.engine.settings import Settings
-from specloom.engine.sources import config_source
+from specloom.engine.execute.placement import Placement
+from specloom.engine.expert_streaming import files as expert_files
+from specloom.engine.expert_streaming import read_ahead, streaming
+from specloom.engine.load import memory as budget
+from specloom.engine.load.options import EngineOptions
+from specloom.engine.load.sources import config_source
 from specloom.kernels.batch import PAGE_SIZE
 from specloom.kernels.reference import ReferenceBackend
-from specloom.weights import expert_files, read_ahead, team
-from specloom.weights.precision import Precision, choose_storage
+from specloom.weights import thread_pool as team
+from specloom.weights.quantize.precision import Precision, choose_storage
 from support import tiny
 from support.streaming import PROMPT, answers, assert_streams, load, stats
 
@@ -140,7 +142,7 @@ def test_it_turns_itself_on_for_a_model_that_does_not_fit(folder, resident, expe
     with pytest.raises(SpecloomError, match="without its experts"):
         load(folder, memory=weights // 4, **options)
     plan = budget.plan_memory(
-        stacks_of(tiny.config("qwen3_moe", **SIZES)), ON_CPU, Settings.of(options | {"memory": 1})
+        stacks_of(tiny.config("qwen3_moe", **SIZES)), ON_CPU, EngineOptions.of(options | {"memory": 1})
     )
     assert load(folder, memory=plan.total, **options).generate(PROMPT[:3], 1).token_ids  # the least that would run
     monkeypatch.setattr(budget, "available_memory", lambda _: weights)
@@ -153,7 +155,7 @@ def test_a_35b_model_is_planned_within_6_gib(monkeypatch):
     config = sizes | {"model_type": "qwen3_5_moe_text", "max_position_embeddings": 262_144}
     stacks = stacks_of(config)
     choose_storage(Precision.of("int4"), stacks)
-    plan = budget.require_memory(stacks, replace(ON_CPU, dtype=torch.bfloat16), Settings.of({"memory": "6GiB"}))
+    plan = budget.require_memory(stacks, replace(ON_CPU, dtype=torch.bfloat16), EngineOptions.of({"memory": "6GiB"}))
     assert plan.reserve == 2**30 and plan.total <= 6 * 2**30 and plan.max_batch_tokens > 1024
     assert plan.experts.per_layer > 24 and plan.bounds.pages[None] * PAGE_SIZE >= 8192
 

@@ -8,11 +8,12 @@ import transformers
 from safetensors.torch import save_file
 
 from specloom import SpecloomError
-from specloom.engine import streaming
-from specloom.engine.conversion import convert
-from specloom.engine.drafting import HeadDrafter
-from specloom.weights import expert_files, team
-from specloom.weights.journal import WEIGHTS
+from specloom.engine.expert_streaming import files as expert_files
+from specloom.engine.expert_streaming import streaming
+from specloom.engine.speculate.proposers import HeadDrafter
+from specloom.tools.convert.conversion import convert
+from specloom.weights import thread_pool as team
+from specloom.weights.readers.converted_folder import WEIGHTS
 from support import gguf_files, quantized, tiny
 from support.streaming import PROMPT, answers, assert_streams, load, stats
 

@@ -10,7 +10,7 @@ from gguf import SpecialVocab
 
 import specloom
 from specloom import SpecloomError
-from specloom.engine.tokenizer_files import load_tokenizer
+from specloom.engine.text.tokenizer_files import load_tokenizer
 from support import tiny
 from support.chatting import tool, user
 

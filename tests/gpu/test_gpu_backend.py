@@ -10,11 +10,11 @@ import torch
 from hypothesis import settings
 
 import specloom
-from specloom.engine import placement
+from specloom.engine.execute import placement
 from specloom.errors import RequestError, ResourceError
 from specloom.kernels import ops
 from specloom.kernels.layouts import HostRows
-from specloom.parity.fuzzing import Fuzzer
+from specloom.parity.fuzz.fuzzing import Fuzzer
 from support import tiny
 from support.gpu import DEVICE, TritonBackend
 from support.kernels import OPERATIONS
@@ -130,7 +130,7 @@ def test_without_the_package_auto_warns_and_triton_refuses(monkeypatch, caplog):
 
 def test_with_no_gpu_and_no_interpreter_it_says_what_is_missing():
     code = (
-        "import sys, torch; from specloom.engine.placement import choose_backend, choose_device\n"
+        "import sys, torch; from specloom.engine.execute.placement import choose_backend, choose_device\n"
         "choose_backend('auto', choose_device('auto', 'auto')); assert 'specloom.kernels.triton' not in sys.modules\n"
         "choose_backend('triton', choose_device('auto', 'triton'))"
     )

@@ -11,9 +11,9 @@ import pytest
 import torch
 
 import specloom
-from specloom.engine.graphs import BUCKETS, LONGEST_RUN, Capturer, graph_shape
+from specloom.engine.execute.cuda_graphs import BUCKETS, LONGEST_RUN, Capturer, graph_shape
 from specloom.kernels.batch import Shape, Span
-from specloom.parity.serving import serving_mismatch
+from specloom.parity.fuzz.serving import serving_mismatch
 from support import tiny
 from support.gpu import DEVICE, needs_gpu
 

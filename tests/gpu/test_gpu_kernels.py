@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from specloom.kernels import ops
 from specloom.kernels.batch import NONE, PAGE_SIZE, Span
-from specloom.kernels.step import Workspace
+from specloom.kernels.tracer import Workspace
 from support import gpu_cases as cases
 from support.gpu import (
     DEVICE,

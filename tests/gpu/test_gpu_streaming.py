@@ -4,7 +4,7 @@ from contextlib import nullcontext
 from types import SimpleNamespace
 
 import specloom
-from specloom.engine import streaming
+from specloom.engine.expert_streaming import streaming
 from support import tiny
 from support.gpu import DEVICE
 

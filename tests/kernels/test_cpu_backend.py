@@ -20,7 +20,7 @@ META = torch.device("meta")
 
 
 def test_without_the_libraries_it_says_what_to_do(monkeypatch, tmp_path):
-    monkeypatch.setattr(library, "load", lambda isa: library.Library(tmp_path / isa))
+    monkeypatch.setattr(library, "load", lambda isa: library.SpecLibrary(tmp_path / isa))
     assert instruction_sets() == []
     with pytest.raises(ResourceError, match=r"not built.*C\+\+ compiler.*reinstall"):
         CpuBackend()

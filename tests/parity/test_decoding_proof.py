@@ -8,8 +8,8 @@ import torch
 import transformers
 
 import specloom
-from specloom.parity.makers import Maker
-from specloom.weights.quantized.matrix import QuantizedMatrix
+from specloom.parity.compare.makers import Maker
+from specloom.weights.readers.quantized.matrix import QuantizedMatrix
 from support import quantized, tiny
 from support.hub import downloaded
 from support.quantized import FORMATS, Format

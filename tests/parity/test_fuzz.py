@@ -9,7 +9,7 @@ import pytest
 import transformers
 
 import specloom
-from specloom.parity import trial
+from specloom.parity.fuzz import trial
 from support import tiny
 from support.specs import own_model, relative
 
@@ -97,7 +97,7 @@ def test_the_same_seed_gives_the_same_run(monkeypatch):
 @pytest.mark.parametrize("body", ["", "layer: {ffn: {bias: false}}"])
 def test_workers_change_nothing(tmp_path, monkeypatch, body):
     def run(workers):
-        monkeypatch.setattr("specloom.parity.campaign.worker_count", lambda examples: workers)
+        monkeypatch.setattr("specloom.parity.fuzz.campaign.worker_count", lambda examples: workers)
         return specloom.fuzz(relative(tmp_path, "llama", body), examples=12).to_dict()
 
     alone = run(1)
@@ -108,8 +108,8 @@ def test_workers_change_nothing(tmp_path, monkeypatch, body):
 
 def test_examples_cover_every_way_of_running(monkeypatch):
     seen = []
-    monkeypatch.setattr("specloom.parity.campaign.worker_count", lambda examples: 1)
-    monkeypatch.setattr("specloom.parity.campaign.run_case", lambda spec, reference, case, _: seen.append(case))
+    monkeypatch.setattr("specloom.parity.fuzz.campaign.worker_count", lambda examples: 1)
+    monkeypatch.setattr("specloom.parity.fuzz.campaign.run_case", lambda spec, reference, case, _: seen.append(case))
     specloom.fuzz("qwen3_moe", examples=100)
     assert {case.dtype for case in seen} == {"float32", "bfloat16", "float16"}
     assert {case.layout for case in seen} == {"saved", "sharded", "in_memory"}

@@ -1,11 +1,11 @@
 """Planted faults are caught, and only a difference counts as a catch."""
 
-from specloom.parity.fuzzing import Fuzzer
-from specloom.parity.mutation import run_mutants
-from specloom.parity.programs import program_of
-from specloom.parity.trial import NOISY, KeptTrials, SetAside, Trial
-from specloom.registry.editing import edited
+from specloom.parity.fuzz.fuzzing import Fuzzer
+from specloom.parity.fuzz.trial import NOISY, KeptTrials, SetAside, Trial
+from specloom.parity.mutate.mutation import run_mutants
+from specloom.parity.mutate.programs import program_of
 from specloom.registry.factory import build
+from specloom.registry.language.editing import edited
 from specloom.registry.spec import Spec, load_spec
 
 

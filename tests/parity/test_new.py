@@ -5,15 +5,15 @@ import torch
 import transformers
 
 import specloom
-from specloom.parity.draft.drafting import draft_spec
-from specloom.parity.draft.key_roles import synonyms
-from specloom.parity.draft.kinship import Kinship
-from specloom.parity.draft.layer_rules import learn_rule
-from specloom.parity.draft.library import Library
-from specloom.parity.draft.search import Search
-from specloom.parity.draft.starts import adopted
-from specloom.parity.fields import read_fields
+from specloom.parity.configs.fields import read_fields
 from specloom.parity.reference import find_reference, stock_reference
+from specloom.parity.synthesize.config.key_roles import synonyms
+from specloom.parity.synthesize.config.layer_rules import learn_rule
+from specloom.parity.synthesize.drafting import draft_spec
+from specloom.parity.synthesize.library import SpecLibrary
+from specloom.parity.synthesize.search import Search
+from specloom.parity.synthesize.similarity import Kinship
+from specloom.parity.synthesize.starts import adopted
 from specloom.registry.spec import load_spec
 from support import tiny
 from support.specs import own_model, relative
@@ -23,7 +23,7 @@ SIX = ("llama", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe", "qwen3_next")
 
 @pytest.mark.parametrize("model_type", ["mistral", "qwen2", "qwen2_moe", "mixtral"])
 def test_drafts_from_six_specs_alone(tmp_path, model_type):
-    library = Library([load_spec(name) for name in SIX])
+    library = SpecLibrary([load_spec(name) for name in SIX])
     drafted = draft_spec(stock_reference(model_type), tmp_path / "draft.yaml", library, examples=25, seconds=600)
     drafted.report.assert_passed()
     assert drafted.refused == drafted.assumed == []
@@ -40,7 +40,7 @@ class Switched(transformers.LlamaForCausalLM):
 
 def test_an_edit_is_made_to_depend_on_the_key_that_needs_it(tmp_path):
     path = tmp_path / "draft.yaml"
-    drafted = draft_spec(find_reference(Switched, ""), path, Library([load_spec("llama")]), examples=3, seconds=600)
+    drafted = draft_spec(find_reference(Switched, ""), path, SpecLibrary([load_spec("llama")]), examples=3, seconds=600)
     drafted.report.assert_passed()
     assert drafted.refused == []
     assert load_spec(path).tree["layer"]["mixer"]["rope"]["reversed"] == "$mlp_bias"
@@ -52,13 +52,13 @@ def test_what_the_base_refuses_or_assumes_is_kept_only_for_its_own_code(tmp_path
     body = "config: {fixed: {add_cross_attention: false}, constraints: {$hidden_size < 50: small}}"
     base = load_spec(relative(tmp_path, "llama", body + "\nfuzz: {assume: {$hidden_size > 30: large}}"))
     path = tmp_path / "draft.yaml"
-    drafted, own = draft_spec(stock_reference(model_type), path, Library([base]), examples=1), model_type == "llama"
+    drafted, own = draft_spec(stock_reference(model_type), path, SpecLibrary([base]), examples=1), model_type == "llama"
     drafted.report.assert_passed()
     assert (drafted.refused, drafted.assumed) == (["add_cross_attention"] * own, ["$hidden_size > 30"] * own)
 
 
 def drafted_from(tmp_path, model_type, *bases):
-    path, library = tmp_path / "draft.yaml", Library([load_spec(name) for name in bases])
+    path, library = tmp_path / "draft.yaml", SpecLibrary([load_spec(name) for name in bases])
     drafted = draft_spec(stock_reference(model_type), path, library, examples=2, seconds=600)
     drafted.report.assert_passed()
     return load_spec(path).tree
@@ -76,7 +76,7 @@ def test_a_norm_between_a_block_s_matrices_is_not_taken_for_a_step_s(tmp_path):
 
 
 def test_shared_code_finds_the_nearest_spec_and_the_options_that_it_lacks():
-    library = Library([load_spec(name) for name in ("llama", "gptj", "granite", "granite_swa", "mixtral", "qwen3")])
+    library = SpecLibrary([load_spec(name) for name in ("llama", "gptj", "granite", "granite_swa", "mixtral", "qwen3")])
     llama, gptj = library.specs[:2]
     assert min(library.specs, key=Kinship(stock_reference("codegen"), library.specs).distance) is gptj
     signs = Kinship(stock_reference("hyperclovax"), library.specs).signs(llama)
@@ -89,7 +89,7 @@ def test_shared_code_finds_the_nearest_spec_and_the_options_that_it_lacks():
 )
 def test_the_config_class_tells_which_key_sets_the_rotary_share(model_type, kind, rule):
     base = load_spec("llama")
-    search = Search(stock_reference(model_type), model_type, Library([base]), 0, None, print)
+    search = Search(stock_reference(model_type), model_type, SpecLibrary([base]), 0, None, print)
     assert adopted(search.adapter, base, model_type, "Any", False)["config"][kind]["partial_rotary_factor"] == rule
 
 
@@ -98,7 +98,7 @@ def test_the_config_class_tells_of_another_spelling():
 
 
 def test_a_spec_and_its_descendants_are_hidden():
-    left = {spec.model_type for spec in Library.registered(without=["qwen3_5_text"]).specs}
+    left = {spec.model_type for spec in SpecLibrary.registered(without=["qwen3_5_text"]).specs}
     assert "qwen3" in left and not left & {"qwen3_5", "qwen3_5_moe", "qwen3_next"}
 
 
@@ -125,7 +125,7 @@ class Adapted(transformers.LlamaForCausalLM):
 
 def test_the_best_draft_is_left_with_what_it_lacks(tmp_path):
     path = tmp_path / "draft.yaml"
-    drafted = draft_spec(find_reference(Adapted, ""), path, Library([load_spec("llama")]), examples=5, seconds=2)
+    drafted = draft_spec(find_reference(Adapted, ""), path, SpecLibrary([load_spec("llama")]), examples=5, seconds=2)
     text = path.read_text()
     assert not drafted.report.passed
     assert "# UNFINISHED" in text and "# unplaced tensors:\n#   model.adapter.weight\n" in text

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import specloom
-from specloom.parity import campaign, trial
+from specloom.parity.fuzz import campaign, trial
 from support.specs import relative
 
 LOUD_CONV = "layer: {mixer: {cases: {conv: {branch_scale: 100.0}}}}\n"
@@ -37,7 +37,7 @@ def fuzz(folder, base, body, **options):
     ],
 )
 def test_two_examples_catch_a_fault_in_a_rare_branch(tmp_path, monkeypatch, form, condition):
-    monkeypatch.setattr("specloom.parity.fuzzing.shrink", lambda space, case, fails: case)
+    monkeypatch.setattr("specloom.parity.fuzz.fuzzing.shrink", lambda space, case, fails: case)
     assert fuzz(tmp_path, "llama", form.format(condition)).failure.part == "output"
 
 
@@ -51,7 +51,7 @@ def test_two_examples_catch_a_fault_in_a_rare_branch(tmp_path, monkeypatch, form
     ],
 )
 def test_a_fault_cannot_hide_from_the_draws(tmp_path, monkeypatch, base, body):
-    monkeypatch.setattr("specloom.parity.fuzzing.shrink", lambda space, case, fails: case)
+    monkeypatch.setattr("specloom.parity.fuzz.fuzzing.shrink", lambda space, case, fails: case)
     assert fuzz(tmp_path, base, body).failure.message.startswith("logits differ")
 
 

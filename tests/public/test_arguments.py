@@ -17,14 +17,14 @@ from hypothesis import strategies as st
 
 import specloom
 from specloom import Model, SpecloomError
-from specloom.engine import loading
-from specloom.engine.prompts import PromptTooLong
-from specloom.engine.ranks.team import Team
-from specloom.engine.runner import Runner
-from specloom.engine.sampling import SamplingOptions
-from specloom.engine.settings import Settings
+from specloom.engine import loader as loading
+from specloom.engine.execute.runner import Runner
+from specloom.engine.load.options import EngineOptions
+from specloom.engine.parallel.followers import Team
+from specloom.engine.sampling.sampler import SamplingOptions
+from specloom.engine.text.prompts import PromptTooLong
 from specloom.errors import CheckpointError, RequestError
-from specloom.parity.campaign import Campaign
+from specloom.parity.fuzz.campaign import Campaign
 from support import odd_values, tiny
 
 CHAT = [{"role": "user", "content": "Hi"}]
@@ -62,7 +62,7 @@ def public_functions():
 
 
 def arguments_of(name, function):
-    options = SamplingOptions.model_fields if name.startswith("Model.") else inspect.signature(Settings).parameters
+    options = SamplingOptions.model_fields if name.startswith("Model.") else inspect.signature(EngineOptions).parameters
     names = []
     for parameter in inspect.signature(function).parameters.values():
         names += options if parameter.kind is parameter.VAR_KEYWORD else [parameter.name]

@@ -6,13 +6,13 @@ import jsonschema
 import pytest
 
 import specloom
-from specloom.blocks.layer import StepOptions
-from specloom.registry.diagram import draw
+from specloom.blocks.stack.layer import StepOptions
 from specloom.registry.discovery import SHIPPED
-from specloom.registry.document import read_document
-from specloom.registry.json_schema import spec_schema
+from specloom.registry.export.diagram import draw
+from specloom.registry.export.json_schema import spec_schema
+from specloom.registry.language.document import read_document
+from specloom.registry.language.tree import STEP_KEYS, plain
 from specloom.registry.spec import load_spec
-from specloom.registry.tree import STEP_KEYS, plain
 
 
 @pytest.fixture(scope="module")

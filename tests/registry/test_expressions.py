@@ -1,6 +1,6 @@
 import pytest
 
-from specloom.registry.expressions import ExpressionError, evaluate
+from specloom.registry.language.expressions import ExpressionError, evaluate
 
 KEYS = {"a": 7, "b": 2, "none": None, "kinds": ["full", "sliding"], "map.inner": 3, "text": "ab"}
 

@@ -5,7 +5,7 @@ import pytest
 import specloom
 from specloom import SpecloomError
 from specloom.registry.spec import gguf_architecture, load_spec
-from specloom.registry.validation import validate
+from specloom.registry.validate.validation import validate
 from support import gguf_files, tiny
 
 MINE = "spec_version: 1\nmodel_type: mine\nextends: llama\n"

@@ -3,7 +3,7 @@
 import pytest
 
 import specloom
-from specloom.registry import scope
+from specloom.registry.config import scope
 from support.specs import relative
 
 SIZES = {"vocab_size": 9, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 import specloom
 from specloom.registry.discovery import SHIPPED
-from specloom.registry.document import read_document, to_yaml
+from specloom.registry.language.document import read_document, to_yaml
 from specloom.registry.spec import load_spec
-from specloom.registry.validation import validate
+from specloom.registry.validate.validation import validate
 
 HEADER = "spec_version: 1\nmodel_type: mine\nextends: llama\n"
 BOMB = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(

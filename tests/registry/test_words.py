@@ -5,7 +5,7 @@ import pytest
 import specloom
 from specloom.registry.factory import build
 from specloom.registry.spec import load_spec
-from specloom.registry.validation import validate
+from specloom.registry.validate.validation import validate
 from support.specs import relative
 
 SIZES = {"vocab_size": 9, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}

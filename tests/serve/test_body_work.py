@@ -10,9 +10,9 @@ import specloom
 from specloom.engine.chat.constraint import Constraints
 from specloom.engine.chat.request import Requests
 from specloom.engine.model import Model
-from specloom.serve import bodies, service
-from specloom.serve.errors import ApiError
-from specloom.serve.schemas import TextParameters
+from specloom.serve.api import bodies, service
+from specloom.serve.api.errors import ApiError
+from specloom.serve.api.schemas import TextParameters
 from specloom.serve.settings import MAX_MESSAGE, MAX_VALUES
 from support.serving import in_thread
 

@@ -9,10 +9,10 @@ import openai
 import pytest
 
 import specloom
-from specloom.engine.runner import Runner
-from specloom.engine.sampling import Sampler
+from specloom.engine.execute.runner import Runner
+from specloom.engine.sampling.sampler import Sampler
 from specloom.engine.stepper import Stepper
-from specloom.serve import bodies
+from specloom.serve.api import bodies
 from specloom.serve.settings import MAX_DEPTH
 from support import tiny
 from support.serving import OLD_ROUTE, PATIENCE, in_thread, until
@@ -264,7 +264,7 @@ def test_a_reader_that_stalls_is_dropped_and_holds_up_no_other(start, model):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_frees_its_memory_running_or_waiting(start, stream, monkeypatch):
-    monkeypatch.setattr("specloom.engine.scheduler.MAX_SEQUENCES", 2)
+    monkeypatch.setattr("specloom.engine.schedule.scheduler.MAX_SEQUENCES", 2)
     server = start()
     with server.begin(stream=stream, n=2, **ENDLESS):
         until(lambda: server.metric("sequences_running") == 2)

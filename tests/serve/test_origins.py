@@ -9,10 +9,10 @@ import pytest
 
 import specloom
 from specloom.errors import RequestError
-from specloom.serve.front import front_app
-from specloom.serve.links import Part
-from specloom.serve.origins import named_origins, own_hosts
-from specloom.serve.service import Service
+from specloom.serve.api.origins import named_origins, own_hosts
+from specloom.serve.api.service import Service
+from specloom.serve.replicas.front import front_app
+from specloom.serve.replicas.links import ResponsePart
 from specloom.serve.settings import ServerSettings
 from support.serving import in_thread
 
@@ -147,7 +147,7 @@ def through_front(settings, origin):
 
     async def answer(route, body):
         yield None
-        yield Part(200, [], b"fine", False)
+        yield ResponsePart(200, [], b"fine", False)
 
     async def run():
         handle = SimpleNamespace(card=SimpleNamespace(remote=card), answer=SimpleNamespace(remote=answer))
@@ -164,7 +164,7 @@ def through_front(settings, origin):
 @pytest.mark.parametrize("named", [PAGE, [PAGE]])
 def test_the_front_of_replicas_keeps_the_origins_of_a_config_file(named):
     pytest.importorskip("ray.serve")
-    from specloom.serve.ingress import checked
+    from specloom.serve.replicas.ingress import checked
 
     _, settings = checked({"model": "tiny", "allow_origin": named})
     assert through_front(settings, PAGE) == (200, PAGE)

@@ -16,12 +16,12 @@ import pytest
 
 from specloom.cli.main import main
 from specloom.errors import RequestError, ResourceError
-from specloom.serve import links
-from specloom.serve.affinity import SLACK, Affinity, Trail
-from specloom.serve.front import front_app
-from specloom.serve.links import Part
+from specloom.serve.replicas import links
+from specloom.serve.replicas.affinity import SLACK, Affinity, Trail
+from specloom.serve.replicas.front import front_app
+from specloom.serve.replicas.links import ResponsePart
+from specloom.serve.replicas.reservations import share_of
 from specloom.serve.settings import ServerSettings
-from specloom.serve.shares import share_of
 from support import chatting
 
 IDLE = {0: 0, 1: 0, 2: 0}
@@ -165,7 +165,7 @@ def post(*handles):
 
 
 def answering(status=200):
-    return Handle(None, Part(status, [], b"fine", False))
+    return Handle(None, ResponsePart(status, [], b"fine", False))
 
 
 @pytest.mark.parametrize("steps", [(), (RuntimeError(),), answering(429).steps], ids=["silent", "dead engine", "full"])
@@ -188,7 +188,7 @@ def test_a_request_under_which_a_replica_died_is_given_to_no_other():
     other = answering()
     response, health = post(Handle(None, OSError()), other)
     assert (response.status_code, response.json()["error"]["code"], other.calls, health) == (503, "unavailable", 0, 200)
-    dying = Handle(None, Part(200, [], b"data: {}\n\n", True), OSError())
+    dying = Handle(None, ResponsePart(200, [], b"data: {}\n\n", True), OSError())
     first, error, last, _ = post(dying, other)[0].text.split("\n\n")
     assert (first, last, dying.cancelled) == ("data: {}", "data: [DONE]", 1)
     assert json.loads(error.removeprefix("data: "))["error"]["type"] == "server_error"
@@ -215,7 +215,7 @@ def test_flags_are_refused_before_ray_starts(flags, words, monkeypatch, capsys):
 def ingress():
     """Importing Ray starts nothing."""
     pytest.importorskip("ray.serve")
-    from specloom.serve import ingress
+    from specloom.serve.replicas import ingress
 
     return ingress
 
@@ -247,7 +247,7 @@ def test_a_key_variable_that_is_named_must_be_set(ingress, monkeypatch):
 
 
 def test_a_refusal_is_recovered_whole_from_the_text_of_a_traceback(ingress):
-    from specloom.serve.replica import Refused, refusal
+    from specloom.serve.replicas.replica import Refused, refusal
 
     message = 'there is no folder "mödel".\nGive another.'
     assert refusal("".join(traceback.format_exception(Refused(json.dumps(message))))) == message

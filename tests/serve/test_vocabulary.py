@@ -8,10 +8,10 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from specloom.engine.jobs import Piece
-from specloom.engine.logprobs import Logprob
-from specloom.serve.answers import Prompt, TextAnswer
-from specloom.serve.schemas import TextParameters
-from specloom.serve.vocabulary import Offsets, Vocabulary
+from specloom.engine.sampling.logprobs import Logprob
+from specloom.serve.api.answers import Prompt, TextAnswer
+from specloom.serve.api.schemas import TextParameters
+from specloom.serve.api.vocabulary import Offsets, Vocabulary
 
 TOKENS = ["<s>", "▁", "a", "▁a", "é", "<0xE2>", "<0x82>", "<0xAC>"]
 

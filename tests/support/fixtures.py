@@ -7,8 +7,8 @@ import pytest
 
 import specloom
 from specloom.cli.main import main
-from specloom.engine import loading
-from specloom.engine.sampling import Sampler
+from specloom.engine import loader as loading
+from specloom.engine.sampling.sampler import Sampler
 from specloom.kernels.cpu import instruction_sets
 from specloom.registry import discovery
 from support import tiny

@@ -130,9 +130,9 @@ def request_of_another_thread():
 
 def another_thread_at_work():
     from specloom.engine.chat import request
-    from specloom.engine.loop import Engine
-    from specloom.engine.runner import Runner
-    from specloom.engine.scheduler import Scheduler
+    from specloom.engine.core import Engine
+    from specloom.engine.execute.runner import Runner
+    from specloom.engine.schedule.scheduler import Scheduler
 
     def chat(model):
         return model.generate(CHAT, 5, json_schema={"type": "boolean"}).text
@@ -147,7 +147,7 @@ def another_thread_at_work():
 
 
 def stream_in_a_step_of_another_thread():
-    from specloom.engine.runner import Runner
+    from specloom.engine.execute.runner import Runner
 
     def refused():
         with pytest.raises(specloom.SpecloomError, match="forked during a step"):
@@ -170,7 +170,7 @@ def another_thread_importing():
 
 
 def streamed_experts():
-    from specloom.weights.expert_files import StoredExperts
+    from specloom.engine.expert_streaming.files import StoredExperts
 
     expected = answer(load("experts"))
     model = load("experts", expert_cache=1)
@@ -182,7 +182,7 @@ def streamed_experts():
 
 def ranks():
     """The child closes the model and leaves through the interpreter's own shutdown."""
-    from specloom.engine.ranks.link import Link
+    from specloom.engine.parallel.link import Link
 
     def refusal(use):
         with pytest.raises(specloom.SpecloomError) as caught:

@@ -12,7 +12,7 @@ import torch
 import transformers
 from transformers.modeling_layers import MtpModel
 
-from specloom.engine.runner import Runner
+from specloom.engine.execute.runner import Runner
 from support import tiny
 
 ARCHITECTURES = {

@@ -6,7 +6,7 @@ import torch
 
 import specloom
 from specloom.kernels.batch import Shape
-from specloom.weights.precision import roles_of
+from specloom.weights.quantize.precision import roles_of
 from support.packed import SCHEMES
 
 PROCESSORS = 132

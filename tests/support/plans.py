@@ -5,7 +5,7 @@ import re
 
 import torch
 
-from specloom.weights.rounding import FORMATS, quantize
+from specloom.weights.quantize.rounding import FORMATS, quantize
 from support import tiny
 
 ROLES = {

@@ -80,7 +80,7 @@ class Address:
 
 @contextmanager
 def in_thread(model, drain=PATIENCE, **settings):
-    from specloom.serve.app import create_app
+    from specloom.serve.api.app import create_app
     from specloom.serve.running import Server, bind
     from specloom.serve.settings import ServerSettings
 
@@ -119,7 +119,7 @@ def in_process(folder, scripts, key, *flags):
 
 def _scripted(folder):
     from specloom.cli.main import main
-    from specloom.engine.sampling import Sampler
+    from specloom.engine.sampling.sampler import Sampler
 
     original = Sampler.draw
 

@@ -18,11 +18,12 @@ from safetensors.torch import load_file, save_file
 
 import specloom
 from specloom import SpecloomError
-from specloom.engine import conversion
-from specloom.engine.conversion import convert
+from specloom.tools.convert import conversion
+from specloom.tools.convert.conversion import convert
+from specloom.tools.convert.journal import Journal
 from specloom.weights import transfer
-from specloom.weights.journal import WEIGHTS, Journal
-from specloom.weights.safetensors_files import SafetensorsFiles
+from specloom.weights.readers.converted_folder import WEIGHTS
+from specloom.weights.readers.safetensors_files import SafetensorsFiles
 from support import plans, tiny
 
 IDS = tiny.tokens(9)

@@ -12,8 +12,8 @@ import huggingface_hub
 import pytest
 
 from specloom import SpecloomError
-from specloom.engine.conversion import convert
-from specloom.weights.journal import WEIGHTS
+from specloom.tools.convert.conversion import convert
+from specloom.weights.readers.converted_folder import WEIGHTS
 
 
 @pytest.fixture

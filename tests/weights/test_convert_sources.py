@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import specloom
-from specloom.engine.conversion import convert
+from specloom.tools.convert.conversion import convert
 from support import gguf_files, plans, quantized, tiny
 
 IDS = tiny.tokens(9)

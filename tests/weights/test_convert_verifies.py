@@ -7,9 +7,9 @@ import os
 import pytest
 
 import specloom
-from specloom.engine import companions
-from specloom.engine.conversion import convert
-from specloom.weights.journal import RECORD, WEIGHTS
+from specloom.tools.convert import side_files as companions
+from specloom.tools.convert.conversion import convert
+from specloom.weights.readers.converted_folder import RECORD, WEIGHTS
 from support import tiny
 
 

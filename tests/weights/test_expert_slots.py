@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from specloom.weights.expert_slots import Slots
+from specloom.engine.expert_streaming.slots import Slots
 
 
 class Pool:

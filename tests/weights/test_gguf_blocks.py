@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from specloom.weights.gguf import blocks as types
-from specloom.weights.gguf import tensors as reading
-from specloom.weights.gguf.tensors import GgufTensors, LocalFile
+from specloom.engine.gguf import blocks as types
+from specloom.engine.gguf import tensors as reading
+from specloom.engine.gguf.tensors import GgufTensors, LocalFile
 from support import gguf_files
 from support.packed import SCHEMES
 

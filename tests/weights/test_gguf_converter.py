@@ -12,9 +12,9 @@ import torch
 import transformers
 
 import specloom
-from specloom.weights.checkpoint import Checkpoint
-from specloom.weights.gguf.checkpoint import find_checkpoint
-from specloom.weights.gguf.choosing import wanted_gguf
+from specloom.engine.gguf.checkpoint import find_checkpoint
+from specloom.engine.gguf.choosing import wanted_gguf
+from specloom.weights.readers.checkpoint import Checkpoint
 from support import gguf_files, llama_cpp, tiny
 
 IDS = tiny.tokens(40)

@@ -8,8 +8,8 @@ import torch
 
 import specloom
 from specloom import SpecloomError
-from specloom.engine.sources import open_source
-from specloom.weights.gguf.choosing import choose
+from specloom.engine.gguf.choosing import choose
+from specloom.engine.load.sources import open_source
 from support import gguf_files, tiny
 from support.gguf_files import metadata_of, tensors_of, write
 

@@ -9,13 +9,13 @@ from gguf import TokenType
 
 import specloom
 from specloom import SpecloomError
-from specloom.weights.gguf.tensors import GgufTensors, LocalFile
-from specloom.weights.gguf.vocabulary import Vocabulary
+from specloom.engine.gguf.tensors import GgufTensors, LocalFile
+from specloom.engine.gguf.vocabulary import GgufVocabulary
 from support import gguf_files, llama_cpp, tiny
 
 
 def vocabulary(**settings):
-    return Vocabulary({f"tokenizer.ggml.{key}": value for key, value in settings.items()}, "m.gguf")
+    return GgufVocabulary({f"tokenizer.ggml.{key}": value for key, value in settings.items()}, "m.gguf")
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,7 @@ def vocabulary(**settings):
 )
 def test_the_vectors_of_llama_cpp(name):
     path = llama_cpp.source() / "models" / f"ggml-vocab-{name}.gguf"
-    tokenizer = Vocabulary(GgufTensors([LocalFile(path)], name).metadata, name).tokenizer()
+    tokenizer = GgufVocabulary(GgufTensors([LocalFile(path)], name).metadata, name).tokenizer()
     texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
     expected = [list(map(int, line.split())) for line in path.with_suffix(".gguf.out").read_text().splitlines()]
     assert len(texts) > 40

@@ -12,7 +12,7 @@ import transformers
 from huggingface_hub import constants
 
 import specloom
-from specloom.engine.conversion import convert
+from specloom.tools.convert.conversion import convert
 from support import tiny
 from support.hub import COMMIT
 

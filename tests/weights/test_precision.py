@@ -7,7 +7,7 @@ import torch
 
 import specloom
 from specloom import SpecloomError
-from specloom.weights.precision import bytes_by_role
+from specloom.weights.quantize.precision import bytes_by_role
 from support import plans, tiny
 
 IDS = tiny.tokens(9)

@@ -10,9 +10,9 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import specloom
-from specloom.engine.sources import open_source
+from specloom.engine.load.sources import open_source
 from specloom.weights import transfer
-from specloom.weights.quantized import raw
+from specloom.weights.readers.quantized import raw
 from support import gguf_files, quantized, tiny
 from support.quantized import FORMATS, Format
 

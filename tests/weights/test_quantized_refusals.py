@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from specloom.errors import ConfigError
-from specloom.weights.quantized import patterns
-from specloom.weights.quantized.config import read_quantization
-from specloom.weights.quantized.patterns import Patterns
+from specloom.weights.readers.quantized import patterns
+from specloom.weights.readers.quantized.config import read_quantization
+from specloom.weights.readers.quantized.patterns import Patterns
 from support import quantized, tiny
 from support.quantized import FORMATS
 

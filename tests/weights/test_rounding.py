@@ -6,8 +6,8 @@ from gguf import GGMLQuantizationType, dequantize
 from gguf import quantize as their_quantize
 
 from specloom import SpecloomError
-from specloom.weights import rounding
-from specloom.weights.rounding import FORMATS, quantize
+from specloom.weights.quantize import rounding
+from specloom.weights.quantize.rounding import FORMATS, quantize
 
 each_format = pytest.mark.parametrize("name", FORMATS)
 

@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 
-from specloom.weights import team
+from specloom.weights import thread_pool as team
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import specloom
-from specloom.engine.conversion import convert
+from specloom.tools.convert.conversion import convert
 from support import gguf_files, plans, tiny
 
 IDS = tiny.tokens(7)

@@ -1,4 +1,4 @@
-// GGUF's blocks to packed rows, in one pass. weights/gguf/blocks.py does the same in several, and explains
+// GGUF's blocks to packed rows, in one pass. engine/gguf/blocks.py does the same in several, and explains
 // the formats.
 #pragma once
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from specloom.engine.chat.answer import Answer
+from specloom.engine.chat.answer import AnswerParser
 from specloom.engine.chat.tools import Tools
 from support.chatting import functions
 
@@ -34,7 +34,7 @@ PARAMETERS = {
 
 
 def parted(chunks, form, opened=False, several=True):
-    answer = Answer(THINKING, opened, form and Tools(PARAMETERS, form, False, several))
+    answer = AnswerParser(THINKING, opened, form and Tools(PARAMETERS, form, False, several))
     parts = [*(answer.add(chunk, False) for chunk in chunks), answer.add("", True)]
     calls = functions(call for part in parts for call in part.calls)
     return "".join(part.reasoning for part in parts), "".join(part.text for part in parts), calls

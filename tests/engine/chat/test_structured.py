@@ -12,7 +12,7 @@ import specloom
 from specloom import SpecloomError
 from specloom.engine.chat.constraint import Constraint
 from specloom.engine.jobs import Completion
-from specloom.engine.sampling import Sampler
+from specloom.engine.sampling.sampler import Sampler
 from support import chatting, tiny
 from support.chatting import functions, script, tool, user
 

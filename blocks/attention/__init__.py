@@ -1,0 +1,1 @@
+"""Mixers that attend over a KV cache."""

@@ -1,0 +1,163 @@
+"""A block's view of the model under construction."""
+
+from collections.abc import Callable, Collection, Hashable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Literal
+
+from torch import Tensor
+
+from specloom.blocks.core.norm import Norm, NormOptions, NormOverride
+from specloom.blocks.core.parameters import Axis, Band, Held, Inventory, Pages, Parameter, Place, Split
+from specloom.blocks.core.sharding import hold, share_of
+from specloom.kernels.batch import PAGE_SIZE, PageGroup
+from specloom.kernels.layouts import Array, Matrix
+from specloom.kernels.protocols import Collective, SingleRank
+
+
+@dataclass(frozen=True)
+class Builder:
+    """Blocks declare tensors and memory here, by role, and get handles that are filled later."""
+
+    inventory: Inventory
+    hidden: Axis
+    context: int  # the longest sequence, in tokens
+    default_norm: NormOptions
+    place: Place = field(default_factory=Place)
+    collective: Collective = field(default_factory=SingleRank)
+
+    def within(self, name: str) -> "Builder":
+        """The site of a part whose tensors a weight map groups under `name`."""
+        return replace(self, place=replace(self.place, path=(*self.place.path, name)))
+
+    def split(self, axis: Axis, how: Split = "even") -> Axis:
+        """This rank's share of `axis`. A tensor that is declared on it holds only that, whatever a checkpoint has."""
+        return share_of(replace(axis, split=how), self.collective.rank, self.collective.size)
+
+    def alone(self) -> "Builder":
+        """For a block that every rank holds whole: nothing is split here."""
+        return _Unsplit(**vars(self))
+
+    def matrix(
+        self,
+        rows: Mapping[str, Axis],
+        columns: Axis,
+        bias: bool | Collection[str] = False,
+        stack: Axis | None = None,
+        summed: bool = False,
+    ) -> Matrix:
+        """One product for several roles, fused in the order given. `bias` may name those that have one.
+
+        Where ranks sum the results, as they do if its columns are split, only the first adds the bias.
+        """
+        biased = (rows if bias else ()) if isinstance(bias, bool) else bias
+        matrix = Matrix(sum(axis.size for axis in rows.values()), columns.size, stack.size if stack else 1)
+        self.inventory.matrices[matrix] = bool(biased)
+        self.inventory.bands[matrix] = []
+        first = 0
+        for role, axis in rows.items():
+            self.inventory.bands[matrix].append(band := Band(matrix, first, axis.size))
+            self.declare(role, "weight", axis, columns, stack, band.write).band = band
+            if role in biased:
+                parameter = self.declare(role, "bias", axis, None, stack, partial(_write_bias, matrix, first))
+                if (summed or columns.share) and self.collective.rank:
+                    hold(parameter, Held(range(0), (), None))
+            first += axis.size
+        return matrix
+
+    def per_head(self, role: str, rows: Axis, columns: Axis, transposed: bool = False) -> Matrix:
+        """A weight kept as a stack, with a matrix for each unit of its rows. `transposed` maps them to `columns`."""
+        height, width = (columns.size, rows.unit) if transposed else (rows.unit, columns.size)
+        matrix = Matrix(height, width, rows.count)
+        self.inventory.matrices[matrix] = False
+        self.inventory.bands[matrix] = [Band(matrix, 0, height)]
+
+        def write(index: int, first: int, values: Tensor) -> None:
+            for head, block in enumerate(values.split(rows.unit), first // rows.unit):
+                matrix.layout.write(head, 0, block.T if transposed else block)
+
+        self.declare(role, "weight", rows, columns, None, write)
+        return matrix
+
+    def vector(
+        self,
+        role: str,
+        rows: Axis,
+        columns: Axis | None = None,
+        kind: Literal["weight", "bias"] = "weight",
+        plus: float = 0.0,
+        trained: bool = True,
+    ) -> Array:
+        """A small float32 weight, with `plus` added at load. With columns it is kept as [columns, rows]."""
+        array = Array((rows.size,) if columns is None else (columns.size, rows.size))
+        self.inventory.vectors.append(array)
+
+        def write(index: int, first: int, values: Tensor) -> None:
+            array.data[..., first : first + len(values)] = values.float().t() + plus
+
+        parameter = self.declare(role, kind, rows, columns, None, write)
+        parameter.plus = plus
+        parameter.trained = trained
+        return array
+
+    def declare(
+        self,
+        role: str,
+        kind: Literal["weight", "bias"],
+        rows: Axis,
+        columns: Axis | None,
+        stack: Axis | None,
+        write: Callable[[int, int, Tensor], None],
+    ) -> Parameter:
+        axes = rows.unsplit, columns and columns.unsplit, stack and stack.unsplit
+        parameter = Parameter(self.place, role, kind, *axes, write)
+        if axes != (rows, columns, stack):
+            cut = columns.runs[0] if columns and columns.share else None
+            hold(parameter, Held(stack.runs[0] if stack else range(1), rows.runs, cut))
+        self.inventory.parameters.append(parameter)
+        return parameter
+
+    def norm(self, role: str, axis: Axis, override: NormOverride | None = None, shared: bool = False) -> Norm:
+        """The spec's norm over each unit of `axis`; if `shared`, one unit's weights serve them all."""
+        options = self.default_norm.with_override(override)
+        stored = replace(axis, count=1, split=None, share=None) if shared else axis
+        weight = self.vector(role, stored, plus=float(options.zero_centered)) if options.weight else None
+        bias = self.vector(role, stored, kind="bias") if options.has_bias else None
+        return Norm(options, axis.unit, weight, bias, self.place.name_of(role))
+
+    def constant(self, key: Hashable, make: Callable[[], Tensor]) -> Array:
+        """A tensor that follows from options. Equal keys share one."""
+        if key not in self.inventory.constants:
+            values = make()
+            self.inventory.constants[key] = Array(tuple(values.shape)), values
+        return self.inventory.constants[key][0]
+
+    def pages(self, heads: int, width: int, window: PageGroup = None) -> Pages:
+        """Memory that grows with the context: [heads, width] a token, needed for `window` tokens or all."""
+        array = Pages((heads, PAGE_SIZE, width))
+        self.inventory.pages.append((array, window))
+        return array
+
+    def slot(self, *shape: int) -> Array:
+        """Fixed memory for each sequence."""
+        # It is float32 whatever the model's type: rounding compounds over the whole context.
+        array = Array(shape)
+        self.inventory.slots.append(array)
+        return array
+
+
+class _Unsplit(Builder):
+    def split(self, axis: Axis, how: Split = "even") -> Axis:
+        return axis
+
+
+def whole(axis: Axis) -> Axis:
+    """`axis` as a single unit, for a norm that spans it."""
+    if axis.share:
+        raise ValueError(f"{axis.name} is split among ranks, so nothing can span it")
+    return replace(axis, count=1, unit=axis.size)
+
+
+def _write_bias(matrix: Matrix, offset: int, index: int, first: int, values: Tensor) -> None:
+    assert matrix.bias is not None
+    matrix.bias[index, offset + first : offset + first + len(values)] = values

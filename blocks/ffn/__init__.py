@@ -1,0 +1,1 @@
+"""Feed-forward blocks: dense ones, and mixtures of experts."""

@@ -1,0 +1,188 @@
+"""A mixture of experts."""
+
+from typing import Annotated
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from specloom.blocks.core.activation import ActivationField
+from specloom.blocks.core.block import Block
+from specloom.blocks.core.builder import Builder, whole
+from specloom.blocks.core.norm import OptionalNorm
+from specloom.blocks.core.options import Count, Draw, Flag, Options, Width
+from specloom.blocks.core.parameters import Axis, Mixture
+from specloom.blocks.ffn.mlp import GatedMlp, Mlp, MlpOptions
+from specloom.blocks.ffn.router import Router, RouterOptions
+from specloom.kernels import ops
+from specloom.kernels.batch import NONE
+from specloom.kernels.streamed import StreamedExperts
+from specloom.kernels.tracer import Tracer
+
+
+class SharedExpertOptions(Options):
+    """An expert that every token passes through."""
+
+    width: Width
+    """Size of its inner layer."""
+    activation: ActivationField | None = None
+    """Its activation, where that differs from the routed experts'."""
+    bias: Flag = False
+    """Whether its projections have biases."""
+    output_gate: Flag = False
+    """Multiply its output by the sigmoid of a projection of the input to one number."""
+
+
+class LatentOptions(Options):
+    """The routed experts work in a space of their own, between two projections that they all share."""
+
+    width: Annotated[Count | None, Draw(None, 16, 10, 28)]
+    """Size of that space. If null, there is none."""
+    bias: Flag = False
+    """Whether the two projections have biases."""
+
+
+class MoeOptions(Options):
+    experts: Annotated[Count, Field(le=2**16), Draw(4, 6, 3, 8, 12)]
+    """How many routed experts there are."""
+    width: Width
+    """Size of each one's inner layer."""
+    activation: ActivationField
+    """Of the routed experts and the shared one."""
+    router: RouterOptions
+    """Chooses and weights the experts."""
+    gated: Flag = True
+    """Whether the experts are gated MLPs or plain ones."""
+    bias: Flag = False
+    """Whether the routed experts have biases."""
+    weight_input: Flag = False
+    """The router's weight multiplies an expert's input, not its output."""
+    input_norm: OptionalNorm = None
+    """A norm on what the experts read, which the router does not see."""
+    shared: SharedExpertOptions | None = None
+    """An expert for every token, added to the routed ones."""
+    latent: LatentOptions | None = None
+    """A narrower space for the routed experts. The router and the shared expert still read the whole input."""
+
+
+class MixtureOfExperts(Block[MoeOptions]):
+    """The weighted sum of the MLPs that a router picks for each token.
+
+    Tensors: `router`, `router_norm`, `choice_bias`, `expert_gains`, `input_norm`, `shared_gate`, `latent_in`,
+    `latent_out`; and `gate`, `up` and `down` within `experts` and `shared`.
+    """
+
+    options_type = MoeOptions
+    plan_role = "mlp"
+    declares_split = True
+    row_wise = True
+    gates = ("shared_gate",)
+
+    def __init__(self, options: MoeOptions, builder: Builder) -> None:
+        self.options = options
+        self.activation = options.activation.kernel
+        experts = Axis("experts", options.experts)
+        width = Axis("width", options.width)
+        mlp = GatedMlp if options.gated else Mlp
+        self.router = Router(options.router, experts, builder)
+        self.norm = options.input_norm and builder.norm("input_norm", whole(builder.hidden), options.input_norm)
+
+        space = builder.hidden
+        self.latent = None
+        if (latent := options.latent) and latent.width:
+            space = Axis("latent", latent.width, options=("latent.width",))
+            self.latent = (
+                builder.matrix({"latent_in": space}, builder.hidden, latent.bias),
+                builder.matrix({"latent_out": builder.hidden}, space, latent.bias, summed=True),
+            )
+
+        routed = builder.within("experts")
+        own = builder.split(experts, "any")
+        up = routed.matrix(dict.fromkeys(mlp.inputs, width), space, options.bias, own)
+        down = routed.matrix({"down": space}, width, options.bias, own)
+        self.slots = builder.constant(("slots", experts.count), lambda: _slots(own))
+        self.mixture = Mixture(routed.place, up, down)
+        builder.inventory.mixtures.append(self.mixture)
+        self.next_router: Router | None = None
+        if earlier := builder.inventory.shared.get(MixtureOfExperts):
+            earlier.next_router = self.router
+        builder.inventory.shared[MixtureOfExperts] = self
+
+        self.shared = self.shared_gate = None
+        if shared := options.shared:
+            activation = shared.activation or options.activation
+            shared_options = MlpOptions(width=shared.width, activation=activation, bias=shared.bias)
+            self.shared = mlp(shared_options, builder.within("shared"))
+            if shared.output_gate:
+                self.shared_gate = builder.matrix({"shared_gate": Axis("gate", 1)}, builder.hidden)
+
+    def forward(self, tracer: Tracer, x: Tensor) -> Tensor:
+        ids, weights = self.router.forward(tracer, x)
+        tracer.mark("router", weights)
+        guesses = None
+        if self.mixture.prefetch:
+            # The stream changes little from one layer to the next, so the next router can be asked now.
+            guesses = self.next_router.forward(tracer, x)[0] if self.next_router else ids[:0]
+        if self.norm:
+            x = self.norm.forward(tracer, x)
+        shared = self._shared(tracer, x) if self.shared else None
+        if not self.latent:
+            return self._routed(tracer, x, ids, weights, guesses, onto=shared)
+        inward, outward = self.latent
+        out = tracer.linear(self._routed(tracer, tracer.linear(x, inward), ids, weights, guesses), outward)
+        if shared is not None:
+            tracer.run(ops.Add(out, shared, out))
+        return out
+
+    def _routed(
+        self,
+        tracer: Tracer,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        guesses: Tensor | None,
+        onto: Tensor | None = None,
+    ) -> Tensor:
+        out = tracer.new(*x.shape) if onto is None else onto
+        source = self.mixture.source
+        slots = self.slots.data
+        up = self.mixture.up
+        down = self.mixture.down
+        if source:
+            slots = source.slots
+            up = source.up
+            down = source.down
+        with tracer.scope():
+            experts = ops.Experts(
+                x,
+                ids,
+                weights,
+                slots,
+                up.layout,
+                up.bias,
+                down.layout,
+                down.bias,
+                self.activation,
+                inner=tracer.new(ids.numel(), up.rows),
+                outer=tracer.new(ids.numel(), down.rows),
+                out=out,
+                weight_input=self.options.weight_input,
+                accumulate=onto is not None or source is not None,
+            )
+            tracer.run(StreamedExperts(experts, source, guesses, clear=onto is None) if source else experts)
+        return tracer.mark("experts", out)
+
+    def _shared(self, tracer: Tracer, x: Tensor) -> Tensor:
+        assert self.shared
+        out = self.shared.forward(tracer, x)
+        if self.shared_gate:
+            out = tracer.activate(ops.Activation("sigmoid"), tracer.linear(x, self.shared_gate), out)
+            tracer.mark("shared.output_gate", out)
+        return out
+
+
+def _slots(own: Axis) -> Tensor:
+    """Where each expert lies in this rank's stacks. Those of other ranks are left to them."""
+    slots = torch.full((own.unsplit.count,), NONE, dtype=torch.int32)
+    slots[own.runs[0]] = torch.arange(own.count, dtype=torch.int32)
+    return slots

@@ -1,0 +1,172 @@
+"""A layer: residual steps in order, each with its norms and one branch or several side by side."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import BeforeValidator
+from torch import Tensor
+
+from specloom.blocks.core.block import Block
+from specloom.blocks.core.builder import Builder, whole
+from specloom.blocks.core.norm import Norm, OptionalNorm
+from specloom.blocks.core.options import Draw, Flag, OptionError, Options, Scale
+from specloom.blocks.core.parameters import Axis
+from specloom.kernels import ops
+from specloom.kernels.tracer import Tracer
+
+Watch = Callable[[str, Tensor], None]  # is shown each named intermediate while it is still live
+RESIDUAL_SUM = "output"  # the name of its mark, and of the tap at the end of a layer
+
+
+class NormPlacement(Options):
+    """Where a step's norms sit. A name, or a list of names, will do."""
+
+    before: OptionalNorm = None
+    """On the branch's input. Its tensor is `norm`."""
+    shared: Flag = False
+    """The branch reads the same normalised input as the one that it runs beside."""
+    after: OptionalNorm = None
+    """On the branch's output. Its tensor is `post_norm`."""
+    joint: OptionalNorm = None
+    """On the sum of its output and those of the branches above that it runs beside. Its tensor is `joint_norm`."""
+    after_sum: OptionalNorm = None
+    """On the residual stream, once the branch is added. Its tensor is `sum_norm`."""
+
+
+def _placement(value: Any) -> Any:
+    names = [] if value is None else [value] if isinstance(value, str) else value
+    if isinstance(names, list) and all(isinstance(name, str) for name in names):
+        return dict.fromkeys(names, True)
+    return value
+
+
+class StepOptions(Options):
+    """What every step takes, beside the options of its block."""
+
+    block: str
+    """The block that is its branch."""
+    norm: Annotated[NormPlacement, BeforeValidator(_placement)] = NormPlacement()
+    """Where its norms sit."""
+    parallel: Flag = False
+    """Run beside the step above, on the same input, as a further branch of it."""
+    input_scale: Scale = 1.0
+    """Multiplies the branch's input, after its norm."""
+    branch_scale: Scale = 1.0
+    """Multiplies the branch's output."""
+    skip_scale: Scale = 1.0
+    """Multiplies the residual stream that the branch is added to."""
+    skip_from_norm: Flag = False
+    """The residual stream goes on from the branch's normalised input."""
+    learned_scale: Annotated[Literal[False, "buffer", "parameter"], Draw(False, "buffer")] = False
+    """A stored number, `learned_scale`, multiplies the stream last. A `buffer` is not counted as a parameter."""
+
+
+class Branch:
+    def __init__(
+        self, name: str, options: StepOptions, build: Callable[[Builder], Block[Any]], builder: Builder
+    ) -> None:
+        self.name = name
+        self.options = options
+        self.collective = builder.collective
+        builder = builder.within(name)
+        norms = options.norm
+        if norms.shared and (norms.before or not options.parallel):
+            raise OptionError("only a parallel step with no norm of its own can share one", "norm", "parallel")
+        self.before = norms.before and builder.norm("norm", whole(builder.hidden), norms.before)
+        before = len(builder.inventory.parameters)
+        self.block = build(replace(builder, place=replace(builder.place, block=options.block)))
+        # Whether each rank computes one term of its output.
+        self.partial = any(axis.split for own in builder.inventory.parameters[before:] for axis in own.axes)
+        self.after = norms.after and builder.norm("post_norm", whole(builder.hidden), norms.after)
+        self.joint = norms.joint and builder.norm("joint_norm", whole(builder.hidden), norms.joint)
+        self.after_sum = norms.after_sum and builder.norm("sum_norm", whole(builder.hidden), norms.after_sum)
+        self.learned_scale = None
+        if kind := options.learned_scale:
+            self.learned_scale = builder.vector("learned_scale", Axis("number", 1), trained=kind == "parameter")
+
+    def forward(self, tracer: Tracer, x: Tensor, watch: Watch) -> Tensor:
+        if self.options.input_scale != 1:
+            shared = x
+            x = tracer.new(*x.shape)
+            tracer.run(ops.Add(shared, None, x, x_scale=self.options.input_scale))
+            tracer.mark("input_scale", x)
+        out = self.block.forward(tracer, x)
+        if self.partial:
+            out = self.collective.all_reduce(tracer, out)
+        watch(self.name, out)
+        if self.after:
+            self.after.forward(tracer, out, out=out)
+            watch(f"{self.name}.post_norm", out)
+        return out
+
+    def finish(self, tracer: Tracer, stream: Tensor, watch: Watch) -> None:
+        """What follows the sum, in place."""
+        if self.after_sum:
+            self.after_sum.forward(tracer, stream, out=stream)
+            watch(f"{self.name}.sum_norm", stream)
+        if self.learned_scale:
+            tracer.run(ops.Activate(ops.Activation(), self.learned_scale.data.expand(len(stream), 1), stream, stream))
+
+
+class _Term(NamedTuple):
+    """What is to be added to the stream."""
+
+    out: Tensor
+    scale: float
+    skip_scale: float
+
+
+class Layer:
+    def __init__(self, branches: Sequence[Branch]) -> None:
+        self.steps: list[list[Branch]] = []
+        for branch in branches:
+            if branch.options.parallel and self.steps:
+                self.steps[-1].append(branch)
+            else:
+                self.steps.append([branch])
+
+    def split(self) -> tuple["Layer", "Layer"]:
+        """Its steps up to the last that mixes rows, and those after."""
+        cut = max((i + 1 for i, step in enumerate(self.steps) if not all(b.block.row_wise for b in step)), default=0)
+        mixing = Layer(())
+        rest = Layer(())
+        mixing.steps = self.steps[:cut]
+        rest.steps = self.steps[cut:]
+        return mixing, rest
+
+    def forward(self, tracer: Tracer, stream: Tensor, watch: Watch) -> None:
+        """Updates the residual stream in place."""
+        for branches in self.steps:
+            with tracer.scope():
+                x = stream
+                skip = stream
+                terms = list[_Term]()
+                for branch in branches:
+                    if branch.before:
+                        x = branch.before.forward(tracer, stream)
+                        watch(f"{branch.name}.norm", x)
+                    elif not branch.options.norm.shared:
+                        x = stream
+                    out = branch.forward(tracer, x, watch)
+                    terms.append(_Term(out, branch.options.branch_scale, branch.options.skip_scale))
+                    if branch.options.skip_from_norm:
+                        skip = x
+                    if branch.joint:
+                        terms = [_joined(tracer, terms, branch.joint)]
+                for term in terms:
+                    tracer.run(ops.Add(skip, term.out, stream, term.skip_scale, term.scale))
+                    skip = stream
+            tracer.mark(RESIDUAL_SUM, stream)
+            for branch in branches:
+                branch.finish(tracer, stream, watch)
+
+
+def _joined(tracer: Tracer, terms: Sequence[_Term], norm: Norm) -> _Term:
+    """One term in place of several: the norm of their scaled sum."""
+    total = terms[0].out
+    tracer.run(ops.Add(total, None, total, x_scale=terms[0].scale))
+    for term in terms[1:]:
+        tracer.run(ops.Add(total, term.out, total, y_scale=term.scale))
+    return _Term(norm.forward(tracer, total, out=total), 1.0, math.prod(term.skip_scale for term in terms))

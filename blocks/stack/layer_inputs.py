@@ -1,0 +1,83 @@
+"""A further input for each layer, made from the token alone, and the block that takes it in."""
+
+from torch import Tensor
+
+from specloom.blocks.core.activation import ActivationField
+from specloom.blocks.core.block import Block
+from specloom.blocks.core.builder import Builder
+from specloom.blocks.core.norm import OptionalNorm
+from specloom.blocks.core.options import OptionError, Options, Scale, Width
+from specloom.blocks.core.parameters import Axis
+from specloom.kernels import ops
+from specloom.kernels.tracer import Tracer
+
+
+class LayerInputsOptions(Options):
+    """A vector for each layer: a row of a second table, plus a projection of the token's embedding.
+
+    Tensors: `layer_table`, `layer_projection`, `layer_projection_norm`.
+    """
+
+    width: Width
+    """Size of each layer's vector."""
+    table_scale: Scale = 1.0
+    """Multiplies the row."""
+    projection_scale: Scale = 1.0
+    """Multiplies the projection."""
+    norm: OptionalNorm = None
+    """A norm on each layer's share of the projection, after that."""
+    scale: Scale = 1.0
+    """Multiplies their sum."""
+
+
+class LayerInputs:
+    def __init__(self, options: LayerInputsOptions, vocabulary: Axis, layers: int, builder: Builder) -> None:
+        self.options = options
+        self.axis = Axis("layers", layers, options.width, ("embedding.per_layer.width",))
+        self.table = builder.matrix({"layer_table": vocabulary}, self.axis)
+        self.projection = builder.matrix({"layer_projection": self.axis}, builder.hidden)
+        self.norm = options.norm and builder.norm("layer_projection_norm", self.axis, options.norm, shared=True)
+        builder.inventory.shared[LayerInputs] = self
+
+    def forward(self, tracer: Tracer, embedded: Tensor) -> None:
+        """Leaves every layer's vectors in the step, for `of`."""
+        options = self.options
+        with tracer.scope():
+            projected = tracer.linear(embedded, self.projection)
+            tracer.run(ops.Add(projected, None, projected, x_scale=options.projection_scale))
+            if self.norm:
+                self.norm.forward(tracer, projected, out=projected)
+            tracer.run(
+                ops.Embed(self.table.layout, tracer.batch.tokens, projected, options.table_scale, accumulate=True)
+            )
+            tracer.keep(self, tuple(projected.shape), lambda out: ops.Add(projected, None, out, x_scale=options.scale))
+
+    def of(self, tracer: Tracer, layer: int) -> Tensor:
+        return tracer.kept(self).narrow(1, layer * self.axis.unit, self.axis.unit)
+
+
+class GatedLayerInputOptions(Options):
+    activation: ActivationField
+    """Applied to `gate`."""
+
+
+class GatedLayerInput(Block[GatedLayerInputOptions]):
+    """down(activation(gate(x)) * this layer's vector from `embedding.per_layer`). Tensors: `gate`, `down`."""
+
+    options_type = GatedLayerInputOptions
+    plan_role = "mlp"
+    declares_split = True
+
+    def __init__(self, options: GatedLayerInputOptions, builder: Builder) -> None:
+        if LayerInputs not in builder.inventory.shared:
+            raise OptionError("this block needs embedding.per_layer", "block")
+        self.inputs: LayerInputs = builder.inventory.shared[LayerInputs]
+        self.layer = builder.place.layer or 0
+        self.activation = options.activation.kernel
+        width = Axis("width", self.inputs.options.width)
+        self.gate = builder.matrix({"gate": width}, builder.hidden)
+        self.down = builder.matrix({"down": builder.hidden}, width)
+
+    def forward(self, tracer: Tracer, x: Tensor) -> Tensor:
+        inner = tracer.activate(self.activation, tracer.linear(x, self.gate), self.inputs.of(tracer, self.layer))
+        return tracer.linear(tracer.mark("activation", inner), self.down)

@@ -1,0 +1,1 @@
+"""Running one batch on a device."""

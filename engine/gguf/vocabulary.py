@@ -1,0 +1,178 @@
+"""What a GGUF file says of text: its tokenizer, chat template, end tokens and sampling defaults."""
+
+import logging
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import yaml
+from gguf import TokenType
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+from specloom.errors import CheckpointError
+
+_log = logging.getLogger("specloom.loading")
+
+_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece's
+_LONGEST_PIECE = 256  # characters; every way to cut a piece in two is tried
+_ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+_SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
+_SAMPLING = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
+
+
+class GgufVocabulary:
+    def __init__(self, metadata: Mapping[str, Any], origin: str) -> None:
+        self._metadata = metadata
+        self._origin = origin
+        self.kind = self._setting("model", str, "none")
+        self.tokens: list[str] = self._list("tokens", str)
+        self.types: list[int] = self._list("token_type", int, len(self.tokens)) or [TokenType.NORMAL] * len(self.tokens)
+
+    def end_tokens(self) -> list[int]:
+        ends = _table()["ends"]
+        added = (token for token, kind in enumerate(self.types) if kind in (TokenType.CONTROL, TokenType.USER_DEFINED))
+        ids = {self.tokens[token]: token for token in added}
+        known = [ids[text] for text, others in ends.items() if text in ids and not ids.keys() & set(others or ())]
+        named = [token for role in ("eos", "eot", "eom") if (token := self._id(role)) is not None]
+        return list(dict.fromkeys(named + known))
+
+    def generation_config(self) -> dict[str, Any]:
+        given = {name: self._metadata.get(f"general.sampling.{key}") for key, name in _SAMPLING.items()}
+        given = {name: value for name, value in given.items() if isinstance(value, int | float) and value > 0}
+        return given | {"do_sample": "temperature" in given, "eos_token_id": self.end_tokens()}
+
+    def tokenizer(self) -> Any:
+        """A transformers tokenizer. None where the file has none, or one that could only be guessed at."""
+        if not self.tokens or self.kind in ("none", "no_vocab"):
+            return None
+        pre = self._setting("pre", str, None)
+        rules = next((rules for rules in _table()["pretokenizers"] if pre in rules["names"]), None)
+        if self.kind != "llama" and not (self.kind == "gpt2" and rules):
+            key, value = ("pre", pre) if self.kind == "gpt2" else ("model", self.kind)
+            fault = (
+                f"tokenizer.ggml.{key} is {'missing' if value is None else f'{value!r:.40}, which is not supported'}"
+            )
+            _log.warning("%s: %s. The model has no tokenizer, so prompts must be token ids.", self._origin, fault)
+            return None
+        from transformers import PreTrainedTokenizerFast
+
+        # transformers copies the tokenizer that it is given, which is slow, so it gets an empty one to fill later.
+        wrapper = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.BPE()), clean_up_tokenization_spaces=False)
+        tokenizer = wrapper.backend_tokenizer
+        if self.kind == "gpt2" and rules:
+            self._byte_level(tokenizer, rules)
+        else:
+            self._sentencepiece(tokenizer)
+        self._add_tokens(tokenizer)
+        self._add_ends(tokenizer, start=self.kind == "llama" or bool(rules and rules.get("start")))
+        for name, role in _ROLES.items():
+            if (token := self._id(role)) is not None:
+                setattr(wrapper, name, self.tokens[token])
+        wrapper.chat_template = self._templates()
+        return wrapper
+
+    def _byte_level(self, tokenizer: Tokenizer, rules: Mapping[str, Any]) -> None:
+        merges = [tuple(merge.split(" ")) for merge in self._list("merges", str)]
+        vocabulary = self._ids()
+        for merge in merges:
+            if len(merge) != 2 or not (
+                merge[0] in vocabulary and merge[1] in vocabulary and "".join(merge) in vocabulary
+            ):
+                raise self._damaged("merges", f"has {' '.join(merge)!r:.60}, which is not two tokens that make a third")
+        tokenizer.model = models.BPE(vocabulary, merges, ignore_merges=rules.get("whole_words", False))
+        if self._setting("normalizer.nfc", bool, False):
+            tokenizer.normalizer = normalizers.NFC()
+        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rules["split"]]
+        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+        tokenizer.decoder = decoders.ByteLevel()
+
+    def _sentencepiece(self, tokenizer: Tokenizer) -> None:
+        """It joins the neighbours that make the piece of best score, which is BPE with every cut of every piece."""
+        vocabulary = self._ids()
+        scores = self._list("scores", float, len(self.tokens)) or [0.0] * len(self.tokens)
+        pieces = [piece for piece, token in vocabulary.items() if self.types[token] == TokenType.NORMAL]
+        merges = [
+            (piece[:cut], piece[cut:])
+            for piece in sorted(pieces, key=lambda piece: (-scores[vocabulary[piece]], vocabulary[piece]))
+            for cut in range(1, len(piece) if len(piece) <= _LONGEST_PIECE else 0)
+            if piece[:cut] in vocabulary and piece[cut:] in vocabulary
+        ]
+        unknown = None if (token := self._id("unknown")) is None else self.tokens[token]
+        tokenizer.model = models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+        prefix = self._setting("add_space_prefix", bool, True)
+        tokenizer.normalizer = normalizers.Sequence(
+            [*[normalizers.Prepend(_SPACE)] * prefix, normalizers.Replace(" ", _SPACE)]
+        )
+        tokenizer.decoder = decoders.Sequence(
+            [
+                decoders.Replace(_SPACE, " "),
+                decoders.ByteFallback(),
+                decoders.Fuse(),
+                *[decoders.Strip(" ", 1)] * prefix,
+            ]
+        )
+
+    def _ids(self) -> dict[str, int]:
+        """Without the unused tokens at the end, which only pad the embedding. A repeated text has its first id."""
+        count = len(self.tokens)
+        while count and self.types[count - 1] == TokenType.UNUSED:
+            count -= 1
+        return dict(zip(reversed(self.tokens[:count]), reversed(range(count)), strict=True))
+
+    def _add_tokens(self, tokenizer: Tokenizer) -> None:
+        special = {TokenType.CONTROL: True, TokenType.UNKNOWN: True, TokenType.USER_DEFINED: False}
+        added = [(text, special[kind]) for text, kind in zip(self.tokens, self.types, strict=True) if kind in special]
+        tokenizer.add_tokens([AddedToken(text, special=flag, normalized=False) for text, flag in added if text])
+
+    def _add_ends(self, tokenizer: Tokenizer, start: bool) -> None:
+        wanted = {role: self._setting(f"add_{role}_token", bool, start and role == "bos") for role in ("bos", "eos")}
+        ids = {role: token for role in wanted if wanted[role] and (token := self._id(role)) is not None}
+        tokenizer.post_processor = processors.TemplateProcessing(
+            single=[piece for piece in ("bos", "$A", "eos") if piece in ids or piece == "$A"],
+            special_tokens=[
+                {"id": role, "ids": [token], "tokens": [self.tokens[token]]} for role, token in ids.items()
+            ],
+        )
+
+    def _templates(self) -> str | dict[str, str] | None:
+        key = "tokenizer.chat_template"
+        found = {name: text for name, text in self._metadata.items() if f"{name}.".startswith(f"{key}.")}
+        if not all(isinstance(text, str) for text in found.values()):
+            raise CheckpointError(f"{self._origin} is damaged: {key} is not text. Download or copy it again.")
+        named = {name[len(key) + 1 :] or "default": text for name, text in found.items()}
+        return named if named.keys() - {"default"} else named.get("default")
+
+    def _id(self, role: str) -> int | None:
+        """Files mark a token that the model lacks with an id past the vocabulary."""
+        token = self._setting(f"{role}_token_id", int, _SENTENCEPIECE_IDS.get(role) if self.kind == "llama" else None)
+        return token if token is not None and 0 <= token < (len(self.tokens) or 2**31) else None
+
+    def _setting(self, key: str, kind: type, default: Any) -> Any:
+        value = self._metadata.get(f"tokenizer.ggml.{key}")
+        if value is not None and type(value) is not kind:
+            raise self._damaged(key, f"is {value!r:.40}")
+        return default if value is None else value
+
+    def _list(self, key: str, kind: type, length: int | None = None) -> list[Any]:
+        values = self._setting(key, list, [])
+        if values and type(values[0]) is not kind:
+            raise self._damaged(key, f"starts with {values[0]!r:.40}")
+        if values and length not in (None, len(values)):
+            raise self._damaged(key, f"has {len(values):,} entries for {length:,} tokens")
+        return values
+
+    def _damaged(self, key: str, fault: str) -> CheckpointError:
+        return CheckpointError(f"{self._origin} is damaged: tokenizer.ggml.{key} {fault}. Download or copy it again.")
+
+
+@cache
+def _table() -> dict[str, Any]:
+    return yaml.safe_load(Path(__file__).with_name("pretokenizers.yaml").read_bytes())

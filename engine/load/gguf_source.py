@@ -1,0 +1,52 @@
+"""A GGUF model as a source: its header stands in for the config, the tokenizer and the generation config."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from specloom.engine.gguf.checkpoint import GgufCheckpoint
+from specloom.engine.gguf.config import gguf_config, gguf_notices, gguf_spec
+from specloom.engine.gguf.vocabulary import GgufVocabulary
+from specloom.engine.load.sources import Source
+from specloom.errors import CheckpointError
+from specloom.registry.factory import Blueprint
+from specloom.registry.spec import SpecLike
+from specloom.weights.mapping.plan import LoadPlan
+from specloom.weights.tensors import Tensors
+
+_log = logging.getLogger("specloom.loading")
+
+
+class GgufSource(Source):
+    """Its `config` is empty until `blueprint` has found the spec that says how to read the metadata."""
+
+    def __init__(self, checkpoint: GgufCheckpoint) -> None:
+        self._checkpoint = checkpoint
+        self._header = checkpoint.header
+        self._vocabulary = GgufVocabulary(self._header.metadata, self._header.origin)
+        generation = self._vocabulary.generation_config()
+        super().__init__(
+            {}, self._header.origin, None, lambda: iter([checkpoint.open()]), generation, checkpoint, "gguf"
+        )
+
+    @property
+    def quantized(self) -> bool:
+        return any(stored.quantized for stored in self._header.stored.values())
+
+    def preview(self, blueprint: Blueprint) -> tuple[Tensors, LoadPlan]:
+        return self._header, blueprint.plan(self._header)
+
+    def tokenizer(self, trust_remote_code: bool) -> Any:
+        return self._vocabulary.tokenizer()
+
+    def blueprint(self, spec: SpecLike | None, overrides: Mapping[str, Any] | None) -> Blueprint:
+        found = gguf_spec(self._header, spec, self._checkpoint.folder)
+        self.config = gguf_config(found, self._header)
+        blueprint = super().blueprint(found, overrides)
+        if (tokens := len(self._vocabulary.tokens)) > (rows := blueprint.scope.size("vocab_size")):
+            raise CheckpointError(f"{self.origin} has {tokens:,} tokens, but an embedding of only {rows:,} rows.")
+        if not self.has_weights():
+            self.preview(blueprint)  # so that tensors that do not fit are refused before the download
+        for notice in gguf_notices(self._header, blueprint.scope.inner):
+            _log.warning("%s", notice)
+        return blueprint

@@ -1,0 +1,243 @@
+"""Dividing one budget among weights, workspace, pages and slots, from the blocks' declarations alone."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from specloom.blocks.stack.decoder import Decoder
+from specloom.blocks.stack.mtp import DraftDecoder
+from specloom.engine.execute.kv_cache import CacheCost, KVCache
+from specloom.engine.execute.placement import (
+    Placement,
+    available_memory,
+    binding_limit,
+    dtype_name,
+    in_units,
+    table_bytes,
+)
+from specloom.engine.execute.runner import Runner
+from specloom.engine.expert_streaming.streaming import ExpertPlan, cache_of, chosen_cache, least_cache, rehearsal
+from specloom.engine.load.options import CacheSize, EngineOptions
+from specloom.engine.schedule.prefix_cache import MAX_SNAPSHOTS, pages_for
+from specloom.engine.schedule.scheduler import MAX_OUTPUTS, MAX_SEQUENCES, pages_at_once
+from specloom.engine.speculate.proposers import HIDDEN
+from specloom.errors import ResourceError
+from specloom.kernels.batch import Bounds, PageGroup, Shape
+
+BATCH_TOKENS = (1024, 512, 256, 128, 64)
+STREAMING_TOKENS = (4096, 2048)  # a long step reads nearly every expert, so steps should be few
+STREAMING_CONTEXT = 8192  # tokens that get room before experts do, unless max_context says otherwise
+# The default budget: the weights, and this share of the memory that they leave. A host has other tenants.
+SHARE = {"cpu": 0.6, "cuda": 0.85}
+GPU_HEADROOM = 2**30  # bytes, for graphs and the matrix library
+PROCESS_BYTES = 2**30  # the interpreter, its libraries, the tokenizer, scratch and reading: a cache would take it all
+
+_META = torch.device("meta")
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """Sizes are in bytes."""
+
+    budget: int
+    weights: int
+    workspace: int
+    cost: CacheCost
+    page_dtype: torch.dtype
+    max_batch_tokens: int
+    bounds: Bounds
+    experts: ExpertPlan | None = None  # where they are streamed, and so not among the weights
+    reserve: int = 0  # for the rest of the process
+
+    @property
+    def held(self) -> int:
+        """The weights that are in memory at one time."""
+        return self.weights + (self.experts.nbytes if self.experts else 0)
+
+    @property
+    def total(self) -> int:
+        return self.held + self.reserve + self.workspace + self.cost.total(self.bounds)
+
+
+def weight_bytes(stacks: Sequence[Decoder], placement: Placement) -> int:
+    """Those on the model's own device. Of experts that are streamed already, that is their cache."""
+    total = sum(stack.inventory.resident().weight_bytes(placement.dtype) for stack in stacks)
+    total += sum(cache.nbytes for cache in set(map(cache_of, stacks)) if cache)
+    return total - placement.host_embedding * table_bytes(stacks[0], placement.dtype)
+
+
+def plan_memory(
+    stacks: Sequence[Decoder], placement: Placement, settings: EngineOptions, loaded: int = 0
+) -> MemoryPlan:
+    """Where the budget is too small, the least plan that would run. `loaded` bytes of weights are there already.
+
+    It leaves the stacks' handles on the meta device.
+    """
+    least = None if settings.expert_cache == "off" else least_cache(stacks, placement.dtype)
+    if isinstance(settings.expert_cache, CacheSize):
+        return _plan(stacks, placement, settings, loaded, chosen_cache(least, settings.expert_cache))
+    if least is None or placement.device.type == "meta":
+        return _plan(stacks, placement, settings, loaded, None)
+    free = _free(placement) + loaded
+    if weight_bytes(stacks, placement) < min(free, settings.memory or free):
+        plan = _plan(stacks, placement, settings, loaded, None)
+        if plan.total <= plan.budget:
+            return plan
+    return _plan(stacks, placement, settings, loaded, least)
+
+
+def _plan(
+    stacks: Sequence[Decoder], placement: Placement, settings: EngineOptions, loaded: int, experts: ExpertPlan | None
+) -> MemoryPlan:
+    """Unless the settings give the size of the `experts`' cache, it grows to take what the rest leaves."""
+    dtype = torch.int8 if settings.kv_dtype == "int8" else placement.dtype
+    weights = weight_bytes(stacks, placement) - (experts.on_disk if experts else 0)
+    cost = CacheCost.of(stacks, dtype)
+    context = settings.context(stacks[0].context)
+    least = Bounds(stacks[0].vocabulary, context, dict.fromkeys(cost.pages, 1), 1)
+    plan = MemoryPlan(0, weights, 0, cost, dtype, settings.max_batch_tokens or BATCH_TOKENS[0], least, experts)
+    if placement.device.type == "meta":
+        return plan
+
+    budget = settings.memory or _default_budget(plan.held, placement, loaded)
+    spare = budget - plan.held
+    reserve = 0
+    if experts and settings.memory and placement.device.type == "cpu":
+        reserve = max(0, min(PROCESS_BYTES, (spare - cost.total(least)) // 3))
+        spare -= reserve
+    for stack in stacks:
+        stack.inventory.allocate(placement.backend, placement.dtype, _META)
+    KVCache(stacks, least, dtype, _META)
+    meta = replace(placement, device=_META)
+    reserved = max(cost.total(least), min(_one_sequence(plan, context), spare // 2))
+    with rehearsal(stacks, experts, meta, settings.expert_prefetch):
+        sizes = _batch_sizes(settings, context, streams=bool(experts or cache_of(stacks[0])))
+        for tokens in sizes if reserved < spare else sizes[-1:]:
+            workspace = _workspace(stacks, meta, least, tokens)
+            if workspace + reserved <= spare and (tokens <= BATCH_TOKENS[0] or workspace <= spare // 4):
+                break
+    lacking = min(reserve, max(0, workspace + cost.total(least) - spare))  # the reserve is never why a plan fails
+    spare = spare - workspace + lacking
+    reserve = reserve - lacking
+    if experts and settings.expert_cache == "auto":
+        grown = ExpertPlan.of(experts.groups, CacheSize(experts.nbytes + spare - _for_sequences(plan, settings, spare)))
+        spare = spare - (grown.nbytes - experts.nbytes)
+        experts = grown
+    slots = _slots(cost, spare, settings)
+    bounds = replace(least, pages=_pages(cost, spare - slots * cost.slot, context, tokens), slots=slots)
+    return MemoryPlan(budget, weights, workspace, cost, dtype, tokens, bounds, experts, reserve)
+
+
+def _free(placement: Placement) -> int:
+    return available_memory(placement.device) if placement.room is None else placement.room
+
+
+def _default_budget(weights: int, placement: Placement, loaded: int) -> int:
+    room = _free(placement) + loaded
+    device = placement.device
+    spare = room - weights
+    headroom = min(GPU_HEADROOM, spare // 2) if device.type == "cuda" else 0
+    return min(room, weights + min(spare - headroom, int(spare * SHARE[device.type])))
+
+
+def _batch_sizes(settings: EngineOptions, context: int, streams: bool) -> Sequence[int]:
+    if settings.max_batch_tokens:
+        return [settings.max_batch_tokens]
+    return [*(tokens for tokens in STREAMING_TOKENS if streams and tokens < 2 * context), *BATCH_TOKENS]
+
+
+def _one_sequence(plan: MemoryPlan, length: int) -> int:
+    return plan.cost.slot + sum(size * pages_at_once(group, length) for group, size in plan.cost.pages.items())
+
+
+def _for_sequences(plan: MemoryPlan, settings: EngineOptions, spare: int) -> int:
+    """The bytes that pages and slots keep when the rest goes to experts."""
+    one = _one_sequence(plan, settings.max_context or min(plan.bounds.positions, STREAMING_CONTEXT))
+    wanted = 2 * one if plan.cost.slot else one  # slots take up to half
+    return max(plan.cost.total(plan.bounds), spare // 5, min(wanted, spare if settings.max_context else spare // 2))
+
+
+def shortfall(plan: MemoryPlan, placement: Placement, settings: EngineOptions, loaded: int = 0) -> str | None:
+    """Why the plan cannot be carried out."""
+    if placement.device.type == "meta":
+        return None
+    weights = f"its weights take {in_units(plan.weights)} in {dtype_name(placement.dtype)}"
+    if plan.experts:
+        weights += f" without its experts, a cache of those {in_units(plan.experts.nbytes)}"
+    needs = (
+        f"{weights}, the workspace for "
+        f"{plan.max_batch_tokens:,} tokens {in_units(plan.workspace)} and one sequence "
+        f"{in_units(sum(plan.cost.pages.values()) + plan.cost.slot)} or more"
+    )
+    if settings.tensor_parallel > 1:
+        needs = f"on each of {settings.tensor_parallel} ranks {needs}"
+    remedy = "--dtype bfloat16, which halves the weights, " * (placement.dtype == torch.float32)
+    if isinstance(settings.expert_cache, CacheSize) and plan.weights < plan.budget:
+        remedy += "a smaller --expert-cache, "
+    remedy += "a lower --max-batch-tokens, " * (plan.held < plan.budget)
+    remedy += "--embedding-device cpu for an untied head, more GPUs with --tensor-parallel, " * (
+        placement.device.type == "cuda"
+    )
+    free = _free(placement) + loaded
+    if settings.memory is not None and plan.total > plan.budget:
+        return f"memory is {in_units(plan.budget)}, but {needs}. Use {remedy}a smaller model or a larger --memory."
+    if plan.total > min(plan.budget, free) and (limit := binding_limit(placement.device)):
+        if settings.memory is not None and plan.held < free:
+            return f"memory is {in_units(plan.budget)}, but {limit} leaves {in_units(free)}. Lower --memory."
+        return (
+            f"the model does not fit under {limit}, which leaves it {in_units(free)}: {needs}. "
+            f"Use {remedy}a smaller model or a higher limit."
+        )
+    if plan.total > plan.budget or plan.held > free:
+        return (
+            f"the model is too large for this machine's memory: {needs}, but {placement.device} has "
+            f"{in_units(free)} free. Use {remedy}a smaller model or a larger machine."
+        )
+    if settings.memory is not None and plan.total > free:
+        return f"memory is {in_units(plan.budget)}, but {placement.device} has {in_units(free)} free. Lower --memory."
+    return None
+
+
+def require_memory(
+    stacks: Sequence[Decoder], placement: Placement, settings: EngineOptions, loaded: int = 0
+) -> MemoryPlan:
+    plan = plan_memory(stacks, placement, settings, loaded)
+    if problem := shortfall(plan, placement, settings, loaded):
+        raise ResourceError(problem)
+    return plan
+
+
+def _workspace(stacks: Sequence[Decoder], meta: Placement, bounds: Bounds, tokens: int) -> int:
+    """That of the largest step, found by recording it."""
+    shape = Shape(tokens, min(tokens, MAX_SEQUENCES), min(tokens, MAX_OUTPUTS), table_width=1)
+    total = 0
+    for stack in stacks:
+        if isinstance(stack, DraftDecoder):
+            total += stack.join.allocate(tokens, meta.activation_dtype, _META).nbytes
+        runner = Runner(stack, meta, bounds)
+        runner.trace(shape, [HIDDEN] if len(stacks) > 1 else ())
+        total += runner.workspace.nbytes
+    return total
+
+
+def _slots(cost: CacheCost, spare: int, settings: EngineOptions) -> int:
+    if not cost.slot:
+        return MAX_SEQUENCES
+    wanted = MAX_SEQUENCES * (1 + settings.speculate) + MAX_SNAPSHOTS * settings.prefix_cache
+    share = min(spare // 2, spare - sum(cost.pages.values())) if cost.pages else spare
+    return max(1, min(wanted, share // cost.slot))
+
+
+def _pages(cost: CacheCost, spare: int, context: int, batch_tokens: int) -> dict[PageGroup, int]:
+    """Every group gets as many, unless windows can give some up so that one sequence reaches the context."""
+    whole = pages_for(context)
+    even = max(1, min(MAX_SEQUENCES * whole, spare // max(1, sum(cost.pages.values())), 2**31 - 1))
+    windows = {group: size for group, size in cost.pages.items() if group is not None}
+    if even >= whole or None not in cost.pages or not windows:
+        return dict.fromkeys(cost.pages, even)
+    counts = {group: min(even, pages_at_once(group + batch_tokens, context)) for group in windows}
+    spare -= sum(counts[group] * size for group, size in windows.items())
+    full = max(1, min(whole, spare // cost.pages[None]))
+    extra = max(0, spare - full * cost.pages[None]) // sum(windows.values())
+    return {group: full if group is None else counts[group] + extra for group in cost.pages}

@@ -1,0 +1,101 @@
+"""The options of `load` that shape an engine and not its weights."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any, Literal, NamedTuple
+
+from specloom.blocks.stack.decoder import Decoder
+from specloom.engine.execute.placement import Placement, choose_graphs, choose_host_embedding
+from specloom.engine.sizes import SIZE, parse_size
+from specloom.errors import RequestError, did_you_mean
+
+MAX_SPECULATE = 32
+MAX_CACHED = 2**16  # experts a layer: none has more
+MAX_RANKS = 128
+KV_DTYPES = ("auto", "int8")
+
+
+class CacheSize(NamedTuple):
+    amount: int  # bytes, or experts a layer
+    per_layer: bool = False
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    max_context: int | None = None
+    max_batch_tokens: int | None = None
+    memory: int | None = None  # bytes
+    kv_dtype: str = "auto"
+    prefix_cache: bool = True
+    speculate: int = 0
+    cuda_graphs: bool = True
+    embedding_device: Any = None
+    expert_cache: CacheSize | Literal["auto", "off"] = "auto"
+    expert_prefetch: bool = True
+    tensor_parallel: int = 1
+
+    @staticmethod
+    def of(options: Mapping[str, Any]) -> "EngineOptions":
+        """Checks a caller's options. None takes the default."""
+        known = [field.name for field in fields(EngineOptions)]
+        for name in options.keys() - known:
+            raise RequestError(f'there is no option "{name}".{did_you_mean(name, known)}')
+        given = {name: value for name, value in options.items() if value is not None}
+        if "memory" in given:
+            given["memory"] = parse_size(given["memory"], "memory")
+        if "expert_cache" in given:
+            given["expert_cache"] = _cache_size(given["expert_cache"])
+        settings = EngineOptions(**given)
+        if settings.tensor_parallel > 1:
+            return settings.resident("with tensor_parallel each rank keeps its experts in memory. Use one or the other")
+        return settings
+
+    def __post_init__(self) -> None:
+        for name in ("max_context", "max_batch_tokens"):
+            if (value := getattr(self, name)) is not None and (type(value) is not int or not 1 <= value < 2**31):
+                raise RequestError(f"{name} must be a whole number from 1, not {value!r:.40}.")
+        if type(self.speculate) is not int or not 0 <= self.speculate <= MAX_SPECULATE:
+            raise RequestError(
+                f"speculate must be a whole number from 0 to {MAX_SPECULATE}, not {self.speculate!r:.40}."
+            )
+        if type(ranks := self.tensor_parallel) is not int or not 1 <= ranks <= MAX_RANKS:
+            raise RequestError(f"tensor_parallel must be a whole number from 1 to {MAX_RANKS}, not {ranks!r:.40}.")
+        if self.kv_dtype not in KV_DTYPES:
+            raise RequestError(f"kv_dtype must be {' or '.join(KV_DTYPES)}, not {self.kv_dtype!r:.40}.")
+        for name in ("prefix_cache", "expert_prefetch"):
+            if type(value := getattr(self, name)) is not bool:
+                raise RequestError(f"{name} must be True or False, not {value!r:.40}.")
+
+    def resident(self, reason: str) -> "EngineOptions":
+        """With streaming ruled out, for a `reason` that a caller who asked for it is told."""
+        if isinstance(self.expert_cache, CacheSize):
+            raise RequestError(f"expert_cache cannot be used: {reason}.")
+        return replace(self, expert_cache="off")
+
+    def placed(self, placement: Placement, decoder: Decoder) -> Placement:
+        on_host = placement.host_embedding or choose_host_embedding(self.embedding_device, placement.device, decoder)
+        return replace(placement, cuda_graphs=choose_graphs(self.cuda_graphs), host_embedding=on_host)
+
+    def context(self, allowed: int) -> int:
+        if self.max_context is not None and self.max_context > allowed:
+            raise RequestError(
+                f"max_context is {self.max_context:,}, but the model's config allows {allowed:,}. "
+                f"To go further, pass --set max_position_embeddings={self.max_context}."
+            )
+        return self.max_context or allowed
+
+
+def _cache_size(value: Any) -> CacheSize | str:
+    """A bare number is a count, also as text."""
+    text = str(value).strip() if type(value) in (int, str) else ""
+    if text in ("auto", "off"):
+        return text
+    if text[-1:].isalpha() and SIZE.fullmatch(text):
+        return CacheSize(parse_size(text, "expert_cache"))
+    if re.fullmatch(r"[0-9]{1,9}", text) and 1 <= int(text) <= MAX_CACHED:
+        return CacheSize(int(text), per_layer=True)
+    raise RequestError(
+        f'expert_cache must be a size such as "4GiB", a count of experts a layer from 1 to {MAX_CACHED:,}, '
+        f'"auto" or "off", not {value!r:.40}.'
+    )

@@ -1,0 +1,30 @@
+"""A stored head that differs from the embedding is used, as transformers uses it, even if the config ties the two."""
+
+from specloom.kernels.protocols import SingleRank
+from specloom.registry.factory import Blueprint, build
+from specloom.registry.language.tree import Map, locate, merge
+from specloom.registry.spec import Spec
+from specloom.weights.mapping.plan import LoadPlan
+from specloom.weights.tensors import Tensors
+from specloom.weights.transfer import differs
+
+NOTICE = "The config ties the head to the embedding, but the stored head differs from it, so both are used."
+
+
+def head_differs(blueprint: Blueprint, tensors: Tensors, plan: LoadPlan) -> bool:
+    """It reads the two tensors as far as their first difference, if both are stored."""
+    if plan.copies and blueprint.site.collective.size > 1:  # they may differ only in another rank's rows
+        plan = blueprint.again(SingleRank()).plan(tensors)
+    return any(differs(original, copy, tensors) for original, copy in plan.copies)
+
+
+def untied(blueprint: Blueprint) -> Blueprint:
+    """The spec is changed and not the config, since families keep the flag under different keys."""
+    tree = blueprint.spec.tree
+    where = locate(tree, ["head"])
+    head = Map()
+    head.put("tied", False, where)
+    change = Map()
+    change.put("head", head, where)
+    spec = Spec.of(blueprint.spec.path, merge(tree, change))
+    return build(spec, blueprint.scope.outer, blueprint.scope.origin, blueprint.format, blueprint.site.collective)

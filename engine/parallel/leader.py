@@ -1,0 +1,158 @@
+"""The first rank's engine, which is the ordinary one, but that it tells the followers what it does to its memory."""
+
+import os
+import weakref
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from itertools import count
+from typing import Any
+
+import torch
+
+from specloom import errors
+from specloom.blocks.stack.decoder import Tap
+from specloom.engine.execute.kv_cache import KVCache
+from specloom.engine.execute.placement import Placement, available_memory, dtype_name
+from specloom.engine.execute.runner import Recording, Runner
+from specloom.engine.interrupts import Shield
+from specloom.engine.load.memory import MemoryPlan
+from specloom.engine.load.options import EngineOptions
+from specloom.engine.model import Loaded
+from specloom.engine.parallel.follower import share_inputs
+from specloom.engine.parallel.followers import Team, team_for
+from specloom.engine.parallel.orders import Recipe, pack_plan, pack_span
+from specloom.kernels.batch import PageGroup, Span
+from specloom.kernels.collectives import Ranks
+from specloom.kernels.cpu.threads import thread_count
+from specloom.weights.quantize.precision import Precision
+
+_numbers = count()
+
+
+class Leader:
+    """One engine, across all the ranks. The followers drop their parts of it after this is collected."""
+
+    def __init__(self, team: Team, recipe: Recipe, device: torch.device, first: "Leader | None" = None) -> None:
+        self._first = first  # whose weights it shares, until it is loaded
+        self.team = team
+        self.recipe = recipe
+        self.number = next(_numbers)
+        self._device = device
+        self.copies: list[tuple[PageGroup, int, int]] = []  # of pages: they go with the next step
+        # torchrun sets the threads of its own ranks.
+        self._threads = max(1, thread_count() // team.link.size) if team.processes else None
+        weakref.finalize(self, team.released.append, self.number)
+
+    @staticmethod
+    def of(loaded: Loaded, source: str | None, revision: str | None, backend: str) -> "Leader":
+        blueprint = loaded.blueprint
+        placement = loaded.placement
+        ranks = blueprint.site.collective
+        recipe = Recipe(
+            spec=blueprint.spec.to_yaml(),
+            config=dict(blueprint.scope.outer),
+            origin=blueprint.scope.origin,
+            format=blueprint.format,
+            dtype=dtype_name(placement.dtype),
+            backend=backend,
+            quantize=dict(Precision.of_stack(blueprint.decoder).formats),
+            folder=os.getcwd(),
+            source=source,
+            revision=revision,
+            seed=loaded.seed,
+        )
+        team = team_for(ranks.size, placement.device)
+        assert isinstance(ranks, Ranks)
+        ranks.wire = team.link.group(placement.device)
+        return Leader(team, recipe, placement.device)
+
+    def twin(self) -> "Leader":
+        """For a second engine over the same weights."""
+        return Leader(self.team, self.recipe, self._device, self)
+
+    def with_room(self, placement: Placement) -> Placement:
+        """The memory plan is made once, for the rank that has the least."""
+        link = self.team.link
+        with Shield(), self.team.ordering(do="measure", device=str(self._device)):
+            answers = link.answers(available_memory(self._device, link.neighbours))
+        return replace(placement, room=min(_successes(answers)))
+
+    def makers(self) -> tuple[Callable[..., Runner], Callable[..., KVCache]]:
+        return partial(_Runner, self), partial(_Cache, self)
+
+    def load(
+        self, own_part: Callable[[], None], stacks: int, shared: int, settings: EngineOptions, plan: MemoryPlan
+    ) -> None:
+        """Each rank reads its share of so many `stacks`, of which the first `shared` have their weights already."""
+        options: dict[str, Any] = {"speculate": settings.speculate, "cuda_graphs": settings.cuda_graphs}
+        options |= {"embedding_device": settings.embedding_device if str(settings.embedding_device) == "cpu" else None}
+        order = {"number": self.number, "recipe": vars(self.recipe), "device": str(self._device), "stacks": stacks}
+        order |= {
+            "options": options,
+            "plan": pack_plan(plan),
+            "twin": self._first and self._first.number,
+            "shared": shared,
+        }
+        with self.team.ordering(do="load", threads=self._threads, **order), self.own_threads():
+            own_part()
+            answers = self.team.link.answers()
+        self._first = None
+        _successes(answers)
+
+    @contextmanager
+    def own_threads(self) -> Iterator[None]:
+        """Ranks on one machine share its cores."""
+        before = torch.get_num_threads()
+        if self._threads in (None, before):
+            yield
+            return
+        torch.set_num_threads(self._threads or before)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(before)
+
+
+class _Cache(KVCache):
+    def __init__(self, lead: Leader, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._lead = lead
+
+    def copy(self, copies: Iterable[tuple[PageGroup, int, int]]) -> None:
+        self._lead.copies += (copies := list(copies))
+        super().copy(copies)
+
+
+class _Runner(Runner):
+    def __init__(self, lead: Leader, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._lead = lead
+
+    @property
+    def failure(self) -> str | None:
+        return self._lead.team.failure
+
+    def run(self, spans: Sequence[Span], taps: Container[Tap] = ()) -> Recording:
+        lead = self._lead
+        device = self.placement.device
+        # Ctrl-C waits for the end of the step: the followers would be left in the middle of it.
+        with Shield():
+            copies = lead.copies
+            lead.copies = []
+            order = {"number": lead.number, "stack": type(self.decoder).__name__, "watched": bool(taps)}
+            with lead.team.ordering(do="step", copies=copies, spans=list(map(pack_span, spans)), **order):
+                with lead.own_threads():
+                    share_inputs(self.decoder, spans, lead.team.link.group(device))
+                    recording = super().run(spans, taps)
+                if device.type == "cuda":  # an aborted collective leaves garbage, and only a later check can tell
+                    torch.cuda.current_stream(device).synchronize()
+        return recording
+
+
+def _successes(answers: list[Any]) -> list[Any]:
+    for rank, answer in enumerate(answers):
+        if isinstance(answer, dict):
+            raise getattr(errors, answer["error"], errors.ResourceError)(f"on rank {rank}: {answer['message']}")
+    return answers

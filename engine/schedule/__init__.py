@@ -1,0 +1,1 @@
+"""Which tokens run next, and where their KV cache lies. There is no tensor here."""

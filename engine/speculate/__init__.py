@@ -1,0 +1,1 @@
+"""Speculative decoding: proposing tokens for the next step to verify."""

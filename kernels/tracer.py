@@ -1,0 +1,118 @@
+"""Recording a step: blocks take buffers from the workspace and emit operations on them."""
+
+import math
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from specloom.kernels.batch import Batch
+from specloom.kernels.layouts import Matrix, Reordered
+from specloom.kernels.ops import Activate, Activation, Formula, Linear, Op, Reorder
+
+
+class Workspace:
+    """Buffers that every layer and every recording shares. The nth in use is always the nth here."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._buffers: dict[Hashable, Tensor] = {}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(buffer.numel() for buffer in self._buffers.values())
+
+    def view(self, key: Hashable, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if key not in self._buffers or self._buffers[key].numel() < size:
+            # Earlier recordings keep the smaller buffer alive for as long as they are kept.
+            self._buffers[key] = torch.empty(size, dtype=torch.uint8, device=self.device)
+        return self._buffers[key][:size].view(dtype).view(shape)
+
+
+class Mark(NamedTuple):
+    """An intermediate that a report of a difference can name."""
+
+    name: Hashable  # a word of the spec, the matrix of a projection, or a tap
+    value: Tensor  # [T, ...]
+    after: int  # how many operations have run when it holds that value
+
+
+class Tracer:
+    """Collects the operations of one forward. Nothing is computed until they are lowered and run."""
+
+    def __init__(self, batch: Batch, workspace: Workspace, dtype: torch.dtype) -> None:
+        self.batch, self.dtype = batch, dtype  # dtype is that of activations
+        self.ops: list[Op] = []
+        self.marks: list[Mark] = []
+        self._workspace = workspace
+        self._depth = 0
+        self._kept: dict[Hashable, Tensor] = {}
+
+    def run(self, op: Op) -> None:
+        self.ops.append(op)
+
+    def mark(self, name: Hashable, value: Tensor) -> Tensor:
+        """Names what `value` holds now, and returns it. This emits no operation."""
+        self.marks.append(Mark(name, value, len(self.ops)))
+        return value
+
+    def new(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        """An uninitialised buffer that lasts until the enclosing scope ends."""
+        self._depth += 1
+        return self._workspace.view(self._depth, shape, dtype or self.dtype)
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        depth = self._depth
+        yield
+        self._depth = depth
+
+    def keep(
+        self,
+        key: Hashable,
+        shape: tuple[int, ...],
+        fill: Callable[[Tensor], Op],
+        dtype: torch.dtype | None = None,
+    ) -> Tensor:
+        """A buffer that outlives every scope, filled by the first to ask for its `key`."""
+        if key not in self._kept:
+            self._kept[key] = self._workspace.view(("kept", len(self._kept)), shape, dtype or self.dtype)
+            self.run(fill(self._kept[key]))
+        return self._kept[key]
+
+    def kept(self, key: Hashable) -> Tensor:
+        return self._kept[key]
+
+    def linear(self, x: Tensor, weight: Matrix, out: Tensor | None = None) -> Tensor:
+        """x @ weight.T + bias: [T, columns] to [T, rows], or per matrix of a stack with a middle axis."""
+        if out is None:
+            out = self.new(*x.shape[:-1], weight.rows)
+        stacked_x, stacked_out = (x, out) if x.dim() == 3 else (x.unsqueeze(1), out.unsqueeze(1))
+        first = 0
+        for segment in weight.segments:
+            rows = slice(first, first + segment.rows)
+            bias = None if weight.bias is None else weight.bias[:, rows]
+            with self.scope():
+                inputs = stacked_x
+                if isinstance(segment, Reordered) and segment.count == 1:
+                    inputs = self.new(*stacked_x.shape)
+                    self.run(Reorder(stacked_x[:, 0], segment.order[0], inputs[:, 0]))
+                    segment = segment.inner
+                self.run(Linear(inputs, segment, bias, stacked_out[..., rows]))
+            first = rows.stop
+        return self.mark(weight, out) if x.dim() == 2 else out
+
+    def activate(self, activation: Activation, x: Tensor, y: Tensor | None = None) -> Tensor:
+        """activation(x), times y if there is one."""
+        out = self.new(*(x if y is None else y).shape)
+        self.run(Activate(activation, x, y, out))
+        return out
+
+    def formula(self, label: str, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        """function(*inputs) in plain PyTorch, with the shape of the first input."""
+        out = self.new(*inputs[0].shape)
+        self.run(Formula(label, function, inputs, out))
+        return out

@@ -1,0 +1,1 @@
+"""Comparing a real checkpoint with transformers on real text."""

@@ -1,0 +1,328 @@
+"""The configs that a spec and its reference both accept, and drawing from them."""
+
+import json
+import zlib
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from specloom.engine.parallel.splitting import require_splittable
+from specloom.errors import ConfigError, SpecError, SpecloomError
+from specloom.parity.configs.cases import Case
+from specloom.parity.configs.domains import Domain, domains
+from specloom.parity.configs.fields import read_fields
+from specloom.parity.configs.rope_draws import PAIRS, Pick, draw_rope, with_pairs
+from specloom.parity.reference import CANNOT_RUN, Reference, ReferenceUnavailable, brief
+from specloom.registry.config.refusals import refuse_unimplemented
+from specloom.registry.config.scope import ABSENT, Scope, Unevaluable
+from specloom.registry.factory import Blueprint, build
+from specloom.registry.language.editing import as_tree
+from specloom.registry.language.tree import locate, plain, trail
+from specloom.registry.spec import Spec
+from specloom.registry.validate.outline import ROPE_KEYS, settings, used_keys
+
+MAX_PARAMETERS = 1_500_000
+MOST_PARAMETERS = 24_000_000  # where a branch is reached only by large sizes
+REPAIRS = 12  # how often the keys that a refusal names are drawn again
+ROPE = "rope_parameters"  # stands for all of the rotary keys
+LAYERS = "num_hidden_layers"
+
+ASSUMED_OTHERWISE = "the spec assumes otherwise"
+CANNOT_BUILD = "the spec cannot build it"
+REFERENCE_REFUSES = "the reference refuses it"
+TOO_LARGE = "it is too large"
+
+# Across the edges of windows, pages (16) and recurrent chunks (64).
+_LENGTHS = (5, 18, 1, 9, 2, 16, 17, 23, 33, 40, 64, 65, 70, 131)
+
+
+class Unusable(Exception):
+    """This draw makes no config that both sides accept."""
+
+    def __init__(self, reason: str, detail: str = "", keys: Iterable[str] = ()) -> None:
+        super().__init__(f"{reason}: {detail}" if detail else reason)
+        self.reason = reason
+        self.keys = tuple(sorted(keys)) if isinstance(keys, set) else tuple(keys)
+
+
+class FuzzRuleError(SpecError):
+    """An assumption, a constraint or a fuzz value has no value. Skipping the example would hide what it tests."""
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What was drawn for a config, before the values that depend on others are worked out."""
+
+    values: Mapping[str, Any]  # by the spec's name for each key; ABSENT for one that is left out
+    names: Mapping[str, str]  # the spelling of each key
+    rope: Mapping[str, Any]
+    usual: bool = True  # whether a random draw could have made them
+    assumed: bool = True  # whether they are held to `fuzz.assume`
+
+    def unassumed(self) -> "Choices":
+        return replace(self, usual=False, assumed=False)
+
+
+class Space:
+    def __init__(self, spec: Spec, reference: Reference, model_type: str, ranks: int = 1) -> None:
+        self.spec = spec
+        self.reference = reference
+        self.model_type = model_type
+        self.ranks = ranks
+        try:
+            self.fields = read_fields(reference, spec.schema.config.section)
+        except Exception as cause:
+            raise ReferenceUnavailable(f"the config of {reference.name} cannot be built: {brief(cause)}") from cause
+        self.domains = domains(spec, self.fields)
+        self.rope_keys = [key for key in ROPE_KEYS if key in used_keys(spec)]
+        self._rotary = bool(self.rope_keys or self.fields.by_key.keys() & {ROPE, "rope_theta"})
+        self._partial = any(s.option.endswith("rope.partial") and s.value for s in settings(spec))
+        self._built: dict[str, Blueprint] = {}
+
+    def draw(self, pick: Pick, backends: Sequence[str], seed: int) -> Case:
+        return self.draw_with_choices(pick, backends, seed, Counter())[0]
+
+    def draw_with_choices(
+        self, pick: Pick, backends: Sequence[str], seed: int, redrawn: Counter[str]
+    ) -> tuple[Case, Choices]:
+        """`redrawn` counts, by reason, the configs that were refused on the way."""
+        dtype = pick(("float32",) * 8 + ("bfloat16", "float16"))
+        choices, config, exhaustive = self._draw_config(pick, dtype != "float32", redrawn)
+        lengths = [pick(_LENGTHS) for _ in range(pick((1, 2, 1, 3)))]
+        if not exhaustive:
+            dtype = "float32"
+        elif dtype != "float32":
+            lengths[0] = max(lengths[0], 33)  # a ratio of two errors needs enough values to be steady
+        case = Case(
+            config=config,
+            backends=tuple(backends),
+            lengths=tuple(lengths),
+            decoded=pick((0, 3, 1, 6, 18)),
+            batch_tokens=pick((512, 16, 512, 29, 64)),
+            dtype=dtype,
+            layout=pick(("saved", "in_memory", "sharded") if self.ranks == 1 else ("saved", "sharded")),
+            ranks=self.ranks,
+            served=pick((False,) * 15 + (dtype == "float32",)),
+        )
+        return case.changed(seed=zlib.crc32(f"{seed}{case.to_json()}".encode()) % 10_000), choices
+
+    def draw_value(self, key: str, pick: Pick, layers: int) -> Any:
+        domain = self.domains[key]
+        if domain.optional and pick(_presence(domain)) is ABSENT:
+            return ABSENT
+        if domain.form == "layers" and key not in self.spec.schema.fuzz.values:
+            return [layer for layer in range(layers) if pick((False, True, False))]
+        if not domain.values:
+            return self.reference.sample.get(key, ABSENT)
+        if domain.form == "per_layer" and not isinstance(domain.values[0], list):
+            entries = [pick(domain.values) for _ in range(layers)]
+            theirs = self.fields.by_key.get(key)
+            is_pattern = all(isinstance(e, str) and len(e) == 1 for e in entries)
+            return (
+                "".join(entries)
+                if is_pattern and not (theirs and theirs.declared and theirs.accepts(entries))
+                else entries
+            )
+        return pick(domain.values)
+
+    def assemble(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """From dotted keys to a config as a file has it."""
+        inner: dict[str, Any] = {"model_type": self.fields.config_class.model_type} if self.fields.section else {}
+        config: dict[str, Any] = {
+            "model_type": self.model_type,
+            **({**self.fields.towers, self.fields.section: inner} if self.fields.section else {}),
+        }
+        for key, value in values.items():
+            node = inner if self.fields.section and not key.startswith("outer.") else config
+            *outer, last = key.removeprefix("outer.").split(".")
+            for name in outer:
+                node[name] = node = dict(node.get(name) or {})
+            node[last] = value
+        return json.loads(json.dumps(config))
+
+    def flatten(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        """The inverse of `assemble`."""
+        section = self.fields.section
+        values = dict[str, Any]()
+        nested = {
+            name.partition(".")[0] for domain in self.domains.values() for name in domain.spellings if "." in name
+        }
+        for key, value in config.get(section or "", config).items():
+            values |= {f"{key}.{k}": v for k, v in value.items()} if key in nested else {key: value}
+        for key, value in config.items() if section else ():
+            if key != section and value != self.fields.towers.get(key, ABSENT):
+                values[f"outer.{key}"] = value
+        return {key: value for key, value in values.items() if key.removeprefix("outer.") != "model_type"}
+
+    def blueprint(self, config: Mapping[str, Any]) -> Blueprint:
+        """To look at, and never to allocate: the last few are kept, since drawing and shrinking ask again."""
+        key = json.dumps(config)
+        blueprint = self._built.pop(key, None) or build(self.spec, config)
+        self._built = dict([*self._built.items(), (key, blueprint)][-4:])
+        return blueprint
+
+    def admit(self, config: Mapping[str, Any], most: int = MAX_PARAMETERS, assume: bool = True) -> Blueprint:
+        """Raises Unusable, with the keys to draw again, unless both sides accept `config`."""
+        try:
+            blueprint = self.blueprint(config)
+        except ConfigError as error:
+            raise self._refusal(config, error) from None
+        try:
+            require_splittable(blueprint, [blueprint.decoder], self.ranks)
+        except ConfigError as error:
+            raise Unusable("its sizes cannot be split", str(error), error.keys) from None
+        if (size := blueprint.decoder.inventory.num_parameters) > most:
+            left_out = [key for key in blueprint.scope.values if blueprint.scope.given(key) is ABSENT]
+            raise Unusable(TOO_LARGE, f"{size:,} parameters", left_out)
+        if assume:
+            self._check_assumptions(blueprint.scope)
+        try:
+            self.reference.config(config)
+        except Exception as error:
+            named = [key for key, domain in self.domains.items() if any(n in str(error) for n in domain.spellings)]
+            named += [ROPE] * ("rope" in str(error).lower())
+            raise Unusable(REFERENCE_REFUSES, brief(error), named or (ROPE, *self.domains)) from None
+        return blueprint
+
+    def draw_choices(self, pick: Pick) -> Choices:
+        """Neither side need accept them."""
+        names = {key: pick(domain.spellings) for key, domain in self.domains.items()}
+        return self.redrawn(Choices({}, names, {}), (ROPE, *self.domains), pick)
+
+    def redrawn(self, choices: Choices, keys: Collection[str], pick: Pick) -> Choices:
+        """A new count of layers brings new lists."""
+        values = dict(choices.values)
+        own = [key for key in keys if key in self.domains]
+        if LAYERS in own:
+            values[LAYERS] = self.draw_value(LAYERS, pick, 0)
+            own = [k for k, domain in self.domains.items() if (k in own or domain.form != "value") and k != LAYERS]
+        layers = values.setdefault(LAYERS, ABSENT) if LAYERS in self.domains else pick((2, 1, 3, 4))
+        values.update({key: self.draw_value(key, pick, layers) for key in own})
+        rope = self._draw_rope(pick) if self._rotary and set(keys) & set(ROPE_KEYS) else choices.rope
+        return replace(choices, values=values, rope=rope)
+
+    def config_of(self, choices: Choices) -> dict[str, Any]:
+        """Works out the values that depend on the others."""
+        given = {key: value for key, value in choices.values.items() if value is not ABSENT}
+        values = {choices.names[key]: value for key, value in given.items()}
+        rope = dict(choices.rope)
+        for key, value in given.items():
+            if "$" in json.dumps(value):
+                values[choices.names[key]] = self._worked_out(key, value, values)
+        for key, value in choices.rope.items():
+            if "$" in json.dumps(value):
+                rope[key] = self._worked_out(key, value, values)
+        if PAIRS in json.dumps(rope):
+            share = next(iter(_found(rope, "partial_rotary_factor")), None)
+            unscaled = self.assemble(values | ({"partial_rotary_factor": share} if share else {}))
+            try:
+                constants = self.blueprint(unscaled).decoder.inventory.constants
+            except ConfigError as error:
+                raise self._refusal(unscaled, error) from None
+            pairs = [array.shape[1] for key, (array, _) in constants.items() if "rope" in str(key)[:8]]
+            rope = with_pairs(rope, pairs[0] if pairs else 4)
+        return self.assemble(values | rope)
+
+    def check_values(self, config: Mapping[str, Any]) -> None:
+        """Works out every entry of `fuzz.values` for a config that is known to be good, drawn or not."""
+        values = self.flatten(config)
+        for key, entries in self.spec.schema.fuzz.values.items():
+            for entry in entries if key in self.domains or key in self.rope_keys else ():
+                with suppress(Unusable):
+                    self._worked_out(key, entry, values, sound=True)
+
+    def _worked_out(self, key: str, value: Any, values: Mapping[str, Any], sound: bool = False) -> Any:
+        known = self.assemble({name: other for name, other in values.items() if "$" not in json.dumps(other)})
+        where = locate(self.spec.tree, ("fuzz", "values", key))
+        try:
+            return plain(Scope(self.spec, known, "config.json").bind(as_tree(value, where), where))
+        except (ConfigError, SpecError) as error:
+            if sound or self.reference.runs(known):
+                raise FuzzRuleError(f"{where}: fuzz.values.{key} cannot be evaluated: {error}") from None
+            raise Unusable(CANNOT_RUN, str(error), getattr(error, "keys", ())) from None
+
+    def _refusal(self, config: Mapping[str, Any], error: ConfigError) -> Unusable:
+        """Whether the spec refuses a config on purpose."""
+        try:
+            refuse_unimplemented(Scope(self.spec, config, "config.json"))
+        except Unevaluable as fault:
+            return self._unevaluable("a constraint", config, fault)
+        except ConfigError:
+            return Unusable("the spec refuses it", str(error), error.keys)
+        return Unusable(CANNOT_BUILD, str(error), error.keys)
+
+    def _unevaluable(self, what: str, config: Mapping[str, Any], error: SpecloomError) -> Unusable:
+        """An error, unless the config is one that no example could have had."""
+        if self.reference.runs(config):
+            raise FuzzRuleError(f"{what} cannot be evaluated for a config that the reference runs.\n{error}") from None
+        return Unusable(CANNOT_RUN, str(error), getattr(error, "keys", ()))
+
+    def _draw_config(self, pick: Pick, exhaustive: bool, redrawn: Counter[str]) -> tuple[Choices, dict[str, Any], bool]:
+        """A config, and whether it picks every expert."""
+        choices = self.draw_choices(pick)
+        for repairs in range(REPAIRS):
+            try:
+                config = self.config_of(choices)
+                blueprint = self.admit(config)
+            except Unusable as refusal:
+                if repairs == REPAIRS - 1:
+                    raise
+                redrawn[refusal.reason] += 1
+                choices = self.redrawn(choices, refusal.keys, pick)
+                continue
+            except FuzzRuleError:
+                raise
+            except SpecError:  # the trial reports it
+                values = {choices.names[key]: value for key, value in choices.values.items() if value is not ABSENT}
+                return choices, self.assemble(values), False
+            if exhaustive:
+                with suppress(Unusable):
+                    return choices, self._exhaustive(blueprint, choices), True
+            break
+        return choices, config, False
+
+    def _draw_rope(self, pick: Pick) -> dict[str, Any]:
+        sections = "mrope_section" in str(getattr(self.fields.config_class, "ignore_keys_at_rope_validation", ""))
+        rope = draw_rope(pick, list(self.spec.schema.config.rope_by_kind), self._partial, sections)
+        for key, values in self.spec.schema.fuzz.values.items():
+            if key in ROPE_KEYS:
+                rope = {k: v for k, v in rope.items() if key != ROPE or k not in ROPE_KEYS} | {key: pick(values)}
+        return rope
+
+    def _exhaustive(self, blueprint: Blueprint, choices: Choices) -> dict[str, Any]:
+        steps = [step for layer in blueprint.layers for step in layer.values() if step]
+        values = dict(choices.values)
+        for key, domain in self.domains.items():
+            for path in (option.split(".") for option in domain.out_of):
+                totals = (found[-1][0][path[-1]] for step in steps if len(found := trail(step, path)) == len(path))
+                values[key] = next(totals, values[key])
+        config = self.config_of(replace(choices, values=values))
+        if self.admit(config).decoder.inventory.selects:
+            raise Unusable("some choice of experts remains")
+        return config
+
+    def _check_assumptions(self, scope: Scope) -> None:
+        for condition, reason in self.spec.schema.fuzz.assume.items():
+            where = locate(self.spec.tree, ("fuzz", "assume", condition))
+            for layer in range(scope.layer_count()):
+                with scope.in_layer(layer), scope.tracking() as reads:
+                    try:
+                        holds = scope.evaluate(condition, where)
+                    except (ConfigError, SpecError) as error:
+                        raise self._unevaluable(f"{where}: this assumption", scope.outer, error) from None
+                if not holds:
+                    raise Unusable(ASSUMED_OTHERWISE, reason, reads)
+
+
+def _presence(domain: Domain) -> tuple[Any, ...]:
+    if domain.role != "read":
+        return (ABSENT, True)
+    return (True, ABSENT) if domain.form != "value" else (True, True, True, True, ABSENT)
+
+
+def _found(node: Any, key: str) -> list[Any]:
+    if not isinstance(node, Mapping):
+        return []
+    return [node[key]] if key in node else [value for child in node.values() for value in _found(child, key)]

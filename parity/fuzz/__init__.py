@@ -1,0 +1,1 @@
+"""Comparing a spec with transformers on random tiny models."""

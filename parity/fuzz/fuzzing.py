@@ -1,0 +1,195 @@
+"""Random configs against the reference."""
+
+import os
+import shlex
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from specloom.arguments import public
+from specloom.engine.execute.placement import choose_backend
+from specloom.engine.load.options import EngineOptions
+from specloom.engine.parallel.followers import keeping_followers
+from specloom.errors import RequestError
+from specloom.kernels.cpu import instruction_sets
+from specloom.parity.configs.cases import Case
+from specloom.parity.configs.defaults import wrong_defaults
+from specloom.parity.configs.space import REFERENCE_REFUSES, Space
+from specloom.parity.fuzz.campaign import Campaign
+from specloom.parity.fuzz.coverage import add_coverage, unproved_lines
+from specloom.parity.fuzz.locating import locate
+from specloom.parity.fuzz.shrinking import shrink
+from specloom.parity.fuzz.trial import KeptTrials, Mismatch, SetAside, Trial, run_case, trial_of
+from specloom.parity.locate.divergence import lines_behind, quoted
+from specloom.parity.reference import CANNOT_RUN, ReferenceUnavailable, find_reference, quietly
+from specloom.parity.reports import Failure, FuzzReport
+from specloom.registry.spec import SpecLike, load_spec
+from specloom.registry.validate.outline import ROPE_KEYS
+from specloom.registry.validate.validation import validate
+
+
+@public
+def fuzz(
+    spec: str | os.PathLike[str],
+    reference: Any = None,
+    examples: int = 100,
+    seed: int = 0,
+    *,
+    backend: str | None = None,
+    trust_remote_code: bool = False,
+    tensor_parallel: int = 1,
+) -> FuzzReport:
+    """Compare `spec`, a model type or a file, with its reference on tiny random models.
+
+    `reference` is a model class, a live module, a folder or a hub id; left out, it is the class
+    that transformers has for the type. Each example runs on `backend`, or on all that the CPU has,
+    split over `tensor_parallel` ranks. `examples` is a minimum: more are made until every branch
+    of the spec has been exercised.
+    """
+    return Fuzzer.of(spec, reference, backend, trust_remote_code, tensor_parallel).run(examples, seed)
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """Test models are so small that a second thread only waits."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+@dataclass
+class Fuzzer:
+    space: Space
+    backends: Sequence[str]
+    command: str  # the command line that fuzzes the same spec against the same reference
+    failing: Case | None = None  # of the last run
+    mismatch: Mismatch | None = None
+    campaign: Campaign | None = None
+    kept: KeptTrials | None = None  # shared by runs on specs that are nearly the same
+
+    @staticmethod
+    def of(
+        target: SpecLike, reference: Any = None, backend: str | None = None, trust: bool = False, ranks: int = 1
+    ) -> "Fuzzer":
+        ranks = EngineOptions(tensor_parallel=ranks).tensor_parallel
+        spec = load_spec(target)
+        validate(spec)
+        backends = [backend] if backend else ["reference", *["cpu"] * bool(instruction_sets())]
+        backends = [choose_backend(name, torch.device("cpu")).name for name in backends]
+        named = isinstance(target, str) and target in spec.schema.model_type
+        model_type = str(target) if named else spec.model_type
+        with quietly():
+            found = find_reference(reference, model_type, trust)
+            space = Space(spec, found, model_type, ranks)
+        words = ["specloom", "fuzz", model_type if named else str(spec.path)]
+        words += (["--reference", found.argument] if found.argument else []) + ["--trust-remote-code"] * trust
+        if reference is not None and not found.argument:
+            words += ["--reference", f"{found.model_class.__module__}:{found.model_class.__qualname__}"]
+        return Fuzzer(space, backends, shlex.join(map(str, words)))
+
+    def run(self, examples: int, seed: int, explain: bool = True) -> FuzzReport:
+        """Without `explain`, a failure is reported as found."""
+        for name, value, least in (("examples", examples, 1), ("seed", seed, 0)):
+            if type(value) is not int or value < least:
+                raise RequestError(f"{name} must be a whole number from {least}, not {value!r}.")
+        space = self.space
+        self.failing = None
+        report = FuzzReport(space.model_type, space.reference.name, seed=seed, backends=list(self.backends))
+        if wrong := list(wrong_defaults(space)):
+            lines = sorted({quoted(where) for _, where in wrong if where})
+            report.failure = Failure(
+                "\n  ".join(message for message, _ in wrong), spec_lines=lines, replay=self.command
+            )
+            return report
+        campaign = self.campaign = Campaign(space, self.backends, seed, self.kept)
+        with quietly(), one_thread(), keeping_followers():
+            campaign.run(examples)
+            if (case := campaign.failing) and (mismatch := campaign.mismatch):
+                self.failing = case
+                self.mismatch = mismatch
+                found = Failure(mismatch.message, mismatch.backend, config=case.config)
+                report.failure = self._explain(self._shrunk(case, mismatch)) if explain else found
+            add_coverage(report, campaign)
+        if report.passed and not report.compared:
+            reason = campaign.set_aside.most_common(1)[0][0]
+            if reason in (CANNOT_RUN, REFERENCE_REFUSES):
+                detail = campaign.first_set_aside[reason]
+                raise ReferenceUnavailable(f"{report.reference} cannot be built at a small size: {detail}")
+        if report.passed and (shortfall := campaign.shortfall(examples)):
+            report.failure = Failure(shortfall, spec_lines=unproved_lines(campaign), replay=self.command)
+        return report
+
+    def replay(self, case: Case) -> FuzzReport:
+        space = self.space
+        report = FuzzReport(space.model_type, space.reference.name, seed=case.seed, backends=list(case.backends))
+        with quietly(), keeping_followers():
+            try:
+                if run_case(space.spec, space.reference, case):
+                    report.failure = self._explain(case)
+                report.compared = int(report.passed)
+            except SetAside as why:
+                report.failure = Failure(f"nothing was compared: {why}")
+        return report
+
+    def save(self, folder: Path) -> None:
+        """Write the failing case as a checkpoint. The folder appears whole or not at all."""
+        assert self.failing
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        staging = Path(tempfile.mkdtemp(prefix=f".{folder.name}-", dir=folder.parent))
+        try:
+            with quietly():
+                Trial(self.space.reference, self.failing, staging)
+            (staging / "case.json").write_text(self.failing.to_json())
+            shutil.copymode(folder.parent, staging)
+            staging.rename(folder)
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+
+    def _shrunk(self, case: Case, like: Mismatch) -> Case:
+        def fails(simpler: Case) -> bool:
+            with suppress(SetAside):
+                found = run_case(self.space.spec, self.space.reference, simpler)
+                # A simpler case must fail clearly, and not drift to the edge of the bound.
+                return found is not None and found.kind == like.kind and found.error >= min(like.error, 3)
+            return False
+
+        return shrink(self.space, case, fails)
+
+    def _explain(self, case: Case) -> Failure:
+        space = self.space
+        self.failing = case
+        with trial_of(space.reference, case) as trial:
+            mismatch = trial.check(space.spec)
+            assert mismatch, "a case is a function of its seed"
+            given = space.flatten(case.config)
+            unread = [key for key, domain in space.domains.items() if domain.role == "unread" and key in given]
+            unread += [key for key in ROPE_KEYS if key in given and not space.rope_keys]
+            replay = f"{self.command} --replay {shlex.quote(case.to_json())}"
+            failure = Failure(mismatch.message, mismatch.backend, config=case.config, replay=replay)
+            failure = replace(failure, unread=[key for key in unread if self._matters(case, key)])
+            if mismatch.kind != "logits" or mismatch.backend is None:
+                return failure
+            found = locate(trial, space, mismatch.backend)
+        lines = lines_behind(space.blueprint(case.config), found)
+        return replace(failure, **vars(found), spec_lines=lines)
+
+    def _matters(self, case: Case, key: str) -> bool:
+        """Whether the reference's result changes when `key` is left out, or has another value."""
+        space = self.space
+        values = self.space.flatten(case.config)
+        others = [{k: v for k, v in values.items() if k != key}]
+        others += [{**values, key: value} for value in (space.domains[key].values[:2] if key in space.domains else ())]
+        results = []
+        for changed in (values, *others):
+            with suppress(SetAside), trial_of(space.reference, case.changed(config=space.assemble(changed))) as trial:
+                results.append(trial.expected(case.prompts(20)[0]))
+        return any(not torch.equal(other, results[0]) for other in results[1:])

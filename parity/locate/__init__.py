@@ -1,0 +1,1 @@
+"""Finding the first value in which two models differ."""

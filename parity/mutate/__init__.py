@@ -1,0 +1,1 @@
+"""Testing the fuzzer with planted faults."""

@@ -1,0 +1,177 @@
+"""Fitting a spec's config section to a reference: its spellings, its defaults, and the keys that it lacks."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeGuard
+
+from specloom.parity.configs.fields import UNKNOWN, Fields
+from specloom.parity.synthesize.config.layer_rules import learn_rule
+from specloom.parity.synthesize.library import RULE_KINDS, Loan, SpecLibrary
+from specloom.registry.config.scope import STANDARD_DEFAULTS, STANDARD_REQUIRED, declared_keys
+from specloom.registry.language.editing import at, edited
+from specloom.registry.language.expressions import is_expression
+from specloom.registry.language.tree import REMOVE, Map
+from specloom.registry.spec import Spec
+from specloom.registry.validate.outline import ROPE_KEYS, keys_under, used_keys
+from specloom.weights.mapping.names import alternatives
+
+DRAFT = Path("draft.yaml")
+_SIZES = {"hidden_size", "num_attention_heads"}
+_NEVER_CONSTANT = {*STANDARD_REQUIRED, *ROPE_KEYS, "max_position_embeddings", "original_max_position_embeddings"}
+
+
+def as_spec(tree: Map) -> Spec:
+    return Spec.of(DRAFT, tree)
+
+
+def borrow(tree: Map, loan: Loan, replace: bool = False) -> Map:
+    """Declares what the loan's node reads, as its lender does; with `replace`, over the draft's own rules."""
+    theirs = loan.lender.tree.get("config", {})
+    pending = sorted(loan.keys)
+    own = set(STANDARD_DEFAULTS) | set(STANDARD_REQUIRED) | {"layer"}
+    for kind in () if replace else ("required", "defaults", *RULE_KINDS):
+        own.update(at(tree, ("config", kind), ()))
+    while pending:
+        if (key := pending.pop()) in own:
+            continue
+        own.add(key)
+        if key in theirs.get("required", ()) and key not in at(tree, ("config", "required"), ()):
+            tree = edited(tree, ("config", "required"), [*at(tree, ("config", "required"), []), key])
+        for kind in ("defaults", "aliases", *RULE_KINDS):
+            if key in theirs.get(kind, ()):
+                tree = edited(tree, ("config", kind, key), theirs[kind][key])
+                pending += keys_under(theirs[kind][key])
+            elif replace and kind == "derived":
+                tree = edited(tree, ("config", kind, key))
+    return tree
+
+
+@dataclasses.dataclass(frozen=True)
+class Adapter:
+    fields: Fields
+    library: SpecLibrary
+    roles: Mapping[str, str]
+    filled: Mapping[str, Any]  # the reference's config, when no key is given
+    synonyms: Mapping[str, str]  # its keys that only set another
+    _rules: dict[str, str | None] = dataclasses.field(default_factory=dict)
+
+    @property
+    def rope(self) -> Mapping[str, Any]:
+        return (self.filled.get("rope_parameters") or {}) if "rope_parameters" in self.fields.by_key else {}
+
+    @property
+    def rope_by_kind(self) -> bool:
+        return any(isinstance(value, dict) for value in self.rope.values())
+
+    def spelling(self, key: str, tree: Map) -> str | None:
+        """The reference's name for a key, if it has the key."""
+        aliases = at(tree, ("config", "aliases", key), [])
+        names = (key, *([aliases] if isinstance(aliases, str) else aliases), self.roles.get(key))
+        return next((name for name in names if name in self.fields.by_key), None)
+
+    def fit(self, tree: Map) -> Map:
+        if "rope_parameters" not in self.fields.by_key and "rope_parameters" in used_keys(as_spec(tree)):
+            theta: Any = STANDARD_DEFAULTS["rope_theta"]
+            if name := self.spelling("rope_theta", tree):
+                tree = with_default(tree, name, self.fields.by_key[name].default)
+                theta = f"${name}"
+            tree = edited(tree, ("config", "derived", "rope_parameters"), {"rope_theta": theta})
+        scaled = self.rope.get("rope_type", "default") != "default"
+        if not self.rope_by_kind:
+            tree = edited(tree, ("config", "if_null", "rope_parameters"), dict(self.rope) if scaled else REMOVE)
+        for key in at(tree, ("config", "per_layer"), ()):
+            tree = self._with_their_rule(tree, key)
+        spec = as_spec(tree)
+        declared = declared_keys(spec.schema.config)
+        for key in used_keys(spec):
+            if key in ("rope_theta", "partial_rotary_factor") and self.rope and not self.rope_by_kind:
+                if not is_expression(at(tree, ("config", "defaults", key))) or not self._has_keys_of(tree, key):
+                    tree = with_default(tree, key, self.rope.get(key))
+            elif name := self.spelling(key, tree):
+                tree = self._with_their_default(tree, key, name)
+            elif key in declared and key not in _NEVER_CONSTANT and not key.startswith("outer."):
+                tree = _as_constant(self._worked_out(tree, key), key)
+        return tree
+
+    def unread(self, tree: Map) -> dict[str, Any]:
+        """The reference's keys that the spec does not read, with their defaults."""
+        read = {self.spelling(key, tree) for key in (*used_keys(as_spec(tree)), *at(tree, ("config", "fixed"), ()))}
+        read |= {key for key, other in self.synonyms.items() if other in read}
+        return {key: field.default for key, field in self.fields.by_key.items() if key not in read}
+
+    def declaring(self, tree: Map, key: str) -> Map:
+        """So that it may read one more of the reference's keys."""
+        filled = self.filled.get(key)
+        if self._has_an_entry_a_layer(filled, tree) and key not in at(tree, ("config", "per_layer"), ()):
+            tree = edited(edited(tree, ("config", "derived", key)), ("config", "per_layer", key), filled[0])
+            return self._with_their_rule(tree, key)
+        if key not in self.unread(tree) or key in at(tree, ("config", "per_layer"), ()):
+            return tree
+        default = self.fields.by_key[key].default
+        return with_default(edited(tree, ("config", "derived", key)), key, None if default is UNKNOWN else default)
+
+    def _has_keys_of(self, tree: Map, key: str) -> bool:
+        return all(self.spelling(read, tree) for read in keys_under(at(tree, ("config", "defaults", key))))
+
+    def _has_an_entry_a_layer(self, value: Any, tree: Map) -> TypeGuard[list[Any]]:
+        return isinstance(value, list) and len(value) == self.filled.get(self.spelling("num_hidden_layers", tree) or "")
+
+    def _worked_out(self, tree: Map, key: str) -> Map:
+        """A list with no default is what the reference fills in; a size follows from the others, as in some spec."""
+        filled = self.filled.get(self.spelling(key, tree) or "")
+        if isinstance(filled, list) and not self._has_an_entry_a_layer(filled, tree):  # that needs a rule
+            return edited(tree, ("config", "if_null", key), filled)
+        loans = (loan for kind, loan in self.library.rules.get(key, {}).values() if kind == "if_null")
+        loan = next((loan for loan in loans if loan.keys and loan.keys <= _SIZES), None)
+        if loan is None or key in at(tree, ("config", "if_null"), ()):
+            return tree
+        return edited(tree, ("config", "if_null", key), loan.node)
+
+    def _with_their_rule(self, tree: Map, key: str) -> Map:
+        name = self.spelling(key, tree)
+        count = self.spelling("num_hidden_layers", tree)
+        if name and count and name not in self._rules:
+            self._rules[name] = learn_rule(self.fields, name, count, self.filled)
+        rule = self._rules.get(name or "")
+        if rule is None or rule == at(tree, ("config", "per_layer", key)):
+            return tree
+        for read in sorted(set(keys_under(rule)) - {"layer", "num_hidden_layers"}):
+            if self._has_an_entry_a_layer(self.filled.get(read), tree):
+                tree = self.declaring(tree, read)
+            else:
+                tree = with_default(edited(tree, ("config", "derived", read)), read, self.fields.by_key[read].default)
+        return edited(tree, ("config", "per_layer", key), rule)
+
+    def _with_their_default(self, tree: Map, key: str, name: str) -> Map:
+        names = [each for each in (name, *self.synonyms) if each != key and self.synonyms.get(each, each) == name]
+        if set(names) - set(alternatives(at(tree, ("config", "aliases", key)))):
+            tree = edited(tree, ("config", "aliases", key), names if len(names) > 1 else names[0])
+        field = self.fields.by_key[name]
+        required = key in (*STANDARD_REQUIRED, *at(tree, ("config", "required"), ()))
+        if (field.default is None or field.default is UNKNOWN) and not required:
+            tree = self._worked_out(tree, key)
+        has_rule = any(key in at(tree, ("config", kind), ()) for kind in ("if_null", "per_layer"))
+        if (field.default is None or field.default is UNKNOWN) and has_rule:
+            return edited(tree, ("config", "defaults", key))
+        if field.default is UNKNOWN or (required and key not in at(tree, ("config", "defaults"), ())):
+            return tree
+        if field.default is None and key in STANDARD_DEFAULTS:
+            return edited(tree, ("config", "defaults", key))
+        if field.default is None and not field.declared:
+            return tree
+        return with_default(tree, key, list(field.default) if isinstance(field.default, tuple) else field.default)
+
+
+def with_default(tree: Map, key: str, value: Any) -> Map:
+    current = at(tree, ("config", "defaults", key), STANDARD_DEFAULTS.get(key, UNKNOWN))
+    return tree if current == value else edited(tree, ("config", "defaults", key), value)
+
+
+def _as_constant(tree: Map, key: str) -> Map:
+    """The reference ignores the key, so the spec must too."""
+    rules = tree.get("config", {})
+    if key in rules.get("per_layer", ()) or key in rules.get("derived", ()):
+        return tree
+    known = {**STANDARD_DEFAULTS, **rules.get("defaults", {}), **rules.get("if_null", {})}
+    return edited(tree, ("config", "derived", key), known[key]) if key in known else tree

@@ -1,0 +1,160 @@
+"""A tiny reference model with its inner values, and how far a draft is from it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from specloom.blocks.stack.decoder import EveryTap, Tap
+from specloom.engine.execute.placement import Placement, choose_backend
+from specloom.parity.bounds import FLOAT32_BOUND, largest_error
+from specloom.parity.configs.cases import Case
+from specloom.parity.locate.divergence import HEAD, Trace, trace
+from specloom.parity.locate.single_step import lone_runner
+from specloom.parity.reference import Reference, logits_of
+from specloom.parity.synthesize.config.adapting import as_spec
+from specloom.parity.synthesize.library import SpecLibrary
+from specloom.parity.synthesize.placing import measure_fit, place
+from specloom.parity.synthesize.templates import layer_prefix, split
+from specloom.registry.factory import Blueprint, assemble
+from specloom.registry.language.tree import Map
+from specloom.weights.readers.live import as_saved
+from specloom.weights.tensors import TensorDict
+from specloom.weights.transfer import transfer
+
+TOKENS = 21  # enough to pass a page, and the windows that are drawn
+UNBUILT, MISPLACED = 1e6, 1e3  # what a cost starts from when a draft cannot be built, or its tensors do not fit
+
+
+@dataclass(frozen=True)
+class Score:
+    """A cost of 0 is agreement. Its whole part counts what is wrong, and its fraction sizes the first error."""
+
+    cost: float
+    tree: Map  # the draft, with any tensors that could be placed
+    part: str | None = None  # where it first diverges
+    unplaced: list[str] = field(default_factory=list)
+    layer: int | None = None  # of that part
+    misfits: frozenset[str] = frozenset()  # words for what has no tensor or no place
+
+
+class Specimen:
+    def __init__(self, reference: Reference, case: Case, wrapped: bool) -> None:
+        self.config = case.config
+        self.case = case.changed(lengths=(max(TOKENS, *case.lengths),))
+        self.module = reference.build(case.config, case.seed)
+        self.tensors = _as_stored(self.module, _call_order(self.module))
+        self.shapes = {name: tuple(tensor.shape) for name, tensor in self.tensors.items()}
+        self.prefix = layer_prefix(self.shapes, "language" * wrapped)
+        self._traces: dict[tuple[int, int, int], tuple[list[int], Trace]] = {}
+        self._scores: dict[str, Score] = {}
+        self._placement = Placement(torch.float32, torch.device("cpu"), choose_backend("auto", torch.device("cpu")))
+
+    @property
+    def filled(self) -> dict[str, Any]:
+        """The text model's config, as the reference completes it."""
+        config: Any = getattr(self.module, "config", None)
+        config = config.get_text_config() if hasattr(config, "get_text_config") else config
+        return dict(getattr(config, "__dict__", self.config))
+
+    def score(self, tree: Map, library: SpecLibrary) -> Score:
+        """The model is run only if its tensors fit."""
+        try:
+            blueprint = assemble(as_spec(tree), self.config, "config.json")
+            bound = repr((blueprint.ends, blueprint.layers, blueprint.planner.weights))
+            if bound in self._scores:  # many edits change nothing for this config
+                return replace(self._scores[bound], tree=tree)
+            fit = measure_fit(blueprint, self.shapes)
+            placed = tree
+            for _ in range(2):  # a new name may take the place of a whole group, whose others are then placed again
+                if (named := place(placed, blueprint, fit, self.shapes, self.prefix, library)) is placed:
+                    break
+                placed = named
+                blueprint = assemble(as_spec(named), self.config, "config.json")
+                fit = measure_fit(blueprint, self.shapes)
+            unplaced = sorted({split(name, self.prefix)[0] for name in fit.unplaced})
+            problems = fit.problems(self.prefix)
+            part = next((str(p.place.path[0]) for p in fit.unfilled if p.place.block and p.place.path), None)
+            misplaced = Score(MISPLACED + problems, placed, part, unplaced, misfits=fit.words(self.prefix))
+            score = misplaced if problems else self._run(blueprint, placed)
+        except Exception:  # edits are blind and are not validated, so some make nonsense
+            return Score(UNBUILT, tree)
+        if placed is tree:
+            self._scores[bound] = score
+        return score
+
+    def agrees(self, tree: Map, library: SpecLibrary) -> bool:
+        """As the draft stands, with no tensor still to place."""
+        score = self.score(tree, library)
+        return score.cost == 0 and score.tree is tree
+
+    def _run(self, blueprint: Blueprint, tree: Map) -> Score:
+        sizes = blueprint.decoder.vocabulary, len(blueprint.layers), blueprint.scope.size("hidden_size")
+        if sizes not in self._traces:
+            tokens = self.case.prompts(sizes[0])[0]
+            self._traces[sizes] = tokens, trace(self.module, tokens, *sizes[1:])
+        tokens, theirs = self._traces[sizes]
+        tensors = TensorDict(self.tensors, "the reference")
+        runner, span = lone_runner(blueprint.decoder, self._placement, tokens)
+        transfer(blueprint.plan(tensors), tensors, lambda count: None)
+        ours = runner.run([span], EveryTap())
+        assert ours.logits is not None
+        if largest_error(ours.logits, theirs.logits) <= FLOAT32_BOUND:
+            return Score(0.0, tree)
+        unmatched, first, error = _progress(theirs, ours.taps, ours.logits)
+        return Score(1 + unmatched + error / (1 + error), tree, first.part, layer=first.layer)
+
+
+def _progress(theirs: Trace, taps: Mapping[Tap, Tensor], logits: Tensor) -> tuple[int, Tap, float]:
+    """How many of the reference's values no tap equals, and the first tap that equals none, with its error.
+
+    The first token is counted again by itself. It attends to itself alone, so it shows an edit to be
+    right while positions, masks or scores are still wrong.
+    """
+    unmatched = 0
+    errors = dict[Tap, float]()
+    for layer, values in theirs.within.items():
+        own = [tap for tap in taps if tap.layer == layer or (layer is not None and tap.part in ("embedding", "output"))]
+        if own:
+            stacked = torch.stack(values)
+            ours = torch.stack([taps[tap] for tap in own])
+            distance = _distances(ours.flatten(1), stacked.flatten(1))
+            lone = _distances(ours[:, 0], stacked[:, 0])
+            if layer is not None:  # a bare embedding would count against its own scale
+                unmatched += sum(int((each.min(0).values > FLOAT32_BOUND).sum()) for each in (distance, lone))
+            errors |= {tap: float(row.min()) for tap, row in zip(own, distance, strict=True) if tap.layer == layer}
+    errors |= {tap: largest_error(x, theirs.exact[tap]) for tap, x in taps.items() if tap in theirs.exact}
+    wrong = [tap for tap in taps if errors.get(tap, 0.0) > FLOAT32_BOUND]
+    unmatched += sum(tap.layer is None or tap.part == "output" for tap in wrong)
+    first, error = (wrong[0], errors[wrong[0]]) if wrong else (HEAD, largest_error(logits, theirs.logits))
+    return unmatched, first, min(error, 1e3)
+
+
+def _distances(ours: Tensor, theirs: Tensor) -> Tensor:
+    """Between each row of one and each of the other, as shares of the latter."""
+    distance = torch.cdist(ours, theirs, compute_mode="donot_use_mm_for_euclid_dist") / theirs.norm(dim=1)
+    return distance.nan_to_num(1e3, 1e3)
+
+
+def _call_order(module: Any) -> list[str]:
+    """The names of the modules, as a forward pass reaches them."""
+    order: list[str] = []
+    names = {inner: name for name, inner in module.named_modules()}
+    hooks = [inner.register_forward_pre_hook(lambda inner, _: order.append(names[inner])) for inner in names]
+    try:
+        logits_of(module, [1, 2, 3])
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return order
+
+
+def _as_stored(module: Any, calls: list[str]) -> dict[str, Tensor]:
+    """As a checkpoint has them, with a tied tensor once; in the order of their use, where the names allow."""
+    state = dict({tensor.data_ptr(): (name, tensor) for name, tensor in reversed(module.state_dict().items())}.values())
+    saved = as_saved(module, state) if hasattr(module, "save_pretrained") else state
+    order = {name: index for index, name in reversed(list(enumerate(calls)))}
+    names = sorted(saved, key=lambda name: order.get(name.rpartition(".")[0], len(calls)))
+    return {name: saved[name].contiguous() for name in names}

@@ -1,0 +1,74 @@
+"""Values that an option might have, from its declaration alone."""
+
+import re
+from collections.abc import Iterator, Sequence
+from functools import cache
+from itertools import product
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+
+from specloom.messages import models_in
+from specloom.registry.language.tree import REMOVE
+from specloom.registry.validate.outline import Setting, drawn_for
+
+_SIZES = ("$hidden_size", "($layer + 1)")
+_FORMULAS = (1, *(form.format(size) for size in _SIZES for form in ("sqrt({})", "1 / sqrt({})", "1 / {}")))
+_MOST_VARIANTS = 8
+
+
+def constants(setting: Setting) -> Iterator[Any]:
+    """Sizes come from a config; flags, names and offsets may be constant."""
+    if setting.given and not setting.field.is_required():
+        yield REMOVE
+    values = [*_choices(setting.option, setting.field), *_shorthands(setting)]
+    if setting.field.default in (None, False) and models_in(setting.field.annotation):
+        values.append(True)  # a group, with its defaults
+    yield from (value for value in dict.fromkeys(values) if value != setting.value)
+
+
+def formulas(setting: Setting) -> Iterator[Any]:
+    """Multipliers and epsilons that no key gives."""
+    if setting.option.endswith("eps"):
+        yield from (1e-5, 1e-6, 1e-12)
+    if re.search("(scale|factor)$", setting.option) and float in map(type, samples(setting.field)):
+        yield from (text for text in _FORMULAS if setting.path[0] == "layer" or "$layer" not in str(text))
+
+
+def variants(setting: Setting) -> Iterator[dict[str, Any]]:
+    """A small group with its constants spelt out, in each combination, since one alone may not show."""
+    short = {"over": setting.value} if setting.value in _shorthands(setting) else {}
+    if short or setting.value is True or (not setting.given and setting.field.default is None):
+        for model in models_in(setting.field.annotation):
+            found = _combinations(model)
+            if setting.given:
+                found = [each for each in found if len(each) == 1 and "over" not in each]
+            yield from (short | each for each in found if setting.given or len(found) < _MOST_VARIANTS)
+
+
+def samples(field: FieldInfo) -> Sequence[Any]:
+    """Values of the kinds that an option takes."""
+    if draw := drawn_for(field):
+        return draw.values
+    return [sample for sample in (1, 1.0) if re.search(rf"\b{type(sample).__name__}\b", str(field.annotation))]
+
+
+def _choices(name: str, field: FieldInfo) -> list[Any]:
+    draw = drawn_for(field)
+    return [value for value in (draw.values if draw else ()) if isinstance(value, bool | str) or "offset" in name]
+
+
+@cache
+def _combinations(model: type[BaseModel]) -> list[dict[str, Any]]:
+    fields = model.model_fields
+    if any(field.is_required() for field in fields.values()):
+        return []
+    each = ([{}, *({name: v} for v in _choices(name, field) if v != field.default)] for name, field in fields.items())
+    return [{name: value for part in parts for name, value in part.items()} for parts in product(*each)][1:]
+
+
+def _shorthands(setting: Setting) -> list[str]:
+    """The words that may stand for a whole group of options."""
+    fields = (model.model_fields.get("over") for model in models_in(setting.field.annotation))
+    return [word for field in fields if field for word in _choices("over", field)]

@@ -1,0 +1,1 @@
+"""Reading a model's config by a spec's rules."""

@@ -1,0 +1,1 @@
+"""Specs for people and editors: a diagram, and a JSON Schema."""

@@ -1,0 +1,121 @@
+"""The JSON Schema of a spec file, for editors.
+
+It is the pydantic schemas of the file and of every block, loosened in the ways that the language
+allows: any node may be an expression, a `match` or a removal, and may leave keys to what it extends.
+"""
+
+import inspect
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic.json_schema import models_json_schema
+
+from specloom.blocks.catalog import BUILT_IN, block_names, find_block
+from specloom.blocks.stack.layer import StepOptions
+from specloom.registry.language.ends import Ends
+from specloom.registry.language.schema import SpecFile
+
+_EXPRESSION = {"type": "string", "pattern": r"\$", "description": "An expression on the config's keys, or $remove."}
+_MATCH = {"type": "string", "pattern": r"\$", "description": "An expression whose value picks one of `cases`."}
+_CHOICE = {"type": "object", "anyOf": [{"required": ["match"]}, {"required": ["cases"]}]}
+_CASES = "What to merge over this node for each value: `a | b` for several, and `else` for the rest."
+_TENSOR = {
+    "name": {"type": "string", "description": "The tensor, with or without `.weight`. A leading / drops the prefixes."},
+    "bias": {"type": "string", "description": "The bias, where it is not the name with `.bias`."},
+    "transpose": {"type": "boolean", "description": "It is stored as [inputs, outputs]."},
+    "ungroup": {"type": ["string", "integer"], "description": "Its fused roles alternate this often, or by this axis."},
+    "alternating": {"type": "string", "description": "The leading roles that `ungroup` applies to, if not all."},
+    "permuted": {"type": ["object", "string", "null"], "description": "Roles, as `a | b`, whose rows were reordered."},
+    "stored_as": {
+        "type": ["object", "string", "null"],
+        "description": "Roles, as `a | b`, that are stored as `one_plus` (1 + x) or `negative_exp` (-exp(x)).",
+    },
+    "after_layers": {"type": "boolean", "description": "The draft's layers are numbered on from the model's."},
+    "prefix": {"type": ["string", "array"], "description": "Joined before the names within. A list is alternatives."},
+    "skip": {"type": ["string", "array"], "description": "Patterns of tensors that the model does not use."},
+    "draft_layers": {"type": "integer", "description": "Layers stored after the last, which are skipped."},
+}
+
+
+def spec_schema(installed: bool = True) -> dict[str, Any]:
+    """With `installed`, other packages' blocks are in it too."""
+    blocks = {name: block for name in (block_names() if installed else BUILT_IN) if (block := find_block(name))}
+    models: list[type[BaseModel]] = [Ends, StepOptions, *(block.options_type for block in blocks.values())]
+    refs, top = models_json_schema([(model, "validation") for model in dict.fromkeys(models)])
+    definitions = top["$defs"]
+    for option in (option for definition in definitions.values() for option in definition["properties"].values()):
+        if "$ref" in option:  # pydantic leaves out a description that repeats that of its type
+            option.setdefault("description", definitions[option["$ref"].rpartition("/")[2]].get("description"))
+    ends, step = (definitions.pop(model.__name__)["properties"] for model in (Ends, StepOptions))
+    step["block"] = {"enum": sorted(blocks), "description": step["block"]["description"]}
+    every = dict(step)
+    by_block = []
+    for name, block in blocks.items():
+        own = definitions[refs[block.options_type, "validation"]["$ref"].rpartition("/")[2]]["properties"]
+        every = {key: {"description": value.get("description", "")} for key, value in own.items()} | every
+        properties = _loose_object({"properties": step | own}, "Step")
+        rule = {"if": {"properties": {"block": {"const": name}}, "required": ["block"]}, "then": properties}
+        by_block.append({"description": inspect.getdoc(block), **rule})
+    for name, definition in definitions.items():
+        definitions[name] = _loose_object(definition, name)
+    definitions["Step"] = _loose_object({"type": "object", "properties": every}, "Step") | {"allOf": by_block}
+    definitions["Names"] = _loose_object(
+        {"type": ["object", "string", "array", "null"], "properties": _TENSOR}, "Names"
+    )
+    definitions["Names"] |= {"additionalProperties": _ref("Names"), "items": _ref("Names")}
+    definitions["Deferred"] = {"anyOf": [_EXPRESSION, _CHOICE]}
+
+    schema = SpecFile.model_json_schema()
+    for definition in schema["$defs"].values():
+        definition.pop("required", None)
+        definition["properties"] = {key: _or_expression(value) for key, value in definition["properties"].items()}
+    schema["$defs"]["Weights"]["properties"]["safetensors"]["anyOf"][0] = _ref("Names")
+    schema["$defs"]["GgufRules"]["properties"]["names"]["anyOf"][0] = _ref("Names")
+    properties = schema["properties"]
+    properties |= {key: _or_expression(properties[key]) for key in ("config", "draft", "chat", "fuzz")}
+    for key, value in ends.items():
+        properties[key] = _loose(value) | {"description": properties[key]["description"]}
+    steps = {"anyOf": [_ref("Step"), _EXPRESSION, {"type": "null"}]}
+    definitions["Layer"] = _loose_object({"type": "object", "properties": {}}, "Layer") | {
+        "additionalProperties": steps
+    }
+    properties["layer"] = _ref("Layer") | {"description": properties["layer"]["description"]}
+    dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+    return (
+        dialect
+        | schema
+        | {"title": "specloom spec", "required": ["spec_version"], "$defs": schema["$defs"] | definitions}
+    )
+
+
+def _ref(name: str) -> dict[str, Any]:
+    return {"$ref": f"#/$defs/{name}"}
+
+
+def _split(schema: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """What describes a value, and what constrains it."""
+    about: dict[str, Any] = {key: schema[key] for key in ("description", "default") if key in schema}
+    return about, {key: value for key, value in schema.items() if key not in (*about, "title")}
+
+
+def _or_expression(schema: dict[str, Any]) -> dict[str, Any]:
+    about, rules = _split(schema)
+    return about | {"anyOf": [rules, _EXPRESSION]}
+
+
+def _loose(schema: dict[str, Any]) -> dict[str, Any]:
+    about, rules = _split(schema)
+    # Groups of options have shorthands: a flag, a name or a list of names.
+    shorthand = [{"type": ["boolean", "string", "array", "null"]}] * ("$ref" in str(rules))
+    return about | {"anyOf": [rules, *shorthand, _ref("Deferred")]}
+
+
+def _loose_object(schema: dict[str, Any], name: str) -> dict[str, Any]:
+    case = {"anyOf": [_ref(name), {"not": {"type": "object"}}]}
+    properties = {key: _loose(value) for key, value in schema["properties"].items()}
+    properties |= {"match": _MATCH, "cases": {"type": "object", "description": _CASES, "additionalProperties": case}}
+    return (
+        {"additionalProperties": False}
+        | {k: v for k, v in schema.items() if k != "required"}
+        | {"properties": properties}
+    )

@@ -1,0 +1,106 @@
+"""The tree of a spec, in which every key remembers its line, and how two trees merge."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from specloom.messages import KeyPath
+
+REMOVE = "$remove"
+# These belong to a step and not to its block, so they outlive a change of block.
+STEP_KEYS = ("norm", "parallel", "input_scale", "branch_scale", "learned_scale", "skip_scale", "skip_from_norm")
+
+
+@dataclass(frozen=True, order=True)
+class Where:
+    file: Path
+    line: int
+
+    def __str__(self) -> str:
+        here = Path.cwd()
+        return f"{self.file.relative_to(here) if self.file.is_relative_to(here) else self.file}:{self.line}"
+
+
+class Map(dict[str, Any]):
+    def __init__(self) -> None:
+        super().__init__()
+        self.where: dict[str, Where] = {}
+        self.reads: dict[str, frozenset[str]] = {}  # once bound: the config keys behind each value
+
+    def put(self, key: str, value: Any, where: Where) -> None:
+        self[key] = value
+        self.where[key] = where
+
+    def only(self, keys: Iterable[str]) -> "Map":
+        kept = Map()
+        for key in keys:
+            if key in self:
+                kept.put(key, self[key], self.where[key])
+                if key in self.reads:
+                    kept.reads[key] = self.reads[key]
+        return kept
+
+    def without(self, *keys: str) -> "Map":
+        return self.only(key for key in self if key not in keys)
+
+
+def merge(base: Any, change: Any) -> Any:
+    """Maps merge and all else replaces.
+
+    A map that names another block replaces the old block's options. One that restates every key
+    sets their order. `$remove` deletes a key, or waits for a later merge if there is none yet.
+    """
+    if not (isinstance(base, Map) and isinstance(change, Map)):
+        return change
+    if change.get("block", base.get("block")) != base.get("block"):
+        base = base.only(STEP_KEYS)
+    merged = base.only(change if base.keys() <= change.keys() else base)
+    for key, value in change.items():
+        if value == REMOVE and merged.get(key, REMOVE) != REMOVE:
+            del merged[key]
+        else:
+            merged.put(key, merge(merged.get(key), value), change.where[key])
+    return merged.only(change) if base.keys() <= change.keys() else merged
+
+
+def settled(node: Any) -> Any:
+    """Without the removals that found nothing. Those within cases apply only once a case is chosen."""
+    if not isinstance(node, Map):
+        return node
+    kept = node.only(key for key, value in node.items() if value != REMOVE)
+    kept.update({key: settled(value) for key, value in kept.items() if key != "cases"})
+    return kept
+
+
+def walk(node: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
+    """Every node under `node`, itself first."""
+    yield path, node
+    children = node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list) else ()
+    for key, child in children:
+        yield from walk(child, (*path, key))
+
+
+def trail(root: Any, path: Iterable[str | int]) -> list[tuple[Map, str]]:
+    """The maps on `path`, each with the key taken in it, as far as the tree goes."""
+    steps = []
+    node = root
+    for key in path:
+        if isinstance(node, Map) and isinstance(key, str) and key in node:
+            steps.append((node, key))
+        elif not (isinstance(node, list) and isinstance(key, int) and key < len(node)):
+            break
+        node = node[key]
+    return steps
+
+
+def locate(root: Map, path: Iterable[str | int]) -> Where:
+    """The line of the deepest key on `path`."""
+    steps = trail(root, path)
+    return steps[-1][0].where[steps[-1][1]] if steps else min(root.where.values(), key=lambda w: w.line)
+
+
+def plain(node: Any) -> Any:
+    if isinstance(node, dict):
+        return {key: plain(value) for key, value in node.items()}
+    return [plain(item) for item in node] if isinstance(node, list) else node

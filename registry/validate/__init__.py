@@ -1,0 +1,1 @@
+"""Checking a spec with no config at hand."""

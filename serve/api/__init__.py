@@ -1,0 +1,1 @@
+"""The routes of one engine, as an ASGI app."""

@@ -1,0 +1,1 @@
+"""Writing a converted checkpoint, in a way that can be resumed."""

@@ -1,0 +1,87 @@
+"""The changes that a converter makes to a tensor, as a weight map declares them. Loading undoes them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from pydantic import ValidationError
+from torch import Tensor
+
+from specloom.blocks.core.options import Count, Flag, Offset, Options
+from specloom.blocks.core.parameters import Parameter
+from specloom.errors import CheckpointError, SpecError
+
+CHANGE_KEYS = ("permuted", "stored_as")  # of a group of names; each maps roles, as `a | b`, to a change
+
+Form = Literal["one_plus", "negative_exp"]
+
+
+class Permutation(Options):
+    """How a file reorders the rows of a tensor."""
+
+    swap: tuple[Count, Count]
+    """`[a, b]`: in every run of a * b units, unit `i * b + j` is stored at `j * a + i`."""
+    unit: Count = 1
+    """Rows in a unit."""
+    after: Offset = 0
+    """Rows at the start that keep their places."""
+    columns: Flag = False
+    """It reorders the columns instead."""
+
+    @property
+    def run(self) -> int:
+        return self.swap[0] * self.swap[1] * self.unit
+
+    def places(self, size: int) -> Tensor:
+        """Where each row or column is stored."""
+        moved = torch.arange(self.after, size).view(-1, self.swap[1], self.swap[0], self.unit).transpose(1, 2)
+        return torch.cat([torch.arange(self.after), moved.flatten()])
+
+
+@dataclass(frozen=True)
+class Change:
+    rows: Permutation | None = None
+    columns: Permutation | None = None
+    form: Form | None = None
+
+    def restore(self, values: Tensor, tensor: str) -> Tensor:
+        """Decoded rows, with their columns in order and their values as the model has them."""
+        if self.columns:
+            values = values[:, self.columns.places(values.shape[1])]
+        if self.form == "negative_exp" and not (values <= 0).all():
+            raise CheckpointError(
+                f"{tensor} must hold -exp(x), but has values that are not negative. Convert it again."
+            )
+        if self.form:
+            values = values.float() - 1 if self.form == "one_plus" else values.float().neg().log()
+        return values
+
+
+UNCHANGED = Change()
+
+
+def change_of(parameter: Parameter, group: Mapping[str, Any], where: object) -> Change:
+    """What `group` declares of a parameter. A bias moves with the rows of its weight."""
+    node, form = (_entry(group.get(key), parameter.role) for key in CHANGE_KEYS)
+    if node is None and form is None:
+        return UNCHANGED
+    try:
+        order = None if node is None else Permutation.model_validate(node)
+    except ValidationError as invalid:
+        fault = invalid.errors()[0]
+        raise SpecError(f"{where}: permuted: {fault['loc'][0]} cannot be {fault['input']!r:.40}.") from None
+    is_weight = parameter.kind == "weight"
+    form = form if is_weight else None
+    if order is None or 1 in order.swap or (order.columns and not is_weight):
+        return Change(form=form)
+    axis = parameter.columns if order.columns else parameter.rows
+    if (size := axis.size if axis else 0) <= order.after or (size - order.after) % order.run:
+        raise SpecError(
+            f"{where}: permuted: {parameter.role} has {size:,} entries, which are not runs of {order.run:,}."
+        )
+    return Change(columns=order, form=form) if order.columns else Change(rows=order, form=form)
+
+
+def _entry(entries: Mapping[str, Any] | None, role: str) -> Any:
+    return next((value for key, value in (entries or {}).items() if role in map(str.strip, key.split("|"))), None)

@@ -1,0 +1,1 @@
+"""Finding a checkpoint, and reading each file format as named tensors."""
