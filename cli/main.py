@@ -2,11 +2,11 @@
 
 import io
 import sys
-from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
+import specloom
 from specloom.cli.bench import bench
 from specloom.cli.chat import chat
 from specloom.cli.check import check
@@ -31,7 +31,7 @@ app.command("list")(list_types)
 
 def _print_version(asked: bool) -> None:
     if asked:
-        print(f"specloom {version('specloom')}")
+        print(f"specloom {specloom.__version__}")
         raise typer.Exit
 
 

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from specloom.parity.fuzz.fuzzing import fuzz
     from specloom.registry.public import architectures, register
 
+    __version__: str
+
 __all__ = ["Model", "SpecloomError", "architectures", "compare", "from_config", "fuzz", "load", "register"]
 
 # Imported on first use, since most of them bring in torch.
@@ -28,10 +30,14 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        from importlib.metadata import version
+
+        return version("specloom")
     if name not in _HOMES:
         raise AttributeError(f"module 'specloom' has no attribute {name!r}")
     return getattr(import_module(f"specloom.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return [*__all__, "__version__"]

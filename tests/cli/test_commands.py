@@ -3,12 +3,22 @@ import json
 import os
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
 
 import pytest
 
 import specloom
 from specloom.registry.discovery import SHIPPED
 from support import tiny
+
+
+def test_the_version_is_that_of_the_project(cli):
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert specloom.__version__ == project["version"]
+    assert "__version__" in dir(specloom)
+    outcome = cli("--version")
+    assert (outcome.status, outcome.out) == (0, f"specloom {project['version']}\n")
 
 
 def test_generate_applies_the_template_unless_raw(cli, llama_folder, llama):
