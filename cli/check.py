@@ -1,6 +1,7 @@
 """specloom check"""
 
 import os
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
     from specloom.parity.compare.loss import Loss
     from specloom.registry.factory import Blueprint
     from specloom.tools.inspection import Inspection
+
+Rows = Iterator[tuple[str, str]]  # a label and its value
 
 
 @options.loads_a_model
@@ -130,41 +133,74 @@ def _print_loss(found: "Inspection", loss: "Loss", reference: str | None, json: 
 
 
 def _print(found: "Inspection") -> None:
-    from specloom.engine.execute.placement import in_units
+    options.print_rows([*_model_rows(found), *_weight_rows(found), *_reserved_rows(found), *_running_rows(found)])
 
-    tensors = "not checked: there are no weights on this machine"
+
+def _model_rows(found: "Inspection") -> Rows:
+    yield "model type", found.model_type
+    yield "spec", found.spec
+    yield "blocks", ", ".join(f"{count} {name}" for name, count in found.blocks.items())
+    yield "parameters", f"{found.parameters:,}"
+    if found.quantization:
+        yield "format", found.quantization
+    if found.download_bytes is None:
+        yield "download", "unknown"
+    else:
+        yield "download", _size(found.download_bytes) if found.download_bytes else "none"
+    if found.tensor_parallel > 1:
+        yield "ranks", f"{found.tensor_parallel}; the sizes below are for each"
+
+
+def _weight_rows(found: "Inspection") -> Rows:
+    weights = _size(found.weight_bytes)
+    if found.expert_cache:
+        weights += " besides the experts"
+    formats = {name for sizes in found.storage.values() for name in sizes}
+    if formats <= {"exact"}:
+        yield "weights", f"{weights} in {found.dtype}"
+    else:
+        yield "weights", f"{weights}, with dtype {found.dtype}"
+        for role, sizes in found.storage.items():
+            yield f"  {role}", ", ".join(f"{_size(size)} {name}" for name, size in sizes.items())
+    for notice in found.notices:
+        yield "note", notice
+    if found.expert_cache:
+        yield "expert cache", found.expert_cache["text"]
+
+
+def _reserved_rows(found: "Inspection") -> Rows:
+    """What loading would set aside besides the weights, and the budget that sizes it."""
+    reserved = found.kv_cache_bytes + found.state_bytes + found.workspace_bytes + found.process_bytes
+    yield "reserved", f"{_size(reserved)} besides the weights"
+    yield "  KV cache", f"{_size(found.kv_cache_bytes)}, at {_size(found.bytes_per_token)} a token"
+    if found.state_bytes:
+        yield "  recurrent state", f"{_size(found.state_bytes)}, at {_size(found.bytes_per_sequence)} a sequence"
+    yield "  workspace", f"{_size(found.workspace_bytes)} for steps of {found.max_batch_tokens:,} tokens"
+    if found.process_bytes:
+        yield "  process", f"{_size(found.process_bytes)} for Python, its libraries and the tokenizer"
+    if found.shortfall:
+        yield "memory", found.shortfall
+    else:
+        yield "memory", f"{_size(found.memory)} is the budget for all of these. --memory sets it."
+        yield "holds", f"up to {found.sequences:,} sequences at once, the longest of {found.longest_sequence:,} tokens"
+    yield "context", f"{found.context:,} tokens, for which one sequence takes {_size(found.bytes_at_context)}"
+
+
+def _running_rows(found: "Inspection") -> Rows:
+    if found.drafter:
+        yield "speculation", f"by {found.drafter}"
     if found.tensors:
-        tensors = f"{found.tensors['used']} fit, {found.tensors['skipped']} skipped by the spec"
-    download = "unknown" if found.download_bytes is None else in_units(found.download_bytes)
-    holds = f"up to {found.sequences:,} sequences at once, the longest of {found.longest_sequence:,} tokens"
-    weights = in_units(found.weight_bytes) + " besides the experts" * bool(found.expert_cache)
-    plain = {name for sizes in found.storage.values() for name in sizes} <= {"exact"}
-    roles = [
-        (f"  {role}", ", ".join(f"{in_units(size)} {name}" for name, size in sizes.items()))
-        for role, sizes in ({} if plain else found.storage).items()
-    ]
-    options.print_rows(
-        [
-            ("model type", found.model_type),
-            ("spec", found.spec),
-            ("blocks", ", ".join(f"{count} {name}" for name, count in found.blocks.items())),
-            ("parameters", f"{found.parameters:,}"),
-            *([("format", found.quantization)] if found.quantization else []),
-            ("download", download if found.download_bytes != 0 else "none"),
-            *([("ranks", f"{found.tensor_parallel}; the sizes below are for each")] * (found.tensor_parallel > 1)),
-            ("weights", f"{weights} in {found.dtype}" if plain else f"{weights}, with dtype {found.dtype}"),
-            *roles,
-            *(("note", notice) for notice in found.notices),
-            *([("expert cache", found.expert_cache["text"])] if found.expert_cache else []),
-            ("cache", f"{in_units(found.bytes_per_token)} a token, {in_units(found.bytes_per_sequence)} a sequence"),
-            ("context", f"{found.context:,} tokens, for which one sequence takes {in_units(found.bytes_at_context)}"),
-            ("workspace", f"{in_units(found.workspace_bytes)} for steps of {found.max_batch_tokens:,} tokens"),
-            ("memory", found.shortfall or f"{in_units(found.memory)}: {holds}"),
-            *([("speculation", f"by {found.drafter}")] if found.drafter else []),
-            ("tensors", tensors),
-            *((f"on {runner}", ", ".join(names)) for runner, names in found.operations.items()),
-        ]
-    )
+        yield "tensors", f"{found.tensors['used']} fit, {found.tensors['skipped']} skipped by the spec"
+    else:
+        yield "tensors", "not checked: there are no weights on this machine"
+    for backend, names in found.operations.items():
+        yield f"on {backend}", ", ".join(names)
+
+
+def _size(count: int) -> str:
+    from specloom.engine.execute.placement import in_units  # it imports torch, which --help must not
+
+    return in_units(count)
 
 
 def _check_spec(target: str, json: bool) -> None:

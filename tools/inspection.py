@@ -44,6 +44,9 @@ class Inspection:
     bytes_per_token: int
     bytes_per_sequence: int  # whatever its length
     bytes_at_context: int  # all that one sequence of the whole context holds
+    kv_cache_bytes: int  # reserved for the pages of all sequences
+    state_bytes: int  # reserved for the recurrent state of all sequences
+    process_bytes: int  # left for the rest of the process, where experts are streamed within a given budget
     workspace_bytes: int
     max_batch_tokens: int
     memory: int
@@ -111,6 +114,9 @@ def inspect(
         bytes_per_token=sum(cost.pages.values()) // PAGE_SIZE,
         bytes_per_sequence=cost.slot,
         bytes_at_context=cost.slot + sum(size * pages_at_once(group, context) for group, size in cost.pages.items()),
+        kv_cache_bytes=sum(count * cost.pages[group] for group, count in memory.bounds.pages.items()),
+        state_bytes=memory.bounds.slots * cost.slot,
+        process_bytes=memory.reserve,
         workspace_bytes=memory.workspace,
         max_batch_tokens=memory.max_batch_tokens,
         memory=memory.budget,

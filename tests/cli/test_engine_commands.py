@@ -2,11 +2,13 @@
 
 import inspect
 import json
+import re
 
 import pytest
 
 import specloom
 from specloom.cli.bench import _levels
+from specloom.engine.execute.placement import in_units
 from support import tiny
 
 
@@ -47,6 +49,24 @@ def test_check_plans_the_memory_of_a_model_that_has_no_weights_yet(cli, tmp_path
     assert json.loads(cli("check", tmp_path, "--kv-dtype", "int8", "--json").out)["bytes_per_token"] == 2 * 3 * (16 + 4)
     text = cli("check", tmp_path, "--memory", "9KiB").out
     assert all(word in text for word in ("download", "3.0 MiB", "workspace", "memory is 9.0 KiB, but"))
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen3_5_text"])
+def test_check_separates_the_weights_from_what_is_reserved(cli, tmp_path, model_type):
+    tiny.write_json(tmp_path / "config.json", tiny.config(model_type))
+    small, large = (json.loads(cli("check", tmp_path, "--memory", size, "--json").out) for size in ("6MiB", "9MiB"))
+    assert small["weight_bytes"] == large["weight_bytes"] == 4 * large["parameters"]
+    assert 0 < small["kv_cache_bytes"] < large["kv_cache_bytes"]
+    assert (large["state_bytes"] > 0) == (model_type != "llama")
+    reserved = sum(large[f"{part}_bytes"] for part in ("kv_cache", "state", "workspace", "process"))
+    assert 0.99 * large["memory"] < large["weight_bytes"] + reserved <= large["memory"]
+
+    lines = cli("check", tmp_path, "--memory", "9MiB").out.splitlines()
+    rows = dict(re.split(" {2,}", line.strip(), maxsplit=1) for line in lines)
+    sizes = {"weights": large["weight_bytes"], "reserved": reserved, "KV cache": large["kv_cache_bytes"]}
+    for label, size in sizes.items():
+        assert rows[label].startswith(in_units(size))
+    assert ("recurrent state" in rows) == (model_type != "llama")
 
 
 def test_check_parity(cli, llama_folder, tmp_path):
