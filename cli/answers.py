@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TextIO
 
 from typer import Option
 
-from specloom.cli.options import parse_json
+from specloom.cli.options import flag, parse_json
 
 if TYPE_CHECKING:
     from specloom.engine.jobs import Piece
@@ -20,23 +20,29 @@ if TYPE_CHECKING:
 _CONTROLS = re.compile("[\0-\b\v-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")  # with those that reorder a line
 
 
-def _sampling(kind: Any, help: str, *names: str) -> Any:
-    return Annotated[kind, Option(*names, help=help, rich_help_panel="Sampling (defaults come from the checkpoint)")]
+def _sampling(kind: Any, metavar: str | None, help: str, *names: str) -> Any:
+    return Annotated[kind, flag("Sampling (defaults come from the checkpoint)", metavar, help, *names)]
+
+
+def _stopping(kind: Any, metavar: str | None, help: str, *names: str) -> Any:
+    return Annotated[kind, flag("Stopping", metavar, help, *names)]
 
 
 _FLAGS: dict[str, Any] = {
-    "chat_template_kwargs": Annotated[str | None, Option(metavar="JSON", help="Variables of the template.")],
-    "max_new_tokens": _sampling(int | None, "Stop after this many tokens."),
-    "temperature": _sampling(float | None, "0 is greedy."),
-    "top_k": _sampling(int | None, "Keep this many of the likeliest tokens."),
-    "top_p": _sampling(float | None, "Keep the likeliest tokens up to this total."),
-    "min_p": _sampling(float | None, "Drop tokens below this share of the likeliest."),
-    "repetition_penalty": _sampling(float | None, "Above 1, discourages any token seen so far."),
-    "presence_penalty": _sampling(float | None, "Taken once from a token of the answer."),
-    "frequency_penalty": _sampling(float | None, "Taken for each use in the answer."),
-    "seed": _sampling(int | None, "Makes sampling repeatable."),
-    "stop": _sampling(list[str] | None, "End before this text. It may be repeated."),
-    "ignore_eos": _sampling(bool | None, "Go on past end tokens.", "--ignore-eos"),
+    "chat_template_kwargs": Annotated[
+        str | None, Option(metavar="JSON", help="Pass these variables to the chat template.")
+    ],
+    "temperature": _sampling(float | None, "X", "Divide the logits by X. At 0, decoding is greedy."),
+    "top_k": _sampling(int | None, "K", "Keep the K likeliest tokens."),
+    "top_p": _sampling(float | None, "P", "Keep the likeliest tokens, up to a total probability of P."),
+    "min_p": _sampling(float | None, "P", "Drop tokens whose probability is below P times the highest."),
+    "repetition_penalty": _sampling(float | None, "X", "Discourage every token seen so far, if X is above 1."),
+    "presence_penalty": _sampling(float | None, "X", "Subtract X from a token's logit once the answer has used it."),
+    "frequency_penalty": _sampling(float | None, "X", "Subtract X from a token's logit for each use in the answer."),
+    "seed": _sampling(int | None, "N", "Make sampling repeatable."),
+    "max_new_tokens": _stopping(int | None, "N", "Stop after N tokens."),
+    "stop": _stopping(list[str] | None, "TEXT", "Stop before this text. This flag may be repeated."),
+    "ignore_eos": _stopping(bool | None, None, "Go on past end-of-sequence tokens.", "--ignore-eos"),
 }
 
 
@@ -57,17 +63,25 @@ def samples(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def harmless(text: str) -> str:
-    """With nothing that a terminal would obey."""
-    return _CONTROLS.sub(lambda found: "" if found[0] == "\r" else ascii(found[0])[1:-1], text)
+    """With an escape in place of each character that a terminal would obey."""
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r", ""))
 
 
 def write(text: str, stream: TextIO, dim: bool = False, exact: bool = False) -> None:
     """`exact` text is left as it is, unless it goes to a terminal."""
     terminal = stream.isatty()
-    text = text if exact and not terminal else harmless(text)
-    styled = dim and terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-    stream.write(f"\x1b[2m{text}\x1b[0m" if styled else text)
+    if terminal or not exact:
+        text = harmless(text)
+    colourless = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+    if dim and terminal and not colourless:
+        text = f"\x1b[2m{text}\x1b[0m"
+    stream.write(text)
     stream.flush()
+
+
+def note(text: str) -> None:
+    """A line that is no part of an answer."""
+    write(text + "\n", sys.stderr, dim=True)
 
 
 class Display:
@@ -77,13 +91,15 @@ class Display:
         self._exact = exact
         self._silent = silent
         self.pieces: list[Piece] = []
-        self._times = [time.perf_counter()]
-        self._thinking = self._written = False
+        self._start = time.perf_counter()
+        self._token_times: list[float] = []
+        self._thinking = False
+        self._written = False
         self._line_open = True
 
     def add(self, piece: "Piece") -> None:
         self.pieces.append(piece)
-        self._times += [time.perf_counter()] * len(piece.token_ids)
+        self._token_times += [time.perf_counter()] * len(piece.token_ids)
         if self._silent:
             return
         if piece.reasoning:
@@ -92,22 +108,23 @@ class Display:
         if piece.text:
             self._write(piece.text)
         for call in piece.tool_calls:
-            self._write("\n" * (self._written and self._line_open) + json.dumps(call, ensure_ascii=False) + "\n")
+            if self._written and self._line_open:
+                self._write("\n")
+            self._write(json.dumps(call, ensure_ascii=False) + "\n")
             self._line_open = False
 
     def end(self) -> None:
         if not self._silent:
-            self._write("\n" * self._line_open)
+            self._write("\n" if self._line_open else "")
 
-    def figures(self) -> str:
-        times = self._times
-        figures = [f"{len(times) - 1} tokens"]
-        if len(times) > 2 and times[-1] > times[1]:
-            figures += [
-                f"first after {times[1] - times[0]:.2f} s",
-                f"then {(len(times) - 2) / (times[-1] - times[1]):.1f} a second",
-            ]
-        return ", ".join(figures)
+    def speed(self) -> str:
+        times = self._token_times
+        count = f"{len(times)} tokens"
+        if len(times) < 2 or times[-1] == times[0]:
+            return count
+        wait = times[0] - self._start
+        rate = (len(times) - 1) / (times[-1] - times[0])
+        return f"{count}, first after {wait:.2f} s, then {rate:.1f} a second"
 
     def _write(self, text: str) -> None:
         if self._thinking:

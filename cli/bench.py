@@ -1,16 +1,19 @@
 """specloom bench"""
 
+from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Annotated, Any
 
 from typer import Option
 
 from specloom.cli import options
+from specloom.cli.options import flag
 from specloom.errors import RequestError
 
 DECODE_PROMPT = 32  # tokens
 MAX_CONCURRENCY = 4096
 
+_WORKLOAD = "Workload"
 _COLUMNS = {
     "concurrency": ("concurrency", "{:,}"),
     "output_tokens_per_second": ("output tokens/s", "{:,.1f}"),
@@ -27,18 +30,18 @@ _COLUMNS = {
 def bench(
     model: options.ModelArgument,
     concurrency: Annotated[
-        str, Option(metavar="N,N,...", help="Requests at once, for each row. 1,2,...,256 doubles up to 256.")
+        str, flag(_WORKLOAD, "N,N,...", "Run N requests at once, with a row for each N. 1,2,...,256 doubles up to 256.")
     ] = "1",
-    input_len: Annotated[int, Option(min=1, help="Tokens in each prompt.")] = 512,
-    output_len: Annotated[int, Option(min=1, help="Tokens in each answer.")] = 32,
-    repeats: Annotated[int, Option(min=1, help="Runs, of which the median is reported.")] = 3,
-    profile: Annotated[bool, Option("--profile", help="Give the time of a step by operation instead.")] = False,
+    input_len: Annotated[int, flag(_WORKLOAD, "N", "Put N tokens in each prompt.", min=1)] = 512,
+    output_len: Annotated[int, flag(_WORKLOAD, "N", "Generate N tokens for each prompt.", min=1)] = 32,
+    repeats: Annotated[int, flag(_WORKLOAD, "N", "Report the median of N runs.", min=1)] = 3,
+    profile: Annotated[bool, Option("--profile", help="Report the time of each operation in a step instead.")] = False,
     json: options.Json = False,
     *,
     loading: dict[str, Any],
 ) -> None:
-    """Throughput and latency on random prompts, at each concurrency."""
-    from specloom.cli.profiles import print_profiles
+    """Measure throughput and latency on random prompts."""
+    from specloom.cli.profiles import print_profiles, setup_rows
     from specloom.engine.loader import prepare
     from specloom.engine.schedule.scheduler import longest_sequence
     from specloom.kernels.cpu.threads import thread_count
@@ -49,7 +52,8 @@ def bench(
         raise RequestError("--profile times the steps of one process, so it cannot take --tensor-parallel.")
     loaded, read_weights = prepare(model, **loading)
     bounds = loaded._engine.runner.bounds
-    if max(input_len, DECODE_PROMPT + 1) + output_len > (longest := longest_sequence(bounds)):
+    longest = longest_sequence(bounds)
+    if max(input_len, DECODE_PROMPT + 1) + output_len > longest:
         limit = "the context is" if longest == bounds.positions else "the memory budget holds"
         raise RequestError(f"{limit} {longest:,} tokens. Lower --input-len or --output-len.")
     read_weights()
@@ -76,8 +80,14 @@ def bench(
         options.print_json({**setup, **rates, **cache, "levels": list(rows)})
         return
     alone = [("prefill", f"{prefill:,.1f} tokens a second"), ("decode", f"{decode:,.1f} tokens a second")]
-    alone += [("expert cache", f"{experts.hit_rate:.0%} hits")] if experts else []
-    options.print_rows([*((name.replace("_", " "), value) for name, value in setup.items()), *alone])
+    if experts:
+        alone.append(("expert cache", f"{experts.hit_rate:.0%} hits"))
+    options.print_rows([*setup_rows(setup), *alone])
+    _print_table(rows)
+
+
+def _print_table(rows: Iterable[dict[str, Any]]) -> None:
+    """Each row appears as soon as it is measured."""
     print("\n" + "  ".join(title.rjust(9) for title, _ in _COLUMNS.values()), flush=True)
     for row in rows:
         cells = (form.format(row[key]).rjust(max(9, len(title))) for key, (title, form) in _COLUMNS.items())
@@ -91,7 +101,8 @@ def _levels(text: str) -> list[int]:
     for before, word in zip(["", *words], words, strict=False):
         if word == "..." and levels and words[-1] != word:
             continue
-        if not (word.isascii() and word.isdigit() and len(word) < 9 and 1 <= int(word) <= MAX_CONCURRENCY):
+        is_number = word.isascii() and word.isdigit() and len(word) < 9
+        if not (is_number and 1 <= int(word) <= MAX_CONCURRENCY):
             raise RequestError(f'--concurrency takes numbers from 1 to {MAX_CONCURRENCY}, as in 1,4,16, not "{text}".')
         while before == "..." and 2 * levels[-1] < int(word):
             levels.append(2 * levels[-1])

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Iterator
+import time
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -10,83 +10,127 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Exit, Option
 
 from specloom.cli import options
-from specloom.cli.answers import Display, samples, write
+from specloom.cli.answers import Display, note, samples, write
+from specloom.cli.chat_input import history_file, piped_messages, typed_messages
 from specloom.errors import RequestError, did_you_mean
 
 if TYPE_CHECKING:
     from specloom.tools.conversation import Conversation
 
+# Each command's argument, and what it does.
 _COMMANDS = {
-    "/reset": "Forget the conversation, but not the system prompt.",
-    "/system": "Set the system prompt to the text that follows. Alone, remove it.",
-    "/help": "Show this.",
-    "/exit": "Leave, as Ctrl-D does.",
+    "/clear": ("", "Forget the conversation, but not the system prompt."),
+    "/reset": ("", "Do the same as /clear."),
+    "/system": ("[TEXT]", "Set the system prompt. With no text, remove it."),
+    "/save": ("[FILE]", "Write the conversation to a new file, as JSON messages."),
+    "/help": ("", "Show this list."),
+    "/exit": ("", "Leave, as Ctrl-D does."),
 }
-_KEYS = "Ctrl-C stops an answer, Alt-Enter starts a new line, and // begins a message with a slash."
+_KEYS = {
+    "Alt-Enter": "Add a line to the message. A pasted block is one message.",
+    "Up, Ctrl-R": "Recall or search earlier messages.",
+    "Ctrl-C": "Stop the answer, or drop what you have typed.",
+    "//TEXT": "Send a message that starts with a slash.",
+}
+_COMMAND = re.compile(r"(/\w+)(?:\s+(.*))?", re.DOTALL)
 
 
 @options.loads_a_model
 @samples
 def chat(
     model: options.ModelArgument,
-    system: Annotated[str, Option(metavar="TEXT", help="The system prompt.")] = "",
-    history: Annotated[Path | None, Option(metavar="FILE", help="Keep what you type here, for later runs.")] = None,
+    system: Annotated[str, Option(metavar="TEXT", help="Set the system prompt.")] = "",
+    history: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Keep what you type in this file, not in ~/.local/state/specloom."),
+    ] = None,
+    no_history: Annotated[bool, Option("--no-history", help="Do not keep what you type for later runs.")] = False,
     *,
     sampling: dict[str, Any],
     loading: dict[str, Any],
 ) -> None:
-    """Talk with a model in the terminal. From a pipe, each line is a message."""
-    from specloom.engine.loader import prepare
-    from specloom.engine.sampling.sampler import SamplingOptions
-    from specloom.tools.conversation import Conversation
+    """Talk with a model in the terminal.
 
-    SamplingOptions().updated(sampling)  # a bad option need not wait for the weights
+    Type /help for the commands and keys. From a pipe, each line is a message.
+    """
+    if history and no_history:
+        raise RequestError("--history and --no-history contradict each other. Pass one.")
     interactive = sys.stdin.isatty()
+    kept_in = history_file(history) if interactive and not no_history else None
+    messages = typed_messages(kept_in) if interactive else piped_messages()
+    conversation = _start(model, system, sampling, loading, greet=interactive)
     refused = False
-    lines = _typed(history and _writable(history)) if interactive else _piped()
-    loaded, read_weights = prepare(model, **loading)
-    if not (loaded.tokenizer is not None and loaded.tokenizer.chat_template):
-        raise RequestError(f"{model} has no chat template. To continue text with it, use specloom generate.")
-    conversation = Conversation(loaded, sampling, system)
-    conversation.ask("?")  # nor need a template that refuses the options
-    read_weights()
-    if interactive:
-        _note(f"{loaded.model_type}, {loaded.backend} backend. /help lists the commands, and Ctrl-D leaves.")
-    for line in lines:
+    for message in messages:
+        command = _COMMAND.fullmatch(message.strip())
+        if command and command[1] == "/exit":
+            break
         try:
-            if command := re.fullmatch(r"(/\w+)(?:\s+(.*))?", line.strip(), re.DOTALL):
-                if command[1] == "/exit":
-                    break
+            if command:
                 _obey(conversation, command[1], command[2] or "")
-            elif line.strip():
-                _answer(conversation, line[1:] if line.startswith("//") else line)
+            elif message.startswith("//"):
+                _answer(conversation, message[1:])
+            elif message.strip():
+                _answer(conversation, message)
         except RequestError as error:
             write(f"error: {error}\n", sys.stderr)
             refused = True
         except KeyboardInterrupt:
-            _note("\nStopped.")
+            note("\nStopped.")
     if refused and not interactive:
         raise Exit(2)
 
 
+def _start(model: str, system: str, sampling: dict[str, Any], loading: dict[str, Any], greet: bool) -> "Conversation":
+    """Loads the model. Whatever can be refused is refused before a weight is read."""
+    from specloom.engine.load.sources import open_source
+    from specloom.engine.loader import prepare
+    from specloom.engine.sampling.sampler import SamplingOptions
+    from specloom.tools.conversation import Conversation
+
+    SamplingOptions().updated(sampling)  # refuses a bad option
+    source = open_source(model, None, loading["revision"], loading["trust_remote_code"])
+    if source.checkpoint and source.checkpoint.on_hub and not source.has_weights():  # `prepare` would download them
+        _require_template(model, source.tokenizer(loading["trust_remote_code"]))
+    loaded, read_weights = prepare(model, **loading)
+    _require_template(model, loaded.tokenizer)
+    conversation = Conversation(loaded, sampling, system)
+    conversation.ask("?")  # the template may refuse the options
+    read_weights()
+    if greet:
+        note(f"{loaded.model_type}, {loaded.backend} backend. /help lists the commands, and Ctrl-D leaves.")
+    return conversation
+
+
+def _require_template(model: str, tokenizer: Any) -> None:
+    if tokenizer is None or not tokenizer.chat_template:
+        raise RequestError(f"{model} has no chat template. To continue text with it, use specloom generate.")
+
+
 def _obey(conversation: "Conversation", command: str, text: str) -> None:
-    if command == "/reset":
-        conversation.messages.clear()
-        _note("The conversation is forgotten.")
+    if command in ("/clear", "/reset"):
+        conversation.clear()
+        note("The conversation is forgotten.")
     elif command == "/system":
         conversation.system = text
-        _note(f"The system prompt is {'set' if text else 'removed'}.")
+        note("The system prompt is set." if text else "The system prompt is removed.")
+    elif command == "/save":
+        path = text or time.strftime("chat-%Y%m%d-%H%M%S.json")
+        conversation.save(path)
+        note(f"The conversation is saved in {path}.")
     elif command == "/help":
-        _note("\n".join([*(f"{name:<9}{meaning}" for name, meaning in _COMMANDS.items()), _KEYS]))
+        usages = {f"{name} {argument}": meaning for name, (argument, meaning) in _COMMANDS.items()}
+        for usage, meaning in (usages | _KEYS).items():
+            note(f"{usage:<16}{meaning}")
     else:
-        raise RequestError(f"there is no command {command:.40}.{did_you_mean(command, _COMMANDS) or ' Try /help.'}")
+        hint = did_you_mean(command, _COMMANDS) or " Try /help."
+        raise RequestError(f"there is no command {command:.40}.{hint} To send it as a message, start with //.")
 
 
 def _answer(conversation: "Conversation", text: str) -> None:
     display = Display()
     pieces, forgotten = conversation.ask(text)
     if forgotten:
-        _note(f"The context is full, so the oldest turns are forgotten: {forgotten} of them.")
+        note(f"The context is full, so the oldest turns are forgotten: {forgotten} of them.")
     try:
         with suppress(KeyboardInterrupt), closing(pieces):
             for piece in pieces:
@@ -95,45 +139,11 @@ def _answer(conversation: "Conversation", text: str) -> None:
         display.end()
     conversation.record(text, display.pieces)
     last = display.pieces[-1] if display.pieces else None
-    figures = [display.figures()]
+    figures = [display.speed()]
     if last and last.cached_tokens:
         figures.append(f"{last.cached_tokens:,} of the prompt's reused")
     if not (last and last.finish_reason):
         figures.append("stopped")
     elif last.finish_reason == "length":
         figures.append("cut off at the limit of tokens or the end of the context")
-    _note("; ".join(figures))
-
-
-def _note(text: str) -> None:
-    write(text + "\n", sys.stderr, dim=True)
-
-
-def _writable(path: Path) -> Path:
-    try:
-        path.touch(mode=0o600)
-        path.open("a").close()
-    except OSError as error:
-        raise RequestError(f"--history: {path} cannot be written: {error.strerror}.") from None
-    return path
-
-
-def _typed(history: Path | None) -> Iterator[str]:
-    from prompt_toolkit import PromptSession
-    from prompt_toolkit.history import FileHistory
-    from prompt_toolkit.key_binding import KeyBindings
-
-    keys = KeyBindings()
-    keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
-    session = PromptSession[str]("> ", history=FileHistory(history) if history else None, key_bindings=keys)
-    with suppress(EOFError):
-        while True:
-            with suppress(KeyboardInterrupt):  # it only clears the line
-                yield session.prompt()
-
-
-def _piped() -> Iterator[str]:
-    try:
-        yield from (line.removeprefix("\ufeff").rstrip("\r\n") for line in sys.stdin)
-    except UnicodeDecodeError:
-        raise RequestError(f"standard input is not {sys.stdin.encoding} text.") from None
+    note("; ".join(figures))

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Exit, Option
+from typer import Argument, Exit
 
 from specloom.cli import options
 from specloom.cli.fuzz import imported
+from specloom.cli.options import flag
 from specloom.errors import RequestError
 
 if TYPE_CHECKING:
@@ -19,25 +20,37 @@ if TYPE_CHECKING:
 
 Rows = Iterator[tuple[str, str]]  # a label and its value
 
+_PARITY = "Parity"
+
 
 @options.loads_a_model
 def check(
-    target: Annotated[str, Argument(metavar="MODEL_OR_SPEC", help="A folder, hub id, spec file or model type.")],
+    target: Annotated[
+        str, Argument(metavar="MODEL_OR_SPEC", help="Name a folder, a .gguf file, a hub id, a spec file or a type.")
+    ],
     parity: Annotated[
         bool,
-        Option("--parity", help="Also run the model, and compare it with transformers; with --quantize, with itself."),
+        flag(
+            _PARITY,
+            None,
+            "Also run the model and compare it with transformers. With --quantize, compare it with itself unquantised.",
+            "--parity",
+        ),
     ] = False,
     reference: Annotated[
-        str | None, Option(metavar="MODEL", help="What --parity compares with: module:Class, a folder or a dump.")
+        str | None, flag(_PARITY, "MODEL", "Compare with this module:Class, folder or dump instead.")
     ] = None,
     text: Annotated[
-        str | None, Option(metavar="FILE", help="The text for --parity --quantize, in place of the built-in one.")
+        str | None, flag(_PARITY, "FILE", "With --quantize, compare on this text in place of the built-in one.")
     ] = None,
     json: options.Json = False,
     *,
     loading: dict[str, Any],
 ) -> None:
-    """Validate a spec, or a model's config and tensor names, and plan its memory, without loading weights."""
+    """Validate a model or a spec, and plan the model's memory.
+
+    It reads the config and the tensors' names. Only --parity loads weights.
+    """
     from specloom.engine.load.sources import config_source, open_source
     from specloom.registry.spec import is_spec_path
     from specloom.tools.inspection import inspect
@@ -60,7 +73,9 @@ def check(
         raise RequestError(f"--parity needs a model's weights, and {target} has none. For a spec, use specloom fuzz.")
     if parity and overrides and not quantized:
         raise RequestError("--parity compares the checkpoint as it is, so it cannot take --set.")
-    if (loading["tensor_parallel"] or 1) > 1 and (is_spec or (parity and not quantized)):
+    sharded = (loading["tensor_parallel"] or 1) > 1
+    against_transformers = parity and not quantized
+    if sharded and (is_spec or against_transformers):
         raise RequestError(
             "--tensor-parallel plans the memory of a model or a config. To test a split, use specloom fuzz."
         )
@@ -82,17 +97,20 @@ def check(
         )
     if not json:
         _print(found)
-    report = None
-    if parity:
-        from specloom.parity.compare.comparing import compare
+    if not parity:
+        if json:
+            options.print_json(asdict(found))
+        return
 
-        theirs = imported(reference)
-        report = compare(target, spec, theirs, backend=backend, revision=revision, trust_remote_code=trust_remote_code)
+    from specloom.parity.compare.comparing import compare
+
+    theirs = imported(reference)
+    report = compare(target, spec, theirs, backend=backend, revision=revision, trust_remote_code=trust_remote_code)
     if json:
-        options.print_json(asdict(found) | ({"parity": report.to_dict()} if report else {}))
-    elif report:
+        options.print_json(asdict(found) | {"parity": report.to_dict()})
+    else:
         print(f"\n{report}")
-    if report and not report.passed:
+    if not report.passed:
         raise Exit(1)
 
 
@@ -113,7 +131,9 @@ def _loss(
     words = None if text is None else read_text(user_path(text), MAX_TEXT_BYTES, RequestError)
     windows = windows_of(words, tokenizer, decoder.vocabulary, loading["max_context"] or decoder.context)
     loading = loading | {"prefix_cache": False, "max_context": len(windows[0])}
-    plain: dict[str, Any] = loading | {"quantize": None} | ({"revision": None, "spec": None} if reference else {})
+    plain: dict[str, Any] = loading | {"quantize": None}
+    if reference:
+        plain |= {"revision": None, "spec": None}
     return measure(lambda: load(reference or target, **plain), lambda: load(target, **loading), windows)
 
 

@@ -15,7 +15,10 @@ SETTINGS = {"allow_extra_args": True, "ignore_unknown_options": True}  # of the 
 
 @options.loads_a_model
 def evaluate(context: Context, model: options.ModelArgument, *, loading: dict[str, Any]) -> None:
-    """Score a model with lm-evaluation-harness. Other flags, such as --tasks and --limit, go to `lm-eval run`."""
+    """Score a model with lm-evaluation-harness.
+
+    Other flags, such as --tasks and --limit, go to `lm-eval run`.
+    """
     if model.startswith("-"):
         raise RequestError("the model comes first, as in: specloom eval MODEL --tasks hellaswag")
     if find_spec("lm_eval") is None:
@@ -25,9 +28,10 @@ def evaluate(context: Context, model: options.ModelArgument, *, loading: dict[st
     import specloom.tools.evaluate  # noqa: F401  (it registers the model)
 
     device = loading.pop("device")
-    given = json.dumps({"pretrained": model} | {name: value for name, value in loading.items() if value is not None})
+    given = {name: value for name, value in loading.items() if value is not None}
+    model_args = json.dumps({"pretrained": model} | given)
     own = sys.argv
-    sys.argv = ["lm-eval", "run", "--model", "specloom", "--device", device, "--model_args", given]
+    sys.argv = ["lm-eval", "run", "--model", "specloom", "--device", device, "--model_args", model_args]
     sys.argv += context.args
     try:
         cli_evaluate()

@@ -9,37 +9,52 @@ import typer
 from typer import Argument, Option
 
 from specloom.cli import options
+from specloom.cli.options import flag
 from specloom.errors import RequestError
 
-Reference = Annotated[
-    str | None,
-    Option(metavar="MODEL", help="A folder, hub id, model type or module:Class, in place of the stock class."),
-]
+_EXAMPLES = "Examples"
+_COMPARISON = "Comparison"
+_FAILURES = "Failures"
 
 
 def fuzz(
     context: typer.Context,
-    targets: Annotated[list[str] | None, Argument(metavar="TYPE_OR_SPEC...", show_default=False)] = None,
-    every: Annotated[bool, Option("--all", help="Every registered type that transformers has.")] = False,
-    examples: Annotated[int | None, Option(min=1, help="Examples to compare: 100, or 50 for each mutant.")] = None,
-    seed: Annotated[int, Option(min=0, help="The same seed gives the same run.")] = 0,
-    backend: Annotated[str | None, Option(help="Run on this backend alone, not on all that the CPU has.")] = None,
-    tensor_parallel: Annotated[int, Option(min=1, metavar="N", help="Split each example over N ranks.")] = 1,
-    reference: Reference = None,
+    targets: Annotated[
+        list[str] | None,
+        Argument(metavar="TYPE_OR_SPEC", help="Name the model types or spec files to fuzz.", show_default=False),
+    ] = None,
+    every: Annotated[bool, Option("--all", help="Fuzz every registered type that transformers has.")] = False,
+    examples: Annotated[
+        int | None, flag(_EXAMPLES, "N", "Compare N examples. The default is 100, or 50 for each mutant.", min=1)
+    ] = None,
+    seed: Annotated[int, flag(_EXAMPLES, "N", "Choose the examples. The same seed gives the same run.", min=0)] = 0,
+    backend: Annotated[
+        str | None, flag(_COMPARISON, "NAME", "Run on this backend alone, not on all that the CPU has.")
+    ] = None,
+    tensor_parallel: Annotated[int, flag(_COMPARISON, "N", "Shard each example over N ranks.", min=1)] = 1,
+    reference: Annotated[
+        str | None,
+        flag(_COMPARISON, "MODEL", "Compare with this folder, hub id, type or module:Class, not the stock class."),
+    ] = None,
     trust_remote_code: options.TrustRemoteCode = False,
-    replay: Annotated[str | None, Option(metavar="CASE", help="Run one case, as a failure prints it.")] = None,
-    save: Annotated[Path | None, Option(metavar="DIR", help="Write the first failing case as a checkpoint.")] = None,
-    mutate: Annotated[bool, Option("--mutate", help="Plant faults in the spec, and report the share caught.")] = False,
+    replay: Annotated[str | None, flag(_FAILURES, "CASE", "Run one case, given as a failure prints it.")] = None,
+    save: Annotated[Path | None, flag(_FAILURES, "DIR", "Write the first failing case as a checkpoint.")] = None,
+    mutate: Annotated[
+        bool, Option("--mutate", help="Plant faults in the spec, and report how many are caught.")
+    ] = False,
     json: options.Json = False,
 ) -> None:
-    """Compare specs with transformers on random tiny models. Exits with 1 on a difference."""
+    """Compare specs with transformers on tiny random models.
+
+    The exit status is 1 if they differ.
+    """
     if bool(targets) == every:
         raise RequestError("name the model types or spec files to fuzz, or else pass --all.")
     if (replay or reference) and len(targets or ()) != 1:
         raise RequestError("--replay and --reference apply to one spec.")
     if mutate and (replay or save):
         raise RequestError("--mutate takes neither --replay nor --save.")
-    if save and save.exists() and not (save.is_dir() and not any(save.iterdir())):
+    if save and save.exists() and not _is_empty_folder(save):
         raise RequestError(f"{save} already exists. Give --save a new folder.")
 
     from specloom.engine.parallel.followers import keeping_followers
@@ -57,8 +72,10 @@ def fuzz(
     for fuzzer in fuzzers:
         if mutate:
             reports.append(run_mutants(fuzzer, examples or 50, seed))
+        elif replay:
+            reports.append(fuzzer.replay(Case.from_json(replay)))
         else:
-            reports.append(fuzzer.replay(Case.from_json(replay)) if replay else fuzzer.run(examples or 100, seed))
+            reports.append(fuzzer.run(examples or 100, seed))
         if not json:
             print(reports[-1], flush=True)
         if save and fuzzer.failing:
@@ -72,8 +89,16 @@ def fuzz(
     if json:
         options.print_json({"passed": not failed, "reports": [report.to_dict() for report in reports]})
     elif len(reports) > 1:
-        print(f"{len(reports) - len(failed)} of {len(reports)} passed." + f" Failed: {' '.join(failed)}" * bool(failed))
-    raise typer.Exit(int(bool(failed)))
+        summary = f"{len(reports) - len(failed)} of {len(reports)} passed."
+        if failed:
+            summary += f" Failed: {' '.join(failed)}"
+        print(summary)
+    if failed:
+        raise typer.Exit(1)
+
+
+def _is_empty_folder(path: Path) -> bool:
+    return path.is_dir() and not any(path.iterdir())
 
 
 def imported(reference: str | None) -> Any:

@@ -2,86 +2,126 @@
 
 import sys
 from dataclasses import asdict
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from specloom.cli import options
 from specloom.cli.answers import Display, samples
+from specloom.cli.options import flag
 from specloom.errors import RequestError
 
+if TYPE_CHECKING:
+    from specloom.engine.jobs import Completion
 
-def scoring(help: str) -> Any:
-    return Option(metavar="N", help=help, rich_help_panel="Log-probabilities")
-
-
-def structure(help: str, metavar: str | None = None) -> Any:
-    return Option(metavar=metavar, help=help, rich_help_panel="Tools and JSON")
+_TOOLS = "Tools and JSON"
+_LOGPROBS = "Log-probabilities"
 
 
 @options.loads_a_model
 @samples
 def generate(
     model: options.ModelArgument,
-    prompt: Annotated[str, Argument(metavar="PROMPT", help="The user's message, or - to read standard input.")],
+    prompt: Annotated[str, Argument(metavar="PROMPT", help="Give the user's message, or - to read standard input.")],
     raw: Annotated[bool, Option("--raw", help="Continue the text as it is, with no chat template.")] = False,
-    json_schema: Annotated[str | None, structure("Answer with JSON that fits this schema.", "JSON|FILE")] = None,
-    tools: Annotated[str | None, structure("A list of tools, in OpenAI's form.", "JSON|FILE")] = None,
-    tool_choice: Annotated[str | None, structure("auto, none, required, or the name of a tool.")] = None,
-    parallel_tool_calls: Annotated[bool, structure("Allow several calls in one answer.")] = True,
-    tool_format: Annotated[str | None, structure("json or xml, in place of the form that the spec names.")] = None,
-    logprobs: Annotated[int | None, scoring("Report each new token's log-probability and N alternatives.")] = None,
-    prompt_logprobs: Annotated[int | None, scoring("The same for the prompt's tokens.")] = None,
+    messages: Annotated[
+        str | None, Option(metavar="JSON|FILE", help="Put these messages before PROMPT. /save in a chat writes them.")
+    ] = None,
+    json_schema: Annotated[str | None, flag(_TOOLS, "JSON|FILE", "Answer with JSON that fits this schema.")] = None,
+    tools: Annotated[str | None, flag(_TOOLS, "JSON|FILE", "Offer this list of tools, in OpenAI's form.")] = None,
+    tool_choice: Annotated[str | None, flag(_TOOLS, "CHOICE", "Pass auto, none, required or a tool's name.")] = None,
+    parallel_tool_calls: Annotated[bool, flag(_TOOLS, None, "Allow at most one tool call in an answer.")] = True,
+    tool_format: Annotated[
+        str | None, flag(_TOOLS, "FORMAT", "Read tool calls as json or xml, whatever the spec says.")
+    ] = None,
+    logprobs: Annotated[
+        int | None, flag(_LOGPROBS, "N", "Report each new token's log-probability, and N alternatives.")
+    ] = None,
+    prompt_logprobs: Annotated[int | None, flag(_LOGPROBS, "N", "Report the same for the prompt's tokens.")] = None,
     json: Annotated[bool, Option("--json", help="Print the whole answer as JSON, once it is complete.")] = False,
     *,
     sampling: dict[str, Any],
     loading: dict[str, Any],
 ) -> None:
-    """Stream an answer to standard output, and its thinking and speed to standard error."""
+    """Answer one prompt.
+
+    The answer goes to standard output. Thinking and speed go to standard error.
+    """
     from specloom.engine.jobs import Completion
     from specloom.engine.loader import prepare
     from specloom.engine.sampling.sampler import SamplingOptions
 
-    settings = sampling | {name: value for name, value in locals().items() if name in SamplingOptions.model_fields}
-    settings |= {"json_schema": _document(json_schema, "--json-schema"), "tools": _document(tools, "--tools")}
-    settings["tool_choice"] = _choice(tool_choice)
+    settings = sampling | {
+        "json_schema": _document(json_schema, "--json-schema"),
+        "tools": _document(tools, "--tools"),
+        "tool_choice": _choice(tool_choice),
+        "parallel_tool_calls": parallel_tool_calls,
+        "tool_format": tool_format,
+        "logprobs": logprobs,
+        "prompt_logprobs": prompt_logprobs,
+    }
     SamplingOptions().updated(settings)  # a bad option need not wait for the weights
+    earlier = _earlier_messages(messages, raw)
     text = _standard_input() if prompt == "-" else prompt
     if not text:
         raise RequestError("the prompt is empty.")
     loaded, read_weights = prepare(model, **loading)
     if loaded.tokenizer is None:
         raise RequestError(f"{model} has no tokenizer, so it cannot take text.")
-    chat = not raw and loaded.tokenizer.chat_template
-    pieces = loaded.stream([{"role": "user", "content": text}] if chat else text, **settings)
+    if earlier or (loaded.tokenizer.chat_template and not raw):
+        pieces = loaded.stream([*earlier, {"role": "user", "content": text}], **settings)
+    else:
+        pieces = loaded.stream(text, **settings)
     read_weights()
     display = Display(exact=True, silent=json)
     runner = loaded._engine.runner
-    prefill = None
+    after_prefill = None
     for piece in pieces:
         display.add(piece)
-        prefill = prefill or runner.expert_stats
+        after_prefill = after_prefill or runner.expert_stats
     display.end()
     done = Completion.of(display.pieces)
     if json:
         options.print_json(asdict(done))
     else:
-        for entry in filter(None, [*(done.prompt_logprobs or ()), *(done.logprobs or ())]):
-            scores = [(entry.token_id, entry.logprob), *entry.top.items()]
-            own, *top = (f"{loaded.tokenizer.decode([token])!r} {score:.3f}" for token, score in scores)
-            print(f"{own:<24}  {', '.join(top)}".rstrip(), file=sys.stderr)
-    print(f"{display.figures()} ({loaded.model_type}, {loaded.backend} backend)", file=sys.stderr)
-    if prefill and (experts := runner.expert_stats) and len(done.token_ids) > 1:
-        print((experts - prefill).describe(len(done.token_ids) - 1), file=sys.stderr)
+        _print_logprobs(done, loaded.tokenizer)
+    print(f"{display.speed()} ({loaded.model_type}, {loaded.backend} backend)", file=sys.stderr)
+    experts = runner.expert_stats
+    decode_steps = len(done.token_ids) - 1
+    if after_prefill and experts and decode_steps > 0:
+        print((experts - after_prefill).describe(decode_steps), file=sys.stderr)
 
 
-def _document(value: str | None, flag: str) -> Any:
+def _print_logprobs(done: "Completion", tokenizer: Any) -> None:
+    def scored(token: int, logprob: float) -> str:
+        return f"{tokenizer.decode([token])!r} {logprob:.3f}"
+
+    entries = [*(done.prompt_logprobs or ()), *(done.logprobs or ())]
+    for entry in filter(None, entries):  # the prompt's first token has none
+        chosen = scored(entry.token_id, entry.logprob)
+        alternatives = ", ".join(scored(token, logprob) for token, logprob in entry.top.items())
+        print(f"{chosen:<24}  {alternatives}".rstrip(), file=sys.stderr)
+
+
+def _earlier_messages(value: str | None, raw: bool) -> list[Any]:
+    if value is None:
+        return []
+    if raw:
+        raise RequestError("--messages needs the chat template, so it cannot take --raw.")
+    messages = _document(value, "--messages")
+    if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
+        raise RequestError('--messages takes a list of messages, as in [{"role": "system", "content": "Be brief."}].')
+    return messages
+
+
+def _document(value: str | None, name: str) -> Any:
     from specloom.weights.text_files import MAX_JSON_BYTES, read_text, user_path
 
     if value is None:
         return None
-    inline = value.lstrip().startswith(("{", "["))
-    return options.parse_json(value if inline else read_text(user_path(value), MAX_JSON_BYTES, RequestError), flag)
+    if value.lstrip().startswith(("{", "[")):
+        return options.parse_json(value, name)
+    return options.parse_json(read_text(user_path(value), MAX_JSON_BYTES, RequestError), name)
 
 
 def _choice(value: str | None) -> Any:

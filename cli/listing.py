@@ -6,7 +6,7 @@ from specloom.cli import options
 
 
 def list_types(json: options.Json = False) -> None:
-    """The registered model types."""
+    """List the registered model types."""
     from specloom.registry import discovery
 
     for problem in discovery.problems():

@@ -2,6 +2,7 @@
 
 import io
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -14,6 +15,7 @@ from specloom.cli.convert import convert
 from specloom.cli.evaluate import SETTINGS, evaluate
 from specloom.cli.fuzz import fuzz
 from specloom.cli.generate import generate
+from specloom.cli.help import PlainCommand, PlainGroup
 from specloom.cli.listing import list_types
 from specloom.cli.new import new
 from specloom.cli.schema import schema
@@ -22,11 +24,17 @@ from specloom.cli.show import show
 from specloom.errors import SpecloomError
 from specloom.limits import within_limits
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (generate, chat, serve, show, check, convert, fuzz, new, schema, bench):
-    app.command()(command)
-app.command("eval", context_settings=SETTINGS)(evaluate)
-app.command("list")(list_types)
+_COMMANDS: dict[str, dict[str, Callable[..., None]]] = {
+    "Run a model": {"generate": generate, "chat": chat, "serve": serve},
+    "Prepare and measure a model": {"check": check, "convert": convert, "bench": bench, "eval": evaluate},
+    "Write and prove a spec": {"list": list_types, "show": show, "new": new, "fuzz": fuzz, "schema": schema},
+}
+
+app = typer.Typer(cls=PlainGroup, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for panel, commands in _COMMANDS.items():
+    for name, command in commands.items():
+        settings = SETTINGS if command is evaluate else None
+        app.command(name, cls=PlainCommand, rich_help_panel=panel, context_settings=settings)(command)
 
 
 def _print_version(asked: bool) -> None:

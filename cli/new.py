@@ -16,18 +16,25 @@ from specloom.parity.synthesize import SEARCH_SECONDS
 
 def new(
     target: Annotated[
-        str, Argument(metavar="TYPE_OR_MODEL", help="A type that transformers has, a folder, a hub id or module:Class.")
+        str,
+        Argument(
+            metavar="TYPE_OR_MODEL", help="Name a type that transformers has, a folder, a hub id or module:Class."
+        ),
     ],
-    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="Where the spec goes.")],
+    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="Write the spec to this file.")],
     force: Annotated[bool, Option("--force", help="Overwrite the file.")] = False,
-    examples: Annotated[int, Option(min=1, help="Examples that the draft must pass.")] = 100,
-    seconds: Annotated[float, Option(min=1, help="Processor time for the search.")] = SEARCH_SECONDS,
+    examples: Annotated[int, Option(min=1, metavar="N", help="Require the draft to pass N examples.")] = 100,
+    seconds: Annotated[
+        float, Option(min=1, metavar="N", help="Search for up to N seconds of processor time.")
+    ] = SEARCH_SECONDS,
     trust_remote_code: options.TrustRemoteCode = False,
     json: options.Json = False,
 ) -> None:
-    """Draft a spec, and fuzz it. Exits with 1 if the best draft does not pass.
+    """Draft a spec for a model type, and fuzz it.
 
-    A spec that the type already has is not looked at, nor are those that extend it.
+    The exit status is 1 if the best draft does not pass.
+
+    The search ignores the type's own spec, and the specs that extend it.
     """
     if output.is_dir() or not os.access(output.parent, os.W_OK):
         raise RequestError(f"{output} cannot be written. Give -o a file in a folder that exists.")
@@ -49,5 +56,7 @@ def new(
         options.print_json({"spec": str(output), "base": drafted.base, **concessions, **drafted.report.to_dict()})
     else:
         print(drafted.report)
-        print(f"{'The spec' if drafted.report.passed else 'The best draft'} is in {output}.")
-    raise typer.Exit(int(not drafted.report.passed))
+        written = "The spec" if drafted.report.passed else "The best draft"
+        print(f"{written} is in {output}.")
+    if not drafted.report.passed:
+        raise typer.Exit(1)

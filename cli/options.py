@@ -13,63 +13,87 @@ from specloom.errors import RequestError
 
 _PYTHON = {"None": "null"}  # True and False are understood already
 
+_MODEL = "Model"
+_DEVICE = "Device and precision"
+_MEMORY = "Memory"
+_SPEED = "Speed"
 
-def loading(*names: str, help: str, metavar: str | None = None) -> Any:
-    return Option(*names, help=help, metavar=metavar, rich_help_panel="Loading")
+
+def flag(panel: str, metavar: str | None, help: str, *names: str, min: int | None = None) -> Any:
+    """An option that --help lists under `panel`. A switch has no `metavar`.
+
+    A switch that is on by default is listed by its --no- flag, so its `help` says what turning it off does.
+    """
+    return Option(*names, help=help, metavar=metavar, min=min, rich_help_panel=panel)
 
 
-ModelArgument = Annotated[str, Argument(metavar="MODEL", help="A folder, a .gguf file, or a hub id (org/repo:Q4_K_M).")]
-Dtype = Annotated[str, loading(help="float32, bfloat16 or float16; auto follows the checkpoint.")]
-Device = Annotated[str, loading(help="cpu, cuda or cuda:N; auto takes a GPU if there is one.")]
-Backend = Annotated[str, loading(help="reference, cpu or triton; auto takes the fastest.")]
-Spec = Annotated[str | None, loading(help="A spec file or model type, in place of the one that the config finds.")]
-Revision = Annotated[str | None, loading(help="A branch, tag or commit of a hub model.")]
-TrustRemoteCode = Annotated[bool, loading("--trust-remote-code", help="Let the checkpoint's own Python code run.")]
-Overrides = Annotated[
-    list[str] | None, loading("--set", metavar="KEY=VALUE", help="Change a config value. It may be repeated.")
+ModelArgument = Annotated[
+    str, Argument(metavar="MODEL", help="Name a folder, a .gguf file or a hub id, as in org/repo or org/repo:Q4_K_M.")
 ]
+Spec = Annotated[
+    str | None, flag(_MODEL, "SPEC", "Use this spec file or model type in place of the one that the config names.")
+]
+Revision = Annotated[str | None, flag(_MODEL, "NAME", "Use this branch, tag or commit of a hub model.")]
+TrustRemoteCode = Annotated[
+    bool, flag(_MODEL, None, "Let the checkpoint's own Python code run.", "--trust-remote-code")
+]
+Overrides = Annotated[
+    list[str] | None, flag(_MODEL, "KEY=VALUE", "Change a value of the config. This flag may be repeated.", "--set")
+]
+
+Dtype = Annotated[str, flag(_DEVICE, "TYPE", "Compute in float32, bfloat16 or float16. auto follows the checkpoint.")]
+Device = Annotated[str, flag(_DEVICE, "DEVICE", "Run on cpu, cuda or cuda:N. auto takes a GPU if there is one.")]
+Backend = Annotated[str, flag(_DEVICE, "NAME", "Use the reference, cpu or triton kernels. auto takes the fastest.")]
+QUANTIZE_HELP = "Quantise the weights to int8, int4, fp8 or nvfp4, or by role, as in experts=int4,head=int8."
+_Quantize = Annotated[str | None, flag(_DEVICE, "PLAN", QUANTIZE_HELP)]
+_TensorParallel = Annotated[
+    int | None, flag(_DEVICE, "N", "Shard the model over N ranks. Under torchrun, the default is all of its ranks.")
+]
+
+_Memory = Annotated[
+    str | None, flag(_MEMORY, "SIZE", "Keep the weights, KV cache and workspace within this size, as in 10GiB.")
+]
+_MaxContext = Annotated[int | None, flag(_MEMORY, "N", "Limit a sequence to N tokens.")]
+_MaxBatchTokens = Annotated[int | None, flag(_MEMORY, "N", "Limit a step to N tokens, which bounds the workspace.")]
+_KVDtype = Annotated[
+    str, flag(_MEMORY, "TYPE", "Pass int8 to about halve the KV cache of a token. auto uses the model's type.")
+]
+_EmbeddingDevice = Annotated[
+    str | None, flag(_MEMORY, "DEVICE", "Pass cpu to keep the embedding table out of the GPU's memory.")
+]
+_ExpertCache = Annotated[
+    str | None,
+    flag(_MEMORY, "SIZE|N|off", "Leave the experts on disk, and cache this size of them, or N for each layer."),
+]
+
+_Speculate = Annotated[int, flag(_SPEED, "K", "Decode speculatively, proposing up to K tokens at each step.")]
+_PrefixCache = Annotated[bool, flag(_SPEED, None, "Do not reuse what earlier prompts computed.")]
+_CudaGraphs = Annotated[bool, flag(_SPEED, None, "Do not replay decode steps on a GPU as CUDA graphs.")]
+_ExpertPrefetch = Annotated[bool, flag(_SPEED, None, "Do not read the next layer's likely experts ahead.")]
+
 Json = Annotated[bool, Option("--json", help="Print the report as JSON.")]
 
 # The flags of a command that loads a model, by the name of the option of `load`, with their defaults.
 _LOADING: dict[str, tuple[Any, Any]] = {
-    "dtype": (Dtype, "auto"),
-    "device": (Device, "auto"),
-    "backend": (Backend, "auto"),
     "spec": (Spec, None),
     "revision": (Revision, None),
     "trust_remote_code": (TrustRemoteCode, False),
     "config_overrides": (Overrides, None),
-    "quantize": (
-        Annotated[
-            str | None, loading(metavar="PLAN", help="int8, int4, fp8, nvfp4, or by role: experts=int4,head=int8.")
-        ],
-        None,
-    ),
-    "max_context": (Annotated[int | None, loading(help="The longest sequence, in tokens.")], None),
-    "max_batch_tokens": (Annotated[int | None, loading(help="The most tokens in one step.")], None),
-    "memory": (
-        Annotated[str | None, loading(metavar="SIZE", help="For weights, workspace and caches together, as in 10GiB.")],
-        None,
-    ),
-    "kv_dtype": (Annotated[str, loading(help="int8 about halves the pages; auto is the model's type.")], "auto"),
-    "prefix_cache": (Annotated[bool, loading(help="Reuse what earlier prompts computed.")], True),
-    "speculate": (Annotated[int, loading(metavar="K", help="Guess up to K tokens ahead of each step.")], 0),
-    "cuda_graphs": (Annotated[bool, loading(help="Replay decoding steps on a GPU as CUDA graphs.")], True),
-    "embedding_device": (Annotated[str | None, loading(help="cpu keeps a GPU's embedding table on the host.")], None),
-    "expert_cache": (
-        Annotated[
-            str | None,
-            loading(metavar="SIZE|N|off", help="Leave the experts on disk, and cache this size, or N of each layer."),
-        ],
-        None,
-    ),
-    "expert_prefetch": (Annotated[bool, loading(help="Read the next layer's likely experts ahead.")], True),
-    "tensor_parallel": (
-        Annotated[
-            int | None, loading(metavar="N", help="Split the model over N ranks. Under torchrun, all of its own.")
-        ],
-        None,
-    ),
+    "device": (Device, "auto"),
+    "backend": (Backend, "auto"),
+    "dtype": (Dtype, "auto"),
+    "quantize": (_Quantize, None),
+    "tensor_parallel": (_TensorParallel, None),
+    "memory": (_Memory, None),
+    "max_context": (_MaxContext, None),
+    "max_batch_tokens": (_MaxBatchTokens, None),
+    "kv_dtype": (_KVDtype, "auto"),
+    "embedding_device": (_EmbeddingDevice, None),
+    "expert_cache": (_ExpertCache, None),
+    "speculate": (_Speculate, 0),
+    "prefix_cache": (_PrefixCache, True),
+    "cuda_graphs": (_CudaGraphs, True),
+    "expert_prefetch": (_ExpertPrefetch, True),
 }
 
 
@@ -84,7 +108,8 @@ def loads_a_model(command: Callable[..., None]) -> Callable[..., None]:
 
             chosen["tensor_parallel"] = chosen["tensor_parallel"] or launched_size()
             join(chosen["tensor_parallel"])
-        command(**arguments, loading=chosen | {"config_overrides": assignments(chosen["config_overrides"])})
+        chosen["config_overrides"] = assignments(chosen["config_overrides"])
+        command(**arguments, loading=chosen)
 
     parameters = [*signature(command).parameters.values()][:-1]
     for name, (annotation, default) in _LOADING.items():
@@ -103,7 +128,10 @@ def assignments(pairs: Iterable[str] | None) -> dict[str, Any]:
         key, equals, text = (part.strip() for part in pair.partition("="))
         if not (key and equals):
             raise RequestError(f'"{pair}" is not of the form KEY=VALUE.')
-        values[key] = parse_json(text, key) if text.startswith(("{", "[", '"')) else scalar(_PYTHON.get(text, text))
+        if text.startswith(("{", "[", '"')):
+            values[key] = parse_json(text, key)
+        else:
+            values[key] = scalar(_PYTHON.get(text, text))
     return values
 
 

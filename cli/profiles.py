@@ -26,13 +26,17 @@ def print_profiles(
         listed = {title: [asdict(row) for row in rows] for title, rows in tables.items()}
         options.print_json({**setup, "ceilings": ceilings and asdict(ceilings), "steps": listed})
         return
-    options.print_rows([*((name.replace("_", " "), value) for name, value in setup.items()), *_described(ceilings)])
+    options.print_rows([*setup_rows(setup), *_described(ceilings)])
     for title, rows in tables.items():
         heading = f"{title}: {sum(row.milliseconds for row in rows):,.1f} ms"
         width = max(len(heading), *(len(row.operation) for row in rows))
         print()
         for label, cells in [(heading, _TITLES), *((row.operation, _cells(row)) for row in rows)]:
             print((label.ljust(width) + "".join(cell.rjust(12) for cell in cells)).rstrip())
+
+
+def setup_rows(setup: dict[str, Any]) -> list[tuple[str, Any]]:
+    return [(name.replace("_", " "), value) for name, value in setup.items()]
 
 
 def _described(ceilings: Ceilings | None) -> list[tuple[str, str]]:
@@ -47,6 +51,12 @@ def _cells(row: Row) -> tuple[str, ...]:
     def shown(value: float | None, form: str) -> str:
         return format(value, form) if value else ""
 
-    memory = shown(row.bytes_per_second / 1e9, ",.1f"), shown(row.of_bandwidth, ".0%")
-    arithmetic = shown(row.flops / 1e9, ",.0f"), shown(row.of_arithmetic, ".0%")
-    return str(row.count), f"{row.milliseconds:,.2f}", f"{row.share:.1%}", *memory, *arithmetic
+    return (
+        str(row.count),
+        f"{row.milliseconds:,.2f}",
+        f"{row.share:.1%}",
+        shown(row.bytes_per_second / 1e9, ",.1f"),
+        shown(row.of_bandwidth, ".0%"),
+        shown(row.flops / 1e9, ",.0f"),
+        shown(row.of_arithmetic, ".0%"),
+    )

@@ -4,7 +4,7 @@ from specloom.cli import options
 
 
 def schema() -> None:
-    """The JSON Schema of the spec format, for editors."""
+    """Print the JSON Schema of the spec format, for editors."""
     from specloom.registry.export.json_schema import spec_schema
 
     options.print_json(spec_schema())

@@ -6,10 +6,13 @@ from typer import Argument, Option
 
 
 def show(
-    spec: Annotated[str, Argument(metavar="TYPE", help="A model type, or a spec file.")],
+    spec: Annotated[str, Argument(metavar="TYPE", help="Name a model type or a spec file.")],
     diagram: Annotated[bool, Option("--diagram", help="Print the layers, norms and tensors as a tree.")] = False,
 ) -> None:
-    """A spec with `extends` resolved: itself a valid spec file."""
+    """Print a spec, with what it extends filled in.
+
+    The output is itself a valid spec file.
+    """
     from specloom.registry.spec import load_spec
 
     if diagram:

@@ -1,11 +1,16 @@
 """A chat that goes on, within the context."""
 
+import json
+import os
 from collections.abc import Generator, Mapping, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from specloom.engine.jobs import Generation, Piece
 from specloom.engine.model import Model, pieces_of
 from specloom.engine.text.prompts import PromptTooLong
+from specloom.errors import RequestError
 
 
 class Conversation:
@@ -13,34 +18,65 @@ class Conversation:
         self._model = model
         self._options = model._text.defaults.updated(options)
         self.system = system
-        self.messages: list[dict[str, str]] = []  # the user's and the assistant's, in turn
+        self._messages: list[dict[str, str]] = []  # the user's and the assistant's, in turn
+        self._forgotten = 0  # the oldest turns, which the model no longer sees
 
     def ask(self, text: str) -> tuple[Generator[Piece, None, None], int]:
-        """The answer, and how many of the oldest turns have been forgotten to make room for it."""
+        """The answer, and how many more of the oldest turns have been forgotten to make room for it."""
         context = self._model._context
-        turns = len(self.messages) // 2
+        turns = len(self._messages) // 2 - self._forgotten
         needed = min(context // 4, self._options.max_new_tokens or context)
         # Forgetting loses the cached prefix, so it is done seldom and amply: half of the turns at a time.
-        for forgotten in (turns - (turns >> halvings) for halvings in range(turns.bit_length() + 1)):
+        for halvings in range(turns.bit_length() + 1):
+            kept = turns // 2**halvings
             try:
-                job = self._job(forgotten, text)
+                job = self._job(kept, text)
             except PromptTooLong:
-                if forgotten == turns:
+                if kept == 0:
                     raise
                 continue
             if context - len(job.sequence.tokens) >= needed:
                 break
-        del self.messages[: 2 * forgotten]
-        return pieces_of(self._model._engine, job), forgotten
+        self._forgotten += turns - kept
+        return pieces_of(self._model._engine, job), turns - kept
 
     def record(self, text: str, answer: Sequence[Piece]) -> None:
         """An answer that was cut short is kept as far as it went."""
         reply = {"role": "assistant", "content": "".join(piece.text for piece in answer)}
         if reasoning := "".join(piece.reasoning for piece in answer):
             reply["reasoning_content"] = reasoning
-        self.messages += [{"role": "user", "content": text}, reply]
+        self._messages += [{"role": "user", "content": text}, reply]
 
-    def _job(self, forgotten: int, text: str) -> Generation:
-        system = [{"role": "system", "content": self.system}] if self.system else []
-        messages = [*system, *self.messages[2 * forgotten :], {"role": "user", "content": text}]
+    def clear(self) -> None:
+        self._messages = []
+        self._forgotten = 0
+
+    def save(self, name: str) -> None:
+        """Writes every message, forgotten or not, to a new file that only the user can read."""
+        if not self._messages:
+            raise RequestError("there is no conversation to save yet.")
+        path = os.path.expanduser(name)
+        if os.path.lexists(path):
+            raise RequestError(f"{name} already exists. Give another name.")
+        text = json.dumps(self._with_system(self._messages), indent=2, ensure_ascii=False)
+        try:
+            with TemporaryDirectory(prefix=".saving-", dir=os.path.dirname(path) or ".") as folder:
+                partial = Path(folder, "messages.json")
+                partial.touch(mode=0o600)
+                partial.write_text(text + "\n", encoding="utf-8")
+                partial.rename(path)
+        except OSError as error:
+            raise RequestError(f"{name} cannot be written: {error.strerror}.") from error
+        except ValueError as error:  # a null character in the name, or a system prompt that is not Unicode
+            raise RequestError(f"{name} cannot be written: {error}.") from error
+
+    def _job(self, turns: int, text: str) -> Generation:
+        """The request for an answer to `text` that sees only the latest `turns`."""
+        latest = self._messages[len(self._messages) - 2 * turns :]
+        messages = self._with_system([*latest, {"role": "user", "content": text}])
         return self._model._generation(messages, self._options)
+
+    def _with_system(self, messages: list[dict[str, str]]) -> list[dict[str, str]]:
+        if not self.system:
+            return messages
+        return [{"role": "system", "content": self.system}, *messages]

@@ -6,16 +6,18 @@ import os
 import pty
 import re
 import select
+import shutil
 import signal
 import sys
 import time
+from contextlib import contextmanager
 
 import pytest
 
 from specloom.cli.main import main
 from specloom.engine.model import Model
 from specloom.engine.sampling.sampler import Sampler
-from support import chatting
+from support import chatting, gguf_files
 from support.chatting import script, tool
 
 
@@ -82,8 +84,124 @@ def test_what_cannot_chat_is_refused_before_the_weights(refused, folder, llama_f
     assert "chat_template" in refused("chat", folder, "--chat-template-kwargs", '{"chat_template": "a"}')
 
 
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_in_a_terminal(folder, monkeypatch):
+def test_a_hub_model_with_no_template_is_refused_before_the_download(hub, cli, refused, llama_folder, monkeypatch):
+    shutil.copytree(llama_folder, hub.folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.jinja"))
+    assert "org/model has no chat template" in refused("chat", "org/model")
+    assert "tokenizer.json" in hub.downloads and "model.safetensors" not in hub.downloads
+
+    shutil.copy(llama_folder / "chat_template.jinja", hub.folder)
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Hi"))
+    assert cli("chat", "org/other", "--max-new-tokens", 2).status == 0
+    assert "model.safetensors" in hub.downloads
+
+
+def test_a_hub_gguf_with_no_template_is_refused_before_the_download(hub, cli, refused, llama_reference, monkeypatch):
+    vocabulary = gguf_files.vocabulary()
+    gguf_files.saved(hub.folder / "m-A.gguf", llama_reference, vocabulary | {"tokenizer.chat_template": None})
+    gguf_files.saved(hub.folder / "m-B.gguf", llama_reference, vocabulary)
+    assert "no chat template" in refused("chat", "org/model:A")
+    assert hub.downloads == []
+
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Hi"))
+    assert cli("chat", "org/model:B", "--max-new-tokens", 2).status == 0
+    assert hub.downloads == ["m-B.gguf"]
+
+
+def test_generate_goes_on_from_a_saved_conversation(talk, cli, folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    lines = ["Gone", "/clear", "Café", "/save", "/save my chat.json", "Next"]
+    outcome, prompts = talk(lines, "<think>Hm.</think>Yes", "--system", "Hey")
+    dated, named = sorted(tmp_path.iterdir())
+    assert outcome.status == 0 and f"saved in {dated.name}" in outcome.err
+    assert (named.name, named.stat().st_mode & 0o777, named.read_text()) == ("my chat.json", 0o600, dated.read_text())
+    assert json.loads(named.read_text()) == [
+        {"role": "system", "content": "Hey"},
+        {"role": "user", "content": "Café"},
+        {"role": "assistant", "content": "Yes", "reasoning_content": "Hm."},
+    ]
+    report = json.loads(cli("generate", folder, "Next", "--messages", named, "--prompt-logprobs", 0, "--json").out)
+    seen = [entry["token_id"] for entry in report["prompt_logprobs"][1:]]
+    assert seen == chatting.tokenizer().encode(prompts[-1], add_special_tokens=False)[1:]
+
+
+def test_generate_refuses_messages_that_it_cannot_use(refused, llama_folder):
+    flags = ["generate", llama_folder, "Hi", "--messages"]
+    assert "list of messages" in refused(*flags, '{"role": "user"}')
+    assert "list of messages" in refused(*flags, "[1]")
+    assert "--raw" in refused(*flags, "[]", "--raw")
+    (llama_folder / "chat_template.jinja").unlink()
+    assert "chat template" in refused(*flags, json.dumps(chatting.user()))
+
+
+def test_save_keeps_the_turns_that_a_full_context_forgot(talk, tmp_path):
+    said = [f"Message {n}" for n in range(8)]
+    _, prompts = talk([*said, f"/save {tmp_path}/all.json"], "Yes", "--max-context", 160)
+    assert said[0] not in prompts[-1]
+    assert [message["content"] for message in json.loads((tmp_path / "all.json").read_text())[::2]] == said
+
+
+def test_a_save_that_fails_harms_nothing_and_the_chat_goes_on(talk, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "taken").write_text("mine")
+    faults = {"taken": "already exists", ".": "already exists", "absent/a": "No such file", "absent/": "No such file"}
+    faults |= {"x" * 300: "too long", "a\0b": "null"}
+    outcome, _ = talk(["/save early", "One", *(f"/save {name}" for name in faults), "Two"], "Yes")
+    assert (outcome.status, outcome.out) == (2, "Yes\n" * 2)
+    errors = [line for line in outcome.err.splitlines() if line.startswith("error: ")]
+    for words, error in zip(["no conversation", *faults.values()], errors, strict=True):
+        assert words in error
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"taken": "mine"}
+
+
+@pytest.fixture
+def terminal(folder, tmp_path, monkeypatch):
+    """`with terminal(*flags) as press` runs a chat on a pseudo-terminal. press(keys, pattern) awaits the pattern."""
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("PROMPT_TOOLKIT_NO_CPR", "1")
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    monkeypatch.delenv("NO_COLOR", raising=False)
+
+    @contextmanager
+    def run(*flags):
+        child, screen = pty.fork()  # a fresh process would spend far longer importing
+        if not child:
+            try:
+                sys.stdin, sys.stdout, sys.stderr = os.fdopen(0), os.fdopen(1, "w"), os.fdopen(2, "w")
+                signal.signal(signal.SIGINT, signal.default_int_handler)
+                main(["chat", str(folder), "--backend", "reference", "--device", "cpu", *map(str, flags)])
+            except SystemExit as ended:
+                os._exit(ended.code or 0)
+            finally:
+                os._exit(1)
+
+        def press(keys, awaited):
+            os.write(screen, keys)
+            seen = b""
+            while not re.search(awaited, seen, re.DOTALL):
+                assert select.select([screen], [], [], 120)[0], seen
+                seen += os.read(screen, 4096)
+
+        try:
+            yield press
+            press(b"\x04", rb"\n")
+        except BaseException:
+            os.kill(child, signal.SIGKILL)
+            raise
+        finally:
+            status = os.waitpid(child, 0)[1]
+            os.close(screen)
+        assert status == 0
+
+    return run
+
+
+forks = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+READY = rb"Ctrl-D leaves.*>"
+ANSWERED = rb"Yes.*a second.*>"
+
+
+@forks
+def test_in_a_terminal(terminal, monkeypatch):
     start, scripts = chatting.tokenizer().encode("<think>H</think>"), {}
 
     def endless(self, *_):
@@ -91,43 +209,48 @@ def test_in_a_terminal(folder, monkeypatch):
         return next(scripts.setdefault(self, iter(start)), ord("z"))
 
     monkeypatch.setattr(Sampler, "draw", endless)
-    monkeypatch.setenv("TERM", "xterm")
-    monkeypatch.setenv("PROMPT_TOOLKIT_NO_CPR", "1")
-    monkeypatch.delenv("NO_COLOR", raising=False)
-    child, terminal = pty.fork()  # a fresh process would spend far longer importing
-    if not child:
-        try:
-            sys.stdin, sys.stdout, sys.stderr = os.fdopen(0), os.fdopen(1, "w"), os.fdopen(2, "w")
-            signal.signal(signal.SIGINT, signal.default_int_handler)
-            main(["chat", str(folder), "--backend", "reference", "--device", "cpu"])
-        except SystemExit as ended:
-            os._exit(ended.code or 0)
-        finally:
-            os._exit(1)
-
-    def press(keys, awaited):
-        os.write(terminal, keys)
-        seen = b""
-        while not re.search(awaited, seen, re.DOTALL):
-            assert select.select([terminal], [], [], 120)[0], seen
-            seen += os.read(terminal, 4096)
-
-    try:
-        press(b"", rb"Ctrl-D leaves.*>")
+    with terminal() as press:
+        press(b"", READY)
         press(b"dropped\x03", rb"dropped.*\n.*>")
         press(b"ello\x01H\r", rb"\x1b\[2mH\x1b\[0m.*\nzzz")
         press(b"\x03", rb"a second; stopped.*>")
         press(b"\x1b[A", rb"Hello")
         press(b"\r", rb"zzz")
         press(b"\x03", rb"reused; stopped.*>")
-        press(b"\x04", rb"\n")
-    except BaseException:
-        os.kill(child, signal.SIGKILL)
-        raise
-    finally:
-        status = os.waitpid(child, 0)[1]
-        os.close(terminal)
-    assert status == 0
+
+
+@forks
+def test_several_lines_are_one_message_and_a_later_run_recalls_them(terminal, force, tmp_path):
+    script(force, chatting.tokenizer(), "Yes")
+    saved = tmp_path / "saved.json"
+    with terminal() as press:
+        press(b"", READY)
+        press(b"/help\r", rb"/clear.*/save \[FILE\].*Alt-Enter.*>")
+        press(b"/sav\r", rb'Did you mean "/save".*//.*>')
+        press(b"one\x1b\rtwo\r", ANSWERED)
+        press(b"\x1b[200~pasted\r\r/exit\x1b[201~\r", ANSWERED)
+        press(f"/save {saved}\r".encode(), rb"is saved.*>")
+        press(b"remembered\r", ANSWERED)
+    assert [message["content"] for message in json.loads(saved.read_text())[::2]] == ["one\ntwo", "pasted\n\n/exit"]
+    assert (tmp_path / "state/specloom/chat_history").stat().st_mode & 0o777 == 0o600
+    with terminal() as press:
+        press(b"", READY)
+        press(b"\x1b[A", rb"remembered")
+        press(b"\r", ANSWERED)
+
+
+@forks
+def test_the_history_can_be_moved_or_refused_and_is_not_needed(terminal, refused, folder, tmp_path):
+    for flags in (["--no-history"], ["--history", tmp_path / "mine"]):
+        with terminal(*flags) as press:
+            press(b"", READY)
+            press(b"/clear\r", rb"forgotten.*>")
+    assert [path.name for path in tmp_path.iterdir()] == ["mine"]
+    assert "/clear" in (tmp_path / "mine").read_text()
+    assert "Pass one" in refused("chat", folder, "--no-history", "--history", tmp_path / "mine")
+    (tmp_path / "state").touch()
+    with terminal() as press:
+        press(b"", rb"history is not kept.*" + READY)
 
 
 def test_generate_shows_thinking_and_calls_apart(cli, folder, force, tmp_path):

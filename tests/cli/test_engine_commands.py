@@ -16,7 +16,7 @@ from support import tiny
 def test_every_option_of_load_is_a_flag(cli, command, monkeypatch):
     monkeypatch.setenv("COLUMNS", "200")
     names = inspect.signature(specloom.load).parameters.keys() - {"source", "config", "config_overrides"}
-    out = cli(command, "--help").out
+    out = cli(command, "--help").out.replace("--no-", "--")
     assert [name for name in names if f"--{name.replace('_', '-')}" not in out] == []
 
 
