@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -15,6 +14,7 @@ import torch
 from torch import Tensor
 
 from specloom.blocks.stack.decoder import Decoder
+from specloom.cgroups import memory_left
 from specloom.errors import RequestError, ResourceError, did_you_mean
 from specloom.kernels.backend import Backend
 from specloom.kernels.cpu import CpuBackend, instruction_sets
@@ -30,8 +30,6 @@ BACKENDS = ("reference", "cpu", "triton")
 # What a limit on the process must leave beside the memory plan, in bytes.
 LIMIT_HEADROOM = 2**29  # the tokenizer and its libraries, reading, and the last region of weights
 THREAD_HEADROOM = 2**24  # for each thread that computes: its stack and scratch
-
-_CGROUP = Path("/sys/fs/cgroup")
 
 
 @dataclass(frozen=True)
@@ -227,11 +225,8 @@ def _room_under(limit: ProcessLimit) -> int:
 
 def _host_memory() -> int:
     available = psutil.virtual_memory().available
-    try:  # a container's limit, against which cached files do not count since they can be dropped
-        stat = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
-        return min(available, int((_CGROUP / "memory.max").read_text()) - int(stat["anon"]))
-    except (OSError, ValueError, KeyError):
-        return available
+    in_container = memory_left()
+    return available if in_container is None else min(available, in_container)
 
 
 def in_units(count: float) -> str:

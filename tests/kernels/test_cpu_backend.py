@@ -20,7 +20,7 @@ META = torch.device("meta")
 
 
 def test_without_the_libraries_it_says_what_to_do(monkeypatch, tmp_path):
-    monkeypatch.setattr(library, "load", lambda isa: library.SpecLibrary(tmp_path / isa))
+    monkeypatch.setattr(library, "load", lambda isa: library.Library(tmp_path / isa))
     assert instruction_sets() == []
     with pytest.raises(ResourceError, match=r"not built.*C\+\+ compiler.*reinstall"):
         CpuBackend()
@@ -101,7 +101,7 @@ def test_threads_default_to_the_physical_cores_that_may_be_used(monkeypatch, tmp
         (tmp_path / name).write_text(text + "\n")
     monkeypatch.setattr(threads.os, "sched_getaffinity", lambda _: {0, 1, 2, 4}, raising=False)
     monkeypatch.setattr(threads, "_SYSTEM", tmp_path)
-    monkeypatch.setattr(threads, "_UNASKED", 8)
+    monkeypatch.setattr(threads, "_TORCH_DEFAULT", 8)
     for torchs, expected in ((8, cores), (6, 6)):
         monkeypatch.setattr(torch, "get_num_threads", lambda count=torchs: count)
         assert threads.thread_count() == expected
@@ -126,9 +126,9 @@ def chain(make: Buffers) -> list[ops.Op]:
 
 
 @each_isa
-@pytest.mark.parametrize("team", [1, 2, 5])
-def test_a_program_mixes_shared_and_lone_operations(isa, team):
-    setting = Setting(threads=team)
+@pytest.mark.parametrize("thread_count", [1, 2, 5])
+def test_a_program_mixes_parallel_and_serial_operations(isa, thread_count):
+    setting = Setting(threads=thread_count)
     actual, expected = (run(backend, setting, chain) for backend in (CpuBackend(isa), ReferenceBackend()))
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
 
