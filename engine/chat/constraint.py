@@ -1,4 +1,4 @@
-"""Holding an answer to a grammar, by llguidance."""
+"""Constrained decoding: making an answer follow a grammar, with llguidance."""
 
 import signal
 import threading
@@ -9,23 +9,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from specloom.engine.chat.compile_check import compile_in_subprocess
 from specloom.engine.chat.grammar import Grammar
 from specloom.engine.chat.schemas import Schema
 from specloom.engine.chat.tools import Tools
-from specloom.engine.chat.trial import trial_status
 from specloom.errors import RequestError
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # it is imported only once a request needs it
     from llguidance import LLMatcher, LLTokenizer
 
 COMPILE_SECONDS = 1.5  # of the processor
 COMPILE_SECONDS_PER_MIB = 4.0
 
-_KEPT = 8  # compiled grammars
+_CACHED_GRAMMARS = 8
 
 
 class Constraint:
-    """For one request. It sees only tokens that stand, so guesses and recomputing never need it wound back."""
+    """The grammar's state for one answer. It is given only accepted tokens, so it never has to be wound back."""
 
     def __init__(self, matcher: "LLMatcher", ends: Collection[int]) -> None:
         self._matcher = matcher
@@ -35,6 +35,7 @@ class Constraint:
         return Constraint(self._matcher.deep_copy(), self._ends)
 
     def masked(self, logits: Tensor) -> Tensor:
+        """The logits, with -inf for each token that the grammar does not allow next."""
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         allowed = np.unpackbits(bits, count=len(logits), bitorder="little").view(bool)  # padded, if the head is wider
         allowed[[token for token in self._ends if 0 <= token < len(allowed)]] = self._matcher.is_accepting()
@@ -43,7 +44,7 @@ class Constraint:
         return torch.from_numpy(np.where(allowed, logits.float().cpu().numpy(), np.float32("-inf")))
 
     def add(self, token: int) -> bool:
-        """Whether the answer is now complete."""
+        """Advance by one token. Returns whether the answer is now complete."""
         if token in self._ends:
             return True
         if not self._matcher.consume_token(token):
@@ -56,29 +57,30 @@ class Constraint:
 
 
 class Constraints:
-    """Makes them for one tokenizer, whose index for llguidance is slow to build and is built when first needed."""
+    """Compiles constraints for one tokenizer. llguidance's index of it is slow to build, so that waits until needed."""
 
     def __init__(self, tokenizer: Any, ends: Collection[int]) -> None:
         self._tokenizer = tokenizer
         self._ends = ends
         self._lock = threading.Lock()
         self._index: LLTokenizer | None = None
-        self._kept: dict[str, Constraint] = {}  # by grammar, the oldest first
+        self._cache: dict[str, Constraint] = {}  # by grammar, the oldest first
 
     def make(
         self, schema: Schema | None, tools: Tools | None = None, thinking: Sequence[str] = (), opened: bool = False
     ) -> Constraint:
-        """It may be shared, so an answer needs a copy."""
+        """The result is cached and shared, so each answer must use a copy."""
         subject = " or ".join(name for name, given in (("tools", tools), ("json_schema", schema)) if given is not None)
         grammar = Grammar(self._token_of)
         lark = grammar.write(thinking, opened, schema, tools)
-        if (constraint := self._kept.get(lark)) is not None:
+        if (constraint := self._cache.get(lark)) is not None:
             return constraint
-        if grammar.may_be_slow:  # the trial has no tokenizer, so its markers are text
-            _try(Grammar(lambda _: None).write(thinking, opened, schema, tools), subject)
+        if grammar.may_be_slow:  # the subprocess has no tokenizer, so its markers are text
+            _check_compile_time(Grammar(lambda _: None).write(thinking, opened, schema, tools), subject)
         constraint = Constraint(self._compile(lark, subject), self._ends)
         with self._lock:
-            self._kept = dict([*self._kept.items(), (lark, constraint)][-_KEPT:])
+            entries = [*self._cache.items(), (lark, constraint)]
+            self._cache = dict(entries[-_CACHED_GRAMMARS:])
         return constraint
 
     def _compile(self, lark: str, subject: str) -> "LLMatcher":
@@ -105,19 +107,19 @@ class Constraints:
                 from llguidance.hf import from_tokenizer
 
                 end = self._tokenizer.eos_token_id
+                if end is None:
+                    end = min(self._ends, default=None)
                 try:
-                    self._index = from_tokenizer(
-                        self._tokenizer, eos_token=min(self._ends, default=None) if end is None else end
-                    )
+                    self._index = from_tokenizer(self._tokenizer, eos_token=end)
                 except ValueError as cause:
                     raise RequestError(f"no schema can be enforced with this model's tokenizer: {cause}") from cause
             return self._index
 
 
-def _try(lark: str, subject: str) -> None:
+def _check_compile_time(lark: str, subject: str) -> None:
     seconds = COMPILE_SECONDS + COMPILE_SECONDS_PER_MIB * len(lark) / 2**20
     try:
-        status = trial_status(lark, seconds)
+        status = compile_in_subprocess(lark, seconds)
     except OSError as cause:
         raise RequestError(f"{subject}: no process could be started to check the schema: {cause}.") from cause
     if status == -signal.SIGPROF:
@@ -130,7 +132,7 @@ def _try(lark: str, subject: str) -> None:
 
 
 def _cause(matcher: "LLMatcher") -> str:
-    """In the caller's terms: llguidance adds places in the grammar, and advice on options of its own."""
+    """llguidance's error, without its positions in the grammar and its advice on its own options."""
     first, *rest = matcher.get_error().split("\n")
     cause = first.rpartition("): ")[2].removeprefix("failed to compile JSON schema: ").partition(" Enable '")[0]
     cause += "".join(line.removeprefix("error:") for line in rest if line.startswith("error:"))

@@ -5,10 +5,10 @@ import json
 import re
 from collections.abc import Callable, Iterable, Sequence
 
-from specloom.engine.chat.bounds import narrow
+from specloom.engine.chat.number_bounds import narrow
 from specloom.engine.chat.schemas import (
     Schema,
-    branches,
+    alternatives,
     choices,
     is_quoted,
     objects,
@@ -23,7 +23,7 @@ from specloom.errors import RequestError
 MAX_SCHEMA_BYTES = 2**17
 MAX_GRAMMAR_BYTES = 2**20
 MAX_PROPERTIES = 256  # of one object: compiling them takes quadratic time
-MAX_INTERSECTIONS = 64  # and these, cubic
+MAX_INTERSECTIONS = 64  # parts of allOf lists: compiling them takes cubic time
 MAX_PATTERN_PROPERTIES = 128  # of one object; cubic too
 MAX_REFERENCE_DEPTH = 1000  # llguidance follows them by recursion, and a long chain overflows its stack
 
@@ -81,7 +81,7 @@ class Grammar:
 
     def _xml_call(self, name: str, root: Schema) -> str:
         forms = []
-        for schema in branches(root, root, self._work):
+        for schema in alternatives(root, root, self._work):
             known, required = _members(name, schema)
             _refuse_keywords(schema, _ON_KEYS | _UNENFORCED)
             values = {key: value for key, value in known.items() if value is not False}
@@ -95,14 +95,14 @@ class Grammar:
         return self._rule(_either(forms))
 
     def _xml_value(self, schema: Schema, root: Schema) -> str:
-        """With the tag that closes it. A string is written bare, and anything else as JSON."""
+        """The grammar of a parameter's value and its closing tag. A string is written bare, and the rest as JSON."""
         closing = r'"\n</parameter>\n"'
-        options = branches(schema, root, self._work)
+        options = alternatives(schema, root, self._work)
         bare = [one for one in options if _is_bare(one)]
         others = [one for one in options if not _is_bare(one)] if bare else [schema]
-        forms = [f"{self._json(_standing_alone(one, root))} {closing}" for one in others]
+        forms = [f"{self._json(_self_contained(one, root))} {closing}" for one in others]
         # One terminal with its tag: the lexer never gives back what it has taken.
-        return _either([*forms, *(self._rule(f"({_bare_string(one)}) {closing}", "TEXT") for one in bare)])
+        return _either([*forms, *(self._rule(f"({_unquoted_string(one)}) {closing}", "TEXT") for one in bare)])
 
     def _json(self, schema: Schema) -> str:
         self._costly |= any(_is_costly(part) for part, _ in objects(schema))
@@ -113,7 +113,7 @@ class Grammar:
         return _literal(text) if token is None else f"(<[{token}]> | {_literal(text)})"
 
     def _rule(self, body: str, kind: str = "rule", options: str = "") -> str:
-        """Its name. One in capitals is a terminal."""
+        """Add a rule, and return its name. A `kind` in capitals makes it a terminal."""
         self._size += len(body)
         if self._size > MAX_GRAMMAR_BYTES:
             raise RequestError(f"the grammar of these tools is past the limit of {MAX_GRAMMAR_BYTES:,} bytes.")
@@ -123,8 +123,10 @@ class Grammar:
 
 
 def _checked(schema: Schema, name: str) -> Schema:
+    """A copy of the schema that is within every limit, with its numbers narrowed to what llguidance can hold."""
     schema = as_json(schema, name, MAX_SCHEMA_BYTES)
-    for part, _ in (found := references(schema)):
+    found = references(schema)
+    for part, _ in found:
         if not part["$ref"].startswith("#"):
             raise RequestError(
                 f'{name}: the $ref "{part["$ref"]:.80}" leads out of the schema, and nothing is fetched. Use $defs.'
@@ -156,8 +158,8 @@ def _members(name: str, schema: Schema) -> tuple[Schema, set[str]]:
     return known, set(required)
 
 
-def _standing_alone(schema: Schema | bool, root: Schema) -> Schema:
-    """A part of `root`, with all that it refers to."""
+def _self_contained(schema: Schema | bool, root: Schema) -> Schema:
+    """A part of `root` as a schema of its own, which includes all that it refers to."""
     if not references(schema):
         return schema if isinstance(schema, dict) else {}
     whole = {"allOf": [copy.deepcopy(schema)], "$defs": {"root": copy.deepcopy(root)}}
@@ -176,7 +178,7 @@ def _is_bare(schema: Schema) -> bool:
     return schema.get("type") == "string" and not is_quoted(schema)
 
 
-def _bare_string(schema: Schema) -> str:
+def _unquoted_string(schema: Schema) -> str:
     _refuse_keywords(schema, _UNENFORCED)
     if values := [value for value in choices(schema) if isinstance(value, str)]:
         return " | ".join(map(_literal, values))

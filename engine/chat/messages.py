@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from specloom.engine.chat.values import Allowance, inert, plain, value_allowance
+from specloom.engine.chat.values import Allowance, plain, value_allowance, without_objects
 from specloom.errors import RequestError
 
 Message = dict[str, Any]
@@ -45,7 +45,8 @@ def _message(given: Any, name: str, values: Allowance) -> Message:
         raise RequestError(f'{name}: a chat message needs a "role" and a "content", unlike {given!r:.60}.')
     message = {key: value for key, value in plain(given, name, values=values).items() if value is not None}
     message["content"] = _content(message.get("content", ""), message["role"], f"{name}.content")
-    if (reasoning := message.get("reasoning_content", message.get("reasoning"))) is not None:
+    reasoning = message.get("reasoning_content", message.get("reasoning"))
+    if reasoning is not None:
         if not isinstance(reasoning, str):
             raise RequestError(f"{name}.reasoning_content must be text, not {reasoning!r:.60}.")
         message["reasoning_content"] = reasoning
@@ -56,14 +57,15 @@ def _message(given: Any, name: str, values: Allowance) -> Message:
         _read_arguments(call, f"{name}.tool_calls.{index}", values)
     if not calls:
         message.pop("tool_calls", None)  # templates test for the key
-    return inert(message)
+    return without_objects(message)
 
 
 def _content(content: Any, role: str, name: str) -> Any:
     if isinstance(content, str):
         return content
     parts = content if isinstance(content, list) else []
-    if role == "tool" and content != [] and not any(isinstance(part, dict) and "type" in part for part in parts):
+    has_typed_parts = any(isinstance(part, dict) and "type" in part for part in parts)
+    if role == "tool" and content != [] and not has_typed_parts:
         return content  # a result as data, which the template writes in its own way
     if not isinstance(content, list):
         raise RequestError(f"{name} must be text or a list of text parts, not {content!r:.60}.")
@@ -75,15 +77,17 @@ def _part(part: Any, name: str) -> str:
         return part
     if isinstance(part, dict):
         kind = str(part.get("type", next(iter(part), "")))
-        if isinstance(text := part.get(_TEXT_PARTS.get(kind)), str):
+        text = part.get(_TEXT_PARTS.get(kind))
+        if isinstance(text, str):
             return text
-        if medium := next((medium for medium in _MEDIA if medium in kind), None):
-            raise RequestError(f'{name}: {medium} input ("{kind:.40}") is not implemented. Send only text.')
+        for medium in _MEDIA:
+            if medium in kind:
+                raise RequestError(f'{name}: {medium} input ("{kind:.40}") is not implemented. Send only text.')
     raise RequestError(f'{name} must be {{"type": "text", "text": "..."}}, not {part!r:.60}.')
 
 
 def _read_arguments(call: Any, name: str, values: Allowance) -> None:
-    """In place. OpenAI's clients send them as JSON text, and templates want a mapping."""
+    """Parse a call's arguments in place. OpenAI's clients send them as JSON text, and templates want a mapping."""
     function = call.get("function", call) if isinstance(call, dict) else None
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
         raise RequestError(f'{name} needs a "function" with a "name", unlike {call!r:.60}.')

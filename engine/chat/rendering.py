@@ -1,4 +1,4 @@
-"""Messages to the text of a prompt, as `apply_chat_template` writes it, but within a budget."""
+"""Messages to the text of a prompt, as `apply_chat_template` writes it, but with limits on time and memory."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -8,8 +8,8 @@ from typing import Any
 import jinja2
 
 from specloom.engine.chat import sandbox
-from specloom.engine.chat.budget import Budget, TemplateTooCostly
 from specloom.engine.chat.messages import Message
+from specloom.engine.chat.metering import Meter, TemplateTooCostly
 from specloom.engine.chat.spellings import new_mark
 from specloom.errors import RequestError
 
@@ -27,13 +27,11 @@ def compiled(source: str) -> jinja2.Template:
         ) from cause
 
 
-def render(
-    tokenizer: Any, source: str, messages: Sequence[Message], variables: Mapping[str, Any], budget: Budget
-) -> str:
+def render(tokenizer: Any, source: str, messages: Sequence[Message], variables: Mapping[str, Any], meter: Meter) -> str:
     try:
         if _has_own_rendering(tokenizer):
             return tokenizer.apply_chat_template(messages, tokenize=False, **variables)
-        return _render(source, messages, {**tokenizer.special_tokens_map, **variables}, budget)
+        return _render(source, messages, {**tokenizer.special_tokens_map, **variables}, meter)
     except RequestError:
         raise
     except Exception as cause:  # the template is the checkpoint's, and may raise anything
@@ -41,13 +39,13 @@ def render(
 
 
 def _has_own_rendering(tokenizer: Any) -> bool:
-    """As a tokenizer that is a checkpoint's own code may have. Whoever loads one has chosen to trust it."""
+    """Whether the tokenizer is a checkpoint's own code that renders chats itself. Whoever loads one trusts it."""
     from transformers import PreTrainedTokenizerBase
 
     return type(tokenizer).apply_chat_template is not PreTrainedTokenizerBase.apply_chat_template
 
 
-def _render(source: str, messages: Sequence[Message], variables: dict[str, Any], budget: Budget) -> str:
+def _render(source: str, messages: Sequence[Message], variables: dict[str, Any], meter: Meter) -> str:
     template = compiled(source)
     messages = [_with_reasoning(message) for message in messages]
     mark = None
@@ -55,11 +53,11 @@ def _render(source: str, messages: Sequence[Message], variables: dict[str, Any],
         if variables["add_generation_prompt"]:
             raise RequestError("continue_final_message and add_generation_prompt exclude each other. Give one.")
         mark = new_mark()
-        # The space shows whether the template trims the message.
-        messages[-1] = _extended(messages[-1], continued if isinstance(continued, str) else "content", f"{mark} ")
+        key = continued if isinstance(continued, str) else "content"
+        messages[-1] = _extended(messages[-1], key, f"{mark} ")  # the space shows whether the template trims
     if _needs_parts(source):
         messages = [_in_parts(message) for message in messages]
-    text = sandbox.run(template, {"tools": None, "documents": None, **variables, "messages": messages}, budget)
+    text = sandbox.run(template, {"tools": None, "documents": None, **variables, "messages": messages}, meter)
     if mark is None:
         return text
     before, found, after = text.rpartition(mark)
@@ -69,7 +67,7 @@ def _render(source: str, messages: Sequence[Message], variables: dict[str, Any],
 
 
 def _with_reasoning(message: Message) -> Message:
-    """Templates look for it under several keys."""
+    """The message with its reasoning under the keys in which templates look for it."""
     for key in _REASONING_KEYS:
         if message.get(key) is not None:
             return {"thinking": message[key], **message, "reasoning_content": message[key]}
@@ -77,7 +75,8 @@ def _with_reasoning(message: Message) -> Message:
 
 
 def _extended(message: Message, key: str, ending: str) -> Message:
-    if not isinstance(text := message.get(key), str):
+    text = message.get(key)
+    if not isinstance(text, str):
         raise RequestError(f'continue_final_message: the last message has no text as its "{key:.60}".')
     keys = [other for other in _REASONING_KEYS if message.get(other) == text] if key in _REASONING_KEYS else [key]
     return message | dict.fromkeys(keys, text + ending)
@@ -85,16 +84,16 @@ def _extended(message: Message, key: str, ending: str) -> Message:
 
 @lru_cache(maxsize=32)
 def _needs_parts(source: str) -> bool:
-    """Whether it prints only content that is a list of parts. A processor's template may drop plain text silently."""
+    """Whether the template prints content only if it is a list of parts. A processor's may drop plain text."""
     if not _READS_PARTS.search(source):
         return False
     message = {"role": "user", "content": new_mark()}
-    budget = Budget()
+    meter = Meter()
 
     def prints(given: Message) -> bool:
         variables = {"messages": [given], "add_generation_prompt": True, "bos_token": "", "eos_token": ""}
         try:
-            return message["content"] in sandbox.run(compiled(source), variables, budget)
+            return message["content"] in sandbox.run(compiled(source), variables, meter)
         except TemplateTooCostly:
             raise
         except Exception:

@@ -1,4 +1,4 @@
-"""Jinja as chat templates expect it, with every loop, call and operation charged to a budget.
+"""Jinja as chat templates expect it, with every loop, call and operation metered.
 
 transformers' own environment keeps a template from reaching Python, but not from running for ever or filling memory.
 """
@@ -22,7 +22,7 @@ from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
 from specloom.engine.chat import costs
-from specloom.engine.chat.budget import MAX_CALL_DEPTH, Budget, check_number, refuse
+from specloom.engine.chat.metering import MAX_CALL_DEPTH, Meter, check_number, refuse
 
 MAX_SOURCE = 2**18  # characters
 MAX_NODES = 40_000
@@ -31,19 +31,19 @@ MAX_BRANCHES_BY_NAMES = 2_000_000  # Jinja goes through all variables at each `i
 MAX_CODE = 2**21  # characters of Python
 
 # Unset while a template compiles, which stops Jinja from working out constant expressions there, uncounted.
-_budget: ContextVar[Budget] = ContextVar("budget")
-_STRFTIME_GROWTH = 256  # characters that Python lets each of a format's become
+_meter: ContextVar[Meter] = ContextVar("meter")
+_STRFTIME_GROWTH = 256  # the most characters that Python makes of each character of a format
 _MAKERS = (nodes.Compare, nodes.Concat, nodes.Dict, nodes.List, nodes.Tuple)
 
 
-def run(template: jinja2.Template, variables: dict[str, Any], budget: Budget) -> str:
-    budget.begin(variables)
-    previous = _budget.set(budget)
+def run(template: jinja2.Template, variables: dict[str, Any], meter: Meter) -> str:
+    meter.begin(variables)
+    previous = _meter.set(meter)
     try:
         return template.render(variables)
     finally:
-        _budget.reset(previous)
-        budget.end()
+        _meter.reset(previous)
+        meter.end()
 
 
 @lru_cache(maxsize=32)
@@ -159,23 +159,23 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         tests: dict[str, Any] = self.tests
         self.tests = {name: _metered(name, each, costs.TESTS.get(name)) for name, each in tests.items()}
         # With a space in its name, a template cannot spell one.
-        self.filters["made by"] = lambda value: _budget.get().made(value)
-        self.filters["written by"] = lambda value: _budget.get().written(value)
+        self.filters["made by"] = lambda value: _meter.get().check_result(value)
+        self.filters["written by"] = lambda value: _meter.get().check_output(value)
         self.filters["joined by"] = _concatenated
         self.filters["loop over"] = _looped
 
     def getitem(self, obj: Any, argument: Any) -> Any:
-        _budget.get().tick()  # filters call it for each part of an attribute's path
+        _meter.get().check_time()  # filters call it for each part of an attribute's path
         return super().getitem(obj, argument)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        budget = _budget.get()
+        meter = _meter.get()
         if estimate := costs.OPERATORS.get(operator):
-            budget.allow(estimate(budget, left, right))
-        return budget.made(super().call_binop(context, operator, left, right))
+            meter.check_size(estimate(meter, left, right))
+        return meter.check_result(super().call_binop(context, operator, left, right))
 
     def call(self, context: Context, function: Any, /, *arguments: Any, **named: Any) -> Any:
-        budget = _budget.get()
+        meter = _meter.get()
         for argument in arguments:
             check_number(argument)
         owner = getattr(getattr(function, "__wrapped__", function), "__self__", None)
@@ -183,43 +183,43 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             if function.__name__ == "join":
                 arguments = tuple(map(list, arguments))
             own = {name: value for name, value in named.items() if name not in ("_loop_vars", "_block_vars")}
-            budget.allow(estimate(budget, owner, *arguments, **own))
-        if budget.depth >= MAX_CALL_DEPTH:
+            meter.check_size(estimate(meter, owner, *arguments, **own))
+        if meter.depth >= MAX_CALL_DEPTH:
             refuse(f"nests calls past its limit of {MAX_CALL_DEPTH}")
-        budget.depth += 1
+        meter.depth += 1
         try:
-            return budget.made(super().call(context, function, *arguments, **named))
+            return meter.check_result(super().call(context, function, *arguments, **named))
         finally:
-            budget.depth -= 1
+            meter.depth -= 1
 
 
 def _metered(name: str, function: Callable[..., Any], estimate: costs.Estimate | None) -> Callable[..., Any]:
-    """A filter or a test."""
+    """A filter or a test, wrapped so that its cost is estimated before it runs and its result checked after."""
     first = int(hasattr(function, "jinja_pass_arg"))  # Jinja gives some its context before their value
 
     @wraps(function)
     def metered(*arguments: Any, **named: Any) -> Any:
-        budget = _budget.get()
+        meter = _meter.get()
         if name in ("join", "sum"):  # the estimate would use up a lazy value
             arguments = (*arguments[:first], list(arguments[first]), *arguments[first + 1 :])
         if estimate:
-            budget.allow(estimate(budget, *arguments[first:], **named))
+            meter.check_size(estimate(meter, *arguments[first:], **named))
         result = function(*arguments, **named)
-        return budget.each(result) if isinstance(result, GeneratorType) else budget.made(result)
+        return meter.check_items(result) if isinstance(result, GeneratorType) else meter.check_result(result)
 
     return metered
 
 
 def _concatenated(parts: list[Any]) -> str:
-    budget = _budget.get()
-    budget.allow(sum(map(budget.size, parts)))
-    return budget.made("".join(map(str, parts)))
+    meter = _meter.get()
+    meter.check_size(sum(map(meter.size, parts)))
+    return meter.check_result("".join(map(str, parts)))
 
 
 def _looped(items: Iterable[Any]) -> Iterator[Any]:
-    budget = _budget.get()
+    meter = _meter.get()
     for item in items:
-        budget.tick()
+        meter.check_time()
         yield item
 
 
@@ -235,5 +235,5 @@ def _raise(message: str) -> NoReturn:
 
 
 def _now(format: str) -> str:
-    _budget.get().allow(_STRFTIME_GROWTH * len(format))
+    _meter.get().check_size(_STRFTIME_GROWTH * len(format))
     return datetime.now().strftime(format)

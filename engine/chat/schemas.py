@@ -11,7 +11,7 @@ Schema = dict[str, Any]
 
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
-_STEPS = 1000  # alternatives multiply, so only so many are followed
+_MAX_ALTERNATIVES = 1000  # they multiply, so only so many are followed
 _DATA = {"const", "default", "enum", "examples"}
 _BY_NAME = {"$defs", "definitions", "dependentSchemas", "patternProperties", "properties"}
 
@@ -24,22 +24,23 @@ def work_allowance() -> Allowance:
     )
 
 
-def branches(schema: Any, root: Schema, work: Allowance) -> list[Schema]:
+def alternatives(schema: Any, root: Schema, work: Allowance) -> list[Schema]:
     """The alternatives in `schema`, each with at most one `type`, and with references into `root` followed."""
     found: list[Schema] = []
     pending = [_merged(work, schema)]
     seen = set()
-    for _ in range(_STEPS):
+    for _ in range(_MAX_ALTERNATIVES):
         if not pending:
             break
         one = pending.pop()
         if isinstance(reference := one.pop("$ref", None), str):
-            pending += [] if reference in seen else [_merged(work, _target(reference, root, work), one)]
+            if reference not in seen:
+                pending.append(_merged(work, _target(reference, root, work), one))
             seen.add(reference)
         elif isinstance(parts := one.pop("allOf", None), list):
             pending.append(_merged(work, *parts, one))
         elif isinstance(parts := one.pop("anyOf", None) or one.pop("oneOf", None), list):
-            pending += [_merged(work, one, part) for part in reversed(parts[:_STEPS])]
+            pending += [_merged(work, one, part) for part in reversed(parts[:_MAX_ALTERNATIVES])]
         elif one.pop("nullable", None) is True:
             pending += [{"type": "null"}, one]
         elif isinstance(kinds := one.get("type"), list):
@@ -61,17 +62,19 @@ def type_of(value: Any) -> str:
 
 
 def admits(options: list[Schema], value: Any) -> bool:
-    """By type and `enum` alone."""
-    kinds = (None, type_of(value), *["number"] * (type(value) is int))
+    """Whether one of the schemas allows `value`, going by `type` and `enum` alone."""
+    kinds = [None, type_of(value)]
+    if type(value) is int:
+        kinds.append("number")
     return any(one.get("type") in kinds and value in (choices(one) or [value]) for one in options)
 
 
 def is_quoted(schema: Schema) -> bool:
-    """Whether a grammar has this string written as JSON, which alone can hold it to a pattern or format."""
+    """Whether the grammar writes this string as JSON. Only then can it enforce a pattern or a format."""
     return not choices(schema) and bool(schema.keys() & {"pattern", "format"})
 
 
-def typed(text: str, options: list[Schema]) -> Any:
+def parse_argument(text: str, options: list[Schema]) -> Any:
     """The value that `text` stands for. It stays text where the schema allows nothing better."""
     only_text = all(one.get("type") == "string" and not is_quoted(one) for one in options)
     if only_text or any(text in choices(one) for one in options):
@@ -92,8 +95,11 @@ def objects(node: Any, depth: int = 1) -> Iterator[tuple[Schema, int]]:
     """Every object in `node`, and how many objects deep it lies."""
     if isinstance(node, dict):
         yield node, depth
-    for child in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
-        yield from objects(child, depth + isinstance(node, dict))
+        for child in node.values():
+            yield from objects(child, depth + 1)
+    elif isinstance(node, list):
+        for child in node:
+            yield from objects(child, depth)
 
 
 def subschemas(node: Any) -> Iterator[Schema]:
@@ -118,7 +124,9 @@ def _merged(work: Allowance, *schemas: Any) -> Schema:
     result: Schema = {}
     work.spend(len(schemas))
     for schema in schemas:
-        for key, value in schema.items() if isinstance(schema, dict) else ():
+        if not isinstance(schema, dict):
+            continue
+        for key, value in schema.items():
             if key == "properties" and isinstance(value, dict) and isinstance(result.get(key), dict):
                 value = result[key] | value
             elif key == "required" and isinstance(value, list) and isinstance(result.get(key), list):
@@ -129,12 +137,13 @@ def _merged(work: Allowance, *schemas: Any) -> Schema:
 
 
 def _target(reference: str, root: Schema, work: Allowance) -> Any:
-    """None for one that leads nowhere, or out of the schema."""
+    """What a `$ref` points to. None if it leads nowhere, or out of the schema."""
     work.spend(len(reference))
     start, *path = unquote(reference).split("/")
     node: Any = root if start == "#" else None
     for key in path:
-        work.spend(len(node) if isinstance(node, list) else 0)
-        node = {str(index): item for index, item in enumerate(node)} if isinstance(node, list) else node
+        if isinstance(node, list):
+            work.spend(len(node))
+            node = {str(index): item for index, item in enumerate(node)}
         node = node.get(key.replace("~1", "/").replace("~0", "~")) if isinstance(node, dict) else None
     return node

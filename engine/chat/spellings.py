@@ -1,7 +1,7 @@
-"""Keeping a caller's spellings of special tokens as text.
+"""Escaping special tokens: where a caller's text spells one, such as <|im_end|>, it is tokenised as ordinary text.
 
-A template is rendered with a mark after those of the caller's characters that could be part of a spelling. In the
-result, a spelling that holds a mark is text, however the template has cut and joined the strings.
+The template is rendered with a mark after each of the caller's characters that could be part of such a spelling. In
+the result, a spelling that holds a mark came from the caller, however the template has cut and joined the strings.
 """
 
 import os
@@ -24,11 +24,13 @@ _TAG = re.compile(r"[<\[][^<>\[\]\s]{1,60}[>\]]")
 
 
 def new_mark() -> str:
-    """Digits, since no filter of a template escapes or changes them. A caller cannot guess it."""
+    """A number that a caller cannot guess. It is digits, since no filter of a template escapes or changes them."""
     return str(10**30 + secrets.randbelow(9 * 10**30))
 
 
 class Spellings:
+    """The spellings of one tokenizer's special tokens."""
+
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         added = tokenizer.added_tokens_decoder
@@ -42,7 +44,7 @@ class Spellings:
         # Of a run such as <<<, only the last sign is marked: a spelling that begins in the run takes that one in.
         self._possible = re.compile(rf"{whole}|({first})(?!\1)|\A\s*{later}")
         self._lock = threading.Lock()
-        self._twin: _Twin | None = None
+        self._escaping: _EscapingTokenizer | None = None
 
     def markers(self, mark: str, template: str) -> Iterator[Callable[[str], str]]:
         """Ways to mark a string. The first is thorough; the second is less likely to mislead the template."""
@@ -64,20 +66,22 @@ class Spellings:
         yield lambda text: self._whole.sub(lambda found: found[0][0] + mark + found[0][1:], text)
 
     def encode(self, text: str, marks: Sequence[int]) -> list[int]:
-        """`marks` are the places in `text`, in order, that follow a character of the caller's."""
-        own = list[re.Match[str]]()
-        callers = list[re.Match[str]]()
+        """The ids of a prompt. `marks` are the positions in `text`, in order, that follow a caller's character."""
+        own: list[re.Match[str]] = []  # the spellings that the template wrote
+        callers: list[re.Match[str]] = []
         for found in self._whole.finditer(text):
-            marked = bisect_right(marks, found.start()) < bisect_right(marks, found.end())
-            (callers if marked else own).append(found)
+            if bisect_right(marks, found.start()) < bisect_right(marks, found.end()):
+                callers.append(found)
+            else:
+                own.append(found)
         if not callers:
             ids = self._plain(text)
             if self._count(ids) <= len(own):  # else normalising the text has made a spelling
                 return ids
         if hasattr(self._tokenizer, "backend_tokenizer"):
             with self._lock:
-                self._twin = self._twin or _Twin(self._tokenizer.backend_tokenizer, self._tokens)
-            ids = self._twin.encode(text, own)
+                self._escaping = self._escaping or _EscapingTokenizer(self._tokenizer.backend_tokenizer, self._tokens)
+            ids = self._escaping.encode(text, own)
         else:
             cuts = [0, *(found.start() + 1 for found in callers), len(text)]
             ids = [token for start, end in pairwise(cuts) for token in self._plain(text[start:end])]
@@ -93,8 +97,11 @@ class Spellings:
         return sum(token in self._tokens and token != unknown for token in ids)
 
 
-class _Twin:
-    """A copy of a tokenizer that knows its special tokens only by secret names. The original is shared by threads."""
+class _EscapingTokenizer:
+    """A copy of a tokenizer that knows its special tokens only by secret names, so their spellings are plain text.
+
+    The original cannot be changed to do this, since threads share it.
+    """
 
     def __init__(self, original: Tokenizer, tokens: dict[int, Any]) -> None:
         secret = new_mark()
@@ -130,7 +137,8 @@ def _any_of(texts: list[str]) -> str:
         branches.append(re.escape(shared) + _any_of([text[len(shared) :] for text in alike]))
     if not branches:
         return ""
-    return f"(?:{'|'.join(branches)}){'?' if '' in texts else ''}"
+    optional = "?" if "" in texts else ""
+    return f"(?:{'|'.join(branches)}){optional}"
 
 
 def _signs(texts: Iterator[str]) -> str:

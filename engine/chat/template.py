@@ -8,10 +8,10 @@ from itertools import accumulate, takewhile
 from typing import Any
 
 from specloom.engine.chat import rendering
-from specloom.engine.chat.budget import Budget, TemplateTooCostly
 from specloom.engine.chat.messages import Message
+from specloom.engine.chat.metering import Meter, TemplateTooCostly
 from specloom.engine.chat.spellings import Spellings, new_mark
-from specloom.engine.chat.values import inert, plain
+from specloom.engine.chat.values import plain, without_objects
 from specloom.engine.schedule.sequence import common_length
 from specloom.engine.text.prompts import refuse_vast, require_unicode
 from specloom.errors import RequestError
@@ -19,7 +19,7 @@ from specloom.errors import RequestError
 _ROLES = ("system", "user", "assistant", "tool")
 _QUOTED_WORD = re.compile(r"""(?<=['"])[^'"\n]+(?=['"])""")
 _SAFE_PARAMETERS = {"add_generation_prompt", "continue_final_message", "documents", "tools"}
-_SHORTEST = 8  # tokens that are worth a snapshot
+_SHORTEST = 8  # the fewest tokens of a prefix that are worth a snapshot
 _LATER = [{"role": "assistant", "content": "a"}, {"role": "user", "content": "b"}]
 
 
@@ -34,7 +34,7 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         self._spellings = spellings
         self.continues = bool(variables.get("continue_final_message"))
-        given = inert(plain(variables, "chat_template_kwargs"))
+        given = without_objects(plain(variables, "chat_template_kwargs"))
         self._variables = {"add_generation_prompt": not self.continues, **given}
         if tools:
             self._variables["tools"] = tools
@@ -48,7 +48,7 @@ class ChatTemplate:
         # A tool that read a file with a byte-order mark has saved the mark as text, in a config or a GGUF file.
         self.source: str = source.removeprefix("\N{BYTE ORDER MARK}")
         self._roles = {*_ROLES, *_QUOTED_WORD.findall(self.source)}
-        self._budget = Budget()
+        self._meter = Meter()
 
     def knows(self, role: str) -> bool:
         return role in self._roles
@@ -58,9 +58,11 @@ class ChatTemplate:
         text = self.render(messages)
         refuse_vast(text, self._tokenizer, longest)
         parts = self._cut_at_marks(messages, text)
-        if (marked := "".join(parts)) != text:
-            refuse_vast(marked, self._tokenizer, longest)
-        return marked, self._spellings.encode(require_unicode(marked), list(accumulate(map(len, parts[:-1]))))
+        rejoined = "".join(parts)
+        if rejoined != text:
+            refuse_vast(rejoined, self._tokenizer, longest)
+        marks = list(accumulate(map(len, parts[:-1])))
+        return rejoined, self._spellings.encode(require_unicode(rejoined), marks)
 
     def _cut_at_marks(self, messages: Sequence[Message], text: str) -> list[str]:
         """The prompt, cut after each of the caller's characters that could be part of a special token's spelling."""
@@ -69,8 +71,9 @@ class ChatTemplate:
         for marker in self._spellings.markers(mark, self.source):
             marked = [plain(message, "messages", marker) for message in messages]
             variables = {name: plain(value, name, marker) for name, value in self._variables.items()}
-            for message in marked:  # some templates spell a token from the role
-                message["role"] += "" if self.knows(message["role"]) else mark
+            for message in marked:
+                if not self.knows(message["role"]):  # some templates spell a token from the role
+                    message["role"] += mark
             if marked == list(messages) and variables == self._variables:
                 return [text]
             try:
@@ -96,4 +99,4 @@ class ChatTemplate:
         return {length for length in lengths if length >= _SHORTEST or length == len(ids)}
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None) -> str:
-        return rendering.render(self._tokenizer, self.source, messages, variables or self._variables, self._budget)
+        return rendering.render(self._tokenizer, self.source, messages, variables or self._variables, self._meter)

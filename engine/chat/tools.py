@@ -6,7 +6,7 @@ import secrets
 from dataclasses import dataclass
 from typing import Any
 
-from specloom.engine.chat.schemas import Schema, admits, branches, typed, work_allowance
+from specloom.engine.chat.schemas import Schema, admits, alternatives, parse_argument, work_allowance
 from specloom.engine.chat.values import Allowance, as_json, read_value
 from specloom.errors import RequestError, did_you_mean
 
@@ -24,15 +24,15 @@ _CHOICES = '"auto", "none", "required" or {"type": "function", "function": {"nam
 
 @dataclass(frozen=True)
 class Tools:
-    """Those that the answer may call."""
+    """The tools that an answer may call."""
 
     parameters: dict[str, Schema]  # by name
-    form: str
-    forced: bool
-    several: bool
+    form: str  # "json" or "xml"
+    forced: bool  # the answer must be a call
+    several: bool  # it may make more than one
 
     def read(self, body: str) -> Call | None:
-        """From the text between the markers. None unless it is a well-formed call to one of these."""
+        """The call in the text between the markers. None unless it is a well-formed call to one of these tools."""
         try:
             name, arguments = self._from_json(body) if self.form == "json" else self._from_xml(body)
         except ValueError:
@@ -48,24 +48,33 @@ class Tools:
 
     def _from_json(self, body: str) -> tuple[str, dict[str, Any]]:
         call = read_value(body)
-        if not (isinstance(call, dict) and isinstance(name := call.get("name"), str) and name in self.parameters):
+        name = call.get("name") if isinstance(call, dict) else None
+        if not isinstance(name, str) or name not in self.parameters:
             raise ValueError("no such tool")
         arguments = call.get("arguments", call.get("parameters", {}))
-        arguments = read_value(arguments) if isinstance(arguments, str) else arguments
+        if isinstance(arguments, str):
+            arguments = read_value(arguments)
         if not isinstance(arguments, dict) or (len(call) > 1 and not call.keys() & {"arguments", "parameters"}):
             raise ValueError("no object of arguments")
         work = work_allowance()
         for key, value in arguments.items():
-            if value is not None and not admits(options := self._options(name, key, work), value):
-                text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-                arguments[key] = retyped if admits(options, retyped := typed(text, options)) else value
+            if value is None:
+                continue
+            options = self._options(name, key, work)
+            if admits(options, value):
+                continue
+            # Models often give a number as a string, or the reverse.
+            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+            converted = parse_argument(text, options)
+            if admits(options, converted):
+                arguments[key] = converted
         return name, arguments
 
     def _from_xml(self, body: str) -> tuple[str, dict[str, Any]]:
         function = _FUNCTION.fullmatch(body)
-        if not function or (name := function[1]) not in self.parameters:
+        if not function or function[1] not in self.parameters:
             raise ValueError("no such tool")
-        inner = function[2]
+        name, inner = function.groups()
         start = 0
         arguments = {}
         work = work_allowance()
@@ -73,19 +82,21 @@ class Tools:
             parameter = _PARAMETER.match(inner, start)
             if not parameter or ("\n<parameter=" in parameter[2] and "</parameter>" not in parameter[2]):
                 raise ValueError("a parameter is not closed")
-            arguments[parameter[1]] = typed(parameter[2], self._options(name, parameter[1], work))
+            arguments[parameter[1]] = parse_argument(parameter[2], self._options(name, parameter[1], work))
             start = parameter.end()
         return name, arguments
 
     def _options(self, name: str, key: str, work: Allowance) -> list[Schema]:
-        """None at all for an argument that the schema does not speak of, or once the call has cost too much."""
+        """The schemas that an argument may fit. Empty if the tool does not declare it, or if `work` is used up."""
         root = self.parameters[name]
         options = []
         try:
-            for whole in branches(root, root, work):
-                known = properties if isinstance(properties := whole.get("properties"), dict) else {}
-                if (schema := known.get(key, whole.get("additionalProperties", False))) is not False:
-                    options += branches(schema, root, work)
+            for whole in alternatives(root, root, work):
+                properties = whole.get("properties")
+                known = properties if isinstance(properties, dict) else {}
+                schema = known.get(key, whole.get("additionalProperties", False))
+                if schema is not False:
+                    options += alternatives(schema, root, work)
         except RequestError:
             return []
         return options
@@ -97,7 +108,8 @@ def checked_tools(tools: list[Any]) -> list[Any]:
     tools = as_json(tools, "tools", MAX_TOOLS_BYTES)
     names = set()
     for index, tool in enumerate(tools):
-        if not (name := _name_in(tool)):
+        name = _name_in(tool)
+        if not name:
             raise RequestError(
                 f'tools.{index} must be {{"type": "function", "function": {{"name": ...}}}}, not {tool!r:.60}.'
             )
@@ -110,7 +122,7 @@ def checked_tools(tools: list[Any]) -> list[Any]:
 
 
 def chosen(tools: list[Any], choice: Any) -> dict[str, Schema]:
-    """The parameters of each tool that `choice` leaves."""
+    """The tools that `tool_choice` lets the answer call: the schema of each one's parameters, by name."""
     functions = [tool["function"] for tool in tools]
     parameters = {function["name"]: function.get("parameters") or {"properties": {}} for function in functions}
     if name := _name_in(choice):
@@ -125,6 +137,8 @@ def chosen(tools: list[Any], choice: Any) -> dict[str, Schema]:
 
 
 def _name_in(tool: Any) -> str | None:
-    function = tool.get("function") if isinstance(tool, dict) and tool.get("type", "function") == "function" else None
+    if not isinstance(tool, dict) or tool.get("type", "function") != "function":
+        return None
+    function = tool.get("function")
     name = function.get("name") if isinstance(function, dict) else None
     return name if isinstance(name, str) else None

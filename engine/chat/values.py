@@ -19,7 +19,7 @@ _SCALARS = (type(None), bool, int, float)
 
 
 class Allowance:
-    """A count of work that is refused once it is used up."""
+    """A limit on work. Spending past it raises a `RequestError` with the given message."""
 
     def __init__(self, amount: int, refusal: str) -> None:
         self._left = amount
@@ -61,16 +61,16 @@ def plain(value: Any, name: str, text: Callable[[str], str] = str.__str__, value
     return copy(value, 0)
 
 
-def inert(value: Any) -> Any:
-    """Plain data with no other objects in it, whose methods a template could call. Each becomes its type's name."""
+def without_objects(value: Any) -> Any:
+    """`value` with any object that is not plain data replaced by its type's name, so no template calls its methods."""
     if type(value) is str or type(value) in _SCALARS:
         return value
     if isinstance(value, dict):
-        return {inert(key): inert(item) for key, item in value.items()}
+        return {without_objects(key): without_objects(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [inert(item) for item in value]
+        return [without_objects(item) for item in value]
     if isinstance(value, np.generic):
-        return inert(value.item())
+        return without_objects(value.item())
     for kind in (int, float):
         if isinstance(value, kind):
             return kind(value)

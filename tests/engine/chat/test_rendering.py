@@ -3,9 +3,9 @@
 import pytest
 
 from specloom import SpecloomError
-from specloom.engine.chat import budget, rendering, sandbox
-from specloom.engine.chat.budget import Budget
+from specloom.engine.chat import metering, rendering, sandbox
 from specloom.engine.chat.messages import MAX_MESSAGES, normalized
+from specloom.engine.chat.metering import Meter
 from specloom.engine.chat.spellings import MAX_MARKS
 from specloom.engine.chat.values import MAX_VALUES
 from support import chatting, llama_cpp, tiny
@@ -44,7 +44,7 @@ def compare(source):
             expected = tokenizer.apply_chat_template(messages, tokenize=False, **variables)
         except Exception:
             continue
-        assert rendering.render(tokenizer, source, messages, variables, Budget()) == expected
+        assert rendering.render(tokenizer, source, messages, variables, Meter()) == expected
         count += 1
     return count
 
@@ -110,7 +110,7 @@ def refuses(model, source, words):
     ids=range(5),
 )
 def test_a_template_that_runs_on_is_stopped(model, monkeypatch, source):
-    monkeypatch.setattr(budget, "BASE_SECONDS", 0.1)
+    monkeypatch.setattr(metering, "BASE_SECONDS", 0.1)
     refuses(model, source, "processor time")
 
 
@@ -190,7 +190,7 @@ def test_the_limits_grow_with_the_conversation():
         "{{ n.all | map(attribute='content') | join }}"
     )
     messages = user("a" * 2**13) * 500
-    assert rendering.render(tiny.tokenizer(), source, messages, OPEN, Budget()) == "a" * 2**13 * 500
+    assert rendering.render(tiny.tokenizer(), source, messages, OPEN, Meter()) == "a" * 2**13 * 500
 
 
 @pytest.mark.parametrize(

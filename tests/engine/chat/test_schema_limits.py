@@ -103,8 +103,10 @@ def test_a_refused_schema_leaves_the_model_usable(llama, monkeypatch, schema, wo
 
 def test_only_a_schema_that_may_be_slow_is_tried_first_and_only_once(constraints, monkeypatch):
     tried = []
-    trial_status = constraint.trial_status
-    monkeypatch.setattr(constraint, "trial_status", lambda *given: tried.append(1) or trial_status(*given))
+    compile_in_subprocess = constraint.compile_in_subprocess
+    monkeypatch.setattr(
+        constraint, "compile_in_subprocess", lambda *given: tried.append(1) or compile_in_subprocess(*given)
+    )
     constraints.make({"properties": {"a": {"anyOf": [{"type": "string"}, {"type": "null"}], "title": "A"}}})
     assert not tried
     for _ in range(2):

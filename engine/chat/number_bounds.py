@@ -19,16 +19,18 @@ _SIDES = ((1, "maximum", "exclusiveMaximum"), (-1, "minimum", "exclusiveMinimum"
 
 
 def narrow(schema: Schema, name: str) -> None:
-    """In place, and not within its parts."""
+    """Change the bounds of `schema` in place. Its subschemas are left alone."""
     for key in ("maxLength", "maxItems", "maxProperties"):
         if _is_number(schema.get(key)) and schema[key] > _LONGEST:
             del schema[key]
     for sign, inclusive, exclusive in _SIDES:
-        if _is_number(bound := schema.get(exclusive)) and not _is_ordinary(bound):
+        bound = schema.get(exclusive)
+        if _is_number(bound) and not _is_ordinary(bound):
             del schema[exclusive]
             inner = int(bound) - sign if abs(bound) >= _EXACT else math.nextafter(bound, -sign * math.inf)
             _tighten(schema, inclusive, sign, inner)
-        if _is_number(bound := schema.get(inclusive)) and not _is_ordinary(bound):
+        bound = schema.get(inclusive)
+        if _is_number(bound) and not _is_ordinary(bound):
             schema[inclusive] = sign * _at_most(sign * bound, schema.get("type") == "integer", sign, name)
     for sign, inclusive, _ in _SIDES:
         other = schema.get("minimum" if sign > 0 else "maximum")
@@ -61,8 +63,9 @@ def _tighten(schema: Schema, key: str, sign: int, bound: float) -> None:
 
 
 def _check_choices(schema: Schema, name: str) -> None:
-    """A value that a double would round is left out, since another number would be written for it."""
-    if isinstance(values := schema.get("enum"), list) and any(map(_is_exact, values)):
+    """Drop each value of an enum that a double would round, since the model would write another number for it."""
+    values = schema.get("enum")
+    if isinstance(values, list) and any(map(_is_exact, values)):
         schema["enum"] = list(filter(_is_exact, values))
     elif isinstance(values, list) and values:
         raise RequestError(f"{name}: the numbers of an enum are too large to be enforced exactly. Make them strings.")

@@ -1,4 +1,4 @@
-"""The time and memory that a chat template may use for one request."""
+"""Limits on the time and memory that a chat template may use for one request."""
 
 import sys
 import time
@@ -14,7 +14,7 @@ SECONDS_PER_PAIR = 1.6e-5  # of messages: several published templates look at al
 MAX_SECONDS = 20.0
 BASE_SIZE = 2**21  # characters
 GROWTH = 16  # characters for each that the template is given
-TURNOVER = 128  # times the size limit: the bytes of all that a rendering makes, kept or not
+TURNOVER = 128  # a rendering may allocate this many times the size limit in all, counting what it frees
 MAX_BITS = 128
 MAX_CALL_DEPTH = 128
 
@@ -26,8 +26,11 @@ class TemplateTooCostly(RequestError):
     """The chat template has passed one of its limits."""
 
 
-class Budget:
-    """For one thread. The time is shared by all of the request's renderings; the sizes hold for each."""
+class Meter:
+    """Measures what a template uses, and raises `TemplateTooCostly` at a limit. It serves one thread.
+
+    The time limit covers all of a request's renderings together. The size limits apply to each rendering.
+    """
 
     def __init__(self) -> None:
         self._spent = 0.0  # seconds, by earlier renderings
@@ -35,7 +38,8 @@ class Budget:
         self._seconds = BASE_SECONDS
         self._next_check = 0.0
         self._given: dict[int, int] = {}  # the sizes of the variables' lists and dicts, by id
-        self._parts: dict[int, tuple[int, Any]] = {}  # and of made dicts, which are kept so that no id is used again
+        # The sizes of dicts that the template made, by id. Each dict is kept, so that its id is not used again.
+        self._parts: dict[int, tuple[int, Any]] = {}
         self._parts_size = 0
         self._values = 0
         self._written = 0
@@ -58,48 +62,48 @@ class Budget:
         self._spent += time.thread_time() - self._started
         self._forget_parts()
 
-    def tick(self) -> None:
-        # The thread's clock is slow to read. It cannot run faster than the wall clock, which is not.
+    def check_time(self) -> None:
+        # The thread's clock is slow to read. It never outruns the wall clock, so that one says when to look again.
         if time.monotonic() >= self._next_check:
             left = self._seconds - self._spent - (time.thread_time() - self._started)
             if left <= 0:
                 refuse(f"ran past its limit of {self._seconds:.1f} s of processor time for these messages")
             self._next_check = time.monotonic() + left
 
-    def allow(self, size: int) -> None:
+    def check_size(self, size: int) -> None:
         if size > self.size_limit:
             refuse(f"makes a text or list past its limit of {self.size_limit:,} characters for these messages")
 
-    def made(self, value: Any) -> Any:
+    def check_result(self, value: Any) -> Any:
         """Checks the result of an operation, and returns it."""
-        self.tick()
+        self.check_time()
         if type(value) is bool or id(value) in self._given:
             return value
         check_number(value)
-        self.allow(self.size(value))
+        self.check_size(self.size(value))
         self._made += sys.getsizeof(value)
         if self._made > TURNOVER * self.size_limit:
             refuse(f"uses memory past its limit of {TURNOVER * self.size_limit:,} bytes for these messages")
         return value
 
-    def written(self, value: Any) -> Any:
+    def check_output(self, value: Any) -> Any:
         """Checks what the template prints, also within a macro or a block, and returns it."""
-        self.tick()
+        self.check_time()
         self._written += self.size(value) + 1
-        self.allow(self._written)
+        self.check_size(self._written)
         return value
 
-    def each(self, items: Iterator[Any]) -> Iterator[Any]:
+    def check_items(self, items: Iterator[Any]) -> Iterator[Any]:
         """The items of a lazy filter, which together are held to the limit of one list."""
         total = 0
         for item in items:
-            self.tick()
+            self.check_time()
             total += ITEM + self.size(item)
-            self.allow(total)
+            self.check_size(total)
             yield item
 
     def size(self, value: Any) -> int:
-        """About the characters that `value` would print as. A part that it holds twice counts twice."""
+        """Roughly how many characters `value` prints as. A part that it holds twice counts twice."""
         if isinstance(value, str | bytes):
             return len(value)
         if (known := self._given.get(id(value))) is not None:
@@ -110,18 +114,19 @@ class Budget:
             return self.size(value.__self__)
         if not isinstance(value, _CONTAINERS):
             return ITEM
-        self.tick()
+        self.check_time()
         total = ITEM
-        for part in [*value, *value.values()] if isinstance(value, dict) else value:
+        parts = [*value, *value.values()] if isinstance(value, dict) else value
+        for part in parts:
             known_part = self._parts.get(id(part))
             total += ITEM + (known_part[0] if known_part else self._measure_part(part))
             if total > self.size_limit:
                 break
-        self.allow(total)
+        self.check_size(total)
         return total
 
     def _measure_part(self, part: Any) -> int:
-        """A template grows a list by copying it, so the same parts come again and again."""
+        """The size of a part. Those of dicts are cached: a template grows a list by copying it, so they recur."""
         size = self.size(part)
         if isinstance(part, dict):
             self._parts_size += size

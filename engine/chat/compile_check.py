@@ -10,8 +10,8 @@ import sys
 from pathlib import Path
 
 
-def trial_status(lark: str, seconds: float) -> int:
-    """0 if it is compiled or rejected within `seconds` of processor time. Otherwise, how the process ended."""
+def compile_in_subprocess(lark: str, seconds: float) -> int:
+    """The process's exit status. It is 0 if the grammar was compiled or rejected within `seconds` of processor time."""
     import llguidance
 
     packages = Path(llguidance.__file__).parents[1]
