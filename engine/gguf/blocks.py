@@ -1,4 +1,4 @@
-"""GGUF's tensor types. Six are rearranged, exactly, into the packed rows of a scheme; the `gguf` package decodes.
+"""GGUF's tensor types. Six are repacked, without loss, into the rows of a scheme. The `gguf` package decodes all.
 
 The rearranging moves whole words, and never spreads codes out to a byte each: streamed experts pass through it.
 Where the native kernels are built, they do it in one pass.
@@ -103,7 +103,7 @@ def _q4_0(blocks: np.ndarray, parts: dict[str, np.ndarray]) -> None:
 def _q5_0(blocks: np.ndarray, parts: dict[str, np.ndarray]) -> None:
     _copy(blocks, parts, "scales")
     codes = parts["codes"].view([("low", "V16"), ("high", "u4")])
-    (first, second) = _fifth_bits()
+    first, second = _fifth_bits()
     codes["low"] = blocks["low"]
     codes["high"] = first.take(blocks["first"]) | second.take(blocks["second"])
 

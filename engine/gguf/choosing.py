@@ -14,18 +14,20 @@ MAX_PARTS = 512  # each stays open
 
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 _GGUF_REPOSITORY = r"(?i)\w[\w.-]*/(\w[\w.-]*)?gguf[\w.-]*"
-# A vision projector, a draft that needs its model and a table for quantising lie beside models, and are none.
-_COMPANION = re.compile(r"(?i)(^|[-_.])mmproj|^(mtp|dflash|eagle3|dspark)-|(^|[-_.])imatrix(_\w+)?\.gguf$")
+# Files that lie beside a model and are not one: a vision projector, a head for speculation, an importance matrix.
+_NOT_A_MODEL = re.compile(r"(?i)(^|[-_.])mmproj|^(mtp|dflash|eagle3|dspark)-|(^|[-_.])imatrix(_\w+)?\.gguf$")
 
 
 class Wanted(NamedTuple):
+    """The GGUF model that a source names."""
+
     place: str  # a file, a folder or a hub id, as it was given
-    tag: str | None
+    tag: str | None  # what follows the colon, such as Q4_K_M
     path: Path | None  # None on the hub
 
 
 def wanted_gguf(source: str | os.PathLike[str]) -> Wanted | None:
-    """None where it asks for no GGUF model. It uses no network, and reads at most four bytes."""
+    """None if `source` names no GGUF model. This uses no network, and reads at most four bytes."""
     name = os.fspath(source)
     path = user_path(source)
     if name and os.path.isdir(path):
@@ -41,7 +43,9 @@ def wanted_gguf(source: str | os.PathLike[str]) -> Wanted | None:
     if has_suffix(name):
         raise CheckpointError(f'there is no file "{name}". For one on the hub, write org/model:Q4_K_M.')
     # Such a repository often has a config.json as well, so only its name tells it apart without a request.
-    return Wanted(name, None, None) if isinstance(source, str) and re.fullmatch(_GGUF_REPOSITORY, name) else None
+    if isinstance(source, str) and re.fullmatch(_GGUF_REPOSITORY, name):
+        return Wanted(name, None, None)
+    return None
 
 
 def _starts_as_gguf(path: Path) -> bool:
@@ -70,14 +74,20 @@ def parts_of(name: str) -> list[str]:
 
 
 def models_among(names: Iterable[str]) -> dict[str, str]:
-    """One file of each model, by its name with no suffix or number of a part."""
-    files = [name for name in sorted(names) if has_suffix(name) and not PurePosixPath(name).name.startswith(".")]
-    models = [name for name in files if not _COMPANION.search(PurePosixPath(name).name)]
-    return {found[1] if (found := _PART.fullmatch(name)) else name[: -len(".gguf")]: name for name in models}
+    """One file of each model, by the model's stem: the file's name without its suffix or part number."""
+    models = {}
+    for name in sorted(names):
+        file = PurePosixPath(name).name
+        if not has_suffix(name) or file.startswith(".") or _NOT_A_MODEL.search(file):
+            continue
+        part = _PART.fullmatch(name)
+        stem = part[1] if part else name[: -len(".gguf")]
+        models[stem] = name
+    return models
 
 
 def choose(names: Iterable[str], tag: str | None, place: str) -> list[str]:
-    """A tag is the end of a model's name, such as Q4_K_M, or failing that some words within it."""
+    """The files of the one model that `tag` picks. It matches the end of a name, or else words within a name."""
     models = models_among(names)
     if not models:
         raise CheckpointError(f"{place} holds no GGUF model.")
@@ -86,10 +96,9 @@ def choose(names: Iterable[str], tag: str | None, place: str) -> list[str]:
         return parts_of(models[found[0]])
     tags = [_shortest_tag(stem, models) for stem in found or models]
     fault = f"holds {len(found)} GGUF models" if found else "holds no GGUF model"
-    raise CheckpointError(
-        f"{place} {fault}{f' tagged {tag}' if tag else ''}. Choose one, as in {place}:{tags[0]}. "
-        f"The choices are {', '.join(tags)}."
-    )
+    if tag:
+        fault += f" tagged {tag}"
+    raise CheckpointError(f"{place} {fault}. Choose one, as in {place}:{tags[0]}. The choices are {', '.join(tags)}.")
 
 
 def _tagged(models: dict[str, str], tag: str) -> list[str]:

@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from specloom.engine.gguf.tensors import GgufTensors
 from specloom.errors import CheckpointError, ConfigError, SpecError, SpecloomError
 from specloom.messages import shown
 from specloom.registry import discovery
@@ -16,13 +17,10 @@ from specloom.registry.spec import LOCAL_SPEC, Spec, SpecLike, gguf_architecture
 from specloom.registry.validate.outline import keys_under
 from specloom.registry.validate.validation import validate
 
-if TYPE_CHECKING:
-    from specloom.engine.gguf.tensors import GgufTensors
-
 _DTYPES = {"F32": "float32", "F64": "float32", "F16": "float16"}  # any other runs in bfloat16
 
 
-def gguf_spec(file: "GgufTensors", spec: SpecLike | None, folder: Path) -> Spec:
+def gguf_spec(file: GgufTensors, spec: SpecLike | None, folder: Path) -> Spec:
     name = _architecture(file)
     if spec is not None:
         found = load_spec(spec)
@@ -32,12 +30,14 @@ def gguf_spec(file: "GgufTensors", spec: SpecLike | None, folder: Path) -> Spec:
                 "claims one under weights.gguf.architecture, which is never inherited."
             )
         return found
-    if (folder / LOCAL_SPEC).exists() and gguf_architecture((found := load_spec(folder / LOCAL_SPEC)).tree) == name:
-        return found
+    if (folder / LOCAL_SPEC).exists():
+        local = load_spec(folder / LOCAL_SPEC)
+        if gguf_architecture(local.tree) == name:
+            return local
     for level in discovery.levels(name):
         specs = [resolve(source) for source in level.sources if _claim(source) == name]
-        particular = [each for each in specs if "when" in _rules(each) and Metadata(each, file).holds()]
-        specs = particular or [each for each in specs if "when" not in _rules(each)]
+        by_condition = [each for each in specs if "when" in _rules(each) and Metadata(each, file).holds()]
+        specs = by_condition or [each for each in specs if "when" not in _rules(each)]
         if len(specs) > 1:
             raise SpecError(f"{specs[0].path} and {specs[1].path} both claim {file.origin}. Name one with --spec.")
         if specs:
@@ -49,7 +49,7 @@ def gguf_spec(file: "GgufTensors", spec: SpecLike | None, folder: Path) -> Spec:
     )
 
 
-def gguf_config(spec: Spec, file: "GgufTensors") -> dict[str, Any]:
+def gguf_config(spec: Spec, file: GgufTensors) -> dict[str, Any]:
     metadata = Metadata(spec, file)
     rules = _rules(spec)
     metadata.refuse_unimplemented()
@@ -66,7 +66,7 @@ def gguf_config(spec: Spec, file: "GgufTensors") -> dict[str, Any]:
     return config
 
 
-def gguf_notices(file: "GgufTensors", config: Mapping[str, Any]) -> list[str]:
+def gguf_notices(file: GgufTensors, config: Mapping[str, Any]) -> list[str]:
     """What the user should be told of metadata that `config` does not follow."""
     key = f"{_architecture(file)}.rope.scaling.yarn_attn_factor"
     value = file.metadata.get(key)
@@ -84,7 +84,7 @@ def gguf_notices(file: "GgufTensors", config: Mapping[str, Any]) -> list[str]:
 class Metadata(Scope):
     """The values of `$name` in a spec's rules for GGUF."""
 
-    def __init__(self, spec: Spec, file: "GgufTensors") -> None:
+    def __init__(self, spec: Spec, file: GgufTensors) -> None:
         validate(spec)
         super().__init__(spec, {}, file.origin)
         self._file = file
@@ -96,7 +96,7 @@ class Metadata(Scope):
             return super().read(name)
         if name in ("shapes", "vectors"):
             return self._shapes if name == "shapes" else _Vectors(self._file)
-        key = self._spelt(name)
+        key = self._full_key(name)
         self._reads.add(key)
         self.values[key] = self._file.metadata.get(key)
         return self.values[key]
@@ -112,13 +112,14 @@ class Metadata(Scope):
         return super().fault(message, keys, where, kind) if keys else kind(f"{self.origin}: {message} ({where})")
 
     def holds(self) -> bool:
+        """Whether the file meets the spec's `when` condition."""
         return bool(self.value(_rules(self.spec), "when", required=False))
 
     def value(self, node: Map, key: str, layer: int | None = None, required: bool = True) -> Any:
-        """A key that stands alone must be in the file: a default from the spec would be a guess."""
+        """Evaluate a rule. If the rule is just `$key`, the file must have that key: a default would be a guess."""
         alone = key_of(parse(node[key])) if is_expression(node[key]) else None
         if required and alone and alone != "layer" and self.read(alone) is None:
-            raise ConfigError(f"{self.origin} lacks {self._spelt(alone)}, which {self.spec.path.name} needs.")
+            raise ConfigError(f"{self.origin} lacks {self._full_key(alone)}, which {self.spec.path.name} needs.")
         with self.in_layer(layer):
             return plain(self.bind(node[key], node.where[key]))
 
@@ -126,12 +127,15 @@ class Metadata(Scope):
         rules = _rules(self.spec)
         fixed: Mapping[str, Any] = rules.get("fixed", {})
         for name in fixed:
-            if (value := self.read(name)) is not None:
-                held = self.value(rules["fixed"], name, required=False)
-                if value not in (allowed := held if isinstance(held, list) else [held]):
-                    only = " or ".join(map(shown, allowed))
-                    message = "this is not implemented." if held is None else f"only {only} is implemented."
-                    raise self.fault(message, [self._spelt(name)], None)
+            value = self.read(name)
+            if value is None:
+                continue
+            supported = self.value(rules["fixed"], name, required=False)
+            allowed = supported if isinstance(supported, list) else [supported]
+            if value not in allowed:
+                only = " or ".join(map(shown, allowed))
+                message = "this is not implemented." if supported is None else f"only {only} is implemented."
+                raise self.fault(message, [self._full_key(name)], None)
         known = {*fixed, *keys_under(rules.only(("when", "config", "fixed")))}
         inert = self.spec.schema.weights.gguf.inert if self.spec.schema.weights.gguf else []
         for key, value in self._file.metadata.items():
@@ -142,14 +146,14 @@ class Metadata(Scope):
                     f"list {name} under weights.gguf.inert in the spec."
                 )
 
-    def _spelt(self, name: str) -> str:
+    def _full_key(self, name: str) -> str:
         return name.removeprefix("outer.") if name.startswith("outer.") else self._prefix + name
 
 
 class _Vectors(dict[str, Any]):
     """Reads a tensor only when an expression asks for it."""
 
-    def __init__(self, file: "GgufTensors") -> None:
+    def __init__(self, file: GgufTensors) -> None:
         self._file = file
 
     def get(self, name: str, default: Any = None) -> Any:
@@ -164,7 +168,7 @@ def _rules(spec: Spec) -> Map:
     return spec.tree["weights"]["gguf"]
 
 
-def _architecture(file: "GgufTensors") -> str:
+def _architecture(file: GgufTensors) -> str:
     name = file.metadata.get("general.architecture")
     kind = file.metadata.get("general.type", "model")
     if not (isinstance(name, str) and name.isprintable()):

@@ -67,22 +67,28 @@ def read_header(file: File) -> GgufHeader:
     listed: dict[str, tuple[tuple[int, ...], int, int]] = {}
     for _ in range(tensor_count):
         name = cursor.name(listed)
-        if not 1 <= (rank := cursor.number("I")) <= 4:
+        rank = cursor.number("I")
+        if not 1 <= rank <= 4:
             raise cursor.damaged(f"{name} claims {rank:,} dimensions")
-        listed[name] = tuple(cursor.number("Q") for _ in range(rank))[::-1], cursor.number("I"), cursor.number("Q")
+        shape = tuple(cursor.number("Q") for _ in range(rank))[::-1]
+        type_number = cursor.number("I")
+        offset = cursor.number("Q")
+        listed[name] = shape, type_number, offset
 
     alignment = metadata.get("general.alignment", 32)
     if type(alignment) is not int or alignment < 1 or alignment & (alignment - 1):
         raise cursor.damaged(f"general.alignment is {alignment!r:.40}, which is no power of two")
     start = -(-cursor.position // alignment) * alignment
     tensors = {}
-    for name, (shape, number, offset) in listed.items():
-        entry = tensors[name] = Entry(file, start + offset, shape, block_type(number, f"{file.name}: {name}"))
+    for name, (shape, type_number, offset) in listed.items():
+        entry = Entry(file, start + offset, shape, block_type(type_number, f"{file.name}: {name}"))
+        tensors[name] = entry
         if 0 in shape or shape[-1] % entry.type.columns:
             raise cursor.damaged(f"{name} is {list(shape)}, which is not whole blocks of {entry.type.name}")
         if offset % alignment:
             raise cursor.damaged(f"{name} does not start at a multiple of {alignment} bytes")
-        if (end := entry.offset + entry.nbytes) > file.size:
+        end = entry.offset + entry.nbytes
+        if end > file.size:
             raise CheckpointError(
                 f"{file.name} is truncated: {name}, of shape {list(shape)}, ends at byte {end:,}, "
                 f"but the file has {file.size:,}. Download or copy it again."
@@ -123,15 +129,15 @@ class _Cursor:
             raise self.damaged(f"its header runs to byte {end:,}, but the file has {self.file.size:,}")
         if end > MAX_HEADER_BYTES:
             raise self.damaged(f"its header is larger than the limit of {MAX_HEADER_BYTES:,} bytes")
-        if end > (have := len(self.data)):
-            self.data += self.file.read(
-                have, min(max(end, 2 * have), self.file.size, MAX_HEADER_BYTES) - have
-            ).tobytes()
+        have = len(self.data)
+        if end > have:
+            stop = min(max(end, 2 * have), self.file.size, MAX_HEADER_BYTES)
+            self.data += self.file.read(have, stop - have).tobytes()
         return self.data
 
     def take(self, count: int) -> bytes:
         start = self.position
-        self.position = self.position + count
+        self.position += count
         return self.reach(self.position)[start : self.position]
 
     def number(self, code: str) -> Any:

@@ -1,6 +1,5 @@
 """GGUF files on the hub. Their headers are read by ranges, so that a refusal costs no download."""
 
-import glob
 from pathlib import Path
 
 import huggingface_hub as hub
@@ -9,11 +8,8 @@ from huggingface_hub import constants, errors
 from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
 
-from specloom.engine.gguf.checkpoint import GgufCheckpoint, require_parts
-from specloom.engine.gguf.choosing import Wanted, choose, models_among
-from specloom.engine.gguf.tensors import GgufTensors
 from specloom.errors import CheckpointError
-from specloom.weights.readers.hub import cached_snapshot, download, hub_errors
+from specloom.weights.readers.hub import cached_snapshot, hub_errors
 from specloom.weights.text_files import user_path
 
 _TIMEOUT = 30  # seconds
@@ -46,41 +42,8 @@ class HubFile:
         return np.frombuffer(data, np.uint8, count)
 
 
-class HubGguf(GgufCheckpoint):
-    def __init__(self, wanted: Wanted, revision: str | None, commit: str, sizes: dict[str, int]) -> None:
-        self.name = wanted.place
-        self.revision = revision
-        self.on_hub = True
-        self.folder = snapshot_folder(self.name, commit)
-        self._files = choose(sizes, wanted.tag, self.name)
-        require_parts(self.name, self._files, [name for name in self._files if name not in sizes])
-        self._remote = [HubFile(self.name, commit, name, sizes[name]) for name in self._files]
-        self._fetched = self.has_weights()
-        self.header = self._local() if self._fetched else GgufTensors(self._remote, self._remote[0].name)
-
-    def download_bytes(self) -> int:
-        return sum(file.size for file in self._remote if not file.path.exists())
-
-    def open(self) -> GgufTensors:
-        if not self._fetched:
-            # By the revision's name and not its commit, so that the cache can find it again with no connection.
-            commit = self.folder.name
-            patterns = [glob.escape(name) for name in self._files]
-            self.folder = download(self.name, self.revision, patterns, quiet=False, nested=True)
-            if self.folder.name != commit:
-                raise CheckpointError(f"{self.name} changed on the hub while it was being read. Try again.")
-            self.header = self._local()
-            self._fetched = True
-        return self.header
-
-
-def find_on_hub(wanted: Wanted, revision: str | None) -> HubGguf | None:
-    commit, sizes = list_files(wanted.place, revision)
-    return HubGguf(wanted, revision, commit, sizes) if wanted.tag or models_among(sizes) else None
-
-
 def list_files(repository: str, revision: str | None) -> tuple[str, dict[str, int]]:
-    """The commit, and the size of each file. With no connection, of those that were fetched before."""
+    """The commit, and the size of each file. With no connection, only the files in the cache are listed."""
     with hub_errors(repository):
         try:
             info = hub.HfApi().model_info(repository, revision=revision, files_metadata=True, timeout=_TIMEOUT)

@@ -37,7 +37,8 @@ class LocalFile:
         done = 0
         try:
             while done < count:
-                if not (more := os.preadv(self._descriptor, [data[done : done + 2**30].data], offset + done)):
+                more = os.preadv(self._descriptor, [data[done : done + 2**30].data], offset + done)
+                if not more:
                     raise CheckpointError(f"{self.name} was cut short while it was being read.")
                 done += more
         except OSError as cause:
@@ -63,7 +64,8 @@ class GgufTensors:
                 raise CheckpointError(f"{name} is in both {self.entries[name].file.name} and {file.name}.")
             self.entries |= header.tensors
         for header in headers:
-            if (count := header.metadata.get("split.tensors.count", len(self.entries))) != len(self.entries):
+            count = header.metadata.get("split.tensors.count", len(self.entries))
+            if count != len(self.entries):
                 raise CheckpointError(
                     f"{origin} has {len(self.entries):,} tensors, but split.tensors.count is {count!r:.20}. "
                     "Check that its parts belong together."
@@ -77,7 +79,7 @@ class GgufTensors:
     def read(self, name: str, first: int, count: int) -> Tensor:
         entry = self.entries[name]
         kind = entry.type
-        within = first % entry.type.columns
+        within = first % kind.columns
         blocks = -(-(within + count) // kind.columns)
         raw = entry.file.read(entry.offset + kind.nbytes(first), blocks * kind.size)
         return kind.decode(raw)[within : within + count]
@@ -89,10 +91,12 @@ class GgufTensors:
         assert packing is not None
         rows = np.zeros((count, packing.scheme.row_bytes(columns)), np.uint8)
         width = entry.type.nbytes(columns)
-        stride = -(-count // max(1, round(count * width / _SLICE_BYTES))) or 1
+        slices = max(1, round(count * width / _SLICE_BYTES))
+        stride = -(-count // slices) or 1
         for start in range(0, count, stride):
-            some = rows[start : start + stride]
-            packing.repack(entry.file.read(entry.offset + (first + start) * width, len(some) * width), columns, some)
+            target = rows[start : start + stride]
+            raw = entry.file.read(entry.offset + (first + start) * width, len(target) * width)
+            packing.repack(raw, columns, target)
         return torch.from_numpy(rows)
 
     def column_order(self, name: str) -> Tensor:
@@ -101,12 +105,14 @@ class GgufTensors:
     def vector(self, name: str) -> list[float] | None:
         """The values of a short one-dimensional tensor, which stands for a setting."""
         shape = self.entries[name].shape if name in self.entries else ()
-        return self.read(name, 0, shape[0]).tolist() if len(shape) == 1 and shape[0] <= _LONGEST_VECTOR else None
+        if len(shape) != 1 or shape[0] > _LONGEST_VECTOR:
+            return None
+        return self.read(name, 0, shape[0]).tolist()
 
     def _stored(self, entry: Entry) -> Stored:
         kind = entry.type
         file = entry.file
         scheme = kind.packing.scheme if kind.packing else None
-        exact = kind.name == "F32" != self.main_type
+        exact = kind.name == "F32" and self.main_type != "F32"
         extents = (Extent(file.path, entry.offset, entry.nbytes),)
         return Stored(entry.shape, kind.name, file.name, kind.quantized, scheme, extents=extents, exact=exact)

@@ -56,9 +56,8 @@ class GgufVocabulary:
         rules = next((rules for rules in _table()["pretokenizers"] if pre in rules["names"]), None)
         if self.kind != "llama" and not (self.kind == "gpt2" and rules):
             key, value = ("pre", pre) if self.kind == "gpt2" else ("model", self.kind)
-            fault = (
-                f"tokenizer.ggml.{key} is {'missing' if value is None else f'{value!r:.40}, which is not supported'}"
-            )
+            state = "missing" if value is None else f"{value!r:.40}, which is not supported"
+            fault = f"tokenizer.ggml.{key} is {state}"
             _log.warning("%s: %s. The model has no tokenizer, so prompts must be token ids.", self._origin, fault)
             return None
         from transformers import PreTrainedTokenizerFast
@@ -71,7 +70,7 @@ class GgufVocabulary:
         else:
             self._sentencepiece(tokenizer)
         self._add_tokens(tokenizer)
-        self._add_ends(tokenizer, start=self.kind == "llama" or bool(rules and rules.get("start")))
+        self._add_bos_and_eos(tokenizer, start=self.kind == "llama" or bool(rules and rules.get("start")))
         for name, role in _ROLES.items():
             if (token := self._id(role)) is not None:
                 setattr(wrapper, name, self.tokens[token])
@@ -82,9 +81,8 @@ class GgufVocabulary:
         merges = [tuple(merge.split(" ")) for merge in self._list("merges", str)]
         vocabulary = self._ids()
         for merge in merges:
-            if len(merge) != 2 or not (
-                merge[0] in vocabulary and merge[1] in vocabulary and "".join(merge) in vocabulary
-            ):
+            is_pair = len(merge) == 2 and merge[0] in vocabulary and merge[1] in vocabulary
+            if not is_pair or "".join(merge) not in vocabulary:
                 raise self._damaged("merges", f"has {' '.join(merge)!r:.60}, which is not two tokens that make a third")
         tokenizer.model = models.BPE(vocabulary, merges, ignore_merges=rules.get("whole_words", False))
         if self._setting("normalizer.nfc", bool, False):
@@ -95,7 +93,7 @@ class GgufVocabulary:
         tokenizer.decoder = decoders.ByteLevel()
 
     def _sentencepiece(self, tokenizer: Tokenizer) -> None:
-        """It joins the neighbours that make the piece of best score, which is BPE with every cut of every piece."""
+        """SentencePiece joins the neighbours that make the best-scoring piece: BPE with a merge for every cut."""
         vocabulary = self._ids()
         scores = self._list("scores", float, len(self.tokens)) or [0.0] * len(self.tokens)
         pieces = [piece for piece, token in vocabulary.items() if self.types[token] == TokenType.NORMAL]
@@ -105,23 +103,19 @@ class GgufVocabulary:
             for cut in range(1, len(piece) if len(piece) <= _LONGEST_PIECE else 0)
             if piece[:cut] in vocabulary and piece[cut:] in vocabulary
         ]
-        unknown = None if (token := self._id("unknown")) is None else self.tokens[token]
+        unknown_id = self._id("unknown")
+        unknown = None if unknown_id is None else self.tokens[unknown_id]
         tokenizer.model = models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
-        prefix = self._setting("add_space_prefix", bool, True)
-        tokenizer.normalizer = normalizers.Sequence(
-            [*[normalizers.Prepend(_SPACE)] * prefix, normalizers.Replace(" ", _SPACE)]
-        )
-        tokenizer.decoder = decoders.Sequence(
-            [
-                decoders.Replace(_SPACE, " "),
-                decoders.ByteFallback(),
-                decoders.Fuse(),
-                *[decoders.Strip(" ", 1)] * prefix,
-            ]
-        )
+        normalizing = [normalizers.Replace(" ", _SPACE)]
+        decoding = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+        if self._setting("add_space_prefix", bool, True):
+            normalizing.insert(0, normalizers.Prepend(_SPACE))
+            decoding.append(decoders.Strip(" ", 1))
+        tokenizer.normalizer = normalizers.Sequence(normalizing)
+        tokenizer.decoder = decoders.Sequence(decoding)
 
     def _ids(self) -> dict[str, int]:
-        """Without the unused tokens at the end, which only pad the embedding. A repeated text has its first id."""
+        """The id of each token, without the unused ones that pad the embedding. A repeated text has its first id."""
         count = len(self.tokens)
         while count and self.types[count - 1] == TokenType.UNUSED:
             count -= 1
@@ -132,8 +126,12 @@ class GgufVocabulary:
         added = [(text, special[kind]) for text, kind in zip(self.tokens, self.types, strict=True) if kind in special]
         tokenizer.add_tokens([AddedToken(text, special=flag, normalized=False) for text, flag in added if text])
 
-    def _add_ends(self, tokenizer: Tokenizer, start: bool) -> None:
-        wanted = {role: self._setting(f"add_{role}_token", bool, start and role == "bos") for role in ("bos", "eos")}
+    def _add_bos_and_eos(self, tokenizer: Tokenizer, start: bool) -> None:
+        """Make the tokenizer add those that the file asks for. `start` is the default for BOS."""
+        wanted = {
+            "bos": self._setting("add_bos_token", bool, start),
+            "eos": self._setting("add_eos_token", bool, False),
+        }
         ids = {role: token for role in wanted if wanted[role] and (token := self._id(role)) is not None}
         tokenizer.post_processor = processors.TemplateProcessing(
             single=[piece for piece in ("bos", "$A", "eos") if piece in ids or piece == "$A"],
@@ -151,9 +149,11 @@ class GgufVocabulary:
         return named if named.keys() - {"default"} else named.get("default")
 
     def _id(self, role: str) -> int | None:
-        """Files mark a token that the model lacks with an id past the vocabulary."""
-        token = self._setting(f"{role}_token_id", int, _SENTENCEPIECE_IDS.get(role) if self.kind == "llama" else None)
-        return token if token is not None and 0 <= token < (len(self.tokens) or 2**31) else None
+        """A special token's id, or None. Files mark a token that the model lacks with an id past the vocabulary."""
+        default = _SENTENCEPIECE_IDS.get(role) if self.kind == "llama" else None
+        token = self._setting(f"{role}_token_id", int, default)
+        limit = len(self.tokens) or 2**31
+        return token if token is not None and 0 <= token < limit else None
 
     def _setting(self, key: str, kind: type, default: Any) -> Any:
         value = self._metadata.get(f"tokenizer.ggml.{key}")
