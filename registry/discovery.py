@@ -44,12 +44,16 @@ def roots() -> list[list[Path]]:
 
 
 def levels(claiming: str = "") -> Iterator[Level]:
-    """Given a name, files that cannot claim it are left out, which saves most of the parsing."""
+    """The specs of each level, highest precedence first.
+
+    With `claiming`, files that cannot claim that name are left out, which saves most of the parsing.
+    """
     for paths in roots():
         level = Level()
         for path in dict.fromkeys(file.resolve() for root in paths for file in files_in(root)):
             try:
-                if _may_claim(text := read_spec_text(path), claiming) or path.stem == claiming:
+                text = read_spec_text(path)
+                if _may_claim(text, claiming) or path.stem == claiming:
                     level.sources.append(parse_source(text, path))
             except SpecError as error:
                 level.broken[path] = error
@@ -57,7 +61,7 @@ def levels(claiming: str = "") -> Iterator[Level]:
 
 
 def _may_claim(text: str, name: str) -> bool:
-    """YAML can hide a plain name only behind an escape."""
+    """False only if the text cannot hold `name`. Only an escape could hide a plain name in YAML."""
     return not re.fullmatch(r"[\w.-]+", name) or "\\" in text or name in _NO_CLAIM.sub("", text)
 
 
@@ -71,7 +75,10 @@ def _packaged() -> list[Path]:
         except Exception:  # a broken package is reported like a folder that has gone
             package = None
         places = package.submodule_search_locations if package else None
-        folders += [Path(place) for place in places or [f"<package {point.module}>"]]
+        if places:
+            folders += map(Path, places)
+        else:
+            folders.append(Path(f"<package {point.module}>"))
     return folders
 
 

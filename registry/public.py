@@ -22,7 +22,7 @@ def register(path: str | os.PathLike[str]) -> None:
 
     A broken file is an error. In a folder it is a warning, and the others still load.
     """
-    from specloom.registry.validate.validation import validate
+    from specloom.registry.validate.validation import validate  # imports torch
 
     if not isinstance(path, str | os.PathLike):
         raise SpecError(f"register takes the path of a spec file or a folder, not a {type(path).__name__}.")

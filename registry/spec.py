@@ -71,6 +71,7 @@ def load_spec(spec: SpecLike) -> Spec:
 
 
 def spec_for(config: Mapping[str, Any], origin: str, spec: SpecLike | None, folder: Path | None) -> Spec:
+    """The spec for a config: the one asked for, else the one in its folder, else the one that claims it."""
     if spec is not None:
         return load_spec(spec)
     if folder and (folder / LOCAL_SPEC).exists():
@@ -93,7 +94,8 @@ def spec_for(config: Mapping[str, Any], origin: str, spec: SpecLike | None, fold
 def resolve(source: SpecSource) -> Spec:
     tree = source.tree.only(("spec_version", "model_type", "architectures"))
     body = settled(inherited(source))
-    if not trail(source.tree, _GGUF)[1:]:
+    has_own_gguf_map = len(trail(source.tree, _GGUF)) == len(_GGUF)
+    if not has_own_gguf_map:
         body = _without(body, _GGUF)  # a relative's map of names proves nothing about this family's files
     tree.update(body)
     tree.where.update(body.where)
@@ -114,17 +116,21 @@ def inherited(source: SpecSource, chain: tuple[Path, ...] = (), done: dict[Path,
                 raise SpecError(f"{where}: extends forms a cycle: {cycle}.")
             if len(chain) >= MAX_EXTENDS_DEPTH:
                 raise SpecError(f"{where}: extends goes deeper than the limit of {MAX_EXTENDS_DEPTH} files.")
-            body = merge(body, _anonymous(inherited(parent, chain, done)))
+            body = merge(body, _without_gguf_claim(inherited(parent, chain, done)))
         done[source.path] = merge(body, source.tree.without(*Header.model_fields))
     return done[source.path]
 
 
 def gguf_architecture(tree: Map) -> Any:
-    steps = trail(tree, (*_GGUF, "architecture"))
-    return steps[-1][0]["architecture"] if len(steps) > len(_GGUF) else None
+    """The `general.architecture` of the GGUF files that a spec claims, or None."""
+    found = trail(tree, (*_GGUF, "architecture"))
+    if len(found) <= len(_GGUF):
+        return None
+    rules, key = found[-1]
+    return rules[key]
 
 
-def _anonymous(body: Map) -> Map:
+def _without_gguf_claim(body: Map) -> Map:
     return _without(_without(body, (*_GGUF, "architecture")), (*_GGUF, "when"))
 
 

@@ -8,7 +8,7 @@ from specloom.registry.discovery import unknown_type
 
 
 def out_of_scope(model_type: str, config: Mapping[str, Any]) -> str | None:
-    """A sentence, if the type is known not to be a decoder-only language model."""
+    """A sentence that says why, if the type is known not to be a decoder-only language model."""
     from transformers.models.auto import configuration_auto, modeling_auto
 
     generates = {

@@ -19,7 +19,7 @@ from specloom.parity.synthesize.specimens import MISPLACED, Score
 from specloom.parity.synthesize.values import constants, formulas, samples, variants
 from specloom.registry.config.scope import ABSENT
 from specloom.registry.language.editing import at, edited
-from specloom.registry.language.tree import REMOVE, STEP_KEYS, KeyPath, Map, merge, plain, walk
+from specloom.registry.language.tree import REMOVE, SUBLAYER_KEYS, KeyPath, Map, merge, plain, walk
 from specloom.registry.validate.outline import Setting, keys_under, used_keys
 from specloom.weights.mapping.names import ENTRY_KEYS
 
@@ -74,7 +74,7 @@ class Editor:
         """Steps mostly agree in how they are normalised and scaled."""
         changes = dict(edit.changes)
         for path, value in edit.changes.items():
-            if path[0] == "layer" and len(path) == 3 and path[2] in (*STEP_KEYS, "bias") and path[2] != "parallel":
+            if path[0] == "layer" and len(path) == 3 and path[2] in (*SUBLAYER_KEYS, "bias") and path[2] != "parallel":
                 changes |= {("layer", step, path[2]): value for step in self.tree["layer"]}
         return replace(edit, doubt=edit.doubt - 0.05, changes=changes) if len(changes) > len(edit.changes) else None
 
@@ -149,7 +149,7 @@ class Editor:
                 distance = (0.9 if self.structural else 1.5) + self._distance(step, "")
                 distance -= self._favoured((step, ""), loan.text) / 2
                 if isinstance(node, Map) and isinstance(loan.node, Map):  # the block, under the draft's own norms
-                    loan = Loan(merge(loan.node.without(*STEP_KEYS), node.only(STEP_KEYS)), loan.lender)
+                    loan = Loan(merge(loan.node.without(*SUBLAYER_KEYS), node.only(SUBLAYER_KEYS)), loan.lender)
                 yield from self._loans(distance, path, loan)
 
     def _tensors(self) -> Iterator[Edit]:
@@ -198,7 +198,7 @@ class Editor:
         if self.part is None:
             return 0.0
         step, _, norm = self.part.partition(".")
-        shapes_the_layer = option.partition(".")[0] in ("", *STEP_KEYS) and place in self.tree["layer"]
+        shapes_the_layer = option.partition(".")[0] in ("", *SUBLAYER_KEYS) and place in self.tree["layer"]
         if place == "norm":
             return 0.0 if norm or step == "final_norm" else 1.0
         if step == "output" or norm:

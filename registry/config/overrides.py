@@ -15,7 +15,10 @@ _ROPE_BASE = ("rope_theta", "partial_rotary_factor")  # beside the old form, but
 
 
 def overridden(config: Mapping[str, Any], overrides: Mapping[str, Any], spec: Spec) -> dict[str, Any]:
-    """A key applies under all of its spellings, and within the spec's section. Dots reach into objects."""
+    """A copy of `config` with `overrides` applied.
+
+    An override replaces its key under every alias, also within the spec's section. A dot reaches into an object.
+    """
     result = copy.deepcopy(dict(config))
     rules = spec.schema.config
     section = result.get(rules.section or "")
@@ -31,9 +34,12 @@ def overridden(config: Mapping[str, Any], overrides: Mapping[str, Any], spec: Sp
                 f'cannot set "{given}": neither the config nor its spec has it.{did_you_mean(first, known)}'
             )
         names = next((names for names in spellings if key in names), [first])
-        around = inner is not result and key == given and any(name in result for name in names)
-        within = not around or any(name in inner for name in names)
-        for node in [result] * around + [inner] * within:
+        targets = []
+        if inner is not result and key == given and any(name in result for name in names):
+            targets.append(result)
+        if not targets or any(name in inner for name in names):
+            targets.append(inner)
+        for node in targets:
             for other in set(names) - {first, key}:
                 node.pop(other, None)
             if first in _ROPE_FORMS + _ROPE_BASE:
@@ -44,7 +50,7 @@ def overridden(config: Mapping[str, Any], overrides: Mapping[str, Any], spec: Sp
 
 
 def _put_rope(node: dict[str, Any], key: str, value: Any) -> None:
-    """Either form of key changes the settings, whichever form the config has them in."""
+    """Set a rotary key, given in the old form or the new, in whichever form the config uses."""
     form = next((name for name in _ROPE_FORMS if node.get(name) and isinstance(node[name], dict)), None)
     settings = node[form] if form else {}
     first, dot, rest = key.partition(".")

@@ -4,11 +4,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from enum import Enum
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from specloom.errors import ConfigError, SpecError, SpecloomError
 from specloom.messages import shown
-from specloom.registry.config.layer_overrides import KEY, layer_overrides
 from specloom.registry.config.rope_keys import rope_parameters
 from specloom.registry.language.document import scalar
 from specloom.registry.language.expressions import ExpressionError, evaluate, is_expression
@@ -19,6 +18,8 @@ from specloom.registry.spec import Spec
 MAX_LAYERS = 4096
 MAX_VALUES = 100_000  # in the value of one key, with its lists and objects written out
 MAX_WORK = 600_000  # nodes bound for one config; a layer of a shipped spec takes about 80 to 220
+
+_PER_LAYER_CONFIG = "per_layer_config"  # values that single layers have in place of the config's own
 
 
 class _Absent(Enum):
@@ -44,6 +45,12 @@ class Unevaluable(ConfigError):
     """An expression has no value for this config."""
 
 
+class _Resolved(NamedTuple):
+    value: Any
+    reads: frozenset[str]  # the config keys that it depends on
+    size: int
+
+
 def declared_keys(rules: ConfigRules) -> list[str]:
     """The keys of a config that a spec may read."""
     own = (*rules.required, *rules.defaults, *rules.if_null, *rules.per_layer)
@@ -59,29 +66,30 @@ def case_word(value: Any) -> str:
 
 
 def chosen(node: Map, case: Any) -> Any:
-    """What a `match` node comes to, given the value of one of its cases."""
+    """A `match` node, with the body of one of its cases merged over it."""
     return merge(node.without("match", "cases"), case)
 
 
 class Scope:
-    """The values of `$name`, for one config."""
+    """Gives each `$name` of a spec its value for one config, and records which config keys each value depends on."""
 
     def __init__(self, spec: Spec, config: Mapping[str, Any], origin: str) -> None:
         self.spec = spec
         self.rules = spec.schema.config
         self.origin = origin
-        self.outer = config
+        self.outer = config  # the whole config
         section = config.get(self.rules.section) if self.rules.section else None
         if section is not None and not isinstance(section, Mapping):
             raise ConfigError(f"{origin}: {self.rules.section} must be an object.")
-        self.inner = config if section is None else section
+        self.inner = config if section is None else section  # the text model's keys
         self.layer: int | None = None
         self.values: dict[str, Any] = {}  # of every config key read so far
         self._declared = set(declared_keys(self.rules))
-        self._known: dict[tuple[str, bool, int | None], tuple[Any, frozenset[str], int]] = {}
+        # By name, whether it is derived, and layer. The layer is None for a value that does not read $layer.
+        self._resolved: dict[tuple[str, bool, int | None], _Resolved] = {}
         self._work = 0.0
-        self._foreseen = 0.0
-        self._pending: list[tuple[str, bool]] = []
+        self._projected_work = 0.0  # if every layer costs as much as the first
+        self._pending: list[tuple[str, bool]] = []  # the names being resolved, and whether each is derived
         self._reads: set[str] = set()
 
     @contextmanager
@@ -95,7 +103,7 @@ class Scope:
 
     @contextmanager
     def deriving(self, name: str) -> Iterator[None]:
-        """Within it, keys are read as the rule of the derived value `name` reads them."""
+        """Read keys as the rule of the derived value `name` does: there, `$name` is the config's own key."""
         self._pending.append((name, True))
         try:
             yield
@@ -127,18 +135,18 @@ class Scope:
             whole = self.outer if outer == "outer" else self.read(outer)
             return whole.get(last) if isinstance(whole, Mapping) else None
         if not derived and name in self.rules.layer_overrides:
-            own = self._overrides.get(self.read("layer"), {})
+            own = self._layer_overrides.get(self.read("layer"), {})
             if name in own:
-                self._reads.add(KEY)
+                self._reads.add(_PER_LAYER_CONFIG)
                 return own[name]
-        known = self._known.get((name, derived, None)) or self._known.get((name, derived, self.layer))
-        value, reads, size = known or self._work_out(name, derived)
+        cached = self._resolved.get((name, derived, None)) or self._resolved.get((name, derived, self.layer))
+        value, reads, size = cached or self._resolve(name, derived)
         self._work += size / 1000  # what a comparison with it, or a search of it, costs
         self._reads |= reads
         return value
 
     def read_if_set(self, name: str) -> Any:
-        """As `read`, but a null value is not held to account for what follows."""
+        """Like `read`, but a key whose value is null is not tracked, so no error will blame it."""
         outer = self._reads
         self._reads = set()
         try:
@@ -146,7 +154,8 @@ class Scope:
         finally:
             reads = self._reads
             self._reads = outer
-        self._reads |= reads if value is not None else set()
+        if value is not None:
+            self._reads |= reads
         return value
 
     def given(self, name: str) -> Any:
@@ -157,7 +166,9 @@ class Scope:
         if any(value != values[0] for value in values):
             both = " and ".join(f"{spelling} = {shown(value)}" for spelling, value in found.items())
             raise ConfigError(f"{self.origin}: {both} are one setting, and disagree. Remove one.", [name])
-        return values[0] if values else None if found else ABSENT
+        if values:
+            return values[0]
+        return None if found else ABSENT
 
     def bind(self, node: Any, where: Where) -> Any:
         """`node` with its expressions evaluated and its cases chosen."""
@@ -187,18 +198,20 @@ class Scope:
                 raise self.fault(f"`{text}` has no value: {error}.", reads, where, Unevaluable) from None
 
     def describe(self, keys: Iterable[str]) -> str:
-        """`key = value` for each, spelt as the config has it."""
+        """`key = value` for each key, spelt as the config has it."""
+        return ", ".join(self._describe_key(key) for key in sorted(keys) if key in self.values)
 
-        def one(key: str) -> str:
-            stored = [name for name in (key, *self.rules.aliases.get(key, ())) if self._stored(name) is not ABSENT]
-            return f"{(stored or [key])[0]} = {shown(self.values[key])}" + ("" if stored else " (by default)")
-
-        return ", ".join(one(key) for key in sorted(keys) if key in self.values)
+    def _describe_key(self, key: str) -> str:
+        value = shown(self.values[key])
+        for spelling in (key, *self.rules.aliases.get(key, ())):
+            if self._stored(spelling) is not ABSENT:
+                return f"{spelling} = {value}"
+        return f"{key} = {value} (by default)"
 
     def fault(
         self, message: str, keys: Iterable[str], where: Where | None, kind: type[ConfigError] = ConfigError
     ) -> SpecloomError:
-        """The config's fault if any of its keys had a part in it, else the spec's."""
+        """The error to raise. It blames the config if one of `keys` was read from it, and otherwise the spec."""
         keys = sorted(key for key in keys if key in self.values)
         if not keys:
             return SpecError(f"{where}: {message}")
@@ -221,22 +234,39 @@ class Scope:
         return self.bind(rules[name], rules.where[name])
 
     @cached_property
-    def _overrides(self) -> dict[int, Mapping[str, Any]]:
-        given = self.given(KEY)
-        return {} if given is ABSENT or given is None else layer_overrides(self, given)
+    def _layer_overrides(self) -> dict[int, Mapping[str, Any]]:
+        """`per_layer_config`, by layer. It may hold only the keys that the spec lists under `layer_overrides`."""
+        given = self.given(_PER_LAYER_CONFIG)
+        if given is ABSENT or given is None:
+            return {}
+        self.values[_PER_LAYER_CONFIG] = given
+        if not isinstance(given, Mapping) or not all(isinstance(entry, Mapping) for entry in given.values()):
+            message = "an object is needed, with an object under the index of each layer."
+            raise self.fault(message, [_PER_LAYER_CONFIG], None)
+        layers = {str(layer): layer for layer in range(self.layer_count())}
+        overrides = {}
+        for name, entry in given.items():
+            index = str(name).lstrip("0") or str(name)[:1]  # saved configs pad it with zeros
+            if index not in layers:
+                raise self.fault(f"there is no layer {name}.", [_PER_LAYER_CONFIG, "num_hidden_layers"], None)
+            if unlisted := sorted(entry.keys() - set(self.rules.layer_overrides)):
+                raise self.fault(f"a layer's own {unlisted[0]} is not implemented.", [_PER_LAYER_CONFIG], None)
+            overrides[layers[index]] = entry
+        return overrides
 
     def spend(self, work: float, where: Where) -> None:
-        """The first layer's work is taken to recur in every layer, so that most refusals come at once."""
+        """Count work against MAX_WORK. The first layer's is projected over all layers, so a refusal comes early."""
         self._work += work
-        if self.layer == 0 and type(layers := self.values.get("num_hidden_layers")) is int:
-            self._foreseen += work * layers
-        if max(self._work, self._foreseen) > MAX_WORK:
+        layers = self.values.get("num_hidden_layers")
+        if self.layer == 0 and type(layers) is int:
+            self._projected_work += work * layers
+        if max(self._work, self._projected_work) > MAX_WORK:
             raise SpecError(
                 f"{where}: working out {self.spec.path.name} for {self.origin} passes the limit of {MAX_WORK:,} "
                 "values over all layers. Use fewer layers, or a simpler spec."
             )
 
-    def _work_out(self, name: str, derived: bool) -> tuple[Any, frozenset[str], int]:
+    def _resolve(self, name: str, derived: bool) -> _Resolved:
         if (name, derived) in self._pending:
             raise ExpressionError(f"${name} depends on itself")
         if len(self._pending) > 32:
@@ -244,19 +274,23 @@ class Scope:
         self._pending.append((name, derived))
         try:
             with self.tracking() as reads:
-                value = self.rule("derived", name) if derived else self._key(name)
+                value = self.rule("derived", name) if derived else self._config_value(name)
         finally:
             self._pending.pop()
         size = _size(value)
         if size > MAX_VALUES:
-            where = locate(self.spec.tree, ("config", "derived", name)) if derived else None
             message = f"${name} passes the limit of {MAX_VALUES:,} values, with its lists written out."
-            raise SpecError(f"{where}: {message}") if derived else self.fault(message, [name], None)
+            if derived:
+                raise SpecError(f"{locate(self.spec.tree, ('config', 'derived', name))}: {message}")
+            raise self.fault(message, [name], None)
         self._work += size / 8
-        known = self._known[name, derived, self.layer if "layer" in reads else None] = value, frozenset(reads), size
-        return known
+        resolved = _Resolved(value, frozenset(reads), size)
+        layer = self.layer if "layer" in reads else None
+        self._resolved[name, derived, layer] = resolved
+        return resolved
 
-    def _key(self, name: str) -> Any:
+    def _config_value(self, name: str) -> Any:
+        """The config's value for a key, or else the one that the spec's rules supply."""
         value = self.given(name)
         if value is ABSENT and name in self.rules.defaults:
             value = self.rule("defaults", name)
@@ -297,14 +331,17 @@ class Scope:
         return node
 
     def choose(self, node: Map) -> Any:
+        """Evaluate a `match` node, and return it with the matching case merged in."""
         with self.tracking() as reads:
             value = self.bind(node["match"], node.where["match"])
         self.spend((len(node) + len(node["cases"])) / 4, node.where["match"])
         cases = {name: case for key, case in node["cases"].items() for name in case_names(key)}
         is_flag = cases.keys() <= {"true", "false"}
         word = case_word(bool(value) if is_flag else value)
-        if word in cases or "else" in cases:
-            return chosen(node, cases[word if word in cases else "else"])
+        if word in cases:
+            return chosen(node, cases[word])
+        if "else" in cases:
+            return chosen(node, cases["else"])
         if is_flag:
             return node.without("match", "cases") or None
         message = f"{shown(value)} is not implemented. It must be one of {', '.join(cases)}."
@@ -312,7 +349,7 @@ class Scope:
 
 
 def _size(value: Any) -> int:
-    """How many values it holds with its lists and objects written out, counted no further than past the limit."""
+    """How many values `value` holds, with its lists and objects written out. Counting stops past MAX_VALUES."""
     size = 1
     pending = [value]
     while pending and size <= MAX_VALUES:

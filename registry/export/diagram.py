@@ -1,4 +1,4 @@
-"""A spec as a tree of its steps, norms and tensors, in the order in which they run."""
+"""A spec as a tree of its sublayers, norms and tensors, in the order in which they run."""
 
 import re
 from collections.abc import Iterator
@@ -23,8 +23,10 @@ class Node:
     def lines(self) -> Iterator[str]:
         yield self.text
         for child in self.children:
-            marks = ("└─ ", "   ") if child is self.children[-1] else ("├─ ", "│  ")
-            yield from (marks[index > 0] + line for index, line in enumerate(child.lines()))
+            branch, indent = ("└─ ", "   ") if child is self.children[-1] else ("├─ ", "│  ")
+            first, *rest = child.lines()
+            yield branch + first
+            yield from (indent + line for line in rest)
 
 
 def draw(spec: Spec) -> str:
@@ -39,14 +41,14 @@ def draw(spec: Spec) -> str:
         Node(f"norms are {_text(tree['norm'])}"),
         Node(f"embedding {_text(tree.get('embedding', ''))}".strip(), list(_tensors(outside.only(first)))),
         layer,
-        *[Node(f"final norm{_from(outside.get('final_norm'))}")] * (tree.get("final_norm", True) is not False),
-        Node(f"head {_text(tree.get('head', ''))}".strip(), list(_tensors(outside.only(last)))),
-        *(
-            Node(f"draft head{_under(own)}", list(_tensors(own.without("prefix"))))
-            for own in alternatives(names.get("draft"))
-        ),
-        *[Node(f"skipped: {_text(names.get('skip'))}")] * ("skip" in names),
     ]
+    if tree.get("final_norm", True) is not False:
+        children.append(Node(f"final norm{_from(outside.get('final_norm'))}"))
+    children.append(Node(f"head {_text(tree.get('head', ''))}".strip(), list(_tensors(outside.only(last)))))
+    for group in alternatives(names.get("draft")):
+        children.append(Node(f"draft head{_under(group)}", list(_tensors(group.without("prefix")))))
+    if "skip" in names:
+        children.append(Node(f"skipped: {_text(names.get('skip'))}"))
     return "\n".join(Node(", ".join(spec.schema.model_type) + _under(names), children).lines())
 
 
@@ -59,32 +61,41 @@ def _cases(node: Map) -> Iterator[tuple[str, Any]]:
 
 def _layer(layer: Map, names: Any) -> Iterator[Node]:
     if "match" in layer:
-        yield from (Node(label, list(_layer(case, names))) for label, case in _cases(layer))
-    else:
-        yield from (Node(name, list(_step(step, names.get(name) or {}))) for name, step in layer.items() if step)
+        for label, case in _cases(layer):
+            yield Node(label, list(_layer(case, names)))
+        return
+    for name, sublayer in layer.items():
+        if sublayer:
+            yield Node(name, list(_sublayer(sublayer, names.get(name) or {})))
 
 
-def _step(step: Any, names: Any) -> Iterator[Node]:
-    if not isinstance(step, Map):
+def _sublayer(sublayer: Any, names: Any) -> Iterator[Node]:
+    if not isinstance(sublayer, Map):
         yield Node("absent")
         return
-    if "match" in step:
-        yield from (Node(label, list(_step(case, names))) for label, case in _cases(step))
+    if "match" in sublayer:
+        for label, case in _cases(sublayer):
+            yield Node(label, list(_sublayer(case, names)))
         return
     names = names if isinstance(names, Map) else Map()
-    placement = _text(step.get("norm"))
+    placement = _text(sublayer.get("norm"))
 
-    def norm(place: str) -> list[Node]:
-        present = bool(re.search(rf"\b{place}\b(?!: false)", placement))
-        condition = f" ({placement})" * ("$" in placement)
-        return [Node(f"norm {place.replace('_', ' the ')}{condition}{_from(names.get(_NORMS[place]))}")] * present
+    def norm(place: str) -> Iterator[Node]:
+        if re.search(rf"\b{place}\b(?!: false)", placement):
+            condition = f" ({placement})" if "$" in placement else ""
+            yield Node(f"norm {place.replace('_', ' the ')}{condition}{_from(names.get(_NORMS[place]))}")
 
-    block = step.get("block", "")
-    own = names.get(block) if isinstance(names.get(block), Map) else names.without(*_NORMS.values())
-    own = own.only(role for role in own if _belongs(role, block, own is names.get(block)))
-    options = [Node(f"{key}: {_text(value)}") for key, value in step.without("block", "norm", "parallel").items()]
-    yield from [Node(f"beside the step above: {_text(step.get('parallel'))}")] * ("parallel" in step)
-    yield from [Node("reads the same norm as the step above")] * (placement == "shared")
+    block = sublayer.get("block", "")
+    if isinstance(names.get(block), Map):
+        own = names[block]
+    else:
+        own = names.without(*_NORMS.values())
+        own = own.only(role for role in own if _belongs(role, block))
+    options = [Node(f"{key}: {_text(value)}") for key, value in sublayer.without("block", "norm", "parallel").items()]
+    if "parallel" in sublayer:
+        yield Node(f"beside the step above: {_text(sublayer['parallel'])}")
+    if placement == "shared":
+        yield Node("reads the same norm as the step above")
     yield from norm("before")
     yield Node(f"{block}{_under(own)}", [*options, *_tensors(own.without("prefix"))])
     yield from norm("after")
@@ -93,18 +104,22 @@ def _step(step: Any, names: Any) -> Iterator[Node]:
     yield from norm("after_sum")
 
 
-def _belongs(role: str, block: str, scoped: bool) -> bool:
-    """One step's names may serve an MLP in some layers and experts in others."""
-    if scoped or role == "prefix":
+def _belongs(role: str, block: str) -> bool:
+    """Whether the block has this role. One sublayer's names may serve an MLP in some layers and experts in others."""
+    if role == "prefix":
         return True
-    if block in ("mlp", "gated_mlp", "moe"):
-        return (role in _MLP_ROLES) == (block != "moe") and role not in BUILT_IN and (block, role) != ("mlp", "gate")
+    if block == "moe":
+        return role not in _MLP_ROLES and role not in BUILT_IN
+    if block in ("mlp", "gated_mlp"):
+        return role in _MLP_ROLES and (block, role) != ("mlp", "gate")
     return role not in BUILT_IN
 
 
 def _tensors(group: Any) -> Iterator[Node]:
     for role, node in group.items():
-        for choice in alternatives(node) if any(_is_group(item) for item in alternatives(node)) else [node]:
+        has_groups = any(map(_is_group, alternatives(node)))
+        choices = alternatives(node) if has_groups else [node]
+        for choice in choices:
             if _is_group(choice):
                 yield Node(role + _under(choice), list(_tensors(choice.without("prefix"))))
             else:
@@ -129,4 +144,6 @@ def _text(node: Any) -> str:
         return "{" + ", ".join(f"{key}: {_text(value)}" for key, value in node.items()) + "}"
     if isinstance(node, list):
         return ", ".join(map(_text, node))
-    return {True: "true", False: "false", None: "none"}[node] if isinstance(node, bool | None) else str(node)
+    if node is None:
+        return "none"
+    return str(node).lower() if isinstance(node, bool) else str(node)

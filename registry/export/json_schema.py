@@ -39,7 +39,8 @@ _TENSOR = {
 
 def spec_schema(installed: bool = True) -> dict[str, Any]:
     """With `installed`, other packages' blocks are in it too."""
-    blocks = {name: block for name in (block_names() if installed else BUILT_IN) if (block := find_block(name))}
+    names = block_names() if installed else BUILT_IN
+    blocks = {name: block for name in names if (block := find_block(name))}
     models: list[type[BaseModel]] = [Ends, StepOptions, *(block.options_type for block in blocks.values())]
     refs, top = models_json_schema([(model, "validation") for model in dict.fromkeys(models)])
     definitions = top["$defs"]
@@ -104,18 +105,17 @@ def _or_expression(schema: dict[str, Any]) -> dict[str, Any]:
 
 
 def _loose(schema: dict[str, Any]) -> dict[str, Any]:
+    """The schema of an option, which also accepts an expression or a `match`."""
     about, rules = _split(schema)
     # Groups of options have shorthands: a flag, a name or a list of names.
-    shorthand = [{"type": ["boolean", "string", "array", "null"]}] * ("$ref" in str(rules))
+    shorthand = [{"type": ["boolean", "string", "array", "null"]}] if "$ref" in str(rules) else []
     return about | {"anyOf": [rules, *shorthand, _ref("Deferred")]}
 
 
 def _loose_object(schema: dict[str, Any], name: str) -> dict[str, Any]:
+    """The schema of a map, in which no key is required and `match` and `cases` are allowed."""
     case = {"anyOf": [_ref(name), {"not": {"type": "object"}}]}
     properties = {key: _loose(value) for key, value in schema["properties"].items()}
     properties |= {"match": _MATCH, "cases": {"type": "object", "description": _CASES, "additionalProperties": case}}
-    return (
-        {"additionalProperties": False}
-        | {k: v for k, v in schema.items() if k != "required"}
-        | {"properties": properties}
-    )
+    optional = {key: value for key, value in schema.items() if key != "required"}
+    return {"additionalProperties": False, **optional, "properties": properties}

@@ -28,7 +28,9 @@ def scalar(text: str) -> Any:
         return _WORDS[text.lower()]
     if len(text) > 100:
         return text
-    return int(text) if _INTEGER.fullmatch(text) else float(text) if _REAL.fullmatch(text) else text
+    if _INTEGER.fullmatch(text):
+        return int(text)
+    return float(text) if _REAL.fullmatch(text) else text
 
 
 def read_document(path: Path) -> Map:
@@ -36,19 +38,23 @@ def read_document(path: Path) -> Map:
 
 
 def read_spec_text(path: Path) -> str:
-    """A no-break space, as text pasted from a web page has them, is a space."""
+    """No-break spaces, which come with text pasted from a web page, become spaces."""
     return read_text(path, MAX_BYTES, SpecError).replace("\xa0", " ")
 
 
 def parse_document(text: str, path: Path) -> Map:
     try:
-        documents = _Builder(path, yaml.parse(text, _LOADER)).documents()
+        documents = _TreeReader(path, yaml.parse(text, _LOADER)).documents()
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         source = "".join(text.split("\n")[line - 1 : line])
         in_flow = "flow" in (error.context or "") and "depth" not in (error.problem or "")
-        hint = " Within {...} or [...], put quotes around a value that has brackets or commas."
-        hint = " Indent with spaces, not tabs." if "\t" in source else hint * in_flow
+        if "\t" in source:
+            hint = " Indent with spaces, not tabs."
+        elif in_flow:
+            hint = " Within {...} or [...], put quotes around a value that has brackets or commas."
+        else:
+            hint = ""
         raise SpecError(f"{Where(path, line)}: this is not valid YAML: {error.problem}.{hint}") from None
     except yaml.YAMLError as error:
         raise SpecError(f"{path}: this is not valid YAML: {' '.join(str(error).split())}") from None
@@ -57,12 +63,15 @@ def parse_document(text: str, path: Path) -> Map:
     return documents[0]
 
 
-class _Builder:
+class _TreeReader:
+    """Turns the YAML parser's events into a tree, and enforces MAX_NODES and MAX_DEPTH on the way."""
+
     def __init__(self, path: Path, events: Iterator[yaml.Event]) -> None:
         self.path = path
         self.events = events
         self.anchors: dict[str, tuple[Any, int, int]] = {}  # each with its size and height
-        self.nodes = self.deepest = 0
+        self.nodes = 0
+        self.deepest = 0
 
     def documents(self) -> list[Any]:
         found = (self.node(event, 0) for event in self.events if isinstance(event, yaml.NodeEvent))
@@ -118,7 +127,7 @@ class _Builder:
             yield event
 
     def grow(self, event: yaml.Event, size: int, depth: int) -> None:
-        self.nodes = self.nodes + size
+        self.nodes += size
         self.deepest = max(self.deepest, depth)
         if self.nodes > MAX_NODES:
             raise self.error(event, f"with its aliases written out, the spec passes the limit of {MAX_NODES:,} values")
@@ -152,5 +161,7 @@ def to_yaml(tree: dict[str, Any]) -> str:
     for key, value in plain(tree).items():
         style = None if isinstance(value, dict | list) else False
         part = yaml.dump({key: value}, Dumper=_Dumper, sort_keys=False, default_flow_style=style, width=110)
-        text += ("\n" if text and isinstance(value, dict) else "") + part
+        if text and isinstance(value, dict):
+            text += "\n"
+        text += part
     return text

@@ -7,8 +7,11 @@ from specloom.registry.language.tree import REMOVE, KeyPath, Map, Where
 
 
 def at(tree: Any, path: KeyPath, default: Any = None) -> Any:
+    """The node at `path`, or `default` if there is none."""
     for key in path:
-        if not (key in tree if isinstance(tree, dict) else isinstance(tree, list) and isinstance(key, int)):
+        in_map = isinstance(tree, dict) and key in tree
+        in_list = isinstance(tree, list) and isinstance(key, int)
+        if not (in_map or in_list):
             return default
         tree = tree[key]
     return tree

@@ -87,9 +87,11 @@ def parse(text: str, check_words: bool = True) -> ast.expr:
             raise ExpressionError(f"{node.value!r} is not allowed in an expression")
         elif not isinstance(node, _NODES):
             raise ExpressionError(f"{type(node).__name__} is not allowed in an expression")
-    for node in (node for test in tests_in(tree) for node in results(test)) if check_words else ():
-        if word := bare_word(node):
-            raise ExpressionError(plain_word_advice(word))
+    if check_words:
+        for test in tests_in(tree):
+            for node in results(test):
+                if word := bare_word(node):
+                    raise ExpressionError(plain_word_advice(word))
     return tree
 
 
@@ -102,8 +104,10 @@ def plain_word_advice(word: str) -> str:
 
 
 def bare_word(node: ast.AST) -> str | None:
-    """The word that a node is, unless it is a `$key`, true, false or null."""
-    return node.id if isinstance(node, ast.Name) and node.id not in _WORDS and key_of(node) is None else None
+    """The node's text if it is a bare word: a name that is not a `$key`, true, false or null."""
+    if isinstance(node, ast.Name) and node.id not in _WORDS and key_of(node) is None:
+        return node.id
+    return None
 
 
 def tests_in(tree: ast.expr) -> Iterator[ast.expr]:
@@ -139,7 +143,9 @@ def key_of(node: ast.AST) -> str | None:
     if isinstance(node, ast.Attribute):
         outer = key_of(node.value)
         return outer and f"{outer}.{node.attr}"
-    return node.id.removeprefix(_KEY) if isinstance(node, ast.Name) and node.id.startswith(_KEY) else None
+    if isinstance(node, ast.Name) and node.id.startswith(_KEY):
+        return node.id.removeprefix(_KEY)
+    return None
 
 
 def keys_in(node: ast.AST) -> list[str]:

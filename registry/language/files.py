@@ -46,4 +46,5 @@ def validated(model: type[ModelT], data: Map, root: Map) -> ModelT:
     except ValidationError as invalid:
         error = first_of(invalid.errors())
         path, message = sentence(error, model, "a spec", "key")
-        raise SpecError(": ".join(filter(None, (str(locate(root, error["loc"])), dotted(path), message)))) from None
+        parts = (str(locate(root, error["loc"])), dotted(path), message)
+        raise SpecError(": ".join(filter(None, parts))) from None

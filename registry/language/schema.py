@@ -24,25 +24,25 @@ class ConfigRules(Section):
     """Declares the keys of `config.json` that the spec reads. A dot reaches into a nested object."""
 
     section: Name | None = None
-    """The object that holds the text model's keys, where a config has it. `$outer.key` reads around it."""
+    """The object that holds the text model's keys, if a config nests them. `$outer.key` reads a key outside it."""
     required: Names = []
     """Keys with no default."""
     defaults: dict[Name, Any] = {}
     """Values for keys that are left out."""
     if_null: dict[Name, Any] = {}
-    """Values for keys that are null, or left out with no default."""
+    """Values for keys that are null. They also apply to keys that are left out and have no default."""
     aliases: dict[Name, Names] = {}
     """Other spellings of a key."""
     per_layer: dict[Name, Any] = {}
-    """Keys that list a value for each layer, with the rule on `$layer` that stands in for a missing list."""
+    """Keys that list a value for each layer. If a config lacks the list, this rule gives each `$layer` its value."""
     layer_overrides: Names = []
-    """Keys to which `per_layer_config` may give another value within a layer. It is refused for any other."""
+    """Keys that `per_layer_config` may change for single layers. A config that changes any other key is refused."""
     derived: dict[Name, Any] = {}
-    """Named values. One may take the name of a key, and still read that key itself."""
+    """Named values, computed from the keys. If one has the name of a key, its own rule reads the config's key."""
     rope_by_kind: dict[Name, dict[str, Any]] = {}
-    """Where `rope_parameters` has an entry for each kind of layer: the settings that each one falls back on."""
+    """Default rotary settings for each kind of layer, if `rope_parameters` has an entry for each kind."""
     fixed: dict[Name, Any] = {}
-    """Keys that are refused unless absent or of this value, or of one in this list."""
+    """Keys with only one supported value, or a list of them. A config that gives another value is refused."""
     constraints: dict[str, str] = {}
     """Conditions that a config must meet, each with the reason to give when it does not."""
     inert: Names = []
@@ -50,21 +50,22 @@ class ConfigRules(Section):
 
 
 class GgufRules(Section):
-    """How to read a GGUF file. Outside `names`, `$key` is the file's metadata under its architecture's prefix.
+    """How to read a GGUF file. Outside `names`, `$key` reads the metadata `<architecture>.key`.
 
-    `$outer.key` is any key in full, `$shapes['name']` a tensor's shape or null, and `$vectors['name']` its values.
+    `$outer.key` reads metadata by its full name. `$shapes['name']` is a tensor's shape, or null if the file lacks the
+    tensor. `$vectors['name']` is the values of a one-dimensional tensor.
     """
 
     architecture: Name
     """The `general.architecture` of the files. It is never inherited, and without it a spec has no GGUF map."""
     when: str | None = None
-    """Tells its files from those of another spec with the same architecture. It is never inherited."""
+    """A condition that picks this spec's files, if several specs have the same architecture. It is never inherited."""
     config: dict[Name, Any]
-    """The config's keys. A lone `$key` must be in the file. A `per_layer` key is worked out for each `$layer`."""
+    """The rule for each config key. A rule that is just `$key` requires it. `per_layer` rules run for each layer."""
     fixed: dict[Name, Any] = {}
-    """Metadata that is refused unless absent or of this value, or of one in this list."""
+    """Metadata with only one supported value, or a list of them. A file that gives another value is refused."""
     inert: Texts = []
-    """Patterns of metadata that cannot change the result. Any other that the spec does not read is refused."""
+    """Patterns of metadata that cannot change the result. Other metadata that the spec does not read is refused."""
     names: dict[str, Any]
     """The names of the tensors."""
 
@@ -79,21 +80,22 @@ class Weights(Section):
 
 
 class DraftRules(Section):
-    """A multi-token-prediction head, which `speculate` loads. It shares the embedding and the output head.
+    """A multi-token-prediction (MTP) head, which `speculate` loads. It uses the model's embedding and output head.
 
-    A row is `join` of two normalised vectors: the next token's, then the main stack's output. The spec's
-    own `layer` and a final norm follow. A weight map names the tensors under `draft`.
+    Its input is two normalised vectors: the next token's embedding, then the model's last hidden state. The matrix
+    `join` projects them to one. The spec's own `layer` and a final norm follow. A weight map names the head's tensors
+    under `draft`.
     """
 
     config: dict[Name, Any] = {}
-    """Values that keys of the config take within the draft, such as its kind of layer. It has one layer by default."""
+    """Config keys that differ within the MTP head, such as its kind of layer. The head has one layer by default."""
 
 
 class ChatRules(Section):
     """How the family's answers mark tool calls and thinking."""
 
     tool_format: Literal["json", "xml"] | None = None
-    """Within `<tool_call>`: a JSON object with `name` and `arguments`, or `<function=>` and `<parameter=>` tags."""
+    """What `<tool_call>` holds: a JSON object of `name` and `arguments`, or `<function=>` and `<parameter=>` tags."""
     thinking: Annotated[list[Annotated[str, Field(min_length=1)]], Field(min_length=2, max_length=2)] | None = None
     """The texts that open and close the thinking."""
 
@@ -104,7 +106,7 @@ class FuzzRules(Section):
     values: dict[Name, Annotated[list[Any], Field(min_length=1)]] = {}
     """The values to try for a key, simplest first. Each may be an expression on the other keys."""
     always: Names = []
-    """Keys that are never left out."""
+    """Keys that every drawn config includes."""
     assume: dict[str, str] = {}
     """Conditions that every drawn config meets, each with its reason."""
     unreachable: dict[str, str] = {}
@@ -112,7 +114,7 @@ class FuzzRules(Section):
 
 
 class Header(Section):
-    """What a file says of itself. None of it is inherited."""
+    """The keys that identify a spec file. They are not inherited."""
 
     spec_version: Literal[1]
     """The version of this format."""
@@ -121,7 +123,7 @@ class Header(Section):
     architectures: Names = []
     """Class names, by which a config with no `model_type` finds this spec."""
     extends: Texts = []
-    """Specs or fragments to start from, by model type or by path. Later ones win."""
+    """Specs or fragments to start from, by model type or by path. A later one overrides an earlier one."""
 
 
 class SpecFile(Header):
@@ -130,17 +132,17 @@ class SpecFile(Header):
     config: ConfigRules = ConfigRules()
     """The keys of `config.json` that the spec reads."""
     norm: dict[str, Any]
-    """The norm used at every site that does not say otherwise."""
+    """The default norm. Every norm in the model is this one, unless it overrides these options."""
     embedding: dict[str, Any] = {}
     """Turns tokens into the residual stream."""
     layer: Annotated[dict[Name, Any], Field(min_length=1)]
-    """The residual steps of a layer, in order, under names of your choice."""
+    """The sublayers of a layer, in order, under names of your choice. Each adds its result to the residual stream."""
     final_norm: Any = True
-    """The norm after the last layer: true, false, or how it differs from the default."""
+    """The norm after the last layer: true for the default norm, false for none, or the options that differ."""
     head: dict[str, Any] = {}
     """Turns the residual stream into logits."""
     draft: DraftRules | None = None
-    """A head that guesses tokens ahead, for speculation."""
+    """A multi-token-prediction head, which proposes tokens for speculative decoding."""
     chat: ChatRules = ChatRules()
     """How answers mark tool calls and thinking."""
     weights: Weights

@@ -8,8 +8,8 @@ from typing import Any
 from specloom.messages import KeyPath
 
 REMOVE = "$remove"
-# These belong to a step and not to its block, so they outlive a change of block.
-STEP_KEYS = ("norm", "parallel", "input_scale", "branch_scale", "learned_scale", "skip_scale", "skip_from_norm")
+# These belong to a sublayer and not to its block, so they outlive a change of block.
+SUBLAYER_KEYS = ("norm", "parallel", "input_scale", "branch_scale", "learned_scale", "skip_scale", "skip_from_norm")
 
 
 @dataclass(frozen=True, order=True)
@@ -23,6 +23,8 @@ class Where:
 
 
 class Map(dict[str, Any]):
+    """A YAML mapping that knows the file and line of each key."""
+
     def __init__(self) -> None:
         super().__init__()
         self.where: dict[str, Where] = {}
@@ -46,15 +48,16 @@ class Map(dict[str, Any]):
 
 
 def merge(base: Any, change: Any) -> Any:
-    """Maps merge and all else replaces.
+    """`change` over `base`. Two maps merge key by key, and any other value replaces the old one.
 
-    A map that names another block replaces the old block's options. One that restates every key
-    sets their order. `$remove` deletes a key, or waits for a later merge if there is none yet.
+    If `change` names another block, the old block's options are dropped.
+    If `change` restates every key of `base`, its order of keys is used.
+    `$remove` deletes a key. If there is no such key yet, it is kept for a later merge.
     """
     if not (isinstance(base, Map) and isinstance(change, Map)):
         return change
     if change.get("block", base.get("block")) != base.get("block"):
-        base = base.only(STEP_KEYS)
+        base = base.only(SUBLAYER_KEYS)
     merged = base.only(change if base.keys() <= change.keys() else base)
     for key, value in change.items():
         if value == REMOVE and merged.get(key, REMOVE) != REMOVE:
@@ -65,7 +68,7 @@ def merge(base: Any, change: Any) -> Any:
 
 
 def settled(node: Any) -> Any:
-    """Without the removals that found nothing. Those within cases apply only once a case is chosen."""
+    """`node` without any `$remove` that found no key. Those within `cases` stay: they apply once a case is chosen."""
     if not isinstance(node, Map):
         return node
     kept = node.only(key for key, value in node.items() if value != REMOVE)
@@ -76,31 +79,38 @@ def settled(node: Any) -> Any:
 def walk(node: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
     """Every node under `node`, itself first."""
     yield path, node
-    children = node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list) else ()
-    for key, child in children:
-        yield from walk(child, (*path, key))
+    if isinstance(node, dict):
+        for key, child in node.items():
+            yield from walk(child, (*path, key))
+    elif isinstance(node, list):
+        for index, child in enumerate(node):
+            yield from walk(child, (*path, index))
 
 
 def trail(root: Any, path: Iterable[str | int]) -> list[tuple[Map, str]]:
     """The maps on `path`, each with the key taken in it, as far as the tree goes."""
-    steps = []
+    found = []
     node = root
     for key in path:
         if isinstance(node, Map) and isinstance(key, str) and key in node:
-            steps.append((node, key))
+            found.append((node, key))
         elif not (isinstance(node, list) and isinstance(key, int) and key < len(node)):
             break
         node = node[key]
-    return steps
+    return found
 
 
 def locate(root: Map, path: Iterable[str | int]) -> Where:
-    """The line of the deepest key on `path`."""
-    steps = trail(root, path)
-    return steps[-1][0].where[steps[-1][1]] if steps else min(root.where.values(), key=lambda w: w.line)
+    """The line of the deepest key on `path`. If the tree has none of them, its first line."""
+    found = trail(root, path)
+    if not found:
+        return min(root.where.values(), key=lambda where: where.line)
+    node, key = found[-1]
+    return node.where[key]
 
 
 def plain(node: Any) -> Any:
+    """A copy made of ordinary dicts and lists."""
     if isinstance(node, dict):
         return {key: plain(value) for key, value in node.items()}
     return [plain(item) for item in node] if isinstance(node, list) else node

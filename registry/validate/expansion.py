@@ -23,7 +23,7 @@ class Unbound:
 
 
 class Expansion:
-    """Cases within cases multiply, so the work for one spec is counted."""
+    """Expands the nodes of one spec. Cases within cases multiply, so the work is counted against MAX_WORK."""
 
     def __init__(self, spec: Spec) -> None:
         self._path = spec.path
@@ -38,6 +38,7 @@ class Expansion:
             )
 
     def of(self, node: Any) -> Iterator[Any]:
+        """The variants of `node`. Each has a case chosen at every `match`, and `Unbound` for every expression."""
         self.spend(1)
         if is_expression(node):
             yield Unbound(node)
@@ -54,6 +55,7 @@ class Expansion:
             yield from self._of_map(node)
 
     def _of_map(self, node: Map) -> Iterator[Map]:
+        """The map with the first variant of each value, then with one value at a time varied."""
         first = node.only(key for key in node if node[key] != REMOVE)
         choices = {key: list(islice(self.of(node[key]), MAX_VARIANTS + 2)) for key in first}
         first.update({key: values[0] for key, values in choices.items()})

@@ -26,7 +26,7 @@ class Setting:
     """One option at one place in a spec's tree, whether the spec sets it or not."""
 
     path: KeyPath  # in the tree, through any cases
-    option: str  # dotted, from its step or from the top
+    option: str  # dotted, from its sublayer or from the top
     field: FieldInfo
     given: bool
     value: Any
@@ -37,28 +37,33 @@ class Setting:
 
 
 def drawn_for(field: FieldInfo) -> Draw | None:
+    """The field's `Draw`, which tells the fuzzer what values to try."""
     return next((mark for mark in (*field.metadata, *_marks(field.annotation)) if isinstance(mark, Draw)), None)
 
 
 def settings(spec: Spec) -> Iterator[Setting]:
     yield from _settings(spec.tree.only(Ends.model_fields), (), (), Ends.model_fields)
     for path, layer in branches(spec.tree["layer"], ("layer",)):
-        for name, step in layer.items() if isinstance(layer, Map) else ():
-            if isinstance(step, Map) and name != "cases":
-                yield from _step(step, (*path, name), None)
+        if not isinstance(layer, Map):
+            continue
+        for name, sublayer in layer.items():
+            if isinstance(sublayer, Map) and name != "cases":
+                yield from _sublayer_settings(sublayer, (*path, name), None)
 
 
 def branches(node: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
     """A node, and each of its cases."""
     yield path, node
-    for name, case in node.get("cases", {}).items() if isinstance(node, Map) else ():
-        yield from branches(case, (*path, "cases", name))
+    if isinstance(node, Map):
+        for name, case in node.get("cases", {}).items():
+            yield from branches(case, (*path, "cases", name))
 
 
 def used_keys(spec: Spec) -> list[str]:
     """The keys of a config that some case of the spec reads."""
     rules = spec.tree.get("config", {})
-    pending = [*_ALWAYS_READ, *keys_under([spec.tree.without("config", "fuzz", "weights"), spec.names("safetensors")])]
+    pending = list(_ALWAYS_READ)
+    pending += keys_under([spec.tree.without("config", "fuzz", "weights"), spec.names("safetensors")])
     pending += keys_under(rules.get("fixed"))
     pending += [key for text in rules.get("constraints", ()) for key in keys_in(parse(text))]
     if "tied" not in spec.tree.get("head", ()):
@@ -88,14 +93,14 @@ def keys_under(node: Any) -> list[str]:
     return [key for _, text in walk(node) if is_expression(text) for key in keys_in(parse(text))]
 
 
-def _step(node: Map, path: KeyPath, block: Any) -> Iterator[Setting]:
+def _sublayer_settings(node: Map, path: KeyPath, block: Any) -> Iterator[Setting]:
     block = node.get("block", block)
     found = find_block(block) if isinstance(block, str) and not is_expression(block) else None
     fields = {**StepOptions.model_fields, **(found.options_type.model_fields if found else {})}
     yield from _settings(node.without("match", "cases"), path, (), fields)
     for name, case in node.get("cases", {}).items():
         if isinstance(case, Map):
-            yield from _step(case, (*path, "cases", name), block)
+            yield from _sublayer_settings(case, (*path, "cases", name), block)
 
 
 def _settings(node: Map, path: KeyPath, option: tuple[str, ...], fields: dict[str, FieldInfo]) -> Iterator[Setting]:

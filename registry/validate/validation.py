@@ -18,11 +18,11 @@ from specloom.registry.language.expressions import ExpressionError, is_expressio
 from specloom.registry.language.tree import KeyPath, Map, locate, walk
 from specloom.registry.spec import Spec
 from specloom.registry.validate.expansion import MAX_VARIANTS, Expansion, Unbound
-from specloom.registry.validate.words import check_words, expressions_of
+from specloom.registry.validate.words import check_words, expressions_of, reads_gguf_metadata
 from specloom.weights.mapping.names import ENTRY_KEYS, alternatives, names_key
 from specloom.weights.mapping.transforms import CHANGE_KEYS, Form, Permutation
 
-STEP_WORK = 20  # checking a step's options costs about as much as expanding this many nodes
+SUBLAYER_WORK = 20  # checking a sublayer's options costs about as much as expanding this many nodes
 MAX_NAMES = 256  # ways in which one tensor may be named
 
 
@@ -47,13 +47,15 @@ def validate(spec: Spec) -> None:
     expansion = Expansion(spec)
     for variant in variants(spec, expansion):
         _check_options(spec, variant)
-    steps = {name for layer in expansion.of(spec.tree["layer"]) for name in layer}
-    for format in (format for format, own in spec.tree["weights"].items() if own is not None):
+    sublayers = {name for layer in expansion.of(spec.tree["layer"]) for name in layer}
+    for format, rules in spec.tree["weights"].items():
+        if rules is None:
+            continue
         root = tuple(names_key(format).split("."))
-        _check_draft(spec, spec.names(format), root)
+        _check_mtp_head(spec, spec.names(format), root)
         for weights in expansion.of(spec.names(format)):
             expansion.spend(sum(1 for _ in walk(weights)))
-            _check_weights(spec, weights, root, steps)
+            _check_weights(spec, weights, root, sublayers)
     _valid.add(spec)
 
 
@@ -66,7 +68,7 @@ def variants(spec: Spec, expansion: Expansion) -> Iterator[Variant]:
             raise SpecError(f"{spec.tree.where['layer']}: there are more than {MAX_VARIANTS} cases.")
         for name, step in steps_of(spec, layer):
             path = ("layer", name)
-            expansion.spend(STEP_WORK)
+            expansion.spend(SUBLAYER_WORK)
             yield Variant(path, step.only(StepOptions.model_fields), StepOptions, "a step")
             if not isinstance(step["block"], Unbound):
                 options = block_of(spec, name, step).options_type
@@ -76,20 +78,22 @@ def variants(spec: Spec, expansion: Expansion) -> Iterator[Variant]:
 def steps_of(spec: Spec, layer: Any) -> Iterator[tuple[str, Map]]:
     if not isinstance(layer, Map):
         raise SpecError(f"{spec.tree.where['layer']}: layer must be a map of steps.")
-    for name, step in layer.items():
-        if name == next(iter(layer)) and isinstance(step, Map) and step.get("parallel"):
-            raise SpecError(f"{step.where['parallel']}: layer.{name}: the first step has none to be parallel to.")
-        if step is not None and not (isinstance(step, Map) and "block" in step):
+    for index, (name, sublayer) in enumerate(layer.items()):
+        if sublayer is None:
+            continue
+        if index == 0 and isinstance(sublayer, Map) and sublayer.get("parallel"):
+            raise SpecError(f"{sublayer.where['parallel']}: layer.{name}: the first step has none to be parallel to.")
+        if not (isinstance(sublayer, Map) and "block" in sublayer):
             raise SpecError(f"{layer.where[name]}: layer.{name} needs a block: one of {', '.join(block_names())}.")
-        if step is not None:
-            yield name, step
+        yield name, sublayer
 
 
-def block_of(spec: Spec, name: str, step: Map) -> Any:
-    block = find_block(step["block"]) if isinstance(step["block"], str) else None
+def block_of(spec: Spec, name: str, sublayer: Map) -> Any:
+    given = sublayer["block"]
+    block = find_block(given) if isinstance(given, str) else None
     if block is None:
-        advice = did_you_mean(step["block"], block_names()) or f" The blocks are {', '.join(block_names())}."
-        raise SpecError(f"{step.where['block']}: layer.{name}: there is no block {shown(step['block'])}.{advice}")
+        advice = did_you_mean(given, block_names()) or f" The blocks are {', '.join(block_names())}."
+        raise SpecError(f"{sublayer.where['block']}: layer.{name}: there is no block {shown(given)}.{advice}")
     return block
 
 
@@ -100,9 +104,11 @@ def _check_expressions(spec: Spec) -> None:
         try:
             keys = keys_in(parse(text))
         except ExpressionError as error:
-            raise _error(spec, path, f"`{text[:90]}`: {error}{'' if str(error).endswith('?') else '.'}") from None
-        reads_metadata = path[:2] == ("weights", "gguf") and path[2:3] != ("names",)
-        for key in () if reads_metadata else keys:
+            stop = "" if str(error).endswith("?") else "."
+            raise _error(spec, path, f"`{text[:90]}`: {error}{stop}") from None
+        if reads_gguf_metadata(path):
+            continue
+        for key in keys:
             if key not in known and key.partition(".")[0] not in known | {"outer"}:
                 advice = did_you_mean(key, known) or " List it under config.required or config.defaults."
                 raise _error(spec, path, f"${key} is not declared.{advice}")
@@ -134,10 +140,12 @@ def _first_error(model: type[BaseModel], node: Any) -> ErrorDetails | None:
 
 
 def _awaits_config(value: Any) -> bool:
-    return any(isinstance(item, Unbound) for item in (value if isinstance(value, list) else [value]))
+    """Whether the value holds an expression, and so cannot be checked without a config."""
+    items = value if isinstance(value, list) else [value]
+    return any(isinstance(item, Unbound) for item in items)
 
 
-def _check_draft(spec: Spec, names: Map, root: KeyPath) -> None:
+def _check_mtp_head(spec: Spec, names: Map, root: KeyPath) -> None:
     if not spec.schema.draft:
         return
     declared = declared_keys(spec.schema.config)
@@ -147,30 +155,31 @@ def _check_draft(spec: Spec, names: Map, root: KeyPath) -> None:
         raise _error(spec, ("draft",), f"its tensors need a map of names, under {dotted(root)}.draft.")
 
 
-def _check_weights(spec: Spec, weights: Any, root: KeyPath, steps: set[str]) -> None:
+def _check_weights(spec: Spec, weights: Any, root: KeyPath, sublayers: set[str]) -> None:
     for pattern in alternatives(weights.get("skip")):
         if not isinstance(pattern, str | Unbound | None):
             raise _error(spec, (*root, "skip"), "skip takes a list of patterns.")
     if not isinstance(weights.get("draft_layers"), int | Unbound | None):
         raise _error(spec, (*root, "draft_layers"), "draft_layers takes a count.")
     _check_group(weights.without("skip", "draft_layers"), root)
-    if _ways(weights.without("skip")) > MAX_NAMES:
+    if _most_names(weights.without("skip")) > MAX_NAMES:
         raise _error(spec, root, f"its alternatives give a tensor more than the limit of {MAX_NAMES} names.")
     for group in alternatives(weights.get("layer")):
         if not isinstance(group, Map):
             raise _error(spec, (*root, "layer"), "a map is needed, with a prefix and the names of each step.")
-        for name in group.keys() - steps - {"prefix"}:
-            if advice := did_you_mean(name, steps - group.keys()):
+        for name in group.keys() - sublayers - {"prefix"}:
+            if advice := did_you_mean(name, sublayers - group.keys()):
                 raise SpecError(f'{group.where[name]}: {dotted(root)}.layer: there is no step "{name}".{advice}')
 
 
-def _ways(node: Any) -> int:
+def _most_names(node: Any) -> int:
     """The most names that a tensor under `node` can have."""
     if isinstance(node, list):
-        return sum(map(_ways, node))
+        return sum(map(_most_names, node))
     if not isinstance(node, Map):
         return 1
-    inner = max((_ways(value) for key, value in node.items() if key not in ("prefix", *CHANGE_KEYS)), default=1)
+    children = [value for key, value in node.items() if key not in ("prefix", *CHANGE_KEYS)]
+    inner = max(map(_most_names, children), default=1)
     return inner * max(1, len(alternatives(node.get("prefix"))))
 
 
@@ -186,7 +195,8 @@ def _check_group(group: Map, path: KeyPath) -> None:
         if key in CHANGE_KEYS:
             _check_changes(key, value, here)
             continue
-        for item in [value] if is_entry else alternatives(value):
+        items = [value] if is_entry else alternatives(value)
+        for item in items:
             if isinstance(item, Map) and key not in types:
                 _check_group(item, (*path, key))
             elif not isinstance(item, types.get(key, str) | Unbound | None) or (key == "ungroup" and _too_few(item)):

@@ -6,7 +6,7 @@ import typing
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache, cached_property
-from itertools import islice
+from itertools import chain, islice
 from typing import Annotated, Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -47,16 +47,21 @@ def expressions_of(spec: Spec) -> list[tuple[KeyPath, str]]:
     return found
 
 
+def reads_gguf_metadata(path: KeyPath) -> bool:
+    """Whether `$key` at this place in a spec means a GGUF file's metadata, and not a key of the config."""
+    return path[:2] == ("weights", "gguf") and path[2:3] != ("names",)
+
+
 def check_words(spec: Spec) -> None:
-    """The spec's expressions must already parse."""
-    words = _Words(spec)
-    for path, text, word in words.forgotten():
+    """Refuse a forgotten `$`, and warn of a comparison that can never hold. The expressions must already parse."""
+    checker = _WordChecker(spec)
+    for path, text, word in checker.forgotten_dollars():
         raise SpecError(f"{locate(spec.tree, path)}: {dotted(path)}: `{text[:90]}`: {plain_word_advice(word)}.")
-    for path, message in islice(words.impossible(), MAX_WARNINGS):
+    for path, message in islice(checker.impossible_comparisons(), MAX_WARNINGS):
         _log.warning("%s: %s: %s", locate(spec.tree, path), dotted(path), message)
 
 
-class _Words:
+class _WordChecker:
     def __init__(self, spec: Spec) -> None:
         self.spec = spec
         self.rules = spec.schema.config
@@ -67,28 +72,36 @@ class _Words:
     def settings(self) -> dict[KeyPath, Setting]:
         return {setting.path: setting for setting in settings(self.spec) if is_expression(setting.value)}
 
-    def forgotten(self) -> Iterator[tuple[KeyPath, str, str]]:
-        """Words that stand where only a key makes sense. The parser has refused those that are tests in themselves."""
+    def forgotten_dollars(self) -> Iterator[tuple[KeyPath, str, str]]:
+        """The path, expression and word, wherever a bare word stands where only a key makes sense.
+
+        The parser has already refused the cases that can be told from an expression alone.
+        """
         tested_values: set[str] = set()
         for path, text in self.expressions:
-            whole_is_test = path[:2] in CONDITIONS or path[-1] == "when" or self._chooses_by_flag(path)
-            tests = [*tests_in(parse(text)), *([parse(text)] if whole_is_test else [])]
-            for node in (node for test in tests for node in results(test)):
+            tree = parse(text)
+            tests = list(tests_in(tree))
+            if path[:2] in CONDITIONS or path[-1] == "when" or self._chooses_by_flag(path):
+                tests.append(tree)
+            for node in chain.from_iterable(map(results, tests)):
                 if word := bare_word(node):
                     yield path, text, word
                 tested_values.add(key_of(node) or "")
-            for word in _fallback_words(parse(text)):
+            for word in _fallback_words(tree):
                 if word in self.keys or not self._option_takes(path, word):
                     yield path, text, word
         for name in sorted(tested_values & self.rules.derived.keys()):
             rule = self.rules.derived[name]
-            words = _fallback_words(parse(rule)) if is_expression(rule) else {rule} & self.keys if _text(rule) else ()
-            yield from ((("config", "derived", name), rule, word) for word in words)
+            path = ("config", "derived", name)
+            if is_expression(rule):
+                yield from ((path, rule, word) for word in _fallback_words(parse(rule)))
+            elif isinstance(rule, str) and rule in self.keys:
+                yield path, rule, rule
         yield from self._without_any_dollar()
 
-    def impossible(self) -> Iterator[tuple[KeyPath, str]]:
+    def impossible_comparisons(self) -> Iterator[tuple[KeyPath, str]]:
         for path, text in self.expressions:
-            if path[:2] == ("weights", "gguf") and path[2:3] != ("names",):  # these read a file's metadata
+            if reads_gguf_metadata(path):
                 continue
             for key, word in _comparisons(parse(text)):
                 possible = self._possible(key)
@@ -99,7 +112,7 @@ class _Words:
     def _without_any_dollar(self) -> Iterator[tuple[KeyPath, str, str]]:
         """Text such as `a if flag else b` is no expression at all, and as a value it would count as true."""
         for path, node in walk(self.spec.tree):
-            if not _text(node) or is_expression(node) or path[:2] in _PROSE or " " not in node:
+            if not isinstance(node, str) or is_expression(node) or path[:2] in _PROSE or " " not in node:
                 continue
             try:
                 tree = parse(node, check_words=False)
@@ -138,11 +151,11 @@ class _Words:
 
     @cached_property
     def _allowed(self) -> dict[str, set[str]]:
-        """For each key that some use limits: the words that any such use lets through, or that the spec gives it."""
+        """The words allowed for each key that the spec restricts: those that it accepts or supplies anywhere."""
         allowed: dict[str, set[str]] = defaultdict(set)
-        for key, held in self.rules.fixed.items():
-            if not is_expression(held):
-                allowed[key] |= _texts_in(held)
+        for key, fixed in self.rules.fixed.items():
+            if not is_expression(fixed):
+                allowed[key] |= _texts_in(fixed)
         for key, default in {**STANDARD_DEFAULTS, **self.rules.defaults}.items():
             if isinstance(default, bool):
                 allowed[key] |= set()
@@ -151,12 +164,16 @@ class _Words:
             if isinstance(node, Map) and "match" in node:
                 subject = parse(node["match"])
                 choosers.update(keys_in(subject))
-                if (matched := _subject(subject)) and not node["cases"].keys() & {"else", "true", "false"}:
+                matched = _subject(subject)
+                if matched and not node["cases"].keys() & {"else", "true", "false"}:
                     allowed[matched] |= {name for names in node["cases"] for name in case_names(names)}
         for setting in self.settings.values():
             given = _subject(parse(setting.value))
             # A key that helps to choose a case may have other words where the option is not in force.
-            if given and given not in choosers and (taken := _words_taken(setting.field.annotation)) is not None:
+            if not given or given in choosers:
+                continue
+            taken = _words_taken(setting.field.annotation)
+            if taken is not None:
                 allowed[given] |= taken
         for key, words in allowed.items():
             for own in (self.rules.defaults, self.rules.if_null, self.spec.schema.fuzz.values):
@@ -171,15 +188,11 @@ def _adapter(field: FieldInfo) -> TypeAdapter[Any]:
 
 
 def _texts_in(node: Any) -> set[str]:
-    return {inner for _, inner in walk(node) if _text(inner)}
-
-
-def _text(value: Any) -> bool:
-    return isinstance(value, str)
+    return {inner for _, inner in walk(node) if isinstance(inner, str)}
 
 
 def _fallback_words(tree: ast.expr) -> list[str]:
-    """Such as `silu` in `$hidden_act or silu`: the last operand is a result, and is not tested."""
+    """The bare words that end an `and` or an `or`, such as `silu` in `$hidden_act or silu`. They are not tested."""
     lasts = (node.values[-1] for node in ast.walk(tree) if isinstance(node, ast.BoolOp))
     return [word for node in lasts if (word := bare_word(node))]
 
@@ -202,7 +215,7 @@ def _comparisons(tree: ast.expr) -> Iterator[tuple[str, str]]:
 
 
 def _words_given(tree: ast.expr) -> set[str] | None:
-    """None if the expression may hand on a key's own value."""
+    """The words that an expression can evaluate to. None if it may also pass on a key's own value."""
     ends = list(results(tree))
     if any(isinstance(node, ast.Subscript | ast.Call | ast.List) or key_of(node) for node in ends):
         return None
@@ -211,12 +224,14 @@ def _words_given(tree: ast.expr) -> set[str] | None:
 
 
 def _words_taken(annotation: Any) -> set[str] | None:
-    """By an option of this type. None where that is open."""
+    """The words that an option of this type accepts. None if there is no fixed set of them."""
     if models := models_in(annotation):
         return set(typing.get_args(Name)) if models == [ActivationOptions] else None
     if annotation is str or annotation is Any:
         return None
     if typing.get_origin(annotation) is typing.Literal:
-        return {word for word in typing.get_args(annotation) if _text(word)}
+        return {word for word in typing.get_args(annotation) if isinstance(word, str)}
     inner = [_words_taken(argument) for argument in typing.get_args(annotation)]
-    return None if None in inner else {word for words in inner for word in words or ()}
+    if None in inner:
+        return None
+    return {word for words in inner for word in words or ()}

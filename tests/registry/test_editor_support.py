@@ -11,7 +11,7 @@ from specloom.registry.discovery import SHIPPED
 from specloom.registry.export.diagram import draw
 from specloom.registry.export.json_schema import spec_schema
 from specloom.registry.language.document import read_document
-from specloom.registry.language.tree import STEP_KEYS, plain
+from specloom.registry.language.tree import SUBLAYER_KEYS, plain
 from specloom.registry.spec import load_spec
 
 
@@ -57,7 +57,7 @@ def test_every_option_is_described(cli):
 
 
 def test_step_keys_are_those_of_a_step():
-    assert set(STEP_KEYS) == StepOptions.model_fields.keys() - {"block"}
+    assert set(SUBLAYER_KEYS) == StepOptions.model_fields.keys() - {"block"}
 
 
 def test_the_diagram_shows_norms_and_tensors_in_order(cli):
