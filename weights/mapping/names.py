@@ -28,9 +28,11 @@ class WeightMap:
         if any(fnmatchcase(name, pattern) for pattern in self.skip):
             return True
         count = self.model.get("draft_layers")
+        if type(count) is not int:
+            return False
         first = len(self.layers)
-        found = (prefix.match(name) for prefix in self._layer_prefixes)
-        return type(count) is int and any(first <= int(match[1]) < first + count for match in found if match)
+        matches = (prefix.match(name) for prefix in self._layer_prefixes)
+        return any(first <= int(match[1]) < first + count for match in matches if match)
 
     @cached_property
     def _layer_prefixes(self) -> list[re.Pattern[str]]:
@@ -58,7 +60,7 @@ class _BlockName(str):
 
 
 def candidates(weights: WeightMap, parameter: Parameter, siblings: Collection[str]) -> Iterator[Candidate]:
-    """In order of preference. `siblings` are the roles declared at the parameter's place."""
+    """The ways in which a parameter may be stored, best first. `siblings` are the roles declared at its place."""
     place = parameter.place
     root = weights.model
     path = place.path
@@ -72,20 +74,27 @@ def candidates(weights: WeightMap, parameter: Parameter, siblings: Collection[st
         changes = {key: group[key] for key in CHANGE_KEYS if key in group}
         for key in reversed(list(group)):
             roles = _roles(key)
-            if parameter.role in roles and all(role in siblings for role in roles):
-                where = getattr(group, "where", {}).get(key, "")
-                for node in alternatives(group[key]):
-                    entry = node if isinstance(node, Mapping) else {"name": node}
-                    transpose = bool(entry.get("transpose"))
-                    ungroup = entry.get("ungroup")
-                    some = _roles(entry["alternating"]) if entry.get("alternating") else ()
-                    for pieces in _spellings(entry, parameter.kind):
-                        names = [_join(prefix, piece).replace("{layer}", number) for piece in pieces]
-                        yield Candidate(names[0], roles, transpose, ungroup, where, tuple(names[1:]), some, changes)
-                # A later entry overrides an earlier one, so a relative need only add what it fuses.
-                # In GGUF both stand, since the converter's flags decide what a file fuses.
-                if weights.format != "gguf":
-                    break
+            if parameter.role not in roles or not all(role in siblings for role in roles):
+                continue
+            where = getattr(group, "where", {}).get(key, "")
+            for node in alternatives(group[key]):
+                entry = node if isinstance(node, Mapping) else {"name": node}
+                for pieces in _spellings(entry, parameter.kind):
+                    name, *further = (_join(prefix, piece).replace("{layer}", number) for piece in pieces)
+                    yield Candidate(
+                        name,
+                        roles,
+                        transpose=bool(entry.get("transpose")),
+                        ungroup=entry.get("ungroup"),
+                        where=where,
+                        further=tuple(further),
+                        alternating=_roles(entry["alternating"]) if entry.get("alternating") else (),
+                        changes=changes,
+                    )
+            # A later entry overrides an earlier one, so a relative need only add what it fuses.
+            # In GGUF both stand, since the converter's flags decide what a file fuses.
+            if weights.format != "gguf":
+                break
 
 
 def names_key(format: str) -> str:
@@ -94,7 +103,10 @@ def names_key(format: str) -> str:
 
 
 def alternatives(node: Any) -> list[Any]:
-    return [] if node is None else node if isinstance(node, list) else [node]
+    """A node of a weight map as a list of its alternatives."""
+    if node is None:
+        return []
+    return node if isinstance(node, list) else [node]
 
 
 def _roles(key: str) -> tuple[str, ...]:
@@ -106,8 +118,9 @@ def _groups(node: Any, path: Sequence[str], outer: str) -> Iterator[tuple[Any, s
     for group in alternatives(node):
         if not isinstance(group, Mapping):
             continue
-        # Within a step, a group named for its block takes the place of the step's own names.
-        rest = path[1:] if path and isinstance(path[0], _BlockName) and path[0] not in group else path
+        # Within a sublayer, a group named for its block takes the place of the sublayer's own names.
+        block_left_out = path and isinstance(path[0], _BlockName) and path[0] not in group
+        rest = path[1:] if block_left_out else path
         for own in alternatives(group.get("prefix")) or [""]:
             if rest:
                 yield from _groups(group.get(rest[0]), rest[1:], _join(outer, own))
@@ -116,14 +129,17 @@ def _groups(node: Any, path: Sequence[str], outer: str) -> Iterator[tuple[Any, s
 
 
 def _spellings(entry: Mapping[str, Any], kind: str) -> list[list[str]]:
-    """Each is the names of the pieces, of which most tensors have one."""
+    """The ways to spell an entry's name. Each is a list, since a name `a + b` is stored in two pieces."""
     name = entry.get("name")
     if not isinstance(name, str):
         return []
     pieces = [piece.strip() for piece in name.split("+")]
     if kind == "bias" and entry.get("bias"):
         return [[entry["bias"]]]
-    return [[f"{piece}.{kind}" for piece in pieces], *[pieces] * (kind == "weight")]
+    spellings = [[f"{piece}.{kind}" for piece in pieces]]
+    if kind == "weight":
+        spellings.append(pieces)
+    return spellings
 
 
 def _join(prefix: str, name: str) -> str:

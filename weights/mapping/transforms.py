@@ -46,15 +46,17 @@ class Change:
     form: Form | None = None
 
     def restore(self, values: Tensor, tensor: str) -> Tensor:
-        """Decoded rows, with their columns in order and their values as the model has them."""
+        """Undo the change in decoded rows: put their columns in order, and give them the model's values."""
         if self.columns:
             values = values[:, self.columns.places(values.shape[1])]
         if self.form == "negative_exp" and not (values <= 0).all():
             raise CheckpointError(
                 f"{tensor} must hold -exp(x), but has values that are not negative. Convert it again."
             )
-        if self.form:
-            values = values.float() - 1 if self.form == "one_plus" else values.float().neg().log()
+        if self.form == "one_plus":
+            return values.float() - 1
+        if self.form == "negative_exp":
+            return values.float().neg().log()
         return values
 
 
@@ -62,8 +64,9 @@ UNCHANGED = Change()
 
 
 def change_of(parameter: Parameter, group: Mapping[str, Any], where: object) -> Change:
-    """What `group` declares of a parameter. A bias moves with the rows of its weight."""
-    node, form = (_entry(group.get(key), parameter.role) for key in CHANGE_KEYS)
+    """The change that a group of names declares for a parameter. A bias moves with the rows of its weight."""
+    node = _entry(group.get("permuted"), parameter.role)
+    form = _entry(group.get("stored_as"), parameter.role)
     if node is None and form is None:
         return UNCHANGED
     try:
@@ -76,7 +79,8 @@ def change_of(parameter: Parameter, group: Mapping[str, Any], where: object) -> 
     if order is None or 1 in order.swap or (order.columns and not is_weight):
         return Change(form=form)
     axis = parameter.columns if order.columns else parameter.rows
-    if (size := axis.size if axis else 0) <= order.after or (size - order.after) % order.run:
+    size = axis.size if axis else 0
+    if size <= order.after or (size - order.after) % order.run:
         raise SpecError(
             f"{where}: permuted: {parameter.role} has {size:,} entries, which are not runs of {order.run:,}."
         )
@@ -84,4 +88,7 @@ def change_of(parameter: Parameter, group: Mapping[str, Any], where: object) -> 
 
 
 def _entry(entries: Mapping[str, Any] | None, role: str) -> Any:
-    return next((value for key, value in (entries or {}).items() if role in map(str.strip, key.split("|"))), None)
+    for roles, value in (entries or {}).items():
+        if role in map(str.strip, roles.split("|")):
+            return value
+    return None

@@ -16,7 +16,7 @@ from specloom.weights.readers.converted_folder import WEIGHTS as CONVERTED
 from specloom.weights.readers.quantized.side_file import has_several_rules, with_rules_in_order, with_side_file
 from specloom.weights.text_files import read_json, user_path
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # the readers import torch, which finding a checkpoint and reading its config do not need
     from specloom.weights.tensors import Tensors
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -94,18 +94,19 @@ class Checkpoint:
 
     def weight_files(self) -> list[Path]:
         """The files that transformers would choose; they may not be fetched yet."""
-        if not (layout := self._layout()):
+        layout = self._layout()
+        if not layout:
             return []
         names = _shards(self.folder / layout) if layout.endswith(_INDEX) else [layout]
         return [self.folder / name for name in names]
 
     def has_weights(self) -> bool:
-        """Whether any weights are on this machine; of a hub model, whether all are."""
+        """For a folder, whether any file of weights is there. For a hub model, whether all have been fetched."""
         present = [path.exists() for path in self.weight_files()]
         return any(present) and (all(present) or not self.on_hub)
 
     def download_bytes(self) -> int | None:
-        """From the index of shards, or for a lone file, from the hub's headers."""
+        """The bytes still to fetch, or None if unknown. The index of shards says, or for a single file, the hub."""
         if self.has_weights():
             return 0
         layout = self._layout() or _WEIGHTS[0]
@@ -146,11 +147,11 @@ class Checkpoint:
         return read_pickles(paths, self.name) if paths[0].suffix == ".bin" else SafetensorsFiles(paths, self.name)
 
     def _is_converted(self) -> bool:
-        """Its config may name files of its source, which it does not need."""
+        """Whether `specloom convert` wrote it. Its config may then name files of its source, which it does not need."""
         return self.has(RECORD) or self.has(CONVERTED)
 
     def _layout(self) -> str | None:
-        """The lone file of weights, or the index of shards."""
+        """The name of the single file of weights, or of the index of shards."""
         if self._named_weights:
             return self._named_weights
         present = [name for name in _LAYOUTS if os.path.exists(self.folder / name)]
@@ -199,27 +200,30 @@ class Checkpoint:
 
     def _fetch_weights(self) -> None:
         named = [path.relative_to(self.folder).as_posix() for path in self.weight_files()]
-        for names in [named] if named else [[single] for single in _WEIGHTS]:
-            self.folder = hub.download(self.name, self.revision, list(map(glob.escape, names)), False, nested=True)
+        attempts = [named] if named else [[single] for single in _WEIGHTS]
+        for names in attempts:
+            patterns = list(map(glob.escape, names))
+            self.folder = hub.download(self.name, self.revision, patterns, quiet=False, nested=True)
             if self.has_weights():
                 return
 
 
 def holds_weights(folder: Path) -> bool:
-    """Whether it is a checkpoint with a config, whatever else lies in it."""
+    """Whether the folder has a config.json and weights, whatever else lies in it."""
     return os.path.exists(folder / "config.json") and any(os.path.exists(folder / name) for name in _LAYOUTS)
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """Sometimes only a file beside the config says that the model is quantised."""
+    """A config.json, with the quantisation settings that some tools write only in a file beside it."""
     config = read_json(path, ConfigError)
-    beside = path.with_name("hf_quant_config.json")
-    if beside.exists():
-        side = read_json(beside, ConfigError)
+    modelopt_file = path.with_name("hf_quant_config.json")
+    if modelopt_file.exists():
+        side = read_json(modelopt_file, ConfigError)
         config["quantization_config"] = with_side_file(config.get("quantization_config"), side)
     own: Any = config.get("quantization_config")
-    if has_several_rules(own) and (beside := path.with_name("quantize_config.json")).exists():
-        config["quantization_config"] = with_rules_in_order(own, read_json(beside, ConfigError))
+    gptq_file = path.with_name("quantize_config.json")
+    if has_several_rules(own) and gptq_file.exists():
+        config["quantization_config"] = with_rules_in_order(own, read_json(gptq_file, ConfigError))
     return config
 
 

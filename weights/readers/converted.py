@@ -27,7 +27,7 @@ FORMAT_VERSION = 1
 
 
 def name_of(parameter: Parameter, stack: Decoder, index: int | str | None = None) -> str:
-    """With `index`, that of one matrix of a stack."""
+    """The name under which a parameter is stored. With `index`, the name of one expert's matrix."""
     place = parameter.place
     path = list(place.path)
     if place.block:
@@ -37,7 +37,7 @@ def name_of(parameter: Parameter, stack: Decoder, index: int | str | None = None
     return ".".join(str(part) for part in parts if part is not None)
 
 
-class _OwnNames(Planner):
+class _ConvertedNames(Planner):
     def __init__(self, stack: Decoder) -> None:
         others = ["*"] if isinstance(stack, DraftDecoder) else ["draft.*"]
         super().__init__(stack.inventory.parameters, WeightMap({}, [], others))
@@ -49,7 +49,7 @@ class _OwnNames(Planner):
 
 
 def planner_for(tensors: Tensors, stack: Decoder, by_spec: Planner) -> Planner:
-    return _OwnNames(stack) if isinstance(tensors, ConvertedFile) else by_spec
+    return _ConvertedNames(stack) if isinstance(tensors, ConvertedFile) else by_spec
 
 
 class ConvertedFile:
@@ -109,10 +109,10 @@ class ConvertedFile:
             scheme = Scheme(**fields)
         except (KeyError, TypeError, ValueError, AttributeError):
             raise self._damaged(f"the scheme of {name}") from None
-        sound = type(columns) is int and columns > 0 and raw.dtype == "U8" and len(raw.shape) in (2, 3)
         order = self.stored.pop(f"{name}.order", None)
-        sound = sound and (order is None or (order.dtype, order.shape) == ("I32", (columns,)))
-        if not sound or raw.shape[-1] != scheme.row_bytes(columns):
+        valid_rows = type(columns) is int and columns > 0 and raw.dtype == "U8" and len(raw.shape) in (2, 3)
+        valid_order = order is None or (order.dtype, order.shape) == ("I32", (columns,))
+        if not (valid_rows and valid_order) or raw.shape[-1] != scheme.row_bytes(columns):
             raise self._damaged(f"the shape of {name}")
         shape = (*raw.shape[:-1], columns)
         reordered = order is not None

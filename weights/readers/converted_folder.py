@@ -8,9 +8,9 @@ from pathlib import Path
 from specloom.errors import CheckpointError
 from specloom.weights.text_files import read_json
 
-WEIGHTS = "specloom.safetensors"  # it gets this name last of all
+WEIGHTS = "specloom.safetensors"  # it gets this name only when the conversion is complete
 RECORD = "specloom.json"  # what was converted, and how
-WORK = "specloom.unfinished"  # made first of all, and so the mark of a folder that is ours
+WORK = "specloom.unfinished"  # a folder that is made first, and so marks a conversion that has begun
 STATE = "state.json"  # in WORK: the arguments, and how far the conversion got
 
 

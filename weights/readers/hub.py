@@ -9,7 +9,7 @@ from specloom.errors import CheckpointError
 
 
 def download(name: str, revision: str | None, patterns: list[str], quiet: bool, nested: bool = False) -> Path:
-    """The folder of the commit. Unless `nested`, the patterns do not reach into folders."""
+    """Fetch the files that match, and return the commit's folder. Patterns reach into folders only with `nested`."""
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
@@ -27,7 +27,7 @@ def download(name: str, revision: str | None, patterns: list[str], quiet: bool, 
 
 
 def download_or_cached(name: str, revision: str | None, patterns: list[str], nested: bool = False) -> Path:
-    """With no connection, whatever the cache has of the commit. Another program may have fetched fewer files."""
+    """Like `download`, but with no connection it returns the cached folder, which may lack some of the files."""
     from huggingface_hub.errors import LocalEntryNotFoundError
 
     try:
@@ -49,7 +49,7 @@ def cached_snapshot(name: str, revision: str | None) -> Path | None:
 
 
 def listed_files(name: str, commit: str) -> set[str]:
-    """All that the commit has, as the last download noted them. Empty where none did. It makes no request."""
+    """The commit's files, as the last download recorded them. Empty if there is no record. This makes no request."""
     from huggingface_hub import get_cached_repo_tree
     from huggingface_hub.errors import CachedRepoTreeNotFoundError
 

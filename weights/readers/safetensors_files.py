@@ -69,10 +69,11 @@ class SafetensorsFiles:
         try:
             file = self._open(path)
             while rest:
-                if not (done := os.preadv(file.descriptor, [rest[: 2**30]], position)):
+                done = os.preadv(file.descriptor, [rest[: 2**30]], position)
+                if not done:
                     raise CheckpointError(f"{path} was cut short while {name} was being read.")
                 rest = rest[done:]
-                position = position + done
+                position += done
         except OSError as cause:
             raise CheckpointError(f"{path} cannot be read: {cause.strerror}.") from None
         return data
@@ -82,12 +83,13 @@ class SafetensorsFiles:
         self._open.cache_clear()
 
     def _header(self, path: Path) -> tuple[dict[str, Any], int, int]:
-        """With the byte at which the data starts, and the size of the file."""
+        """The header, the byte at which the data starts, and the size of the file."""
         return _read_header(path)
 
     def _add(self, path: Path) -> None:
         header, data_start, size = self._header(path)
-        metadata, absolute = header.pop("__metadata__", None), path.absolute()  # reads may outlast a chdir
+        metadata = header.pop("__metadata__", None)
+        absolute = path.absolute()  # reads may outlast a chdir
         self.metadata[path] = metadata if isinstance(metadata, dict) else {}
         for name, entry in header.items():
             dtype, shape, begin, end = _entry(name, entry, path)
@@ -135,7 +137,7 @@ def _entry(name: str, entry: Any, path: Path) -> tuple[str, tuple[int, ...], int
     try:
         dtype = entry["dtype"]
         shape = tuple(entry["shape"])
-        (begin, end) = entry["data_offsets"]
+        begin, end = entry["data_offsets"]
         sound = isinstance(dtype, str) and all(type(n) is int and n >= 0 for n in (*shape, begin, end))
     except (KeyError, TypeError, ValueError):
         sound = False
