@@ -6,43 +6,61 @@ from typing import Annotated, Any
 from typer import Option
 
 from specloom.cli import options
+from specloom.cli.options import flag
 from specloom.engine.sizes import parse_size
 from specloom.errors import RequestError
 from specloom.serve.settings import KEY_VARIABLE, MAX_REPLICAS, ServerSettings
 
-
-def limit(help: str, metavar: str, min: int | None = None) -> Any:
-    return Option(help=help, metavar=metavar, min=min, rich_help_panel="Limits")
-
-
-def on_ray(help: str, metavar: str, min: int | None = None, max: int | None = None) -> Any:
-    return Option(help=help, metavar=metavar, min=min, max=max, rich_help_panel="Replicas")
+_ACCESS = "Address and access"
+_API = "API"
+_LIMITS = "Limits"
+_REPLICAS = "Replicas"
 
 
 @options.loads_a_model
 def serve(
     model: options.ModelArgument,
-    host: Annotated[str, Option(help="The address to listen on. 0.0.0.0 is all of them.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
+    host: Annotated[str, flag(_ACCESS, "ADDRESS", "Listen on this address. 0.0.0.0 means all of them.")] = "127.0.0.1",
+    port: Annotated[
+        int, Option(metavar="N", min=0, max=65535, help="Listen on this port. 0 takes any.", rich_help_panel=_ACCESS)
+    ] = 8000,
     api_key: Annotated[
-        str | None, Option(metavar="KEY", help=f"Required on every route but /health. Or set {KEY_VARIABLE}.")
+        str | None, flag(_ACCESS, "KEY", f"Require this key on every route but /health. {KEY_VARIABLE} sets it too.")
     ] = None,
     allow_origin: Annotated[
         list[str] | None,
-        Option(metavar="ORIGIN", help="Let web pages at it, such as http://localhost:3000, call. It may be repeated."),
+        flag(_ACCESS, "ORIGIN", "Answer web pages from here, as in http://localhost:3000. This flag may be repeated."),
     ] = None,
-    served_name: Annotated[str | None, Option(metavar="NAME", help="The model's id, in place of MODEL.")] = None,
-    tool_format: Annotated[str | None, Option(help="json or xml, in place of the spec's form of tool call.")] = None,
-    log_requests: Annotated[bool, Option("--log-requests", help="Print a line for each request.")] = False,
-    max_queue: Annotated[int, limit("Sequences that may run or wait. Past it, a request gets 429.", "N", 1)] = 1024,
-    max_body: Annotated[str, limit("Past it, a request gets 413.", "SIZE")] = "8MiB",
-    client_timeout: Annotated[float, limit("A client that stalls for so long is dropped.", "SECONDS")] = 30,
-    drain: Annotated[float, limit("What requests in hand get to finish after SIGTERM.", "SECONDS", 0)] = 60,
-    replicas: Annotated[int | None, on_ray("Run so many engines, on Ray Serve.", "N", 1, MAX_REPLICAS)] = None,
+    served_name: Annotated[str | None, flag(_API, "NAME", "Give the model this id in place of MODEL.")] = None,
+    tool_format: Annotated[
+        str | None, flag(_API, "FORMAT", "Read tool calls as json or xml, whatever the spec says.")
+    ] = None,
+    log_requests: Annotated[bool, flag(_API, None, "Print a line for each request.", "--log-requests")] = False,
+    max_queue: Annotated[int, flag(_LIMITS, "N", "Answer 429 once N sequences are running or waiting.", min=1)] = 1024,
+    max_body: Annotated[str, flag(_LIMITS, "SIZE", "Answer 413 to a request that is larger than this.")] = "8MiB",
+    client_timeout: Annotated[float, flag(_LIMITS, "SECONDS", "Drop a client that stalls for this long.")] = 30,
+    step_timeout: Annotated[
+        float, flag(_LIMITS, "SECONDS", "Fail /health when a step has made no progress for this long.")
+    ] = 300,
+    drain: Annotated[
+        float, flag(_LIMITS, "SECONDS", "After SIGTERM or Ctrl-C, give open requests this long to finish.", min=0)
+    ] = 60,
+    replicas: Annotated[
+        int | None,
+        Option(
+            metavar="N",
+            min=1,
+            max=MAX_REPLICAS,
+            help="Run N copies of the model, each in its own process.",
+            rich_help_panel=_REPLICAS,
+        ),
+    ] = None,
     ray_address: Annotated[
-        str | None, on_ray("A cluster's HOST:PORT or auto, in place of a local Ray.", "ADDRESS")
+        str | None, flag(_REPLICAS, "ADDRESS", "Run the replicas on the Ray cluster at this HOST:PORT, or pass auto.")
     ] = None,
-    replica_cpus: Annotated[int | None, on_ray("For each replica, in place of an equal share.", "N", 1)] = None,
+    replica_cpus: Annotated[
+        int | None, flag(_REPLICAS, "N", "Give each replica N CPUs in place of an equal share.", min=1)
+    ] = None,
     *,
     loading: dict[str, Any],
 ) -> None:
@@ -51,12 +69,13 @@ def serve(
     from specloom.serve.running import Server, bind
 
     settings = ServerSettings(
-        model if served_name is None else served_name,
-        os.environ.get(KEY_VARIABLE) if api_key is None else api_key,  # an empty one is refused, not taken for none
-        tool_format,
-        max_queue,
-        parse_size(max_body, "--max-body"),
-        client_timeout,
+        name=model if served_name is None else served_name,
+        api_key=os.environ.get(KEY_VARIABLE) if api_key is None else api_key,  # an empty key is an error
+        tool_format=tool_format,
+        max_queue=max_queue,
+        max_body=parse_size(max_body, "--max-body"),
+        client_timeout=client_timeout,
+        step_timeout=step_timeout,
         origins=named_origins(allow_origin or ()),
         hosts=own_hosts(host),
     )

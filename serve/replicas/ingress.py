@@ -41,6 +41,7 @@ class Arguments(BaseModel):
     max_queue: int = ServerSettings.max_queue
     max_body: int | str = ServerSettings.max_body
     client_timeout: float = ServerSettings.client_timeout
+    step_timeout: float = ServerSettings.step_timeout
     drain: Annotated[float, Field(ge=0)] = 60
 
 
@@ -61,11 +62,16 @@ def checked(args: Mapping[str, Any]) -> tuple[Arguments, ServerSettings]:
         raise RequestError(f'load has no option "{name}".{did_you_mean(name, known)}')
     EngineOptions.of({field.name: given.load.get(field.name) for field in fields(EngineOptions)})
     SamplingOptions().updated({"tool_format": given.tool_format})
-    name = given.model if given.served_name is None else given.served_name
-    size = parse_size(given.max_body, "max_body")
-    origins = named_origins(given.allow_origin)
-    settings = ServerSettings(name, None, given.tool_format, given.max_queue, size, given.client_timeout)
-    return given, replace(settings, origins=origins)
+    settings = ServerSettings(
+        name=given.model if given.served_name is None else given.served_name,
+        tool_format=given.tool_format,
+        max_queue=given.max_queue,
+        max_body=parse_size(given.max_body, "max_body"),
+        client_timeout=given.client_timeout,
+        step_timeout=given.step_timeout,
+        origins=named_origins(given.allow_origin),
+    )
+    return given, settings
 
 
 def application(args: Mapping[str, Any]) -> serve.Application:
