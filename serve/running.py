@@ -1,4 +1,4 @@
-"""Running the app on uvicorn: the socket, clients that stall, and signals."""
+"""Running the app on uvicorn: the socket, and draining at a signal."""
 
 import asyncio
 import errno
@@ -9,25 +9,24 @@ import socket
 import sys
 import time
 from contextlib import suppress
-from functools import partial
 from types import FrameType
 from typing import Any
 
 import uvicorn
 from starlette.applications import Starlette
-from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from specloom.errors import ResourceError
+from specloom.serve.connections import Connections
 
-_SEND_BUFFER = 2**16  # bytes. The system's own would hide a reader that has stalled for thousands of tokens
+_SEND_BUFFER = 2**16  # bytes. The default is so large that a stalled reader would go unseen for thousands of tokens
 _OPEN_FILES = 10_240  # the most that macOS allows
-_LAST_WORDS = 5  # seconds in which the requests that a drain cuts short are told so
+_ERROR_GRACE = 5  # seconds in which to send errors to the requests that a drain cuts short
 
 _log = logging.getLogger("specloom.serve")
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """Finds a busy port out, but refuses connections until a server runs on it."""
+    """A busy port fails here, before the model loads. The socket refuses connections until a server runs."""
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:
@@ -36,7 +35,7 @@ def bind(host: str, port: int) -> socket.socket:
     listener = None
     try:
         listener = socket.socket(family, kind, protocol)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # past the last server's closed connections
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # the last server's connections may linger
         listener.bind(address)
     except OSError as error:
         if listener:
@@ -55,47 +54,27 @@ def _url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-class _Connection(H11Protocol):
-    """Drops a client that neither completes its headers nor reads its answer. uvicorn would wait for ever."""
-
-    def __init__(self, *arguments: Any, patience: float, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        self._patience = patience
-
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self._watch(None, 0)
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._timer.cancel()
-        super().connection_lost(exc)
-
-    def _watch(self, before: object, since: float) -> None:
-        answering = self.cycle and not self.cycle.response_complete
-        unsent = self.transport.get_write_buffer_size()
-        state = (self.cycle, answering, unsent)
-        now = time.monotonic()
-        if state != before or (answering and not unsent):
-            since = now
-        if now - since >= self._patience:
-            self.transport.abort()
-        else:
-            self._timer = self.loop.call_later(self._patience / 8, self._watch, state, since)
+def _raise_open_file_limit() -> None:
+    """The usual limit allows fewer connections than the queue holds."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
 class Server(uvicorn.Server):
-    """At a signal it stops listening, and lets the requests in hand finish: for `drain` seconds, or until another."""
+    """At a signal it stops listening. Open requests then get `drain` seconds to finish, or until a second signal."""
 
     def __init__(self, app: Starlette, listener: socket.socket, drain: float = 60, log_requests: bool = False) -> None:
-        self._state = app.state
+        self.app = app
         self._listener = listener
         self._drain = drain
-        # h11 bounds the size of the headers, which uvicorn's other parser does not.
-        connection: Any = partial(_Connection, patience=app.state.settings.client_timeout)
+        self._connections = Connections(app, app.state.settings.client_timeout)
+        protocol: Any = self._connections.protocol
         super().__init__(
             uvicorn.Config(
-                app,
-                http=connection,
+                self._connections,
+                http=protocol,
                 ws="none",
                 lifespan="on",
                 proxy_headers=False,
@@ -107,19 +86,17 @@ class Server(uvicorn.Server):
         )
 
     def run(self, sockets: list[socket.socket] | None = None) -> None:
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        with suppress(ValueError, OSError):  # the usual limit is below the queue's
-            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard % 2**63, _OPEN_FILES)), hard))
+        _raise_open_file_limit()
         self._listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
         try:
             self._listener.listen()
-        except OSError as error:  # a server that was loading at the same time has it
+        except OSError as error:  # another server bound the port while this one was loading
             host, port = self._listener.getsockname()[:2]
             raise _cannot_listen(host, port, error) from None
         super().run([self._listener])
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        settings = self._state.settings
+        settings = self.app.state.settings
         url = _url_of(self._listener)
         if settings.api_key is None and not ipaddress.ip_address(self._listener.getsockname()[0]).is_loopback:
             _log.warning("Whoever can reach this machine can use the model. To stop that, give --api-key.")
@@ -132,7 +109,7 @@ class Server(uvicorn.Server):
         self.should_exit = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        if self._state.bridge.reserved:
+        if self.app.state.bridge.reserved:
             _log.warning("Finishing the requests in hand, for up to %g seconds. Another signal ends them.", self._drain)
         deadline = asyncio.create_task(self._end_drain())
         await super().shutdown(sockets)
@@ -142,7 +119,6 @@ class Server(uvicorn.Server):
         start = time.monotonic()
         while time.monotonic() - start < self._drain:
             await asyncio.sleep(0.05)
-        self._state.bridge.close()
-        await asyncio.sleep(_LAST_WORDS)
-        for connection in list(self.server_state.connections):
-            connection.transport.abort()
+        self.app.state.bridge.close()
+        await asyncio.sleep(_ERROR_GRACE)
+        self._connections.abort()

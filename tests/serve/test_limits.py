@@ -228,7 +228,7 @@ def test_unfinished_bodies_have_a_limit_together(server, monkeypatch):
         ).status_code
 
     monkeypatch.setattr(bodies, "BODIES_AT_ONCE", 1)
-    held = server.server.config.app.state.service.bodies
+    held = server.server.app.state.service.bodies
     with server.connect(server.head(f"Content-Length: {MAX_BODY}") + b" " * (MAX_BODY - 1)):
         until(lambda: held._held == MAX_BODY - 1)  # or it might be the one that is refused
         assert ask() == 429
