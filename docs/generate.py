@@ -4,7 +4,7 @@ import inspect
 import json
 import statistics
 import typing
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from specloom.blocks.catalog import BUILT_IN
+from specloom.blocks.core.norm import NormOptions, NormOverride
 from specloom.blocks.stack.layer import StepOptions
 from specloom.messages import models_in
 from specloom.registry.discovery import SHIPPED
@@ -49,21 +50,38 @@ def type_of(annotation: Any) -> str:
     return _WORDS[annotation]
 
 
-def table(fields: dict[str, FieldInfo]) -> Iterator[str]:
+def default_of(field: FieldInfo) -> str:
+    if field.is_required():
+        return "required"
+    if isinstance(field.default, int | float | str):
+        return f"`{json.dumps(field.default).strip(chr(34))}`"
+    return ""
+
+
+def table(fields: dict[str, FieldInfo], inherited: Container[str] = ()) -> Iterator[str]:
     yield "\n| Key | Takes | Default | Meaning |\n| --- | --- | --- | --- |"
     for name, field in sorted(fields.items(), key=lambda item: not item[1].is_required()):
-        simple = isinstance(field.default, int | float | str)
-        default = (
-            "required" if field.is_required() else f"`{json.dumps(field.default).strip(chr(34))}`" if simple else ""
-        )
-        yield f"| `{name}` | {type_of(field.annotation)} | {default} | {field.description} |"
+        default = "inherited" if name in inherited else default_of(field)
+        meaning = " ".join(str(field.description).split())  # a line break would end the table
+        yield f"| `{name}` | {type_of(field.annotation)} | {default} | {meaning} |"
+
+
+def group(model: type[BaseModel]) -> Iterator[str]:
+    yield f"\n### {title(model)}\n\n{inspect.cleandoc(model.__doc__ or '')}".rstrip()
+    # An override's field defaults are never used: only the keys that a spec writes replace those of its norm.
+    if issubclass(model, NormOverride) and model is not NormOptions:
+        yield "\nAn omitted key that is marked as inherited takes its value from the spec's [norm](#norm)."
+        yield from table(model.model_fields, inherited=NormOverride.model_fields)
+    else:
+        yield from table(model.model_fields)
 
 
 def reference() -> Iterator[str]:
     yield "# Reference: the keys of a spec\n"
-    yield "[The spec language](spec-language.md) says how they combine. Any value under `norm`, `embedding`, `layer`,"
-    yield "`final_norm` and `head` may be an expression or a `match`. A group that may be null also takes `true`,"
-    yield "for its defaults, and `false`.\n\n## The file"
+    yield "This page lists every key and block. [The spec language](spec-language.md) says how they combine.\n"
+    yield "Any value under `norm`, `embedding`, `layer`, `final_norm` and `head` may be an expression or a `match`."
+    yield "A group of keys that may be null also takes `true`, which turns it on with its defaults, and `false`,"
+    yield "which turns it off.\n\n## The file"
     top = {
         name: FieldInfo.merge_field_infos(field, annotation=Ends.model_fields[name].annotation)
         if name in Ends.model_fields
@@ -71,7 +89,7 @@ def reference() -> Iterator[str]:
         for name, field in SpecFile.model_fields.items()
     }
     yield from table(top)
-    yield f"\n## Every step\n\n{inspect.getdoc(StepOptions)}"
+    yield f"\n## Every sublayer\n\n{inspect.getdoc(StepOptions)}"
     yield from table(StepOptions.model_fields)
     yield "\n## Blocks"
     for name, block in BUILT_IN.items():
@@ -86,8 +104,7 @@ def reference() -> Iterator[str]:
                 groups.append(model)
                 tables.append(model.model_fields)
     for model in sorted(groups, key=title):
-        yield f"\n### {title(model)}\n\n{inspect.cleandoc(model.__doc__ or '')}".rstrip()
-        yield from table(model.model_fields)
+        yield from group(model)
 
 
 def architectures() -> Iterator[str]:
@@ -106,9 +123,11 @@ def architectures() -> Iterator[str]:
         lengths.append(lines)
     count = sum(len(read_source(path).header.model_type) for path in SHIPPED.glob("*.yaml"))
     yield "# Supported architectures\n"
-    yield f"{count} model types in {len(rows)} specs. The median spec has {statistics.median_high(lengths)} lines."
-    yield "The `safetensors` names also serve `pytorch_model.bin` and quantised checkpoints."
-    yield "[GGUF](gguf.md) has its own. [Coverage](coverage.md) says what is proved.\n"
+    yield f"specloom ships {count} model types in {len(rows)} specs."
+    yield f"The median spec has {statistics.median_high(lengths)} lines, not counting the files that it extends."
+    yield "[Coverage](coverage.md) says what is proved, and which types are left out.\n"
+    yield "A spec with the `safetensors` format also loads `pytorch_model.bin` and quantised checkpoints."
+    yield "Only a spec with the `gguf` format loads [GGUF files](gguf.md).\n"
     yield "| Model type | Extends | Blocks | Formats | Lines |\n| --- | --- | --- | --- | --- |"
     yield from rows
 

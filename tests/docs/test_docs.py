@@ -8,11 +8,33 @@ from pathlib import Path
 from specloom.registry.discovery import SHIPPED
 
 ROOT = Path(__file__).resolve().parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/*.md")])
+CODE_BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.M | re.S)
 
 
 def blocks(page):
-    return re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.M | re.S)
+    return CODE_BLOCK.findall(page.read_text())
+
+
+def prose(page):
+    return CODE_BLOCK.sub("", page.read_text())
+
+
+def anchors(page):
+    """GitHub makes an anchor from a heading: in lower case, without punctuation, and with hyphens for spaces."""
+    headings = re.findall(r"^#+ (.+)", prose(page), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def relative_links(page):
+    without_code = re.sub(r"`[^`\n]*`", "", prose(page))
+    return re.findall(r"\]\((?!https?:)([^)]+)\)", without_code)
+
+
+def resolves(page, link):
+    path, _, anchor = link.partition("#")
+    target = page.parent / path if path else page
+    return target.exists() and (not anchor or anchor in anchors(target))
 
 
 def test_the_generated_pages_are_current():
@@ -27,7 +49,8 @@ def test_the_tutorial_runs_and_prints_what_it_shows(tmp_path, monkeypatch, cli):
         if language == "yaml":
             Path("olmo2.yaml").write_text(text)
         for command, *shown in (part.splitlines() for part in text.split("$ specloom ")[1:]):
-            outcome, commands = cli(*shlex.split(command)), commands + 1
+            outcome = cli(*shlex.split(command))
+            commands += 1
             assert outcome.status == int("FAILED" in shown[0]), outcome.out + outcome.err
             assert [line for line in shown if line.strip() not in outcome.out] == [], outcome.out
     assert commands == 7
@@ -38,6 +61,25 @@ def test_the_readme_shows_a_shipped_spec():
     assert shown == [(SHIPPED / name).read_text() for name in ("granite.yaml", "qwen3.yaml")]
 
 
-def test_links_lead_somewhere():
-    links = [(page, target) for page in PAGES for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())]
-    assert links and [(page.name, target) for page, target in links if not (page.parent / target).exists()] == []
+def test_the_reference_says_that_a_norm_override_inherits_its_keys():
+    sections = (ROOT / "docs" / "reference.md").read_text().split("\n### ")
+    inheriting = [section.splitlines()[0] for section in sections if "| `eps` | number | inherited |" in section]
+    assert inheriting == ["Gated norm", "Norm override", "Qk norm"]
+
+
+def test_every_relative_link_and_anchor_resolves():
+    links = [(page, link) for page in PAGES for link in relative_links(page)]
+    broken = [f"{page.relative_to(ROOT)}: {link}" for page, link in links if not resolves(page, link)]
+    assert links
+    assert broken == []
+
+
+def test_a_missing_file_or_anchor_counts_as_broken(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text(
+        "## What `check` prints\n"
+        "```sh\n# a comment\n```\n"
+        "[a](#what-check-prints) [b](page.md#what-check-prints) [c](#a-comment) [d](page.md#gone) [e](gone.md)\n"
+    )
+    broken = [link for link in relative_links(page) if not resolves(page, link)]
+    assert broken == ["#a-comment", "page.md#gone", "gone.md"]
