@@ -13,7 +13,7 @@ from specloom.parity.configs.rope_draws import Pick
 from specloom.parity.configs.space import Unusable
 from specloom.parity.fuzz.examples import explore
 from specloom.parity.fuzz.fuzzing import Fuzzer, one_thread
-from specloom.parity.fuzz.trial import SetAside, trial_of
+from specloom.parity.fuzz.trial import Inconclusive, trial_of
 from specloom.parity.reference import quietly
 
 TYPES = ["llama", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe", "qwen3_next"]
@@ -34,7 +34,7 @@ def reference_seconds(model_type: str, examples: int) -> float:
         explore(collect, examples, 0)
         start = time.perf_counter()
         for case in cases:
-            with suppress(SetAside), trial_of(space.reference, case) as trial:
+            with suppress(Inconclusive), trial_of(space.reference, case) as trial:
                 for tokens in case.prompts(30):
                     trial.expected(tokens)
     return (time.perf_counter() - start) / len(cases)

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from specloom.engine.chat.tools import CLOSE, OPEN, Call, Tools
+from specloom.engine.chat.tools import CLOSE, OPEN, ParsedCall, Tools
 
 
 @dataclass
 class Parts:
     text: str = ""
     reasoning: str = ""
-    calls: list[Call] = field(default_factory=list)
+    calls: list[ParsedCall] = field(default_factory=list)
 
 
 class AnswerParser:

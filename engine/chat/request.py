@@ -55,7 +55,7 @@ class Requests:
         if self.tokenizer is not None and prompts.is_chat(prompt):
             return self._chat(prompt, options, tools, callable_tools, room, longest, caches)
         if self.tokenizer is not None and isinstance(prompt, str):
-            prompts.refuse_vast(prompt, self.tokenizer, longest)
+            prompts.refuse_far_too_long(prompt, self.tokenizer, longest)
         room(ids := prompts.encode(prompt, self.tokenizer))
         if tools:
             raise RequestError("tools need a prompt of chat messages, since the chat template presents them.")

@@ -13,7 +13,7 @@ from specloom.engine.chat.metering import Meter, TemplateTooCostly
 from specloom.engine.chat.spellings import Spellings, new_mark
 from specloom.engine.chat.values import plain, without_objects
 from specloom.engine.schedule.sequence import common_length
-from specloom.engine.text.prompts import refuse_vast, require_unicode
+from specloom.engine.text.prompts import refuse_far_too_long, require_unicode
 from specloom.errors import RequestError
 
 _ROLES = ("system", "user", "assistant", "tool")
@@ -56,11 +56,11 @@ class ChatTemplate:
     def encode(self, messages: Sequence[Message], longest: int) -> tuple[str, list[int]]:
         """The prompt's text, and its ids. One of far more than `longest` tokens is refused before it is tokenised."""
         text = self.render(messages)
-        refuse_vast(text, self._tokenizer, longest)
+        refuse_far_too_long(text, self._tokenizer, longest)
         parts = self._cut_at_marks(messages, text)
         rejoined = "".join(parts)
         if rejoined != text:
-            refuse_vast(rejoined, self._tokenizer, longest)
+            refuse_far_too_long(rejoined, self._tokenizer, longest)
         marks = list(accumulate(map(len, parts[:-1])))
         return rejoined, self._spellings.encode(require_unicode(rejoined), marks)
 

@@ -15,7 +15,7 @@ CLOSE = "</tool_call>"
 MAX_TOOLS = 512
 MAX_TOOLS_BYTES = 2**20
 
-Call = dict[str, Any]
+ParsedCall = dict[str, Any]
 
 _FUNCTION = re.compile(r"\s*<function=([^>\n]+)>\s*(.*)</function>\s*", re.DOTALL)
 _PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>\s*(?=<parameter=|\Z)", re.DOTALL)
@@ -31,7 +31,7 @@ class Tools:
     forced: bool  # the answer must be a call
     several: bool  # it may make more than one
 
-    def read(self, body: str) -> Call | None:
+    def read(self, body: str) -> ParsedCall | None:
         """The call in the text between the markers. None unless it is a well-formed call to one of these tools."""
         try:
             name, arguments = self._from_json(body) if self.form == "json" else self._from_xml(body)

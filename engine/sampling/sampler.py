@@ -22,8 +22,8 @@ Alternatives = Annotated[
     Annotated[Offset, Field(le=MAX_ALTERNATIVES)] | None,
     BeforeValidator(lambda count: (0 if count else None) if isinstance(count, bool) else count),
 ]
-Penalty = Annotated[Real, Field(ge=-MAX_PENALTY, le=MAX_PENALTY)]
-Share = Annotated[Real, Field(ge=0, le=1)]
+AdditivePenalty = Annotated[Real, Field(ge=-MAX_PENALTY, le=MAX_PENALTY)]
+Probability = Annotated[Real, Field(ge=0, le=1)]
 Stops = Annotated[list[Annotated[str, Field(min_length=1, max_length=1000)]], Field(max_length=64)]
 
 _FIRST_TRY = 64  # tokens among which top_p is first looked for
@@ -36,11 +36,11 @@ class SamplingOptions(BaseModel):
     max_new_tokens: Offset | None = None
     temperature: Annotated[Real, Field(ge=0)] = 0.0
     top_k: Annotated[Offset, BeforeValidator(lambda count: 0 if count == -1 else count)] = 0  # either keeps all
-    top_p: Share = 1.0
-    min_p: Share = 0.0
+    top_p: Probability = 1.0
+    min_p: Probability = 0.0
     repetition_penalty: Annotated[Real, Field(ge=1 / MAX_PENALTY, le=MAX_PENALTY)] = 1.0
-    presence_penalty: Penalty = 0.0
-    frequency_penalty: Penalty = 0.0
+    presence_penalty: AdditivePenalty = 0.0
+    frequency_penalty: AdditivePenalty = 0.0
     seed: int | None = None
     stop: Annotated[Stops, BeforeValidator(listed)] = []
     ignore_eos: bool = False

@@ -42,7 +42,7 @@ def encode(prompt: Any, tokenizer: Any) -> list[int]:
     return tokenizer.encode(require_unicode(prompt), verbose=False) if isinstance(prompt, str) else token_ids(prompt)
 
 
-def refuse_vast(text: str, tokenizer: Any, longest: int) -> None:
+def refuse_far_too_long(text: str, tokenizer: Any, longest: int) -> None:
     """A tokenizer needs over 100 bytes a character, so text that may be far too long is first counted in slices."""
     count = 0
     for start in range(0, len(text), _SLICE) if len(text) > max(_SLICE, 4 * longest) else ():

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from specloom.errors import RequestError
 
-Layout = Literal["saved", "sharded", "in_memory"]
+FileLayout = Literal["saved", "sharded", "in_memory"]
 
 
 class Case(BaseModel):
@@ -21,7 +21,7 @@ class Case(BaseModel):
     decoded: Annotated[int, Field(ge=0)] = 0  # how many of each sequence's last tokens go in one at a time
     batch_tokens: Annotated[int, Field(ge=1)] = 512  # the most in one step
     dtype: Literal["float32", "bfloat16", "float16"] = "float32"
-    layout: Layout = "saved"
+    layout: FileLayout = "saved"
     served: bool = False  # also run a schedule of requests through the engine, each against itself alone
     ranks: Annotated[int, Field(ge=1)] = 1  # of tensor parallelism
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0  # of the weights and the tokens

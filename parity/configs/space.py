@@ -24,7 +24,7 @@ from specloom.registry.spec import Spec
 from specloom.registry.validate.outline import ROPE_KEYS, settings, used_keys
 
 MAX_PARAMETERS = 1_500_000
-MOST_PARAMETERS = 24_000_000  # where a branch is reached only by large sizes
+MAX_STEERED_PARAMETERS = 24_000_000  # where a branch is reached only by large sizes
 REPAIRS = 12  # how often the keys that a refusal names are drawn again
 ROPE = "rope_parameters"  # stands for all of the rotary keys
 LAYERS = "num_hidden_layers"

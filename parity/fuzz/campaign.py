@@ -9,7 +9,7 @@ from specloom.parity.configs.cases import Case
 from specloom.parity.configs.space import Space, Unusable
 from specloom.parity.fuzz.examples import choice_strings, picker
 from specloom.parity.fuzz.steering import Example, Steering
-from specloom.parity.fuzz.trial import EXCUSES, KeptTrials, Mismatch, SetAside, run_case
+from specloom.parity.fuzz.trial import ROUNDING_REASONS, Inconclusive, KeptTrials, Mismatch, run_case
 from specloom.parity.fuzz.workers import in_order, worker_count
 
 HOPELESS = 20  # examples set aside, before any was compared
@@ -63,7 +63,7 @@ class Campaign:
             return (
                 f"only {compared} of {examples} examples were compared, since {self.set_aside.total()} were set aside"
             )
-        excused = sum(self.set_aside[reason] for reason in EXCUSES)
+        excused = sum(self.set_aside[reason] for reason in ROUNDING_REASONS)
         most = FREE_EXCUSES + int(EXCUSED_SHARE * compared)
         if excused > most:
             return f"{excused} differences were put down to rounding, and a run of {compared} examples may have {most}"
@@ -97,7 +97,7 @@ class Campaign:
         run = run_case if self._kept is None else self._kept.run_case
         try:
             outcome.mismatch = run(self.space.spec, self.space.reference, outcome.example.case, outcome.allowed)
-        except SetAside as why:
+        except Inconclusive as why:
             outcome.reason = why.reason
             outcome.detail = str(why)
         return outcome

@@ -25,7 +25,7 @@ from specloom.parity.fuzz.campaign import Campaign
 from specloom.parity.fuzz.coverage import add_coverage, unproved_lines
 from specloom.parity.fuzz.locating import locate
 from specloom.parity.fuzz.shrinking import shrink
-from specloom.parity.fuzz.trial import KeptTrials, Mismatch, SetAside, Trial, run_case, trial_of
+from specloom.parity.fuzz.trial import Inconclusive, KeptTrials, Mismatch, Trial, run_case, trial_of
 from specloom.parity.locate.divergence import lines_behind, quoted
 from specloom.parity.reference import CANNOT_RUN, ReferenceUnavailable, find_reference, quietly
 from specloom.parity.reports import Failure, FuzzReport
@@ -136,7 +136,7 @@ class Fuzzer:
                 if run_case(space.spec, space.reference, case):
                     report.failure = self._explain(case)
                 report.compared = int(report.passed)
-            except SetAside as why:
+            except Inconclusive as why:
                 report.failure = Failure(f"nothing was compared: {why}")
         return report
 
@@ -156,7 +156,7 @@ class Fuzzer:
 
     def _shrunk(self, case: Case, like: Mismatch) -> Case:
         def fails(simpler: Case) -> bool:
-            with suppress(SetAside):
+            with suppress(Inconclusive):
                 found = run_case(self.space.spec, self.space.reference, simpler)
                 # A simpler case must fail clearly, and not drift to the edge of the bound.
                 return found is not None and found.kind == like.kind and found.error >= min(like.error, 3)
@@ -190,6 +190,9 @@ class Fuzzer:
         others += [{**values, key: value} for value in (space.domains[key].values[:2] if key in space.domains else ())]
         results = []
         for changed in (values, *others):
-            with suppress(SetAside), trial_of(space.reference, case.changed(config=space.assemble(changed))) as trial:
+            with (
+                suppress(Inconclusive),
+                trial_of(space.reference, case.changed(config=space.assemble(changed))) as trial,
+            ):
                 results.append(trial.expected(case.prompts(20)[0]))
         return any(not torch.equal(other, results[0]) for other in results[1:])

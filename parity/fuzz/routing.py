@@ -7,7 +7,7 @@ from specloom.engine.model import Model
 from specloom.kernels.ops import Route
 from specloom.kernels.reference import ReferenceBackend
 from specloom.kernels.reference.experts import eligible, group_ranks, scores_and_choices
-from specloom.parity.locate.single_step import lone_step
+from specloom.parity.locate.single_step import trace_sequence
 
 
 def closest_choices(model: Model, tokens: list[int]) -> Tensor:
@@ -15,7 +15,7 @@ def closest_choices(model: Model, tokens: list[int]) -> Tensor:
 
     `model` must be idle: this borrows its first pages.
     """
-    step = lone_step(model._engine.runner, tokens)
+    step = trace_sequence(model._engine.runner, tokens)
     backend = ReferenceBackend()
     gaps = [torch.full((len(tokens),), torch.inf)]
     for op in step.ops:

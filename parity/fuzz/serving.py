@@ -22,16 +22,16 @@ from specloom.parity.bounds import FLOAT32_BOUND, ROUTER_TIE
 from specloom.parity.fuzz.routing import closest_choices
 from specloom.registry.spec import SpecLike
 
-LONGEST = 72  # tokens
+MAX_LENGTH = 72  # tokens
 REQUESTS = 6
-MOST_STEPS = 5000  # far more than any schedule here needs
+MAX_STEPS = 5000  # far more than any schedule here needs
 
 
 class ServingMismatch(AssertionError):
     pass
 
 
-class Rehearsal:
+class ScheduleDriver:
     """Drives a second engine over `cold`'s weights, step by step, with room for one long sequence and little else.
 
     `cold` has no prefix cache and no speculation, and runs each request alone. `split` is the same model on several
@@ -45,17 +45,17 @@ class Rehearsal:
         self.model = load(split or cold, **options)
         self.engine = self.model._engine
         bounds = self.model._engine.runner.bounds
-        self.longest = min(LONGEST, bounds.positions)
+        self.longest = min(MAX_LENGTH, bounds.positions)
         pages = {g: min(n, pages_at_once(g, self.longest) + spare_pages) for g, n in bounds.pages.items()}
         stepper = self.engine.stepper
         stepper.scheduler = Scheduler(replace(bounds, pages=pages, slots=slots), stepper.scheduler.policy)
         for inventory in (stack.inventory for stack in self.model._loaded.stacks):
             for array in (*inventory.slots, *(array for array, _ in inventory.pages)):
                 if array.data.is_floating_point():  # so that reading what was never written shows
-                    array.data[: max(slots, pages_for(LONGEST) + spare_pages)] = float("nan")
+                    array.data[: max(slots, pages_for(MAX_LENGTH) + spare_pages)] = float("nan")
         self.expected: dict[Generation, tuple[list[int], Completion]] = {}  # of the requests in progress
         if stepper.drafter:
-            stepper.drafter = _Informed(stepper.drafter, self.expected, options["speculate"], seed)
+            stepper.drafter = _OracleDrafter(stepper.drafter, self.expected, options["speculate"], seed)
         self.histories: list[list[int]] = []  # prompts with their answers, for later prompts to repeat
         self.cached_tokens = self.near_ties = 0
 
@@ -80,7 +80,7 @@ class Rehearsal:
             self._check(job)
 
     def finish(self) -> None:
-        for _ in range(MOST_STEPS):
+        for _ in range(MAX_STEPS):
             if self.expected:
                 self.step()
         if self.expected:
@@ -114,7 +114,7 @@ class Rehearsal:
             return
 
 
-class _Informed:
+class _OracleDrafter:
     """A random model's own guesses are never right, so most are replaced by the start of the true answer."""
 
     def __init__(
@@ -145,24 +145,24 @@ def serving_mismatch(
     cold = loaded(prefix_cache=False)
     split = loaded(tensor_parallel=ranks) if ranks > 1 else None
     options = {"max_batch_tokens": draw.choice([3, 7, 16, 64]), "speculate": draw.choice([0, 1, 3])}
-    rehearsal = Rehearsal(cold, draw.choice([0, 3, 9]), draw.choice([2, 5, 12]), seed, split, **options)
-    if rehearsal.longest < 2:
+    driver = ScheduleDriver(cold, draw.choice([0, 3, 9]), draw.choice([2, 5, 12]), seed, split, **options)
+    if driver.longest < 2:
         return None
     try:
         for _ in range(REQUESTS):
-            shared = draw.choice(rehearsal.histories or [[]])
+            shared = draw.choice(driver.histories or [[]])
             shared = shared[: draw.choice([len(shared), len(shared), draw.randint(0, len(shared))])]
             fresh = draw.choices(
                 range(cold._engine.runner.bounds.vocabulary), k=draw.choice([0, 1, 5] if shared else [19])
             )
-            rehearsal.submit(shared + fresh, draw.randint(1, 7))
+            driver.submit(shared + fresh, draw.randint(1, 7))
             for _ in range(draw.choice([0, 2, 12])):
-                rehearsal.step()
-            if rehearsal.expected and draw.random() < 0.2:
-                rehearsal.cancel(draw.choice(list(rehearsal.expected)))
-        rehearsal.finish()
+                driver.step()
+            if driver.expected and draw.random() < 0.2:
+                driver.cancel(draw.choice(list(driver.expected)))
+        driver.finish()
     except ServingMismatch as mismatch:
         return f"{mismatch} ({', '.join(f'{name}={value}' for name, value in options.items())})"
-    if allowed is not None and rehearsal.near_ties:
-        allowed["a scheduled request was compared only up to a near-tie"] += rehearsal.near_ties
+    if allowed is not None and driver.near_ties:
+        allowed["a scheduled request was compared only up to a near-tie"] += driver.near_ties
     return None

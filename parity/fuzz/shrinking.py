@@ -5,7 +5,7 @@ from typing import Any
 
 from specloom.errors import SpecError
 from specloom.parity.configs.cases import Case
-from specloom.parity.configs.space import MOST_PARAMETERS, FuzzRuleError, Space, Unusable
+from specloom.parity.configs.space import MAX_STEERED_PARAMETERS, FuzzRuleError, Space, Unusable
 from specloom.registry.validate.outline import ROPE_KEYS
 
 MAX_TRIALS = 200
@@ -39,7 +39,7 @@ def shrink(space: Space, case: Case, fails: Callable[[Case], bool]) -> Case:
 
 def _size(space: Space, case: Case, assume: bool) -> float:
     try:
-        return space.admit(case.config, MOST_PARAMETERS, assume).decoder.inventory.num_parameters
+        return space.admit(case.config, MAX_STEERED_PARAMETERS, assume).decoder.inventory.num_parameters
     except (Unusable, FuzzRuleError):
         return _NEVER
     except SpecError:  # that is the failure itself

@@ -20,14 +20,14 @@ from specloom.parity.configs.space import (
     ASSUMED_OTHERWISE,
     CANNOT_BUILD,
     MAX_PARAMETERS,
-    MOST_PARAMETERS,
+    MAX_STEERED_PARAMETERS,
     TOO_LARGE,
     Choices,
     FuzzRuleError,
     Space,
     Unusable,
 )
-from specloom.parity.fuzz.trial import EXCUSES
+from specloom.parity.fuzz.trial import ROUNDING_REASONS
 from specloom.registry.config.scope import ABSENT
 from specloom.registry.language.expressions import is_expression
 from specloom.registry.language.tree import Map
@@ -111,7 +111,7 @@ class Steering:
         self._set_aside.update(example.aims)
         for name in example.aims:
             if self._set_aside[name] >= ATTEMPTS:
-                self._abandon(name, Unreached(detail, unproved=reason in EXCUSES))
+                self._abandon(name, Unreached(detail, unproved=reason in ROUNDING_REASONS))
 
     def next_example(self) -> Example | None:
         """None once every branch has been reached, or has a reason why not."""
@@ -232,7 +232,7 @@ class Steering:
             config = self.space.config_of(choices)
             point.reach = reach_of(self.outline, config, aim, SHORT if freedom == Freedom.DRAWN else MOST_TOKENS)
             if point.reach.distance == 0:
-                most = MAX_PARAMETERS if choices.usual else MOST_PARAMETERS
+                most = MAX_PARAMETERS if choices.usual else MAX_STEERED_PARAMETERS
                 self.space.admit(config, most, assume=freedom < Freedom.UNASSUMED and choices.assumed)
                 if freedom == Freedom.UNASSUMED:
                     point.choices = choices.unassumed()

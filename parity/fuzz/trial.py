@@ -21,7 +21,7 @@ from specloom.engine.loader import load
 from specloom.engine.model import Model
 from specloom.errors import CheckpointError, ResourceError, SpecloomError
 from specloom.parity.bounds import FLOAT32_BOUND, HALF_BOUND, ROUTER_TIE, excess, largest_error, rms_error
-from specloom.parity.configs.cases import Case, Layout
+from specloom.parity.configs.cases import Case, FileLayout
 from specloom.parity.fuzz.routing import closest_choices
 from specloom.parity.fuzz.serving import serving_mismatch
 from specloom.parity.reference import CANNOT_RUN, Reference, brief, logits_of, save
@@ -35,20 +35,20 @@ KEPT_TRIALS = 200  # of at most 6 MB each, unless a branch needs a larger model
 ARGMAX_TIE = "a near-tie in an argmax"
 ROUTER_NEAR_TIE = "a near-tie in a router"
 NOISY = "the reference's float32 and float64 differ"
-EXCUSES = (ARGMAX_TIE, ROUTER_NEAR_TIE, NOISY)
+ROUNDING_REASONS = (ARGMAX_TIE, ROUTER_NEAR_TIE, NOISY)
 
-Kind = Literal["logits", "tokens", "serving", "load", "crash"]
+MismatchKind = Literal["logits", "tokens", "serving", "load", "crash"]
 
 
 @dataclass(frozen=True)
 class Mismatch:
-    kind: Kind
+    kind: MismatchKind
     message: str
     backend: str | None = None
     error: float = float("inf")  # as a multiple of the bound
 
 
-class SetAside(Exception):
+class Inconclusive(Exception):
     """The case proves nothing either way."""
 
     def __init__(self, reason: str, detail: str = "") -> None:
@@ -70,7 +70,7 @@ class Trial:
             self.module = reference.build(case.config, case.seed, DTYPES[case.dtype])
             self.write(folder, case.layout)
 
-    def write(self, folder: Path, layout: Layout) -> None:
+    def write(self, folder: Path, layout: FileLayout) -> None:
         case = self.case
         options: dict[str, Any] = {"save_original_format": layout != "in_memory"}
         if layout == "sharded":
@@ -87,9 +87,9 @@ class Trial:
             with _reference_side():
                 logits = logits_of(self.module, tokens).float()
             if not logits.isfinite().all():
-                raise SetAside("the reference's logits are not finite")
+                raise Inconclusive("the reference's logits are not finite")
             if logits.shape[1] > 1 and logits.max() == logits.min():
-                raise SetAside("the reference's logits are all the same")
+                raise Inconclusive("the reference's logits are all the same")
             self._expected[tuple(tokens)] = logits
         return self._expected[tuple(tokens)]
 
@@ -108,13 +108,13 @@ class Trial:
         return load(self.module, **options)
 
     def check(self, spec: Spec) -> Mismatch | None:
-        """Raises SetAside where the case cannot tell."""
+        """Raises Inconclusive where the case cannot tell."""
         for backend in self.case.backends:
             try:
                 mismatch = self._check(spec, self.load(spec, backend))
                 if self.case.served and backend == self.case.backends[-1]:
                     mismatch = mismatch or self._check_serving(spec, backend)
-            except (SetAside, ResourceError):
+            except (Inconclusive, ResourceError):
                 raise
             except Exception as error:
                 self.expected([0, 1])  # a config that the reference cannot run either proves nothing
@@ -157,7 +157,7 @@ class Trial:
             return Mismatch("logits", f"there are {ours[0].shape[1]} logits a token, not {theirs[0].shape[1]}")
         for tokens, our_logits, their_logits in zip(sequences, ours, theirs, strict=True):
             if (error := largest_error(our_logits, their_logits)) > FLOAT32_BOUND:
-                self._excuse(spec, tokens, our_logits)
+                self._raise_if_rounding(spec, tokens, our_logits)
                 return Mismatch("logits", excess(error), model.backend, error / FLOAT32_BOUND)
         tokens = sequences[0]
         for index in range(len(tokens) - generated, len(tokens)):
@@ -166,7 +166,7 @@ class Trial:
                 if tokens[index] == row.argmax():
                     continue
                 if row.max() - row[tokens[index]] <= 2 * FLOAT32_BOUND * row.abs().max():
-                    raise SetAside(ARGMAX_TIE)
+                    raise Inconclusive(ARGMAX_TIE)
                 message = f"greedy decoding gives token {tokens[index]} at position {index}, not {int(row.argmax())}"
                 return Mismatch("tokens", message, model.backend)
         return None
@@ -188,7 +188,7 @@ class Trial:
         with _reference_side():
             own = rms_error(torch.cat([logits_of(self._half, tokens) for tokens in sequences]), exact)
         if own == float("inf"):
-            raise SetAside("the reference's logits are not finite")
+            raise Inconclusive("the reference's logits are not finite")
         return rms_error(torch.cat([job.logits.cpu() for job in self.read(model, sequences)]), exact) / max(own, 1e-30)
 
     @cached_property
@@ -208,17 +208,17 @@ class Trial:
                 self._noises[tokens] = 0.0
         return self._noises[tokens]
 
-    def _excuse(self, spec: Spec, tokens: list[int], ours: Tensor) -> None:
-        """Raises SetAside if rounding alone explains an error."""
+    def _raise_if_rounding(self, spec: Spec, tokens: list[int], ours: Tensor) -> None:
+        """Raises Inconclusive if rounding alone explains an error."""
         theirs = self.expected(tokens)
         noise = self._noise(tuple(tokens))
         if FLOAT32_BOUND / 4 < noise < float("inf") and largest_error(ours, theirs) < 100 * noise:
-            raise SetAside(NOISY)
+            raise Inconclusive(NOISY)
         # A choice that went the other way cannot change the tokens before it.
         first = int((~((ours - theirs).abs().amax(1) <= FLOAT32_BOUND * theirs.abs().max())).int().argmax())
         gaps = closest_choices(self.load(spec, "reference", whole=True), tokens)
         if ours.isfinite().all() and gaps[: first + 1].min() < ROUTER_TIE:
-            raise SetAside(ROUTER_NEAR_TIE)
+            raise Inconclusive(ROUTER_NEAR_TIE)
 
 
 @contextmanager
@@ -254,4 +254,4 @@ def _reference_side() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise SetAside(CANNOT_RUN, brief(error)) from error
+        raise Inconclusive(CANNOT_RUN, brief(error)) from error

@@ -23,7 +23,7 @@ from specloom.kernels.reference import ReferenceBackend
 from specloom.kernels.tracer import Mark
 from specloom.parity.locate.divergence import Divergence, Trace
 from specloom.parity.locate.intermediates import Intermediates
-from specloom.parity.locate.single_step import lone_step
+from specloom.parity.locate.single_step import trace_sequence
 
 
 @dataclass(eq=False)
@@ -76,7 +76,7 @@ class _Layer:
     """One layer of ours, run a few operations at a time."""
 
     def __init__(self, runner: Runner, tokens: list[int], index: int) -> None:
-        self._step = step = lone_step(runner, tokens, EveryTap())
+        self._step = step = trace_sequence(runner, tokens, EveryTap())
         self.values = list(_values_in(step.marks, index, runner.decoder.inventory))
         ends = sorted({value.after for value in self.values})
         self._programs = {

@@ -11,7 +11,7 @@ from specloom.kernels.batch import Bounds, Shape, Span
 from specloom.kernels.tracer import Tracer
 
 
-def lone_runner(decoder: Decoder, placement: Placement, tokens: list[int]) -> tuple[Runner, Span]:
+def standalone_runner(decoder: Decoder, placement: Placement, tokens: list[int]) -> tuple[Runner, Span]:
     """The weights are allocated, and still to be filled."""
     pages = {group: range(pages_for(len(tokens))) for _, group in decoder.inventory.pages}
     bounds = Bounds(decoder.vocabulary, len(tokens), {group: len(own) for group, own in pages.items()}, 1)
@@ -20,7 +20,7 @@ def lone_runner(decoder: Decoder, placement: Placement, tokens: list[int]) -> tu
     return Runner(decoder, placement, bounds), Span(tokens, 0, len(tokens), pages, outputs=len(tokens))
 
 
-def lone_step(runner: Runner, tokens: list[int], taps: Container[Tap] = ()) -> Tracer:
+def trace_sequence(runner: Runner, tokens: list[int], taps: Container[Tap] = ()) -> Tracer:
     """Recorded and ready to run. The runner's model must be idle: this borrows its first pages."""
     pages = dict.fromkeys(runner.bounds.pages, range(pages_for(len(tokens))))
     span = Span(tokens, 0, len(tokens), pages, outputs=len(tokens))  # or the last layer would run one row alone

@@ -11,7 +11,7 @@ from specloom.engine.execute.placement import Placement
 from specloom.kernels.batch import Batch, Shape
 from specloom.kernels.layouts import Layout
 from specloom.kernels.reference import ReferenceBackend
-from specloom.parity.locate.single_step import lone_runner
+from specloom.parity.locate.single_step import standalone_runner
 from specloom.registry.factory import Blueprint
 
 
@@ -20,7 +20,9 @@ def program_of(blueprint: Blueprint) -> Any:
     decoder = blueprint.decoder
     planner = blueprint.planner
     seen = dict[int, int]()
-    runner, span = lone_runner(decoder, Placement(torch.float32, torch.device("meta"), ReferenceBackend()), [0, 1, 2])
+    runner, span = standalone_runner(
+        decoder, Placement(torch.float32, torch.device("meta"), ReferenceBackend()), [0, 1, 2]
+    )
     step, _, _ = runner.trace(Shape.of([span]))
 
     def described(value: Any) -> Any:

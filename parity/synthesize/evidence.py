@@ -11,7 +11,7 @@ from typing import Any
 from specloom.errors import SpecloomError
 from specloom.parity.configs.cases import Case
 from specloom.parity.configs.space import Space, Unusable
-from specloom.parity.fuzz.trial import SetAside, run_case
+from specloom.parity.fuzz.trial import Inconclusive, run_case
 from specloom.parity.reference import ReferenceUnavailable, brief
 from specloom.parity.synthesize.library import SpecLibrary
 from specloom.parity.synthesize.specimens import TOKENS, Specimen
@@ -132,7 +132,7 @@ def _specimen(space: Space, case: Case) -> Specimen:
 
 def _confirmed(space: Space, case: Case) -> bool:
     """The fuzzer knows a fault from a near-tie in a router."""
-    with suppress(SetAside):
+    with suppress(Inconclusive):
         return run_case(space.spec, space.reference, case) is not None
     return False
 

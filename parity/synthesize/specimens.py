@@ -12,7 +12,7 @@ from specloom.engine.execute.placement import Placement, choose_backend
 from specloom.parity.bounds import FLOAT32_BOUND, largest_error
 from specloom.parity.configs.cases import Case
 from specloom.parity.locate.divergence import HEAD, Trace, trace
-from specloom.parity.locate.single_step import lone_runner
+from specloom.parity.locate.single_step import standalone_runner
 from specloom.parity.reference import Reference, logits_of
 from specloom.parity.synthesize.config.adapting import as_spec
 from specloom.parity.synthesize.library import SpecLibrary
@@ -97,7 +97,7 @@ class Specimen:
             self._traces[sizes] = tokens, trace(self.module, tokens, *sizes[1:])
         tokens, theirs = self._traces[sizes]
         tensors = TensorDict(self.tensors, "the reference")
-        runner, span = lone_runner(blueprint.decoder, self._placement, tokens)
+        runner, span = standalone_runner(blueprint.decoder, self._placement, tokens)
         transfer(blueprint.plan(tensors), tensors, lambda count: None)
         ours = runner.run([span], EveryTap())
         assert ours.logits is not None

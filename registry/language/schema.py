@@ -11,8 +11,8 @@ def listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-Name = Annotated[str, StringConstraints(pattern=r"^[\w.-]+$", max_length=200)]
-Names = Annotated[list[Name], BeforeValidator(listed, json_schema_input_type=Name | list[Name])]
+Identifier = Annotated[str, StringConstraints(pattern=r"^[\w.-]+$", max_length=200)]
+Identifiers = Annotated[list[Identifier], BeforeValidator(listed, json_schema_input_type=Identifier | list[Identifier])]
 Texts = Annotated[list[str], BeforeValidator(listed, json_schema_input_type=str | list[str])]
 
 
@@ -23,29 +23,29 @@ class Section(BaseModel):
 class ConfigRules(Section):
     """Declares the keys of `config.json` that the spec reads. A dot reaches into a nested object."""
 
-    section: Name | None = None
+    section: Identifier | None = None
     """The object that holds the text model's keys, if a config nests them. `$outer.key` reads a key outside it."""
-    required: Names = []
+    required: Identifiers = []
     """Keys with no default."""
-    defaults: dict[Name, Any] = {}
+    defaults: dict[Identifier, Any] = {}
     """Values for keys that are left out."""
-    if_null: dict[Name, Any] = {}
+    if_null: dict[Identifier, Any] = {}
     """Values for keys that are null. They also apply to keys that are left out and have no default."""
-    aliases: dict[Name, Names] = {}
+    aliases: dict[Identifier, Identifiers] = {}
     """Other spellings of a key."""
-    per_layer: dict[Name, Any] = {}
+    per_layer: dict[Identifier, Any] = {}
     """Keys that list a value for each layer. If a config lacks the list, this rule gives each `$layer` its value."""
-    layer_overrides: Names = []
+    layer_overrides: Identifiers = []
     """Keys that `per_layer_config` may change for single layers. A config that changes any other key is refused."""
-    derived: dict[Name, Any] = {}
+    derived: dict[Identifier, Any] = {}
     """Named values, computed from the keys. If one has the name of a key, its own rule reads the config's key."""
-    rope_by_kind: dict[Name, dict[str, Any]] = {}
+    rope_by_kind: dict[Identifier, dict[str, Any]] = {}
     """Default rotary settings for each kind of layer, if `rope_parameters` has an entry for each kind."""
-    fixed: dict[Name, Any] = {}
+    fixed: dict[Identifier, Any] = {}
     """Keys with only one supported value, or a list of them. A config that gives another value is refused."""
     constraints: dict[str, str] = {}
     """Conditions that a config must meet, each with the reason to give when it does not."""
-    inert: Names = []
+    inert: Identifiers = []
     """Keys that are known not to change the result, though they look as if they might."""
 
 
@@ -56,13 +56,13 @@ class GgufRules(Section):
     tensor. `$vectors['name']` is the values of a one-dimensional tensor.
     """
 
-    architecture: Name
+    architecture: Identifier
     """The `general.architecture` of the files. It is never inherited, and without it a spec has no GGUF map."""
     when: str | None = None
     """A condition that picks this spec's files, if several specs have the same architecture. It is never inherited."""
-    config: dict[Name, Any]
+    config: dict[Identifier, Any]
     """The rule for each config key. A rule that is just `$key` requires it. `per_layer` rules run for each layer."""
-    fixed: dict[Name, Any] = {}
+    fixed: dict[Identifier, Any] = {}
     """Metadata with only one supported value, or a list of them. A file that gives another value is refused."""
     inert: Texts = []
     """Patterns of metadata that cannot change the result. Other metadata that the spec does not read is refused."""
@@ -87,7 +87,7 @@ class DraftRules(Section):
     under `draft`.
     """
 
-    config: dict[Name, Any] = {}
+    config: dict[Identifier, Any] = {}
     """Config keys that differ within the MTP head, such as its kind of layer. The head has one layer by default."""
 
 
@@ -103,9 +103,9 @@ class ChatRules(Section):
 class FuzzRules(Section):
     """Steers the fuzzer where the blocks' own ranges would make configs that the reference cannot run."""
 
-    values: dict[Name, Annotated[list[Any], Field(min_length=1)]] = {}
+    values: dict[Identifier, Annotated[list[Any], Field(min_length=1)]] = {}
     """The values to try for a key, simplest first. Each may be an expression on the other keys."""
-    always: Names = []
+    always: Identifiers = []
     """Keys that every drawn config includes."""
     assume: dict[str, str] = {}
     """Conditions that every drawn config meets, each with its reason."""
@@ -118,9 +118,9 @@ class Header(Section):
 
     spec_version: Literal[1]
     """The version of this format."""
-    model_type: Names = []
+    model_type: Identifiers = []
     """The `model_type` of the configs that this spec serves, or a list of them. A fragment has none."""
-    architectures: Names = []
+    architectures: Identifiers = []
     """Class names, by which a config with no `model_type` finds this spec."""
     extends: Texts = []
     """Specs or fragments to start from, by model type or by path. A later one overrides an earlier one."""
@@ -135,7 +135,7 @@ class SpecFile(Header):
     """The default norm. Every norm in the model is this one, unless it overrides these options."""
     embedding: dict[str, Any] = {}
     """Turns tokens into the residual stream."""
-    layer: Annotated[dict[Name, Any], Field(min_length=1)]
+    layer: Annotated[dict[Identifier, Any], Field(min_length=1)]
     """The sublayers of a layer, in order, under names of your choice. Each adds its result to the residual stream."""
     final_norm: Any = True
     """The norm after the last layer: true for the default norm, false for none, or the options that differ."""

@@ -20,7 +20,7 @@ from specloom.registry.spec import Spec
 from specloom.registry.validate.expansion import MAX_VARIANTS, Expansion, Unbound
 from specloom.registry.validate.words import check_words, expressions_of, reads_gguf_metadata
 from specloom.weights.mapping.names import ENTRY_KEYS, alternatives, names_key
-from specloom.weights.mapping.transforms import CHANGE_KEYS, Form, Permutation
+from specloom.weights.mapping.transforms import CHANGE_KEYS, Permutation, StoredForm
 
 SUBLAYER_WORK = 20  # checking a sublayer's options costs about as much as expanding this many nodes
 MAX_NAMES = 256  # ways in which one tensor may be named
@@ -207,9 +207,9 @@ def _check_changes(kind: str, entries: Any, here: str) -> None:
     if not isinstance(entries, Map | None):
         raise SpecError(f"{here}: a map from roles to changes is needed.")
     for roles, node in (entries or {}).items():
-        if kind == "stored_as" and node not in (*get_args(Form), None):
+        if kind == "stored_as" and node not in (*get_args(StoredForm), None):
             raise SpecError(
-                f"{here}.{roles}: {shown(node)} is not implemented. It must be {' or '.join(get_args(Form))}."
+                f"{here}.{roles}: {shown(node)} is not implemented. It must be {' or '.join(get_args(StoredForm))}."
             )
         if kind == "permuted" and node is not None and (error := _first_error(Permutation, node)):
             path, message = sentence(error, Permutation, "a permutation", "option")

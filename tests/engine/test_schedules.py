@@ -10,7 +10,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 import specloom
 from specloom.engine.execute.kv_cache import KVCache
 from specloom.engine.schedule.scheduler import Scheduler
-from specloom.parity.fuzz.serving import Rehearsal, serving_mismatch
+from specloom.parity.fuzz.serving import ScheduleDriver, serving_mismatch
 from support import tiny
 
 SLIDING = {"use_sliding_window": True, "layer_types": ["sliding_attention", "full_attention"]}
@@ -39,35 +39,35 @@ def machine(cold, totals):
             seed=st.integers(0, 99),
         )
         def start(self, **options):
-            self.rehearsal = Rehearsal(cold, **options)
+            self.driver = ScheduleDriver(cold, **options)
 
         @rule(length=st.integers(1, 50), seed=st.integers(0, 3), count=st.integers(1, 20))
         def submit(self, length, seed, count):
-            self.rehearsal.submit(tiny.tokens(50, seed)[:length], count)
+            self.driver.submit(tiny.tokens(50, seed)[:length], count)
 
-        @precondition(lambda self: self.rehearsal.histories)
+        @precondition(lambda self: self.driver.histories)
         @rule(data=st.data(), dropped=st.sampled_from([0, 0, 1, 7]), added=st.integers(0, 9), count=st.integers(1, 12))
         def follow_up(self, data, dropped, added, count):
-            earlier = data.draw(st.sampled_from(self.rehearsal.histories))
-            self.rehearsal.submit(earlier[: max(1, len(earlier) - dropped)] + tiny.tokens(added, count), count)
+            earlier = data.draw(st.sampled_from(self.driver.histories))
+            self.driver.submit(earlier[: max(1, len(earlier) - dropped)] + tiny.tokens(added, count), count)
 
-        @precondition(lambda self: self.rehearsal.expected)
+        @precondition(lambda self: self.driver.expected)
         @rule(data=st.data())
         def cancel(self, data):
-            self.rehearsal.cancel(data.draw(st.sampled_from(list(self.rehearsal.expected))))
+            self.driver.cancel(data.draw(st.sampled_from(list(self.driver.expected))))
 
-        @precondition(lambda self: self.rehearsal.expected)
+        @precondition(lambda self: self.driver.expected)
         @rule(count=st.sampled_from([1, 3, 20]))
         def step(self, count):
             for _ in range(count):
-                self.rehearsal.step()
+                self.driver.step()
 
         def teardown(self):
-            if rehearsal := getattr(self, "rehearsal", None):
-                rehearsal.finish()
-                counts = rehearsal.engine.stepper.counts
-                totals.update(requests=len(rehearsal.histories) // 2, near_ties=rehearsal.near_ties)
-                totals.update(cached=rehearsal.cached_tokens, accepted=counts.accepted)
+            if driver := getattr(self, "driver", None):
+                driver.finish()
+                counts = driver.engine.stepper.counts
+                totals.update(requests=len(driver.histories) // 2, near_ties=driver.near_ties)
+                totals.update(cached=driver.cached_tokens, accepted=counts.accepted)
                 totals.update(rejected=counts.guessed - counts.accepted)
 
     return Serving

@@ -1,7 +1,7 @@
 """Planted faults are caught, and only a difference counts as a catch."""
 
 from specloom.parity.fuzz.fuzzing import Fuzzer
-from specloom.parity.fuzz.trial import NOISY, KeptTrials, SetAside, Trial
+from specloom.parity.fuzz.trial import NOISY, Inconclusive, KeptTrials, Trial
 from specloom.parity.mutate.mutation import run_mutants
 from specloom.parity.mutate.programs import program_of
 from specloom.registry.factory import build
@@ -27,7 +27,7 @@ def test_a_fuzzer_that_sees_nothing_catches_no_mutant(monkeypatch):
 
 def test_a_run_that_proves_too_little_is_no_catch(monkeypatch):
     def set_aside(*_):
-        raise SetAside(NOISY)
+        raise Inconclusive(NOISY)
 
     monkeypatch.setattr(KeptTrials, "run_case", set_aside)
     report = run_mutants(Fuzzer.of("gpt_neox_japanese", backend="reference"), examples=1, seed=0)

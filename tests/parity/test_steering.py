@@ -142,7 +142,7 @@ def test_only_a_few_differences_are_put_down_to_rounding(monkeypatch, reason, pa
     def every_other(spec, reference, case, allowed):
         seen.append(case)
         if len(seen) % 2:
-            raise trial.SetAside(reason)
+            raise trial.Inconclusive(reason)
 
     monkeypatch.setattr(campaign, "run_case", every_other)
     report = specloom.fuzz("gpt2", examples=10)
@@ -156,7 +156,7 @@ def test_fewer_examples_than_were_asked_for_is_no_pass(monkeypatch):
     def first_alone(spec, reference, case, allowed):
         seen.append(case)
         if len(seen) > 1:
-            raise trial.SetAside(trial.CANNOT_RUN)
+            raise trial.Inconclusive(trial.CANNOT_RUN)
 
     monkeypatch.setattr(campaign, "run_case", first_alone)
     assert specloom.fuzz("gpt2", examples=2).failure.message.startswith("only 1 of 2 examples were compared")

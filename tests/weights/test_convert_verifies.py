@@ -7,7 +7,7 @@ import os
 import pytest
 
 import specloom
-from specloom.tools.convert import side_files as companions
+from specloom.tools.convert import side_files
 from specloom.tools.convert.conversion import convert
 from specloom.weights.readers.converted_folder import RECORD, WEIGHTS
 from support import tiny
@@ -89,7 +89,7 @@ def test_the_same_spec_in_other_words_is_the_same_conversion(llama_folder, targe
 def test_a_target_from_before_a_file_was_copied_is_accepted(llama_folder, tmp_path, monkeypatch, caplog):
     (llama_folder / "processor_config.json").write_text("{}")
     with monkeypatch.context() as patch:
-        patch.setattr(companions, "_COPIED", ("tokenizer*.json", "chat_template.*"))
+        patch.setattr(side_files, "_COPIED", ("tokenizer*.json", "chat_template.*"))
         convert(llama_folder, tmp_path / "out")
     with pytest.raises(specloom.SpecloomError, match=r"processor_config\.json is missing"):
         convert(llama_folder, tmp_path / "out")

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from specloom.engine.gguf import blocks as types
-from specloom.engine.gguf import tensors as reading
+from specloom.engine.gguf import blocks
 from specloom.engine.gguf.tensors import GgufTensors, LocalFile
 from support import gguf_files
 from support.packed import SCHEMES
@@ -26,17 +25,17 @@ def stored(tmp_path, kind, shape):
 @pytest.fixture
 def rearranging(backend, monkeypatch):
     if backend == "reference":
-        monkeypatch.setattr(types, "_native", lambda: None)
+        monkeypatch.setattr(blocks, "_native", lambda: None)
     else:
-        assert types._native()
+        assert blocks._native()
 
 
 @pytest.mark.usefixtures("rearranging")
-@pytest.mark.parametrize("blocks", [1, 2, 3])
+@pytest.mark.parametrize("count", [1, 2, 3])
 @pytest.mark.parametrize("kind", PACKED)
-def test_packed_rows_hold_exactly_the_same_weights(tmp_path, monkeypatch, kind, blocks):
-    monkeypatch.setattr(reading, "_SLICE_BYTES", 700)
-    columns = blocks * gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][0]
+def test_packed_rows_hold_exactly_the_same_weights(tmp_path, monkeypatch, kind, count):
+    monkeypatch.setattr("specloom.engine.gguf.tensors._SLICE_BYTES", 700)
+    columns = count * gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][0]
     tensors, theirs = stored(tmp_path, kind, (3, 9, columns))
     scheme, rows = tensors.stored["w"].scheme, tensors.read_packed("w", 4, 22)
     assert scheme == SCHEMES[kind.lower()]

@@ -28,8 +28,8 @@ from specloom.tools.convert.fingerprint import Fingerprint, checksum
 from specloom.tools.convert.hub_shards import HubShards
 from specloom.tools.convert.journal import Journal
 from specloom.tools.convert.receipts import Receipts
-from specloom.tools.convert.side_files import as_json, companions
-from specloom.tools.convert.verification import layout_digest, other_companion, require_checksums
+from specloom.tools.convert.side_files import as_json, side_files
+from specloom.tools.convert.verification import layout_digest, require_checksums, side_file_difference
 from specloom.tools.convert.writing import Writer, WrongContents
 from specloom.weights.mapping.plan import LoadPlan
 from specloom.weights.quantize.precision import Precision, choose_storage
@@ -124,7 +124,7 @@ class _Conversion:
         if self.own_head:
             self.notices.append(tying.NOTICE)
         dtype = declared_dtype(blueprint) or stored_dtype(self.tensors, plan)
-        self.files = companions(source, blueprint, dtype, trust_remote_code)
+        self.files = side_files(source, blueprint, dtype, trust_remote_code)
         self.writer = Writer(stacks, _exact_types(stacks, plans, self.tensors, dtype).__getitem__)
         self.tasks = _tasks(plans, self.tensors)
         self.order = self.writer.header + repr([task.names for task in self.tasks]).encode()
@@ -224,7 +224,7 @@ class _Conversion:
         if "checksums" in record:
             bar = progress.add_task("Verifying", total=self.writer.size)
             require_checksums(journal, record["checksums"], partial(progress.advance, bar))
-        if fault := other_companion(journal.folder, record, self.order, self.files, self.blueprint):
+        if fault := side_file_difference(journal.folder, record, self.order, self.files, self.blueprint):
             cause = _OTHER_SETTINGS if "checksums" in record else f"that is damaged, or was made {_OTHER_SETTINGS}"
             raise self._differs(f"{cause}: {fault}")
         if "checksums" not in record:

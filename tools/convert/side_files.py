@@ -21,7 +21,7 @@ _COPIED = (*TOKENIZER_FILES, *LICENCE_FILES)
 _DESCRIBE_THE_SOURCE = ("quantization_config", "compression_config", "quantization")
 
 
-def companions(source: Source, blueprint: Blueprint, dtype: torch.dtype, trust_remote_code: bool) -> dict[str, bytes]:
+def side_files(source: Source, blueprint: Blueprint, dtype: torch.dtype, trust_remote_code: bool) -> dict[str, bytes]:
     """By name. `dtype` is the type in which the source would load."""
     config = _unquantized(blueprint.scope.outer)
     if not declared_dtype(blueprint):  # packed rows could not show it

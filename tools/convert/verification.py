@@ -35,7 +35,7 @@ def require_checksums(journal: Journal, checksums: Any, advance: Callable[[int],
             raise journal.damaged(f"{name:.200} has changed since it was written")
 
 
-def other_companion(
+def side_file_difference(
     folder: Path, record: Mapping[str, Any], order: bytes, files: Mapping[str, bytes], blueprint: Blueprint
 ) -> str | None:
     """How the small files of a finished conversion differ from `files`, if they do.

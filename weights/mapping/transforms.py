@@ -14,7 +14,7 @@ from specloom.errors import CheckpointError, SpecError
 
 CHANGE_KEYS = ("permuted", "stored_as")  # of a group of names; each maps roles, as `a | b`, to a change
 
-Form = Literal["one_plus", "negative_exp"]
+StoredForm = Literal["one_plus", "negative_exp"]
 
 
 class Permutation(Options):
@@ -43,7 +43,7 @@ class Permutation(Options):
 class Change:
     rows: Permutation | None = None
     columns: Permutation | None = None
-    form: Form | None = None
+    form: StoredForm | None = None
 
     def restore(self, values: Tensor, tensor: str) -> Tensor:
         """Undo the change in decoded rows: put their columns in order, and give them the model's values."""

@@ -18,7 +18,7 @@ from specloom.registry.language.expressions import ExpressionError, evaluate
 SETTINGS = 80
 _COUNTS = re.compile("layer|pattern|interval|every|step|dense|period|freq")
 
-Row = tuple[dict[str, Any], Any]  # the values that a rule may read, with the entry that it must give
+Observation = tuple[dict[str, Any], Any]  # the values that a rule may read, with the entry that it must give
 
 
 def learn_rule(fields: Fields, key: str, layer_count: str, filled: Mapping[str, Any]) -> str | None:
@@ -33,7 +33,7 @@ def learn_rule(fields: Fields, key: str, layer_count: str, filled: Mapping[str, 
         name for name, field in own.items() if name.endswith("window") and field.accepts(None) and field.accepts(4)
     ]
     marks = [name for name in own if name != key and _marks_layers(filled.get(name), filled.get(layer_count))]
-    rows = []
+    observations = []
     draw = random.Random(0)
     for _ in range(SETTINGS):
         values: dict[str, Any] = {name: draw.randint(1, 6) for name in counts} | {
@@ -44,15 +44,15 @@ def learn_rule(fields: Fields, key: str, layer_count: str, filled: Mapping[str, 
         with suppress(Exception):  # it refuses these settings
             entries = getattr(fields.config_class(**values), key)
             values["num_hidden_layers"] = values[layer_count]
-            rows += [({**values, "layer": layer}, entry) for layer, entry in enumerate(entries)]
-    kinds = list(dict.fromkeys(entry for _, entry in rows))
+            observations += [({**values, "layer": layer}, entry) for layer, entry in enumerate(entries)]
+    kinds = list(dict.fromkeys(entry for _, entry in observations))
     if len(kinds) != 2:
         return kinds[0] if len(kinds) == 1 and isinstance(kinds[0], str) else None
     tests = _tests(counts, [*flags, *windows, *(f"{name}[$layer]" for name in marks)])
     rules = [
         f"{_word(kind)} if {' and '.join(found)} else {_word(other)}"
         for kind, other in (kinds, kinds[::-1])
-        if (found := _conjunction(tests, rows, kind))
+        if (found := _conjunction(tests, observations, kind))
     ]
     return min(rules, key=len, default=None)
 
@@ -81,10 +81,10 @@ def _tests(counts: Sequence[str], flags: Sequence[str]) -> list[str]:
     return [*tests, "$layer + 1 < $num_hidden_layers", "$layer + 1 == $num_hidden_layers"]
 
 
-def _conjunction(tests: Sequence[str], rows: Sequence[Row], kind: Any) -> list[str]:
+def _conjunction(tests: Sequence[str], observations: Sequence[Observation], kind: Any) -> list[str]:
     """Tests that all hold exactly where the entry is `kind`; empty if there are none."""
-    necessary = [test for test in tests if all(_holds(test, values) for values, entry in rows if entry == kind)]
-    left = [values for values, entry in rows if entry != kind]
+    necessary = [test for test in tests if all(_holds(test, values) for values, entry in observations if entry == kind)]
+    left = [values for values, entry in observations if entry != kind]
     chosen = list[str]()
     while left:
         passing = {test: list(filter(partial(_holds, test), left)) for test in necessary}

@@ -13,8 +13,8 @@ from specloom.weights.mapping.plan import Fill, Planner
 from specloom.weights.readers.quantized.description import Quantization
 from specloom.weights.readers.quantized.expected import TABLES, module_of
 from specloom.weights.readers.quantized.matrix import QuantizedMatrix
-from specloom.weights.readers.quantized.raw import Raw
-from specloom.weights.readers.quantized.shapes import Misfit, checked
+from specloom.weights.readers.quantized.raw import RawTensors
+from specloom.weights.readers.quantized.shapes import EncodingMismatch, checked
 from specloom.weights.tensors import FLOAT_TYPES, Stored, Tensors
 
 # These say how to round activations, keys and values, which stay wide here. They are passed over.
@@ -50,7 +50,7 @@ class QuantizedTensors:
 
     def __init__(self, files: Tensors, quantization: Quantization, planner: Planner) -> None:
         self.origin = files.origin
-        self._raw = Raw(files)
+        self._raw = RawTensors(files)
         self._quantization = quantization
         self.stored: dict[str, Stored] = {}
         self._matrices: dict[str, QuantizedMatrix] = {}
@@ -90,10 +90,10 @@ class QuantizedTensors:
         try:
             # Few makers have a way to say that a table is quantised.
             if not (encoding := (table and find(module, table=True)) or find(module)):
-                raise Misfit(f"{own[0]} is of a quantised weight, but the config leaves {module} unquantised")
+                raise EncodingMismatch(f"{own[0]} is of a quantised weight, but the config leaves {module} unquantised")
             matrix = self._matrices[name] = checked(self._raw, name, own, encoding)
-        except Misfit as misfit:
-            return replace(some, fault=f"{misfit}. {_REMEDY}")
+        except EncodingMismatch as mismatch:
+            return replace(some, fault=f"{mismatch}. {_REMEDY}")
         return Stored(
             matrix.shape,
             str(encoding),

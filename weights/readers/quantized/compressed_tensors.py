@@ -1,6 +1,13 @@
 """The settings of compressed-tensors: groups of modules, each with an encoding of its own."""
 
-from specloom.weights.readers.quantized.description import CHANNEL, TENSOR, Block, Encoding, Layout, Quantization
+from specloom.weights.readers.quantized.description import (
+    CHANNEL,
+    TENSOR,
+    CodeLayout,
+    Encoding,
+    Quantization,
+    ScaleBlock,
+)
 from specloom.weights.readers.quantized.settings import QuantizationSettings
 
 _PLAIN = ("naive-quantized", "int-quantized", "float-quantized", "mxfp8-quantized")
@@ -38,7 +45,7 @@ def _encoding(group: QuantizationSettings, settings: QuantizationSettings) -> En
     symmetric = weights.choice("symmetric", [True, False] if kind == "int" else [True], True)
     ordered = weights.choice("actorder", [None, False, True, "weight", "static", "group", "dynamic"])
     if kind == "int" and form in ("naive-quantized", "int-quantized", "pack-quantized"):
-        layout: Layout = "packed" if form in _PACKED else "plain"
+        layout: CodeLayout = "packed" if form in _PACKED else "plain"
         by_group = ordered in (True, "group", "dynamic")
         return Encoding(layout, "int", bits, blocks, "bfloat16", zeros=not symmetric, ordered=by_group)
     match kind, bits, form:
@@ -53,7 +60,7 @@ def _encoding(group: QuantizationSettings, settings: QuantizationSettings) -> En
     raise weights.unsupported(f"{bits}-bit {kind} weights as {form}")
 
 
-def _block(weights: QuantizationSettings) -> Block:
+def _block(weights: QuantizationSettings) -> ScaleBlock:
     size = weights.get("group_size")
     implied = "tensor" if size is None else "channel" if size == -1 else "group"
     match weights.choice("strategy", ["tensor", "channel", "group", "tensor_group", "block"], implied):

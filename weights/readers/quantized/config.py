@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from specloom.weights.readers.quantized.compressed_tensors import compressed_tensors
-from specloom.weights.readers.quantized.description import CHANNEL, TENSOR, Block, Encoding, Quantization
+from specloom.weights.readers.quantized.description import CHANNEL, TENSOR, Encoding, Quantization, ScaleBlock
 from specloom.weights.readers.quantized.gptq import awq, gptq, gptqmodel_fp8, is_gptqmodel_fp8
 from specloom.weights.readers.quantized.settings import QuantizationSettings
 from specloom.weights.readers.quantized.side_file import is_modelopt
@@ -51,7 +51,7 @@ def read_quantization(config: Mapping[str, Any], origin: str) -> Quantization | 
     return _READERS[settings.method.lower()](settings)
 
 
-def _e4m3(*blocks: Block) -> Encoding:
+def _e4m3(*blocks: ScaleBlock) -> Encoding:
     return Encoding("plain", "e4m3", 8, blocks, "float32")
 
 

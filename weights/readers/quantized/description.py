@@ -7,12 +7,12 @@ from typing import Literal
 from specloom.kernels.schemes import Code, ScaleType, Scheme
 from specloom.weights.readers.quantized.patterns import Patterns
 
-Block = tuple[int, int]  # the rows and columns that share a scale; 0 is all of them
-TENSOR: Block = (0, 0)
-CHANNEL: Block = (1, 0)
+ScaleBlock = tuple[int, int]  # the rows and columns that share a scale; 0 is all of them
+TENSOR: ScaleBlock = (0, 0)
+CHANNEL: ScaleBlock = (1, 0)
 
 # Where codes are: under the weight's own name, in weight_packed, in NAME_blocks, or transposed in qweight.
-Layout = Literal["plain", "packed", "blocks", "awq", "gptq"]
+CodeLayout = Literal["plain", "packed", "blocks", "awq", "gptq"]
 
 _INTEGERS: dict[int, Code] = {2: "int4", 3: "int4", 4: "int4", 5: "int5", 6: "int6", 7: "int8", 8: "int8"}
 
@@ -21,10 +21,10 @@ _INTEGERS: dict[int, Code] = {2: "int4", 3: "int4", 4: "int4", 5: "int5", 6: "in
 class Encoding:
     """How one matrix is stored."""
 
-    layout: Layout
+    layout: CodeLayout
     kind: Literal["int", "e4m3", "e2m1"]
     bits: int
-    blocks: tuple[Block, ...]  # any of these, the likeliest first: the scales' shape tells which
+    blocks: tuple[ScaleBlock, ...]  # any of these, the likeliest first: the scales' shape tells which
     scale: ScaleType = "float16"  # the usual type, and the only one where it is e4m3
     zeros: bool = False  # whether zero points must be stored
     # GPTQ's first version stores zero points less one. Taken from a whole word, a zero of 0 borrows from the next.
@@ -44,7 +44,7 @@ class Encoding:
     def code(self) -> Code:
         return _INTEGERS[self.bits] if self.kind == "int" else self.kind
 
-    def scheme(self, block: Block, columns: int, scale: ScaleType, zeros: bool) -> Scheme | None:
+    def scheme(self, block: ScaleBlock, columns: int, scale: ScaleType, zeros: bool) -> Scheme | None:
         """The one that holds such a matrix exactly, if any does."""
         group = block[1]
         if group % 16 and group < columns:

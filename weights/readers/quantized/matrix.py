@@ -9,8 +9,8 @@ from torch import Tensor
 from specloom.errors import CheckpointError
 from specloom.kernels.schemes import BITS, E2M1, Scheme
 from specloom.weights.readers.quantized.bits import awq_fields, fields, transposed
-from specloom.weights.readers.quantized.description import Block, Encoding
-from specloom.weights.readers.quantized.raw import Raw
+from specloom.weights.readers.quantized.description import Encoding, ScaleBlock
+from specloom.weights.readers.quantized.raw import RawTensors
 
 _E2M1 = (*E2M1, *(-value for value in E2M1))
 
@@ -19,11 +19,11 @@ _E2M1 = (*E2M1, *(-value for value in E2M1))
 class QuantizedMatrix:
     """Rows are outputs, counted through all the matrices of a stack. The shapes of its tensors have been checked."""
 
-    raw: Raw
+    raw: RawTensors
     names: Mapping[str, str]  # of the stored tensors, by their part: codes, scales, zeros, outer, groups
     encoding: Encoding
     shape: tuple[int, ...]
-    block: Block
+    block: ScaleBlock
     scheme: Scheme | None
     reordered: bool  # whether its columns do not come group by group
 
@@ -116,7 +116,7 @@ class QuantizedMatrix:
         start = first // 32 * self.encoding.bits  # 32 fields end with a word, whatever their width
         return start, min(total, -(-(first + count) // 32) * self.encoding.bits) - start, first % 32
 
-    def _shared(self, part: str, first: int, count: int, block: Block) -> Tensor:
+    def _shared(self, part: str, first: int, count: int, block: ScaleBlock) -> Tensor:
         """[count, groups]: what a block of rows shares is repeated for each of them."""
         name = self.names[part]
         (rows, columns) = self.shape[-2:]

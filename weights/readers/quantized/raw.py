@@ -14,7 +14,7 @@ _TORCH_NAMES = {str(dtype): name for name, dtype in TYPES.items() if name not in
 _TORCH_NAMES["torch.float8_e8m0fnu"] = "F8_E8M0"
 
 
-class Raw:
+class RawTensors:
     def __init__(self, files: Tensors) -> None:
         self.files = files
         self.stored = files.stored

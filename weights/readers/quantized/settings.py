@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from specloom.errors import ConfigError
-from specloom.weights.readers.quantized.description import Block
+from specloom.weights.readers.quantized.description import ScaleBlock
 from specloom.weights.readers.quantized.patterns import Patterns
 
 MAX_GROUP = 2**24  # columns
@@ -48,7 +48,7 @@ class QuantizationSettings:
             raise self.malformed(key, f"a whole number from 1 to {MAX_GROUP:,}, or -1")
         return max(value, 0)
 
-    def block(self, key: str) -> Block:
+    def block(self, key: str) -> ScaleBlock:
         value = self.get(key)
         sound = isinstance(value, list | tuple) and len(value) == 2
         if not sound or not all(type(size) is int and 0 < size <= MAX_GROUP for size in value):

@@ -5,9 +5,9 @@ from collections.abc import Collection, Mapping, Sequence
 import torch
 
 from specloom.kernels.schemes import ScaleType
-from specloom.weights.readers.quantized.description import Block, Encoding
+from specloom.weights.readers.quantized.description import Encoding, ScaleBlock
 from specloom.weights.readers.quantized.matrix import QuantizedMatrix
-from specloom.weights.readers.quantized.raw import Raw
+from specloom.weights.readers.quantized.raw import RawTensors
 
 _SCALE_TYPES: dict[str, ScaleType] = {
     "F32": "float32",
@@ -22,7 +22,7 @@ _POWERS = ("U8", "F8_E8M0")
 _INDICES = ("I32", "I64")
 
 
-class Misfit(Exception):
+class EncodingMismatch(Exception):
     """The start of a sentence that names the tensor at fault."""
 
 
@@ -41,7 +41,7 @@ def _spelling(name: str, encoding: Encoding) -> dict[str, str]:
     return {part: name + suffix for part, suffix in suffixes.items()}
 
 
-def checked(raw: Raw, name: str, stored: Collection[str], encoding: Encoding) -> QuantizedMatrix:
+def checked(raw: RawTensors, name: str, stored: Collection[str], encoding: Encoding) -> QuantizedMatrix:
     """`stored` are all the tensors that belong to the weight `name`."""
     names = _names(name, stored, encoding)
     shape = _shape(raw, names, encoding)
@@ -83,13 +83,13 @@ def _names(name: str, stored: Collection[str], encoding: Encoding) -> dict[str, 
     needed["shape"] = encoding.layout == "packed" and encoding.kind == "int"
     for part in (part for part in needed if needed[part] and part not in names):
         also = f" or {name}_scale_inv" if part == "scales" and str(encoding) == "FP8" else ""
-        raise Misfit(f"{usual[part]}{also} is missing, but {encoding} needs it beside {min(stored)}")
+        raise EncodingMismatch(f"{usual[part]}{also} is missing, but {encoding} needs it beside {min(stored)}")
     if strays := set(stored) - set(names.values()):
-        raise Misfit(f"{min(strays)} has no place beside {names['codes']} in {encoding}")
+        raise EncodingMismatch(f"{min(strays)} has no place beside {names['codes']} in {encoding}")
     return names
 
 
-def _shape(raw: Raw, names: Mapping[str, str], encoding: Encoding) -> tuple[int, ...]:
+def _shape(raw: RawTensors, names: Mapping[str, str], encoding: Encoding) -> tuple[int, ...]:
     """That of the weights."""
     name = names["codes"]
     layout = encoding.layout
@@ -98,7 +98,7 @@ def _shape(raw: Raw, names: Mapping[str, str], encoding: Encoding) -> tuple[int,
     stored = raw.stored[name].shape
     ranks = {"blocks": (3, 4), "awq": (2,), "gptq": (2,)}.get(layout, (2, 3))
     if len(stored) not in ranks or 0 in stored or (layout == "blocks" and stored[-1] != 16):
-        raise Misfit(f"{name} is {list(stored)}, which is not the shape of any matrix in {encoding}")
+        raise EncodingMismatch(f"{name} is {list(stored)}, which is not the shape of any matrix in {encoding}")
     if layout == "awq":
         return stored[1] * 8, stored[0]
     if layout == "gptq":
@@ -111,11 +111,15 @@ def _shape(raw: Raw, names: Mapping[str, str], encoding: Encoding) -> tuple[int,
     _require_shape(raw, names["shape"], (len(stored),), stored, encoding)
     shape = tuple(raw.whole(names["shape"]).tolist())
     if stored != (*shape[:-1], _words(shape[-1], encoding) if layout == "packed" else shape[-1]):
-        raise Misfit(f"{name} is {list(stored)}, which is not {encoding} of the {list(shape)} in {names['shape']}")
+        raise EncodingMismatch(
+            f"{name} is {list(stored)}, which is not {encoding} of the {list(shape)} in {names['shape']}"
+        )
     return shape
 
 
-def _block(raw: Raw, name: str, shape: tuple[int, ...], blocks: Sequence[Block], encoding: Encoding) -> Block:
+def _block(
+    raw: RawTensors, name: str, shape: tuple[int, ...], blocks: Sequence[ScaleBlock], encoding: Encoding
+) -> ScaleBlock:
     """The first of `blocks` for which `name` has one value each."""
     stored = raw.stored[name].shape
     for block in blocks:
@@ -128,7 +132,7 @@ def _block(raw: Raw, name: str, shape: tuple[int, ...], blocks: Sequence[Block],
 
 
 def _check_beside_scales(
-    raw: Raw, names: Mapping[str, str], shape: tuple[int, ...], block: Block, encoding: Encoding
+    raw: RawTensors, names: Mapping[str, str], shape: tuple[int, ...], block: ScaleBlock, encoding: Encoding
 ) -> None:
     if "outer" in names:
         _require_type(raw, names["outer"], _WIDE, encoding)
@@ -143,7 +147,7 @@ def _check_beside_scales(
 
 
 def _grouping(
-    raw: Raw, names: Mapping[str, str], name: str, shape: tuple[int, ...], block: Block, encoding: Encoding
+    raw: RawTensors, names: Mapping[str, str], name: str, shape: tuple[int, ...], block: ScaleBlock, encoding: Encoding
 ) -> tuple[bool, bool]:
     """Whether the columns are out of their groups' order, and whether sorting them gives groups of one size."""
     columns = shape[-1]
@@ -151,7 +155,9 @@ def _grouping(
     if "groups" not in names:
         if encoding.ordered and count > 1:
             missing = _spelling(name, encoding)["groups"]
-            raise Misfit(f"{missing} is missing, but the config says that columns were grouped by activation order")
+            raise EncodingMismatch(
+                f"{missing} is missing, but the config says that columns were grouped by activation order"
+            )
         return False, True
     _require_type(raw, names["groups"], _INDICES, encoding)
     _require_shape(raw, names["groups"], (columns,), shape, encoding)
@@ -160,11 +166,11 @@ def _grouping(
     if torch.equal(groups, plain) or (not encoding.ordered and bool((groups == -1).all())):  # -1 is "never set"
         return False, True
     if int(groups.min()) < 0 or int(groups.max()) >= count:
-        raise Misfit(f"{names['groups']} names groups outside the {count} that {names['scales']} has")
+        raise EncodingMismatch(f"{names['groups']} names groups outside the {count} that {names['scales']} has")
     return True, torch.equal(groups.sort().values, plain)
 
 
-def _grid(shape: tuple[int, ...], block: Block) -> tuple[int, ...]:
+def _grid(shape: tuple[int, ...], block: ScaleBlock) -> tuple[int, ...]:
     """The last block of either axis may be partial."""
     return *shape[:-2], *(-(-size // (share or size)) for size, share in zip(shape[-2:], block, strict=True))
 
@@ -177,15 +183,21 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
     return [size for size in shape if size != 1]
 
 
-def _require_type(raw: Raw, name: str, allowed: Sequence[str], encoding: Encoding) -> None:
+def _require_type(raw: RawTensors, name: str, allowed: Sequence[str], encoding: Encoding) -> None:
     if raw.dtype(name) not in allowed:
-        raise Misfit(f"{name} is of type {raw.dtype(name)}, but {encoding} needs {' or '.join(allowed)}")
+        raise EncodingMismatch(f"{name} is of type {raw.dtype(name)}, but {encoding} needs {' or '.join(allowed)}")
 
 
-def _require_shape(raw: Raw, name: str, needed: tuple[int, ...], shape: tuple[int, ...], encoding: Encoding) -> None:
+def _require_shape(
+    raw: RawTensors, name: str, needed: tuple[int, ...], shape: tuple[int, ...], encoding: Encoding
+) -> None:
     if raw.stored[name].shape != needed:
         raise _misshapen(raw, name, needed, shape, encoding)
 
 
-def _misshapen(raw: Raw, name: str, needed: tuple[int, ...], shape: tuple[int, ...], encoding: Encoding) -> Misfit:
-    return Misfit(f"{name} is {list(raw.stored[name].shape)}, but {list(shape)} in {encoding} needs {list(needed)}")
+def _misshapen(
+    raw: RawTensors, name: str, needed: tuple[int, ...], shape: tuple[int, ...], encoding: Encoding
+) -> EncodingMismatch:
+    return EncodingMismatch(
+        f"{name} is {list(raw.stored[name].shape)}, but {list(shape)} in {encoding} needs {list(needed)}"
+    )
