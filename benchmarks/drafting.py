@@ -19,9 +19,9 @@ from transformers import CONFIG_MAPPING
 import specloom
 from specloom.parity.reference import quietly, stock_reference
 from specloom.parity.synthesize import SEARCH_SECONDS
-from specloom.parity.synthesize.drafting import draft_spec
 from specloom.parity.synthesize.library import SpecLibrary
 from specloom.parity.synthesize.search import processor_time
+from specloom.parity.synthesize.synthesis import synthesize_spec
 from specloom.registry.spec import load_spec
 from specloom.registry.validate.outline import used_keys
 
@@ -37,17 +37,17 @@ def attempt(model_type: str, folder: Path, seconds: float, examples: int) -> tup
         with quietly():
             reference = stock_reference(model_type)
         library = SpecLibrary.registered(without=[model_type])
-        drafted = draft_spec(reference, folder / f"{model_type}.yaml", library, examples, seconds)
+        result = synthesize_spec(reference, folder / f"{model_type}.yaml", library, examples, seconds)
     except Exception as error:  # one type's crash is its failure, and the others still run
         return "failed", f"{type(error).__name__}: {error}"
-    if drafted.report.failure:
-        return "failed", f"from {drafted.base}: {drafted.report.failure.message}"
+    if result.report.failure:
+        return "failed", f"from {result.base}: {result.report.failure.message}"
     hidden = load_spec(model_type)
     rules = hidden.schema.config
     obeyed = {name for key in used_keys(hidden) for name in (key, *rules.aliases.get(key, ()))} - rules.fixed.keys()
-    lost = [f"refusing {key}" for key in drafted.refused if key in obeyed]
-    lost += [f"assuming {text}" for text in drafted.assumed if text not in hidden.schema.fuzz.assume]
-    return "narrower" if lost else "passed", ", ".join([f"from {drafted.base}", *lost])
+    lost = [f"refusing {key}" for key in result.refused if key in obeyed]
+    lost += [f"assuming {text}" for text in result.assumed if text not in hidden.schema.fuzz.assume]
+    return "narrower" if lost else "passed", ", ".join([f"from {result.base}", *lost])
 
 
 def recorded(results: Path) -> dict[str, str]:

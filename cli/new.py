@@ -42,21 +42,21 @@ def new(
         raise RequestError(f"{output} already exists. To overwrite it, pass --force.")
 
     from specloom.parity.reference import find_reference, quietly
-    from specloom.parity.synthesize.drafting import draft_spec, model_type_of
     from specloom.parity.synthesize.library import SpecLibrary
+    from specloom.parity.synthesize.synthesis import model_type_of, synthesize_spec
 
     with quietly():
         reference = find_reference(imported(target), target, trust_remote_code)
     library = SpecLibrary.registered(without=[model_type_of(reference)])
-    drafted = draft_spec(
+    result = synthesize_spec(
         reference, output, library, examples, seconds, trust_remote_code, lambda text: print(text, file=sys.stderr)
     )
     if json:
-        concessions = {"refused": drafted.refused, "assumed": drafted.assumed}
-        options.print_json({"spec": str(output), "base": drafted.base, **concessions, **drafted.report.to_dict()})
+        restrictions = {"refused": result.refused, "assumed": result.assumed}
+        options.print_json({"spec": str(output), "base": result.base, **restrictions, **result.report.to_dict()})
     else:
-        print(drafted.report)
-        written = "The spec" if drafted.report.passed else "The best draft"
+        print(result.report)
+        written = "The spec" if result.report.passed else "The best draft"
         print(f"{written} is in {output}.")
-    if not drafted.report.passed:
+    if not result.report.passed:
         raise typer.Exit(1)

@@ -1,1 +1,1 @@
-"""Comparing with transformers: fuzzing a spec, locating a divergence, and drafting a spec."""
+"""Comparing with transformers: fuzzing a spec, locating a divergence, and synthesizing a spec."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from specloom.errors import SpecError
 from specloom.parity.synthesize.similarity import Specs
-from specloom.parity.synthesize.sites import option_sites, step_of
+from specloom.parity.synthesize.sites import option_sites, sublayer_of
 from specloom.registry import discovery
 from specloom.registry.language.editing import at
 from specloom.registry.language.files import SpecSource
@@ -23,20 +23,20 @@ RULE_KINDS = ("derived", "per_layer", "if_null")
 
 
 @dataclass(frozen=True)
-class Loan:
-    """A node of another spec, whose config section declares the keys that it reads."""
+class Snippet:
+    """A node that can be copied from another spec. That spec's config section declares the keys that it reads."""
 
     node: Any
-    lender: Spec
+    source: Spec
 
     @cached_property
     def keys(self) -> frozenset[str]:
         return frozenset(keys_under(self.node)) - {"layer"}
 
     @cached_property
-    def behind(self) -> frozenset[str]:
-        """The keys that the lender's rules read, to work out `keys`."""
-        rules = self.lender.tree.get("config", {})
+    def indirect_keys(self) -> frozenset[str]:
+        """The keys that the source spec's rules read to work out `keys`."""
+        rules = self.source.tree.get("config", {})
         return frozenset(keys_under([at(rules, (kind, key)) for key in self.keys for kind in RULE_KINDS[:2]]))
 
     @cached_property
@@ -47,12 +47,14 @@ class Loan:
 class SpecLibrary:
     def __init__(self, specs: Collection[Spec]) -> None:
         self.specs = [spec.without_gguf() for spec in specs]
-        self.options: dict[tuple[str, str], dict[str, Loan]] = defaultdict(dict)  # by step (or "") and option
-        self.rules: dict[str, dict[str, tuple[str, Loan]]] = defaultdict(dict)  # by key, each with its kind
-        self.names: dict[str, Counter[str]] = defaultdict(Counter)  # by role: last words of tensors' names
+        # By sublayer and option. The sublayer is "" outside the layers, and the option is "" for a whole sublayer.
+        self.options: dict[tuple[str, str], dict[str, Snippet]] = defaultdict(dict)
+        self.rules: dict[str, dict[str, tuple[str, Snippet]]] = defaultdict(dict)  # by key, each with its kind
+        self.names: dict[str, Counter[str]] = defaultdict(Counter)  # by role: the last words of tensors' names
         self.spellings: dict[str, set[str]] = defaultdict(set)
         self.keys = {spec: used_keys(spec) for spec in self.specs}
-        self.users: dict[tuple[str, str, str], Specs] = defaultdict(int)  # by option and node, or "" for any node
+        # The specs that use a value, by sublayer, option and the value's text. The text "" stands for any value.
+        self.users: dict[tuple[str, str, str], Specs] = defaultdict(int)
         for index, spec in enumerate(self.specs):
             self._learn(spec, 1 << index)
 
@@ -72,31 +74,40 @@ class SpecLibrary:
         return SpecLibrary(specs)
 
     def obeys(self, key: str) -> bool:
+        """Whether some spec reads the key, and allows it more than a fixed value."""
         return any(key in keys and key not in spec.schema.config.fixed for spec, keys in self.keys.items())
 
     def _learn(self, spec: Spec, bit: Specs) -> None:
-        def lend(step: str, option: str, node: Any) -> None:
-            self.options[step, option].setdefault(repr(node), Loan(node, spec))
-            self.users[step, option, repr(node)] |= bit
-            self.users[step, option, ""] |= bit * bool(node)
+        def add_snippet(sublayer: str, option: str, node: Any) -> None:
+            self.options[sublayer, option].setdefault(repr(node), Snippet(node, spec))
+            self.users[sublayer, option, repr(node)] |= bit
+            self.users[sublayer, option, ""] |= bit if node else 0
 
         for setting in option_sites(spec):
             if setting.given:
-                lend(step_of(setting.path), setting.option, setting.value)
+                add_snippet(sublayer_of(setting.path), setting.option, setting.value)
         for _, layer in branches(spec.tree["layer"], ()):
-            for step, node in layer.items() if isinstance(layer, Map) else ():
-                lend(step, "", node)
+            if isinstance(layer, Map):
+                for sublayer, node in layer.items():
+                    add_snippet(sublayer, "", node)
         for kind in RULE_KINDS:
             for key, node in spec.tree.get("config", {}).get(kind, {}).items():
-                self.rules[key].setdefault(repr(node), (kind, Loan(node, spec)))
+                self.rules[key].setdefault(repr(node), (kind, Snippet(node, spec)))
                 self.users["config", key, repr(node)] |= bit
         for key, others in spec.schema.config.aliases.items():
             for spelling in (key, *others):
                 self.spellings[spelling].update((key, *others))
+        self._learn_tensor_names(spec)
+
+    def _learn_tensor_names(self, spec: Spec) -> None:
         for path, group in walk(spec.tree["weights"]["safetensors"]):
-            for role, node in group.items() if isinstance(group, Map) else ():
+            if not isinstance(group, Map):
+                continue
+            in_sublayer = len(path) > 1 and path[0] == "layer"
+            for role, node in group.items():
+                # Every sublayer has a role called "norm", so norms are counted for each sublayer.
+                sublayer = str(path[1]) if in_sublayer and role.endswith("norm") else ""
                 for entry in alternatives(node):
                     name = entry.get("name") if isinstance(entry, Map) else entry
-                    step = str(path[1]) if role.endswith("norm") and path[:1] == ("layer",) and path[1:] else ""
                     if isinstance(name, str):
-                        self.names[f"{step}.{role}"][name.lstrip("/").rpartition(".")[2]] += 1
+                        self.names[f"{sublayer}.{role}"][name.lstrip("/").rpartition(".")[2]] += 1

@@ -1,4 +1,4 @@
-"""Giving a draft's unnamed parameters the tensors that nothing else uses, by shape and then by name."""
+"""Giving a candidate's unnamed parameters the tensors that nothing else uses, by shape and then by name."""
 
 import math
 import re
@@ -14,7 +14,7 @@ from typing import Any
 from specloom.blocks.core.parameters import Parameter
 from specloom.errors import SpecError
 from specloom.parity.synthesize.library import SpecLibrary
-from specloom.parity.synthesize.templates import NamePattern, split, templates
+from specloom.parity.synthesize.name_patterns import NamePattern, name_patterns, split
 from specloom.registry.factory import Blueprint
 from specloom.registry.language.editing import at, edited
 from specloom.registry.language.tree import KeyPath, Map
@@ -22,35 +22,35 @@ from specloom.weights.mapping.names import alternatives
 
 NAMES = ("weights", "safetensors")
 
-Slot = tuple[KeyPath, str | None, str]  # a role's group in the weight map, its block, and the role
+RoleKey = tuple[KeyPath, str | None, str]  # a role's group in the weight map, its block, and the role
 
 
 @dataclass(frozen=True)
 class Fit:
-    """How a checkpoint's tensors and a draft's parameters meet."""
+    """What is left over when a checkpoint's tensors are matched to a candidate's parameters."""
 
     unfilled: list[Parameter]
     unplaced: list[str]
 
     def problems(self, prefix: str) -> int:
         """A tensor with no place weighs more, since a parameter with no tensor is easily dropped."""
-        unfilled = {(slot_of(p), p.kind) for p in self.unfilled}
+        unfilled = {(role_key(p), p.kind) for p in self.unfilled}
         return len(unfilled) + 2 * len({split(name, prefix)[0] for name in self.unplaced})
 
     def words(self, prefix: str) -> frozenset[str]:
-        """Those of their names and roles, with `layer` or `ends` for where they lie."""
+        """The words in the names of what is left over, with `layer` or `ends` for where each lies."""
         names = [f"{'ends' if p.place.layer is None else 'layer'}.{p.role}.{p.kind}" for p in self.unfilled]
         names += [f"{'layer' if name.startswith(prefix) else 'ends'}.{name}" for name in self.unplaced]
         return frozenset(word for name in set(names) for word in re.split("[._]", name)) - {"weight"}
 
 
-def slot_of(parameter: Parameter) -> Slot:
+def role_key(parameter: Parameter) -> RoleKey:
     place = parameter.place
     return (place.path if place.layer is None else ("layer", *place.path)), place.block, parameter.role
 
 
 def with_prefixes(tree: Map, prefix: str, shapes: Mapping[str, tuple[int, ...]], wrapped: bool) -> Map:
-    """`prefix` is what precedes the layer's number."""
+    """The tree with the checkpoint's own prefixes. `prefix` is what precedes a layer's number in its names."""
     root, _, layers = prefix.removesuffix(".").rpartition(".")
     if root not in alternatives(at(tree, (*NAMES, "prefix"), "")):
         tree = edited(tree, (*NAMES, "prefix"), root)
@@ -61,7 +61,11 @@ def with_prefixes(tree: Map, prefix: str, shapes: Mapping[str, tuple[int, ...]],
     if wrapped:  # the towers are whatever lies outside the text model and is not its head
         skip = alternatives(at(tree, (*NAMES, "skip")))
         others = [name for name in shapes if not name.startswith(f"{root}.") and "head" not in name.split(".")[-2]]
-        stems = {".".join(name.split(".")[: 1 + (name.partition(".")[0] == root.partition(".")[0])]) for name in others}
+        stems = set()
+        for name in others:
+            words = name.split(".")
+            depth = 2 if words[0] == root.partition(".")[0] else 1  # one word alone would skip the text model too
+            stems.add(".".join(words[:depth]))
         tree = edited(tree, (*NAMES, "skip"), sorted({*skip, *(f"{stem}.*" for stem in stems)}))
     return tree
 
@@ -73,7 +77,9 @@ def measure_fit(blueprint: Blueprint, shapes: Mapping[str, tuple[int, ...]]) -> 
     filled = set[Parameter]()
     misnamed = set[Parameter]()
     for parameter in planner.parameters:
-        for way in () if parameter in filled else planner.ways(parameter):
+        if parameter in filled:
+            continue
+        for way in planner.ways(parameter):
             with suppress(SpecError):
                 fills = planner.fills(parameter, way)
                 wanted = {fill.name: fill.shape for fill in fills}
@@ -100,28 +106,28 @@ def place(
     """Adds an entry for each unfilled role that some unplaced tensor fits."""
     if not (fit.unfilled and fit.unplaced):
         return tree
-    slots: dict[Slot, list[Parameter]] = defaultdict(list)
+    unfilled_roles: dict[RoleKey, list[Parameter]] = defaultdict(list)
     for parameter in fit.unfilled:
         if parameter.kind == "weight":
-            slots[slot_of(parameter)].append(parameter)
-    free = templates({name: shapes[name] for name in fit.unplaced if not name.endswith(".bias")}, prefix)
+            unfilled_roles[role_key(parameter)].append(parameter)
+    free = name_patterns({name: shapes[name] for name in fit.unplaced if not name.endswith(".bias")}, prefix)
     offers = []
     inner = _within_blocks(shapes, prefix)
-    if any(p.place.layer == 0 and not p.place.block for own in slots.values() for p in own):
+    if any(p.place.layer == 0 and not p.place.block for own in unfilled_roles.values() for p in own):
         outer = {name: shape for name, shape in shapes.items() if _stem(name, prefix) not in inner}
-        tree = _norms_in_order(tree, blueprint, outer, prefix, slots, free)
-    for rank, (where, roles) in enumerate(_role_sets(slots, library)):
-        for order, template in enumerate(free.values()):
-            transposed = _orientation([slots[(*where, role)] for role in roles], template)
-            if transposed is not None and (where[1] or template.name not in inner):
-                likeness = _likeness(template.name, where[0], "+".join(roles), library)
-                offers.append(((-likeness, transposed, rank, order), where, roles, template, transposed))
-    for _, where, roles, template, transposed in sorted(offers, key=lambda offer: offer[0]):
-        if template.name in free and all((*where, role) in slots for role in roles):
-            tree = _with_entry(tree, *where, "+".join(roles), template.name, transposed, prefix)
-            del free[template.name]
+        tree = _norms_in_order(tree, blueprint, outer, prefix, unfilled_roles, free)
+    for rank, (where, roles) in enumerate(_role_sets(unfilled_roles, library)):
+        for order, pattern in enumerate(free.values()):
+            transposed = _orientation([unfilled_roles[(*where, role)] for role in roles], pattern)
+            if transposed is not None and (where[1] or pattern.name not in inner):
+                likeness = _likeness(pattern.name, where[0], "+".join(roles), library)
+                offers.append(((-likeness, transposed, rank, order), where, roles, pattern, transposed))
+    for _, where, roles, pattern, transposed in sorted(offers, key=lambda offer: offer[0]):
+        if pattern.name in free and all((*where, role) in unfilled_roles for role in roles):
+            tree = _with_entry(tree, *where, "+".join(roles), pattern.name, transposed, prefix)
+            del free[pattern.name]
             for role in roles:
-                del slots[(*where, role)]
+                del unfilled_roles[(*where, role)]
     return tree
 
 
@@ -130,7 +136,7 @@ def _stem(name: str, prefix: str) -> str:
 
 
 def _within_blocks(shapes: Mapping[str, tuple[int, ...]], prefix: str) -> set[str]:
-    """Tensors that are used between two matrices of their own module, and so cannot be the norms of a step."""
+    """Tensors that are used between two matrices of their own module, and so cannot be the norms of a sublayer."""
     modules = {name: name.rsplit(".", 2)[0] for name in shapes if name.startswith(f"{prefix}0.") and "weight" in name}
     matrices = [module if len(shapes[name]) > 1 else None for name, module in modules.items()]
     return {
@@ -145,63 +151,81 @@ def _norms_in_order(
     blueprint: Blueprint,
     shapes: Mapping[str, tuple[int, ...]],
     prefix: str,
-    slots: dict[Slot, list[Parameter]],
+    unfilled_roles: dict[RoleKey, list[Parameter]],
     free: dict[str, NamePattern],
 ) -> Map:
-    """One name means different norms in different families, but the order in which they run cannot mislead."""
+    """Name a layer's norms by the order in which they run, since one name means different norms in different families.
+
+    The roles and tensors that it pairs are removed from `unfilled_roles` and `free`.
+    """
     own = [p for p in blueprint.planner.parameters if p.place.layer == 0 and not p.place.block and p.kind == "weight"]
-    weights = templates({name: shape for name, shape in shapes.items() if name.endswith(".weight")}, prefix)
+    weights = name_patterns({name: shape for name, shape in shapes.items() if name.endswith(".weight")}, prefix)
     named = {_stem(way.name, prefix) for p in own for way in blueprint.planner.ways(p)}
     theirs = [name for name, t in weights.items() if t.shapes.get(0) == (own[0].rows.size,) and name in {*named, *free}]
-    for parameter, name in zip(own, theirs, strict=True) if len(own) == len(theirs) else ():
-        tree = _with_entry(tree, *slot_of(parameter), name, False, prefix)
-        slots.pop(slot_of(parameter), None)
+    if len(own) != len(theirs):
+        return tree
+    for parameter, name in zip(own, theirs, strict=True):
+        tree = _with_entry(tree, *role_key(parameter), name, False, prefix)
+        unfilled_roles.pop(role_key(parameter), None)
         free.pop(name, None)
     return tree
 
 
 def _role_sets(
-    slots: Mapping[Slot, Any], library: SpecLibrary
+    unfilled_roles: Mapping[RoleKey, Any], library: SpecLibrary
 ) -> Iterator[tuple[tuple[KeyPath, str | None], Sequence[str]]]:
+    """The lists of roles that one tensor might hold, each with its group and block."""
     fused = {tuple(key[1:].split("+")) for key in library.names if "+" in key} | {("q", "k", "v"), ("gate", "up")}
-    for path, block, role in slots:
+    for path, block, role in unfilled_roles:
         yield (path, block), (role,)
         for roles in sorted(fused):
-            if roles[0] == role and all((path, block, other) in slots for other in roles):
+            if roles[0] == role and all((path, block, other) in unfilled_roles for other in roles):
                 yield (path, block), roles
-    for where in dict.fromkeys(slot[:2] for slot in slots if slot[1]):  # any run of a block's roles may be fused
-        own = [slot[2] for slot in slots if slot[:2] == where]
+    for where in dict.fromkeys(key[:2] for key in unfilled_roles if key[1]):  # any run of a block's roles may be fused
+        own = [key[2] for key in unfilled_roles if key[:2] == where]
         yield from ((where, own[start : start + size]) for size in range(2, 7) for start in range(len(own) - size + 1))
 
 
-def _orientation(parts: Sequence[Sequence[Parameter]], template: NamePattern) -> bool | None:
-    """Whether the template holds these parts transposed; None if it cannot hold them."""
-    needed = {}
-    for together in zip(*parts, strict=False):
-        first = together[0]
-        if len({part.columns and part.columns.size for part in together}) > 1 or (together[1:] and not first.columns):
+def _orientation(parts: Sequence[Sequence[Parameter]], pattern: NamePattern) -> bool | None:
+    """Whether the pattern's tensors hold these parts transposed. None if they cannot hold them at all."""
+    needed = {}  # by layer: the shape of the stack of experts, and of one matrix
+    for fused in zip(*parts, strict=False):
+        first = fused[0]
+        widths = {part.columns and part.columns.size for part in fused}
+        if len(widths) > 1 or (len(fused) > 1 and not first.columns):
             return None
-        matrix = (sum(part.rows.size for part in together), *([first.columns.size] if first.columns else ()))
-        needed[first.place.layer] = (first.stack.size,) if first.stack else (), matrix
-    stored = next(iter(template.shapes.values()))
-    first = parts[0][0]
-    one_row = stored[:-1] == (1,) and "{head}" not in template.name
-    if len(stored) == 1 if first.columns else first.role.endswith("norm") and one_row:
-        return None  # a norm's vector and a matrix of one row are easily taken for each other
-    for transposed in (False, True) if needed.keys() == template.shapes.keys() else ():
-        wanted = {layer: stack + matrix[:: 1 - 2 * transposed] for layer, (stack, matrix) in needed.items()}
-        if all(_fits(shape, wanted[layer], bool(parts[0][0].columns)) for layer, shape in template.shapes.items()):
+        rows = sum(part.rows.size for part in fused)
+        matrix = (rows, first.columns.size) if first.columns else (rows,)
+        stack = (first.stack.size,) if first.stack else ()
+        needed[first.place.layer] = stack, matrix
+    if needed.keys() != pattern.shapes.keys():
+        return None
+
+    # A norm's vector and a matrix of one row are easily taken for each other.
+    stored = next(iter(pattern.shapes.values()))
+    is_matrix = bool(parts[0][0].columns)
+    if is_matrix and len(stored) == 1:
+        return None
+    stored_as_one_row = stored[:-1] == (1,) and "{head}" not in pattern.name
+    if not is_matrix and parts[0][0].role.endswith("norm") and stored_as_one_row:
+        return None
+
+    for transposed in (False, True):
+        wanted = {layer: stack + (matrix[::-1] if transposed else matrix) for layer, (stack, matrix) in needed.items()}
+        if all(_fits(shape, wanted[layer], is_matrix) for layer, shape in pattern.shapes.items()):
             return transposed
     return None
 
 
 def _likeness(name: str, path: KeyPath, role: str, library: SpecLibrary) -> float:
-    """From 0 to 1. A faint likeness counts for nothing, so that the order of the tensors decides."""
-    step = path[1] if role.endswith("norm") and len(path) > 1 else ""
-    known = library.names.get(f"{step}.{role}", Counter[str]())
+    """From 0 to about 1: how like other specs' names for `role` this is. A faint likeness is 0, so order decides."""
+    sublayer = path[1] if role.endswith("norm") and len(path) > 1 else ""
+    known = library.names.get(f"{sublayer}.{role}", Counter[str]())
     last = name.rpartition(".")[2]
     if last in known:
-        return 0.9 + 0.1 * known[last] / max(known.values()) + 0.05 * (str(path[-1:]).strip("(',)") in name)
+        likeness = 0.9 + 0.1 * known[last] / max(known.values())
+        names_its_group = str(path[-1:]).strip("(',)") in name
+        return likeness + 0.05 if names_its_group else likeness
     best = max((_ratio(last, other) for other in (*known, role)), default=0.0)
     return 0.8 * best if best >= 0.75 else 0.0
 
@@ -212,6 +236,7 @@ def _ratio(first: str, second: str) -> float:
 
 
 def _with_entry(tree: Map, path: KeyPath, block: str | None, key: str, name: str, transposed: bool, prefix: str) -> Map:
+    """The tree with `name` as the tensor of the roles in `key`, in place of any entry that had one of those roles."""
     if block and at(tree, (*NAMES, *path[:2], block)) is not None:
         path = (*path[:2], block, *path[2:])
     for depth in range(2, len(path) + 1):  # a list of alternatives, or a prefix, that did not fit gives way
@@ -220,9 +245,12 @@ def _with_entry(tree: Map, path: KeyPath, block: str | None, key: str, name: str
             tree = edited(tree, (*NAMES, *path[:depth]))
     root = prefix.removesuffix(".").rpartition(".")[0]
     inner = at(tree, (*NAMES, *path, "prefix")) if len(path) > 1 else None
-    outer = (
-        f"{prefix}{{layer}}." + (f"{inner}." if inner else "") if path[:1] == ("layer",) else f"{root}." * bool(root)
-    )
+    if path[:1] != ("layer",):
+        outer = f"{root}." if root else ""
+    elif inner:
+        outer = f"{prefix}{{layer}}.{inner}."
+    else:
+        outer = f"{prefix}{{layer}}."
     name = name.removeprefix(outer) if name.startswith(outer) else f"/{name}"
     entry = {"name": name, "transpose": True} if transposed else name
     for old in at(tree, (*NAMES, *path), ()):

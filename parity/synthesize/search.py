@@ -1,4 +1,4 @@
-"""The search: a case is found that a draft gets wrong, and edits are tried until it is right."""
+"""The search: a case is found that a candidate gets wrong, and edits are tried until it is right."""
 
 import os
 import random
@@ -15,34 +15,34 @@ from specloom.parity.configs.fields import Fields, read_fields
 from specloom.parity.configs.space import Space
 from specloom.parity.reference import Reference, ReferenceUnavailable, brief
 from specloom.parity.reports import FuzzReport
-from specloom.parity.synthesize.concessions import Concession, concession
-from specloom.parity.synthesize.config.adapting import Adapter, as_spec
+from specloom.parity.synthesize.config.fitting import ConfigFitter, as_spec
 from specloom.parity.synthesize.config.key_roles import key_roles, synonyms
-from specloom.parity.synthesize.descent import Descent
-from specloom.parity.synthesize.evidence import Lesson, counterexample, first_lesson, lesson_from
+from specloom.parity.synthesize.counterexamples import Counterexample, find_counterexample, first_example, minimized
 from specloom.parity.synthesize.library import SpecLibrary
+from specloom.parity.synthesize.local_search import LocalSearch
 from specloom.parity.synthesize.placing import with_prefixes
-from specloom.parity.synthesize.similarity import Kinship
-from specloom.parity.synthesize.specimens import MISPLACED, UNBUILT, Score
-from specloom.parity.synthesize.starts import adopted, key_distance
+from specloom.parity.synthesize.restrictions import Restriction, restriction_for
+from specloom.parity.synthesize.scoring import MISPLACED, UNBUILT, Score
+from specloom.parity.synthesize.similarity import CodeSimilarity
+from specloom.parity.synthesize.starts import key_distance, starting_tree
 from specloom.registry.language.editing import edited
 from specloom.registry.language.tree import Map
 from specloom.registry.spec import Spec
 
 NEAREST = 12  # specs that are scored as starting points
 STARTS = 4  # of which this many are searched from
-GLANCE = 16  # configs that a draft must agree on before it is fuzzed
-CASE_SHARE = 0.35  # of the time, for any one case, so that a poor start leaves some for the next
-KINSHIP = 15  # keys that wholly different code is worth
+QUICK_CHECKS = 16  # configs that a candidate must agree on before it is fuzzed in full
+CASE_FRACTION = 0.35  # of the time, for any one case, so that a poor start leaves some for the next
+CODE_WEIGHT = 15  # wholly different modeling code counts as much as this many config keys
 TEXT_SECTION = "text_config"
 
 
 @dataclass
-class SpecDraft:
+class CandidateSpec:
     base: Spec
     tree: Map
     solved: int = 0  # cases that it was edited to agree with
-    conceded: list[tuple[Concession, Lesson]] = field(default_factory=list)
+    restrictions: list[tuple[Restriction, Counterexample]] = field(default_factory=list)
     wrong: Case | None = None  # one that it still gets wrong
     last: Score | None = None  # on that case
     report: FuzzReport | None = None  # of the fuzzer, on this very tree
@@ -57,8 +57,8 @@ class SpecDraft:
 
     @property
     def given_up(self) -> int:
-        """Keys that are refused, though another start might find a way to obey them."""
-        return sum(each.path[1] == "fixed" and not each.usual for each, _ in self.conceded)
+        """How many keys it refuses, though a search from another spec might find a way to obey them."""
+        return sum(each.path[1] == "fixed" and not each.usual for each, _ in self.restrictions)
 
     @property
     def passed(self) -> bool:
@@ -66,10 +66,15 @@ class SpecDraft:
 
     @property
     def rank(self) -> tuple[float, ...]:
-        return self.passed, -self.given_up * self.passed, self.solved, -(self.last.cost if self.last else 0)
+        """Higher is better."""
+        given_up = self.given_up if self.passed else 0
+        cost = self.last.cost if self.last else 0
+        return self.passed, -given_up, self.solved, -cost
 
 
-Judge = Callable[[SpecDraft], tuple[FuzzReport, Case | None]]  # fuzzes a draft in full; the case is the one that failed
+Judge = Callable[
+    [CandidateSpec], tuple[FuzzReport, Case | None]
+]  # fuzzes a candidate in full; the case is the one that failed
 
 
 class Search:
@@ -90,89 +95,91 @@ class Search:
         self._seconds = seconds
         self._deadline = processor_time() + seconds
         self._draw = random.Random(1)
-        self.kinship = Kinship(reference, library.specs)
+        self.similarity = CodeSimilarity(reference, library.specs)
         try:
             fields = read_fields(reference, TEXT_SECTION)
             roles = key_roles(reference, fields, library)
             filled = _filled(fields)
-            self.adapter = Adapter(fields, library, roles, filled, synonyms(fields, filled))
+            self.fitter = ConfigFitter(fields, library, roles, filled, synonyms(fields, filled))
         except Exception as cause:
             raise ReferenceUnavailable(f"{reference.name} cannot be built: {brief(cause)}") from cause
 
-    def run(self) -> SpecDraft:
+    def run(self) -> CandidateSpec:
         nearest = dict(self._nearest())
-        first = first_lesson(self._space(tree) for tree in islice(nearest.values(), STARTS))
-        specimen = first.specimen
-        wrapped = bool(self.adapter.fields.section)
+        first = first_example(self._space(tree) for tree in islice(nearest.values(), STARTS))
+        scorer = first.scorer
+        wrapped = bool(self.fitter.fields.section)
         scores = {
-            base: specimen.score(with_prefixes(tree, specimen.prefix, specimen.shapes, wrapped), self.library)
+            base: scorer.score(with_prefixes(tree, scorer.prefix, scorer.shapes, wrapped), self.library)
             for base, tree in nearest.items()
         }
-        drafts: list[SpecDraft] = []
+        candidates: list[CandidateSpec] = []
         for base in sorted(scores, key=lambda base: self._distance(base) + _edits_to_go(scores[base]))[:STARTS]:
             self.say(f"starting from {base.model_type}")
-            drafts.append(self._improve(SpecDraft(base, scores[base].tree), first))
-            if (drafts[-1].passed and not drafts[-1].given_up) or _past(self._deadline):
+            candidates.append(self._improve(CandidateSpec(base, scores[base].tree), first))
+            if (candidates[-1].passed and not candidates[-1].given_up) or _past(self._deadline):
                 break
-        return max(drafts, key=lambda draft: draft.rank)
+        return max(candidates, key=lambda candidate: candidate.rank)
 
     def _nearest(self) -> Iterator[tuple[Spec, Map]]:
         bases = sorted(self.library.specs, key=lambda base: (self._distance(base), len(repr(base.tree))))
         for base in bases[:NEAREST]:
             with suppress(SpecloomError):
                 name = self.reference.model_class.__name__
-                same_code = self.kinship.shares_code(base)
-                yield base, adopted(self.adapter, base, self.model_type, name, same_code)
+                same_code = self.similarity.shares_code(base)
+                yield base, starting_tree(self.fitter, base, self.model_type, name, same_code)
 
     def _distance(self, base: Spec) -> float:
-        return key_distance(self.adapter, base) + KINSHIP * self.kinship.distance(base)
+        return key_distance(self.fitter, base) + CODE_WEIGHT * self.similarity.distance(base)
 
-    def _improve(self, draft: SpecDraft, first: Lesson) -> SpecDraft:
-        """Until the fuzzer finds nothing, or something that no edit mends."""
-        earlier = list[Lesson]()
-        signs = self.kinship.signs(draft.base)
-        lesson: Lesson | None = first
-        while lesson:
-            way_out = concession(self.adapter, draft.tree, lesson, earlier)
-            deadline = min(self._deadline, processor_time() + self._seconds * CASE_SHARE)
-            specimens = [each.specimen for each in earlier]
-            descent = Descent(self.adapter, signs, lesson, specimens, partial(_past, deadline))
-            score = descent.run(draft.tree, hurried=bool(way_out and way_out.usual))
+    def _improve(self, candidate: CandidateSpec, first: Counterexample) -> CandidateSpec:
+        """Edit the candidate until the fuzzer finds no difference, or finds one that no edit mends."""
+        earlier = list[Counterexample]()
+        code_diff = self.similarity.code_diff(candidate.base)
+        example: Counterexample | None = first
+        while example:
+            restriction = restriction_for(self.fitter, candidate.tree, example, earlier)
+            deadline = min(self._deadline, processor_time() + self._seconds * CASE_FRACTION)
+            scorers = [each.scorer for each in earlier]
+            local_search = LocalSearch(self.fitter, code_diff, example, scorers, partial(_past, deadline))
+            score = local_search.run(candidate.tree, hurried=bool(restriction and restriction.usual))
             if not score.cost:
-                draft.tree = score.tree
-                draft.solved = draft.solved + 1
-                earlier = [*earlier, lesson]
-                earlier += self._withdraw(draft)
-            elif way_out and not _past(self._deadline):
-                self.say(way_out.words)
-                draft.tree = edited(draft.tree, way_out.path, way_out.value)
-                draft.conceded.append((way_out, lesson))
+                candidate.tree = score.tree
+                candidate.solved += 1
+                earlier.append(example)
+                earlier += self._withdraw(candidate)
+            elif restriction and not _past(self._deadline):
+                self.say(restriction.words)
+                candidate.tree = edited(candidate.tree, restriction.path, restriction.value)
+                candidate.restrictions.append((restriction, example))
             else:
-                draft.tree = draft.tree if earlier else score.tree
-                draft.wrong = lesson.specimen.case
-                draft.last = score
+                if not earlier:
+                    candidate.tree = score.tree
+                candidate.wrong = example.scorer.case
+                candidate.last = score
                 break
-            lesson = self._next_lesson(draft)
-            if lesson:
-                draft.report = None
-                self.say(f"it differs when a config gives {', '.join(lesson.suspects) or 'other sizes'}")
-        return draft
+            example = self._next_counterexample(candidate)
+            if example:
+                candidate.report = None
+                self.say(f"it differs when a config gives {', '.join(example.suspects) or 'other sizes'}")
+        return candidate
 
-    def _withdraw(self, draft: SpecDraft) -> Iterator[Lesson]:
-        """Concessions that a later edit has made needless. Gives their cases."""
-        for way_out, lesson in list(draft.conceded):
-            if lesson.specimen.agrees(without := edited(draft.tree, way_out.path), self.library):
-                draft.tree = without
-                draft.conceded.remove((way_out, lesson))
-                yield lesson
+    def _withdraw(self, candidate: CandidateSpec) -> Iterator[Counterexample]:
+        """Remove the restrictions that a later edit has made needless, and yield their examples."""
+        for restriction, example in list(candidate.restrictions):
+            without = edited(candidate.tree, restriction.path)
+            if example.scorer.agrees(without, self.library):
+                candidate.tree = without
+                candidate.restrictions.remove((restriction, example))
+                yield example
 
-    def _next_lesson(self, draft: SpecDraft) -> Lesson | None:
-        space = self._space(draft.tree)
-        if lesson := counterexample(space, self.library, self._draw, GLANCE):
-            return lesson
+    def _next_counterexample(self, candidate: CandidateSpec) -> Counterexample | None:
+        space = self._space(candidate.tree)
+        if example := find_counterexample(space, self.library, self._draw, QUICK_CHECKS):
+            return example
         self.say("fuzzing the draft")
-        draft.report, draft.wrong = self.judge(draft)
-        return lesson_from(space, self.library, draft.wrong) if draft.wrong else None
+        candidate.report, candidate.wrong = self.judge(candidate)
+        return minimized(space, self.library, candidate.wrong) if candidate.wrong else None
 
     def _space(self, tree: Map) -> Space:
         return Space(as_spec(tree), self.reference, self.model_type)
@@ -185,7 +192,7 @@ def _filled(fields: Fields) -> dict[str, Any]:
 
 
 def processor_time() -> float:
-    """With that of the fuzzer's workers. It is not the clock's, so that a busy machine searches as far."""
+    """Seconds used by this process and the fuzzer's workers. Wall time would cut the search short on a busy machine."""
     return sum(os.times()[:4])
 
 
@@ -194,9 +201,13 @@ def _past(deadline: float) -> bool:
 
 
 def _edits_to_go(score: Score) -> float:
-    """A rough count, to weigh against the keys that a spec does not share. An elaborate layer has more to undo."""
-    if score.cost >= MISPLACED:
-        wrong = 100 if score.cost >= UNBUILT else 2 + (score.cost - MISPLACED) / 4
+    """A rough count of the edits that a starting point needs, to weigh against the keys that it lacks."""
+    if not score.cost:
+        return 0.0
+    if score.cost >= UNBUILT:
+        edits = 100.0
+    elif score.cost >= MISPLACED:
+        edits = 2 + (score.cost - MISPLACED) / 4
     else:
-        wrong = 1.5 * (score.cost > 0)
-    return wrong + len(repr(score.tree["layer"])) / 400 * (score.cost > 0)
+        edits = 1.5
+    return edits + len(repr(score.tree["layer"])) / 400  # an elaborate layer has more to undo

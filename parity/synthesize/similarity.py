@@ -26,7 +26,7 @@ _PROSE = re.compile(r'""".*?"""|#[^\n]*', re.S)
 _CLASS_NAME = re.compile(r"\b[A-Z]\w+")
 
 
-class Kinship:
+class CodeSimilarity:
     def __init__(self, reference: Reference, specs: Sequence[Spec]) -> None:
         self._lines = {spec: _stock_lines(spec.model_type) for spec in specs}
         self._holders: dict[str, Specs] = defaultdict(int)
@@ -36,25 +36,30 @@ class Kinship:
         self._own = frozenset[str]()
         with suppress(OSError, TypeError):  # a class may have no source
             self._own = _lines_of(Path(inspect.getfile(reference.model_class)))
-        self._rarity = {line: math.log((len(specs) + 1) / held.bit_count()) for line, held in self._holders.items()}
+        self._rarity = {
+            line: math.log((len(specs) + 1) / holders.bit_count()) for line, holders in self._holders.items()
+        }
 
     def distance(self, base: Spec) -> float:
-        """From 0 to 1. Lines that no other code has tell nothing."""
-        own = self._own & self._rarity.keys()
+        """From 0 to 1, weighted by how rare each line is. Lines that only the reference has are ignored."""
         theirs = self._lines[base]
-        return _weight(own ^ theirs, self._rarity) / (_weight(own | theirs, self._rarity) or 1) if theirs else 1
+        if not theirs:
+            return 1
+        own = self._own & self._rarity.keys()
+        return _weight(own ^ theirs, self._rarity) / (_weight(own | theirs, self._rarity) or 1)
 
     def shares_code(self, base: Spec) -> bool:
         return bool(self._own) and self._own == self._lines[base]
 
-    def signs(self, base: Spec) -> "Signs":
+    def code_diff(self, base: Spec) -> "CodeDiff":
         theirs = self._lines[base]
-        gained, lost = ({self._holders[line] for line in lines} for lines in (self._own - theirs, theirs - self._own))
-        return Signs(frozenset(gained - {0}), frozenset(lost))
+        gained = {self._holders[line] for line in self._own - theirs}
+        lost = {self._holders[line] for line in theirs - self._own}
+        return CodeDiff(frozenset(gained - {0}), frozenset(lost))
 
 
-class Signs:
-    """The lines by which the reference differs from one spec's code, each as the specs whose code has it."""
+class CodeDiff:
+    """The lines in which the reference differs from one spec's code. Each is kept as the set of specs that have it."""
 
     def __init__(self, gained: frozenset[Specs], lost: frozenset[Specs]) -> None:
         self._gained = gained
@@ -65,6 +70,7 @@ class Signs:
         return _best_overlap(users, self._gained)
 
     def against(self, users: Specs) -> float:
+        """From 0 to 1: how well some removed line singles out the specs that use a node."""
         return _best_overlap(users, self._lost)
 
 
@@ -86,6 +92,6 @@ def _stock_lines(model_type: str) -> frozenset[str]:
 
 @cache
 def _lines_of(path: Path) -> frozenset[str]:
-    """Without what differs between copies: prose, spacing and the names of classes."""
+    """The lines of a file, without what differs between copies: prose, spacing and the names of classes."""
     code = _CLASS_NAME.sub("X", _PROSE.sub("", text_model_code(path.read_text(errors="replace"))))
     return frozenset("".join(line.split()) for line in code.splitlines() if not line.startswith(("from ", "import ")))

@@ -10,7 +10,7 @@ from specloom.registry.validate.outline import Setting, settings
 
 
 def option_sites(spec: Spec) -> Iterator[Setting]:
-    """Every setting, and each option that is chosen by cases once more, as a whole."""
+    """Every setting. An option that has cases comes once for each case, and once more as a whole."""
     wholes = set[KeyPath]()
     for setting in settings(spec):
         yield setting
@@ -22,9 +22,11 @@ def option_sites(spec: Spec) -> Iterator[Setting]:
             yield replace(setting, path=path, value=at(spec.tree, path))
 
 
-def step_of(path: KeyPath) -> str:
-    """Empty outside the layers."""
-    steps = path[1:] if path[0] == "layer" else ("",)
-    while steps[0] == "cases":
-        steps = steps[2:]
-    return str(steps[0])
+def sublayer_of(path: KeyPath) -> str:
+    """The name of the sublayer that a path lies in. It is empty outside the layers."""
+    if path[0] != "layer":
+        return ""
+    rest = path[1:]
+    while rest[0] == "cases":
+        rest = rest[2:]
+    return str(rest[0])

@@ -15,11 +15,11 @@ from specloom.registry.validate.outline import Setting, drawn_for
 
 _SIZES = ("$hidden_size", "($layer + 1)")
 _FORMULAS = (1, *(form.format(size) for size in _SIZES for form in ("sqrt({})", "1 / sqrt({})", "1 / {}")))
-_MOST_VARIANTS = 8
+_MAX_VARIANTS = 8
 
 
 def constants(setting: Setting) -> Iterator[Any]:
-    """Sizes come from a config; flags, names and offsets may be constant."""
+    """Constant values to try: flags, names and offsets. Sizes are left out, since they come from a config."""
     if setting.given and not setting.field.is_required():
         yield REMOVE
     values = [*_choices(setting.option, setting.field), *_shorthands(setting)]
@@ -37,14 +37,14 @@ def formulas(setting: Setting) -> Iterator[Any]:
 
 
 def variants(setting: Setting) -> Iterator[dict[str, Any]]:
-    """A small group with its constants spelt out, in each combination, since one alone may not show."""
+    """Each combination of the constants in a small group of options. Changing just one may not lessen the error."""
     short = {"over": setting.value} if setting.value in _shorthands(setting) else {}
     if short or setting.value is True or (not setting.given and setting.field.default is None):
         for model in models_in(setting.field.annotation):
             found = _combinations(model)
             if setting.given:
                 found = [each for each in found if len(each) == 1 and "over" not in each]
-            yield from (short | each for each in found if setting.given or len(found) < _MOST_VARIANTS)
+            yield from (short | each for each in found if setting.given or len(found) < _MAX_VARIANTS)
 
 
 def samples(field: FieldInfo) -> Sequence[Any]:
@@ -64,8 +64,12 @@ def _combinations(model: type[BaseModel]) -> list[dict[str, Any]]:
     fields = model.model_fields
     if any(field.is_required() for field in fields.values()):
         return []
-    each = ([{}, *({name: v} for v in _choices(name, field) if v != field.default)] for name, field in fields.items())
-    return [{name: value for part in parts for name, value in part.items()} for parts in product(*each)][1:]
+    alternatives = []
+    for name, field in fields.items():
+        changes = [{name: value} for value in _choices(name, field) if value != field.default]
+        alternatives.append([{}, *changes])
+    merged = [{name: value for part in parts for name, value in part.items()} for parts in product(*alternatives)]
+    return merged[1:]  # the first changes nothing
 
 
 def _shorthands(setting: Setting) -> list[str]:

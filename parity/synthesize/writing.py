@@ -1,9 +1,9 @@
-"""A draft as the text of a spec file."""
+"""A candidate as the text of a spec file."""
 
 from collections.abc import Iterable
 from typing import Any
 
-from specloom.parity.synthesize.config.adapting import as_spec
+from specloom.parity.synthesize.config.fitting import as_spec
 from specloom.registry.language.document import to_yaml
 from specloom.registry.language.editing import as_tree, at, edited
 from specloom.registry.language.schema import SpecFile
@@ -15,7 +15,7 @@ _IDENTITY = ("spec_version", "model_type", "architectures")
 
 
 def spec_text(tree: Map, base: Spec, comments: Iterable[str]) -> str:
-    """It extends its base where that is shorter than standing alone."""
+    """The file's text. It extends `base` if that is shorter than writing the whole spec."""
     header = tree.only(_IDENTITY)
     body = tree.without(*_IDENTITY)
     inherited = base.tree.without(*_IDENTITY)
@@ -30,6 +30,7 @@ def spec_text(tree: Map, base: Spec, comments: Iterable[str]) -> str:
 
 
 def _difference(old: Any, new: Any) -> Any:
+    """The patch that turns `old` into `new` when it is merged over it."""
     if not (isinstance(old, Map) and isinstance(new, Map)) or old.get("block") != new.get("block"):
         return plain(new)
     patch = {key: REMOVE for key in old if key not in new}
@@ -43,7 +44,8 @@ def _pruned(tree: Map) -> Map:
     read |= {key for text in at(tree, ("fuzz", "assume"), ()) for key in keys_under(text)}
     for kind in ("defaults", "if_null", "aliases", "per_layer", "derived"):
         for key in at(tree, ("config", kind), ()):
-            tree = tree if key in read else edited(tree, ("config", kind, key))
+            if key not in read:
+                tree = edited(tree, ("config", kind, key), REMOVE)
         if at(tree, ("config", kind)) == {}:
             tree = edited(tree, ("config", kind))
     return tree

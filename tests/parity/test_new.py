@@ -9,11 +9,11 @@ from specloom.parity.configs.fields import read_fields
 from specloom.parity.reference import find_reference, stock_reference
 from specloom.parity.synthesize.config.key_roles import synonyms
 from specloom.parity.synthesize.config.layer_rules import learn_rule
-from specloom.parity.synthesize.drafting import draft_spec
 from specloom.parity.synthesize.library import SpecLibrary
 from specloom.parity.synthesize.search import Search
-from specloom.parity.synthesize.similarity import Kinship
-from specloom.parity.synthesize.starts import adopted
+from specloom.parity.synthesize.similarity import CodeSimilarity
+from specloom.parity.synthesize.starts import starting_tree
+from specloom.parity.synthesize.synthesis import synthesize_spec
 from specloom.registry.spec import load_spec
 from support import tiny
 from support.specs import own_model, relative
@@ -22,11 +22,11 @@ SIX = ("llama", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe", "qwen3_next")
 
 
 @pytest.mark.parametrize("model_type", ["mistral", "qwen2", "qwen2_moe", "mixtral"])
-def test_drafts_from_six_specs_alone(tmp_path, model_type):
+def test_a_spec_is_synthesized_from_six_specs_alone(tmp_path, model_type):
     library = SpecLibrary([load_spec(name) for name in SIX])
-    drafted = draft_spec(stock_reference(model_type), tmp_path / "draft.yaml", library, examples=25, seconds=600)
-    drafted.report.assert_passed()
-    assert drafted.refused == drafted.assumed == []
+    result = synthesize_spec(stock_reference(model_type), tmp_path / "draft.yaml", library, examples=25, seconds=600)
+    result.report.assert_passed()
+    assert result.refused == result.assumed == []
 
 
 class Switched(transformers.LlamaForCausalLM):
@@ -40,9 +40,11 @@ class Switched(transformers.LlamaForCausalLM):
 
 def test_an_edit_is_made_to_depend_on_the_key_that_needs_it(tmp_path):
     path = tmp_path / "draft.yaml"
-    drafted = draft_spec(find_reference(Switched, ""), path, SpecLibrary([load_spec("llama")]), examples=3, seconds=600)
-    drafted.report.assert_passed()
-    assert drafted.refused == []
+    result = synthesize_spec(
+        find_reference(Switched, ""), path, SpecLibrary([load_spec("llama")]), examples=3, seconds=600
+    )
+    result.report.assert_passed()
+    assert result.refused == []
     assert load_spec(path).tree["layer"]["mixer"]["rope"]["reversed"] == "$mlp_bias"
     assert "gguf" not in path.read_text()
 
@@ -52,45 +54,48 @@ def test_what_the_base_refuses_or_assumes_is_kept_only_for_its_own_code(tmp_path
     body = "config: {fixed: {add_cross_attention: false}, constraints: {$hidden_size < 50: small}}"
     base = load_spec(relative(tmp_path, "llama", body + "\nfuzz: {assume: {$hidden_size > 30: large}}"))
     path = tmp_path / "draft.yaml"
-    drafted, own = draft_spec(stock_reference(model_type), path, SpecLibrary([base]), examples=1), model_type == "llama"
-    drafted.report.assert_passed()
-    assert (drafted.refused, drafted.assumed) == (["add_cross_attention"] * own, ["$hidden_size > 30"] * own)
+    result, own = (
+        synthesize_spec(stock_reference(model_type), path, SpecLibrary([base]), examples=1),
+        model_type == "llama",
+    )
+    result.report.assert_passed()
+    assert (result.refused, result.assumed) == (["add_cross_attention"] * own, ["$hidden_size > 30"] * own)
 
 
-def drafted_from(tmp_path, model_type, *bases):
+def synthesized_from(tmp_path, model_type, *bases):
     path, library = tmp_path / "draft.yaml", SpecLibrary([load_spec(name) for name in bases])
-    drafted = draft_spec(stock_reference(model_type), path, library, examples=2, seconds=600)
-    drafted.report.assert_passed()
+    result = synthesize_spec(stock_reference(model_type), path, library, examples=2, seconds=600)
+    result.report.assert_passed()
     return load_spec(path).tree
 
 
 def test_an_edit_is_kept_to_the_layers_that_a_list_marks(tmp_path):
-    tree = drafted_from(tmp_path, "smollm3", "qwen2")
+    tree = synthesized_from(tmp_path, "smollm3", "qwen2")
     assert tree["layer"]["mixer"]["rope"]["match"] == "$no_rope_layers[$layer] == 0"
     assert "$no_rope_layer_interval" in tree["config"]["per_layer"]["no_rope_layers"]
 
 
-def test_a_norm_between_a_block_s_matrices_is_not_taken_for_a_step_s(tmp_path):
-    mixer = drafted_from(tmp_path, "bitnet", "llama")["layer"]["mixer"]
+def test_a_norm_between_a_block_s_matrices_is_not_taken_for_a_sublayer_s(tmp_path):
+    mixer = synthesized_from(tmp_path, "bitnet", "llama")["layer"]["mixer"]
     assert (mixer["norm"], mixer["out_norm"]) == ("before", True)
 
 
 def test_shared_code_finds_the_nearest_spec_and_the_options_that_it_lacks():
     library = SpecLibrary([load_spec(name) for name in ("llama", "gptj", "granite", "granite_swa", "mixtral", "qwen3")])
     llama, gptj = library.specs[:2]
-    assert min(library.specs, key=Kinship(stock_reference("codegen"), library.specs).distance) is gptj
-    signs = Kinship(stock_reference("hyperclovax"), library.specs).signs(llama)
-    assert signs.in_favour(library.users["mixer", "branch_scale", ""]) == 1
+    assert min(library.specs, key=CodeSimilarity(stock_reference("codegen"), library.specs).distance) is gptj
+    code_diff = CodeSimilarity(stock_reference("hyperclovax"), library.specs).code_diff(llama)
+    assert code_diff.in_favour(library.users["mixer", "branch_scale", ""]) == 1
 
 
 @pytest.mark.parametrize(
     ("model_type", "kind", "rule"),
     [("gpt_neox", "derived", "$rotary_pct"), ("minimax_m2", "defaults", "$rotary_dim and $rotary_dim / $head_dim")],
 )
-def test_the_config_class_tells_which_key_sets_the_rotary_share(model_type, kind, rule):
+def test_the_config_class_tells_which_key_sets_the_rotary_fraction(model_type, kind, rule):
     base = load_spec("llama")
     search = Search(stock_reference(model_type), model_type, SpecLibrary([base]), 0, None, print)
-    assert adopted(search.adapter, base, model_type, "Any", False)["config"][kind]["partial_rotary_factor"] == rule
+    assert starting_tree(search.fitter, base, model_type, "Any", False)["config"][kind]["partial_rotary_factor"] == rule
 
 
 def test_the_config_class_tells_of_another_spelling():
@@ -123,11 +128,13 @@ class Adapted(transformers.LlamaForCausalLM):
         self.model.adapter = torch.nn.Linear(5, 3, bias=False)
 
 
-def test_the_best_draft_is_left_with_what_it_lacks(tmp_path):
+def test_the_best_candidate_is_left_with_what_it_lacks(tmp_path):
     path = tmp_path / "draft.yaml"
-    drafted = draft_spec(find_reference(Adapted, ""), path, SpecLibrary([load_spec("llama")]), examples=5, seconds=2)
+    result = synthesize_spec(
+        find_reference(Adapted, ""), path, SpecLibrary([load_spec("llama")]), examples=5, seconds=2
+    )
     text = path.read_text()
-    assert not drafted.report.passed
+    assert not result.report.passed
     assert "# UNFINISHED" in text and "# unplaced tensors:\n#   model.adapter.weight\n" in text
     assert specloom.from_config(tiny.config(), spec=path).num_parameters == tiny.reference().num_parameters()
 

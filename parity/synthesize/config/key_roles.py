@@ -16,7 +16,7 @@ from specloom.blocks.core.activation import Name
 from specloom.parity.configs.fields import UNKNOWN, Fields
 from specloom.parity.reference import Reference
 from specloom.parity.synthesize.library import SpecLibrary
-from specloom.parity.synthesize.templates import NamePattern, layer_prefix, templates
+from specloom.parity.synthesize.name_patterns import NamePattern, layer_prefix, name_patterns
 
 _SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
 _UNUSUAL = 1_680  # a size that no config class has as its default, and most counts of heads divide
@@ -29,9 +29,9 @@ _BY_NAME = {
 
 @dataclass(frozen=True)
 class _Effect:
-    """Of doubling a size."""
+    """What doubling one size does to the tensors."""
 
-    changed: frozenset[str]  # templates
+    changed: frozenset[str]  # patterns
     outside: bool  # some are outside the layers
     inside: bool
     columns: bool  # some matrix gains columns
@@ -51,37 +51,25 @@ def key_roles(reference: Reference, fields: Fields, library: SpecLibrary) -> dic
     free = {key: value for key, value in values.items() if key not in known and "token_id" not in key}
 
     def assign(role: str, candidates: list[str]) -> None:
-        if role not in {*own, *roles} and (left := [key for key in candidates if key not in roles.values()]):
-            roles[role] = max(left, key=lambda key: SequenceMatcher(None, key, role).ratio())
+        """Give a role that has no key yet the unused candidate whose name is most like it."""
+        unused = [key for key in candidates if key not in roles.values()]
+        if unused and role not in own and role not in roles:
+            roles[role] = max(unused, key=lambda key: SequenceMatcher(None, key, role).ratio())
 
-    assign(
-        "rms_norm_eps",
-        [
-            key
-            for key, value in free.items()
-            if type(value) is float and 0 < value <= 0.05 and ("eps" in key or value <= 1e-4)
-        ],
-    )
+    assign("rms_norm_eps", [key for key, value in free.items() if _may_be_epsilon(key, value)])
     assign("hidden_act", [key for key, value in free.items() if value in typing.get_args(Name)])
     if "rope_parameters" not in own:
-        assign(
-            "rope_theta",
-            [
-                key
-                for key, value in free.items()
-                if re.search("theta|base|rope|rotary", key) and isinstance(value, int | float) and value >= 100
-            ],
-        )
+        assign("rope_theta", [key for key, value in free.items() if _may_be_theta(key, value)])
     sizes = [key for key, value in free.items() if type(value) is int and value > 0]
     if any(key not in {*own, *roles} for key in _SIZES) and not fields.section:
         sample = {k: v for k, v in values.items() if v is not UNKNOWN and not isinstance(v, list)}
         probed = [*sizes, *(key for key in ("num_key_value_heads", "head_dim") if type(values.get(key)) is int)]
-        for role, candidates in _by_shape(reference, sample, probed).items():
+        for role, candidates in _roles_by_shape(reference, sample, probed).items():
             assign(role, [key for key in candidates if key in sizes])
     for role, pattern in _BY_NAME.items():
         assign(role, [key for key in sizes if re.search(pattern, key)])
     for role in sorted({key for keys in library.keys.values() for key in keys} - {*own, *roles}):
-        if alike := [key for key in free if _gist(key) == _gist(role)]:
+        if alike := [key for key in free if _core_words(key) == _core_words(role)]:
             roles[role] = alike[0]
     return roles
 
@@ -98,13 +86,21 @@ def synonyms(fields: Fields, filled: Mapping[str, Any]) -> dict[str, str]:
     return found
 
 
-def _gist(key: str) -> list[str]:
-    """A name without the words that families add or leave out. `moe` tells two widths apart, but no counts."""
+def _may_be_epsilon(key: str, value: Any) -> bool:
+    return type(value) is float and 0 < value <= 0.05 and ("eps" in key or value <= 1e-4)
+
+
+def _may_be_theta(key: str, value: Any) -> bool:
+    return bool(re.search("theta|base|rope|rotary", key)) and isinstance(value, int | float) and value >= 100
+
+
+def _core_words(key: str) -> list[str]:
+    """A name without the words that families add or leave out. `moe` stays in a size, where it tells two apart."""
     words = [word[:5] for word in key.split("_") if word not in ("n", "num")]
     return words[1:] if words[:1] == ["moe"] and "size" not in words else words
 
 
-def _by_shape(reference: Reference, sample: Mapping[str, Any], sizes: list[str]) -> dict[str, list[str]]:
+def _roles_by_shape(reference: Reference, sample: Mapping[str, Any], sizes: list[str]) -> dict[str, list[str]]:
     before = _tensors(reference, sample)
     layer_count = []
     effects = {}
@@ -144,11 +140,11 @@ def _grows(effect: _Effect) -> bool:
 
 def _tensors(reference: Reference, values: Mapping[str, Any]) -> dict[str, NamePattern]:
     shapes = {name: tuple(tensor.shape) for name, tensor in reference.skeleton(values).state_dict().items()}
-    return templates({n: shape for n, shape in shapes.items() if not n.endswith(".bias")}, layer_prefix(shapes))
+    return name_patterns({n: shape for n, shape in shapes.items() if not n.endswith(".bias")}, layer_prefix(shapes))
 
 
 def _layers(tensors: Mapping[str, NamePattern]) -> set[int | None]:
-    return {layer for template in tensors.values() for layer in template.shapes}
+    return {layer for pattern in tensors.values() for layer in pattern.shapes}
 
 
 def _effect(before: Mapping[str, NamePattern], after: Mapping[str, NamePattern]) -> _Effect:

@@ -36,10 +36,10 @@ def learn_rule(fields: Fields, key: str, layer_count: str, filled: Mapping[str, 
     observations = []
     draw = random.Random(0)
     for _ in range(SETTINGS):
-        values: dict[str, Any] = {name: draw.randint(1, 6) for name in counts} | {
-            name: draw.random() < 0.7 for name in flags
-        }
-        values |= {name: draw.choice((4, 4, 4, None)) for name in windows} | {layer_count: draw.randint(5, 13)}
+        values: dict[str, Any] = {name: draw.randint(1, 6) for name in counts}
+        values |= {name: draw.random() < 0.7 for name in flags}
+        values |= {name: draw.choice((4, 4, 4, None)) for name in windows}
+        values[layer_count] = draw.randint(5, 13)
         values |= {name: [draw.randint(0, 1) for _ in range(values[layer_count])] for name in marks}
         with suppress(Exception):  # it refuses these settings
             entries = getattr(fields.config_class(**values), key)
@@ -61,7 +61,11 @@ def first_holding_at(layer: int, values: Mapping[str, Any]) -> list[str]:
     """Tests that hold for this layer and for none before it, those on a key first."""
     counts = [key for key, value in values.items() if type(value) is int and _COUNTS.search(key)]
     tests = _tests([key for key in counts if key != "num_hidden_layers"], [])
-    found = [t for t in tests if [i for i in range(layer + 1) if _holds(t, {**values, "layer": i})] == [layer]]
+    found = []
+    for test in tests:
+        holds_at = [index for index in range(layer + 1) if _holds(test, {**values, "layer": index})]
+        if holds_at == [layer]:
+            found.append(test)
     return sorted(found, key=lambda test: test.count("$") == 1)
 
 
@@ -92,7 +96,7 @@ def _conjunction(tests: Sequence[str], observations: Sequence[Observation], kind
         if best is None or len(passing[best]) == len(left):
             return []
         left = passing[best]
-        chosen = [*chosen, best]
+        chosen.append(best)
     return sorted(chosen, key=tests.index)
 
 

@@ -7,7 +7,7 @@ from typing import Any, TypeGuard
 
 from specloom.parity.configs.fields import UNKNOWN, Fields
 from specloom.parity.synthesize.config.layer_rules import learn_rule
-from specloom.parity.synthesize.library import RULE_KINDS, Loan, SpecLibrary
+from specloom.parity.synthesize.library import RULE_KINDS, Snippet, SpecLibrary
 from specloom.registry.config.scope import STANDARD_DEFAULTS, STANDARD_REQUIRED, declared_keys
 from specloom.registry.language.editing import at, edited
 from specloom.registry.language.expressions import is_expression
@@ -16,24 +16,26 @@ from specloom.registry.spec import Spec
 from specloom.registry.validate.outline import ROPE_KEYS, keys_under, used_keys
 from specloom.weights.mapping.names import alternatives
 
-DRAFT = Path("draft.yaml")
+CANDIDATE_PATH = Path("draft.yaml")
 _SIZES = {"hidden_size", "num_attention_heads"}
 _NEVER_CONSTANT = {*STANDARD_REQUIRED, *ROPE_KEYS, "max_position_embeddings", "original_max_position_embeddings"}
 
 
 def as_spec(tree: Map) -> Spec:
-    return Spec.of(DRAFT, tree)
+    return Spec.of(CANDIDATE_PATH, tree)
 
 
-def borrow(tree: Map, loan: Loan, replace: bool = False) -> Map:
-    """Declares what the loan's node reads, as its lender does; with `replace`, over the draft's own rules."""
-    theirs = loan.lender.tree.get("config", {})
-    pending = sorted(loan.keys)
+def declare_keys_of(tree: Map, snippet: Snippet, replace: bool = False) -> Map:
+    """Copy the declarations of the keys that a snippet reads. With `replace`, they override the candidate's own."""
+    theirs = snippet.source.tree.get("config", {})
+    pending = sorted(snippet.keys)
     own = set(STANDARD_DEFAULTS) | set(STANDARD_REQUIRED) | {"layer"}
-    for kind in () if replace else ("required", "defaults", *RULE_KINDS):
-        own.update(at(tree, ("config", kind), ()))
+    if not replace:
+        for kind in ("required", "defaults", *RULE_KINDS):
+            own.update(at(tree, ("config", kind), ()))
     while pending:
-        if (key := pending.pop()) in own:
+        key = pending.pop()
+        if key in own:
             continue
         own.add(key)
         if key in theirs.get("required", ()) and key not in at(tree, ("config", "required"), ()):
@@ -48,12 +50,12 @@ def borrow(tree: Map, loan: Loan, replace: bool = False) -> Map:
 
 
 @dataclasses.dataclass(frozen=True)
-class Adapter:
+class ConfigFitter:
     fields: Fields
     library: SpecLibrary
-    roles: Mapping[str, str]
+    roles: Mapping[str, str]  # the reference's spelling of keys that specs spell otherwise
     filled: Mapping[str, Any]  # the reference's config, when no key is given
-    synonyms: Mapping[str, str]  # its keys that only set another
+    synonyms: Mapping[str, str]  # the reference's keys that only set another key, with that key
     _rules: dict[str, str | None] = dataclasses.field(default_factory=dict)
 
     @property
@@ -71,6 +73,7 @@ class Adapter:
         return next((name for name in names if name in self.fields.by_key), None)
 
     def fit(self, tree: Map) -> Map:
+        """The tree with the reference's spelling, default and rule for each key that it reads."""
         if "rope_parameters" not in self.fields.by_key and "rope_parameters" in used_keys(as_spec(tree)):
             theta: Any = STANDARD_DEFAULTS["rope_theta"]
             if name := self.spelling("rope_theta", tree):
@@ -91,7 +94,7 @@ class Adapter:
             elif name := self.spelling(key, tree):
                 tree = self._with_their_default(tree, key, name)
             elif key in declared and key not in _NEVER_CONSTANT and not key.startswith("outer."):
-                tree = _as_constant(self._worked_out(tree, key), key)
+                tree = _as_constant(self._with_null_rule(tree, key), key)
         return tree
 
     def unread(self, tree: Map) -> dict[str, Any]:
@@ -101,9 +104,9 @@ class Adapter:
         return {key: field.default for key, field in self.fields.by_key.items() if key not in read}
 
     def declaring(self, tree: Map, key: str) -> Map:
-        """So that it may read one more of the reference's keys."""
+        """The tree with one more of the reference's keys declared, so that an expression may read it."""
         filled = self.filled.get(key)
-        if self._has_an_entry_a_layer(filled, tree) and key not in at(tree, ("config", "per_layer"), ()):
+        if self._is_per_layer_list(filled, tree) and key not in at(tree, ("config", "per_layer"), ()):
             tree = edited(edited(tree, ("config", "derived", key)), ("config", "per_layer", key), filled[0])
             return self._with_their_rule(tree, key)
         if key not in self.unread(tree) or key in at(tree, ("config", "per_layer"), ()):
@@ -114,19 +117,19 @@ class Adapter:
     def _has_keys_of(self, tree: Map, key: str) -> bool:
         return all(self.spelling(read, tree) for read in keys_under(at(tree, ("config", "defaults", key))))
 
-    def _has_an_entry_a_layer(self, value: Any, tree: Map) -> TypeGuard[list[Any]]:
+    def _is_per_layer_list(self, value: Any, tree: Map) -> TypeGuard[list[Any]]:
         return isinstance(value, list) and len(value) == self.filled.get(self.spelling("num_hidden_layers", tree) or "")
 
-    def _worked_out(self, tree: Map, key: str) -> Map:
-        """A list with no default is what the reference fills in; a size follows from the others, as in some spec."""
+    def _with_null_rule(self, tree: Map, key: str) -> Map:
+        """Add an `if_null` rule for a key with no default: the reference's own list, or another spec's formula."""
         filled = self.filled.get(self.spelling(key, tree) or "")
-        if isinstance(filled, list) and not self._has_an_entry_a_layer(filled, tree):  # that needs a rule
+        if isinstance(filled, list) and not self._is_per_layer_list(filled, tree):  # that needs a rule
             return edited(tree, ("config", "if_null", key), filled)
-        loans = (loan for kind, loan in self.library.rules.get(key, {}).values() if kind == "if_null")
-        loan = next((loan for loan in loans if loan.keys and loan.keys <= _SIZES), None)
-        if loan is None or key in at(tree, ("config", "if_null"), ()):
+        snippets = (snippet for kind, snippet in self.library.rules.get(key, {}).values() if kind == "if_null")
+        snippet = next((snippet for snippet in snippets if snippet.keys and snippet.keys <= _SIZES), None)
+        if snippet is None or key in at(tree, ("config", "if_null"), ()):
             return tree
-        return edited(tree, ("config", "if_null", key), loan.node)
+        return edited(tree, ("config", "if_null", key), snippet.node)
 
     def _with_their_rule(self, tree: Map, key: str) -> Map:
         name = self.spelling(key, tree)
@@ -137,7 +140,7 @@ class Adapter:
         if rule is None or rule == at(tree, ("config", "per_layer", key)):
             return tree
         for read in sorted(set(keys_under(rule)) - {"layer", "num_hidden_layers"}):
-            if self._has_an_entry_a_layer(self.filled.get(read), tree):
+            if self._is_per_layer_list(self.filled.get(read), tree):
                 tree = self.declaring(tree, read)
             else:
                 tree = with_default(edited(tree, ("config", "derived", read)), read, self.fields.by_key[read].default)
@@ -149,10 +152,11 @@ class Adapter:
             tree = edited(tree, ("config", "aliases", key), names if len(names) > 1 else names[0])
         field = self.fields.by_key[name]
         required = key in (*STANDARD_REQUIRED, *at(tree, ("config", "required"), ()))
-        if (field.default is None or field.default is UNKNOWN) and not required:
-            tree = self._worked_out(tree, key)
+        lacks_default = field.default is None or field.default is UNKNOWN
+        if lacks_default and not required:
+            tree = self._with_null_rule(tree, key)
         has_rule = any(key in at(tree, ("config", kind), ()) for kind in ("if_null", "per_layer"))
-        if (field.default is None or field.default is UNKNOWN) and has_rule:
+        if lacks_default and has_rule:
             return edited(tree, ("config", "defaults", key))
         if field.default is UNKNOWN or (required and key not in at(tree, ("config", "defaults"), ())):
             return tree
@@ -169,7 +173,7 @@ def with_default(tree: Map, key: str, value: Any) -> Map:
 
 
 def _as_constant(tree: Map, key: str) -> Map:
-    """The reference ignores the key, so the spec must too."""
+    """Replace a key by its default. The reference ignores the key, so the spec must too."""
     rules = tree.get("config", {})
     if key in rules.get("per_layer", ()) or key in rules.get("derived", ()):
         return tree

@@ -23,7 +23,7 @@ def layer_prefix(names: Iterable[str], within: str = "") -> str:
 
 
 def split(name: str, prefix: str) -> tuple[str, int | None, int | None]:
-    """A name's template, its layer, and its expert or head."""
+    """A name's pattern, its layer, and its expert or head."""
     if not (prefix and name.startswith(prefix)):
         return name, None, None
     layer, _, rest = name.removeprefix(prefix).partition(".")
@@ -31,15 +31,16 @@ def split(name: str, prefix: str) -> tuple[str, int | None, int | None]:
     bare = number and rest[number.end() :] in (".weight", ".bias")  # one of a list of norms, or of a sequence
     if not number or (bare and "norm" not in rest):
         return f"{prefix}{{layer}}.{rest}", int(layer), None
-    return f"{prefix}{{layer}}.{_NUMBER.sub('{head}' if bare else '{expert}', rest, 1)}", int(layer), int(number[0])
+    rest = _NUMBER.sub("{head}" if bare else "{expert}", rest, 1)
+    return f"{prefix}{{layer}}.{rest}", int(layer), int(number[0])
 
 
-def templates(shapes: Mapping[str, tuple[int, ...]], prefix: str) -> dict[str, NamePattern]:
+def name_patterns(shapes: Mapping[str, tuple[int, ...]], prefix: str) -> dict[str, NamePattern]:
     found: dict[str, NamePattern] = {}
     counts = Counter(split(name, prefix)[:2] for name in shapes)
     for name, shape in shapes.items():
-        template, layer, expert = split(name, prefix)
-        stack = () if expert is None else (counts[template, layer],)
-        stem = template.removesuffix(".weight")
+        pattern, layer, expert = split(name, prefix)
+        stack = () if expert is None else (counts[pattern, layer],)
+        stem = pattern.removesuffix(".weight")
         found.setdefault(stem, NamePattern(stem)).shapes[layer] = stack + shape
     return found

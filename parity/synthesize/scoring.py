@@ -1,4 +1,4 @@
-"""A tiny reference model with its inner values, and how far a draft is from it."""
+"""Scoring a candidate: how far its values are from those of one tiny reference model."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -14,10 +14,10 @@ from specloom.parity.configs.cases import Case
 from specloom.parity.locate.divergence import HEAD, Trace, trace
 from specloom.parity.locate.single_step import standalone_runner
 from specloom.parity.reference import Reference, logits_of
-from specloom.parity.synthesize.config.adapting import as_spec
+from specloom.parity.synthesize.config.fitting import as_spec
 from specloom.parity.synthesize.library import SpecLibrary
+from specloom.parity.synthesize.name_patterns import layer_prefix, split
 from specloom.parity.synthesize.placing import measure_fit, place
-from specloom.parity.synthesize.templates import layer_prefix, split
 from specloom.registry.factory import Blueprint, assemble
 from specloom.registry.language.tree import Map
 from specloom.weights.readers.live import as_saved
@@ -25,29 +25,32 @@ from specloom.weights.tensors import TensorDict
 from specloom.weights.transfer import transfer
 
 TOKENS = 21  # enough to pass a page, and the windows that are drawn
-UNBUILT, MISPLACED = 1e6, 1e3  # what a cost starts from when a draft cannot be built, or its tensors do not fit
+UNBUILT = 1e6  # the cost of a candidate that cannot be built
+MISPLACED = 1e3  # the least cost of a candidate whose tensors do not fit
 
 
 @dataclass(frozen=True)
 class Score:
-    """A cost of 0 is agreement. Its whole part counts what is wrong, and its fraction sizes the first error."""
+    """A cost of 0 is agreement. Its whole part counts what is wrong, and its fraction grows with the first error."""
 
     cost: float
-    tree: Map  # the draft, with any tensors that could be placed
+    tree: Map  # the candidate, with any tensors that could be placed
     part: str | None = None  # where it first diverges
     unplaced: list[str] = field(default_factory=list)
     layer: int | None = None  # of that part
-    misfits: frozenset[str] = frozenset()  # words for what has no tensor or no place
+    unmatched_words: frozenset[str] = frozenset()  # from the names of unfilled parameters and unplaced tensors
 
 
-class Specimen:
+class Scorer:
+    """The reference's model for one case, against which any number of candidates are scored."""
+
     def __init__(self, reference: Reference, case: Case, wrapped: bool) -> None:
         self.config = case.config
         self.case = case.changed(lengths=(max(TOKENS, *case.lengths),))
         self.module = reference.build(case.config, case.seed)
         self.tensors = _as_stored(self.module, _call_order(self.module))
         self.shapes = {name: tuple(tensor.shape) for name, tensor in self.tensors.items()}
-        self.prefix = layer_prefix(self.shapes, "language" * wrapped)
+        self.prefix = layer_prefix(self.shapes, "language" if wrapped else "")
         self._traces: dict[tuple[int, int, int], tuple[list[int], Trace]] = {}
         self._scores: dict[str, Score] = {}
         self._placement = Placement(torch.float32, torch.device("cpu"), choose_backend("auto", torch.device("cpu")))
@@ -60,7 +63,7 @@ class Specimen:
         return dict(getattr(config, "__dict__", self.config))
 
     def score(self, tree: Map, library: SpecLibrary) -> Score:
-        """The model is run only if its tensors fit."""
+        """Place any tensors that the candidate does not name yet. If all then fit, run it and compare."""
         try:
             blueprint = assemble(as_spec(tree), self.config, "config.json")
             bound = repr((blueprint.ends, blueprint.layers, blueprint.planner.weights))
@@ -69,7 +72,8 @@ class Specimen:
             fit = measure_fit(blueprint, self.shapes)
             placed = tree
             for _ in range(2):  # a new name may take the place of a whole group, whose others are then placed again
-                if (named := place(placed, blueprint, fit, self.shapes, self.prefix, library)) is placed:
+                named = place(placed, blueprint, fit, self.shapes, self.prefix, library)
+                if named is placed:
                     break
                 placed = named
                 blueprint = assemble(as_spec(named), self.config, "config.json")
@@ -77,7 +81,7 @@ class Specimen:
             unplaced = sorted({split(name, self.prefix)[0] for name in fit.unplaced})
             problems = fit.problems(self.prefix)
             part = next((str(p.place.path[0]) for p in fit.unfilled if p.place.block and p.place.path), None)
-            misplaced = Score(MISPLACED + problems, placed, part, unplaced, misfits=fit.words(self.prefix))
+            misplaced = Score(MISPLACED + problems, placed, part, unplaced, unmatched_words=fit.words(self.prefix))
             score = misplaced if problems else self._run(blueprint, placed)
         except Exception:  # edits are blind and are not validated, so some make nonsense
             return Score(UNBUILT, tree)
@@ -86,7 +90,7 @@ class Specimen:
         return score
 
     def agrees(self, tree: Map, library: SpecLibrary) -> bool:
-        """As the draft stands, with no tensor still to place."""
+        """Whether the candidate agrees as it stands, with no tensor still to place."""
         score = self.score(tree, library)
         return score.cost == 0 and score.tree is tree
 
@@ -121,19 +125,20 @@ def _progress(theirs: Trace, taps: Mapping[Tap, Tensor], logits: Tensor) -> tupl
             stacked = torch.stack(values)
             ours = torch.stack([taps[tap] for tap in own])
             distance = _distances(ours.flatten(1), stacked.flatten(1))
-            lone = _distances(ours[:, 0], stacked[:, 0])
+            first_token = _distances(ours[:, 0], stacked[:, 0])
             if layer is not None:  # a bare embedding would count against its own scale
-                unmatched += sum(int((each.min(0).values > FLOAT32_BOUND).sum()) for each in (distance, lone))
+                unmatched += sum(int((each.min(0).values > FLOAT32_BOUND).sum()) for each in (distance, first_token))
             errors |= {tap: float(row.min()) for tap, row in zip(own, distance, strict=True) if tap.layer == layer}
     errors |= {tap: largest_error(x, theirs.exact[tap]) for tap, x in taps.items() if tap in theirs.exact}
     wrong = [tap for tap in taps if errors.get(tap, 0.0) > FLOAT32_BOUND]
     unmatched += sum(tap.layer is None or tap.part == "output" for tap in wrong)
-    first, error = (wrong[0], errors[wrong[0]]) if wrong else (HEAD, largest_error(logits, theirs.logits))
-    return unmatched, first, min(error, 1e3)
+    if not wrong:
+        return unmatched, HEAD, min(largest_error(logits, theirs.logits), 1e3)
+    return unmatched, wrong[0], min(errors[wrong[0]], 1e3)
 
 
 def _distances(ours: Tensor, theirs: Tensor) -> Tensor:
-    """Between each row of one and each of the other, as shares of the latter."""
+    """[ours, theirs]: the distance between each pair of rows, as a fraction of the length of theirs."""
     distance = torch.cdist(ours, theirs, compute_mode="donot_use_mm_for_euclid_dist") / theirs.norm(dim=1)
     return distance.nan_to_num(1e3, 1e3)
 
@@ -152,8 +157,10 @@ def _call_order(module: Any) -> list[str]:
 
 
 def _as_stored(module: Any, calls: list[str]) -> dict[str, Tensor]:
-    """As a checkpoint has them, with a tied tensor once; in the order of their use, where the names allow."""
-    state = dict({tensor.data_ptr(): (name, tensor) for name, tensor in reversed(module.state_dict().items())}.values())
+    """The tensors as a checkpoint would have them, in the order in which they are used. A tied tensor comes once."""
+    # In reverse, so that a tied tensor keeps its first name.
+    by_address = {tensor.data_ptr(): (name, tensor) for name, tensor in reversed(module.state_dict().items())}
+    state = dict(by_address.values())
     saved = as_saved(module, state) if hasattr(module, "save_pretrained") else state
     order = {name: index for index, name in reversed(list(enumerate(calls)))}
     names = sorted(saved, key=lambda name: order.get(name.rpartition(".")[0], len(calls)))

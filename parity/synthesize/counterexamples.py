@@ -1,4 +1,4 @@
-"""The cases that a search learns from: a first, plain one, and then those that its draft gets wrong."""
+"""The configs that a search learns from: first a plain one, and then those that the candidate gets wrong."""
 
 import random
 import re
@@ -14,23 +14,24 @@ from specloom.parity.configs.space import Space, Unusable
 from specloom.parity.fuzz.trial import Inconclusive, run_case
 from specloom.parity.reference import ReferenceUnavailable, brief
 from specloom.parity.synthesize.library import SpecLibrary
-from specloom.parity.synthesize.specimens import TOKENS, Specimen
+from specloom.parity.synthesize.scoring import TOKENS, Scorer
 
 
 @dataclass(frozen=True)
-class Lesson:
-    specimen: Specimen
+class Counterexample:
+    scorer: Scorer
     given: dict[str, Any]  # its config, with dotted keys
-    suspects: dict[str, Any]  # those of its keys without which the draft agrees or, failing any, is refused
+    # The keys without which the candidate agrees. If there are none, those without which the config is refused.
+    suspects: dict[str, Any]
 
 
-def first_lesson(spaces: Iterable[Space]) -> Lesson:
-    """With sizes that differ, so that shapes tell the tensors apart, and all else as the reference defaults it."""
+def first_example(spaces: Iterable[Space]) -> Counterexample:
+    """A config whose sizes all differ, so that shapes tell the tensors apart. Other keys keep their defaults."""
     problem = "no spec's sizes fit its config"
     name = ""
     for space, case in _first_cases(spaces):
         try:
-            return Lesson(_specimen(space, case), space.flatten(case.config), {})
+            return Counterexample(_scorer(space, case), space.flatten(case.config), {})
         except Exception as cause:
             problem = brief(cause)
             name = space.reference.name
@@ -38,74 +39,93 @@ def first_lesson(spaces: Iterable[Space]) -> Lesson:
 
 
 def _first_cases(spaces: Iterable[Space]) -> Iterator[tuple[Space, Case]]:
-    """Whole random configs come last, since a draft that is wrong in many ways at once is hard to mend."""
+    """Whole random configs come last, since a candidate that is wrong in many ways at once is hard to mend."""
     draw = random.Random(0)
     whole = list[tuple[Space, Case]]()
     for space in spaces:
         cases = list(_drawn(space, draw, 12))
-        bare = sorted(map(partial(_bare, space), cases), key=partial(_sameness, space))
+        bare = sorted(map(partial(_sizes_only, space), cases), key=partial(_ambiguity, space))
         yield from ((space, case) for case in bare[:6])
         whole += [(space, case) for case in cases]
     yield from whole
 
 
-def counterexample(space: Space, library: SpecLibrary, draw: random.Random, count: int) -> Lesson | None:
-    """From up to `count` random configs. It costs less than fuzzing, since nothing is saved or loaded."""
+def find_counterexample(space: Space, library: SpecLibrary, draw: random.Random, count: int) -> Counterexample | None:
+    """One among up to `count` random configs. This costs less than fuzzing, since nothing is saved or loaded."""
     for case in _drawn(space, draw, count):
-        if (lesson := lesson_from(space, library, case)) and _confirmed(space, lesson.specimen.case):
-            return lesson
+        example = minimized(space, library, case)
+        if example and _confirmed(space, example.scorer.case):
+            return example
     return None
 
 
-def lesson_from(space: Space, library: SpecLibrary, case: Case) -> Lesson | None:
-    """The case with as few keys as still show the fault; None if one plain pass in float32 does not show it."""
+def minimized(space: Space, library: SpecLibrary, case: Case) -> Counterexample | None:
+    """The case with as few keys as still show the fault. None if one plain pass in float32 does not show it."""
 
-    def tried(values: dict[str, Any], length: int) -> tuple[Specimen | None, bool]:
-        """The specimen if the draft gets it wrong, and whether the two agree. Either may also refuse the config."""
+    def attempt(values: dict[str, Any], length: int) -> tuple[Scorer | None, bool]:
+        """A scorer if the two sides differ, and whether they agree. If either refuses the config, neither holds."""
         with suppress(Exception):
             simpler = Case(config=space.assemble(values), backends=case.backends, lengths=(length,), seed=case.seed)
             space.admit(simpler.config)
-            specimen = _specimen(space, simpler)
-            return (None, True) if specimen.agrees(space.spec.tree, library) else (specimen, False)
+            scorer = _scorer(space, simpler)
+            if scorer.agrees(space.spec.tree, library):
+                return None, True
+            return scorer, False
         return None, False
 
     values = space.flatten(case.config)
     length = max(case.lengths)
-    if not (specimen := tried(values, length)[0]):
+    scorer, _ = attempt(values, length)
+    if not scorer:
         return None
-    if length > TOKENS and (shorter := tried(values, TOKENS)[0]):
-        specimen = shorter
-        length = TOKENS
-    for layers in (2, 3):  # every edit is tried on it, so it had better be small
-        if (fewer := _cut(space, values, layers)) and (found := tried(fewer, length)[0]):
-            specimen = found
+
+    # Every edit is tried on this example, so it should have few tokens and few layers.
+    if length > TOKENS:
+        shorter, _ = attempt(values, TOKENS)
+        if shorter:
+            scorer = shorter
+            length = TOKENS
+    for layers in (2, 3):
+        fewer = _cut(space, values, layers)
+        if not fewer:
+            continue
+        found, _ = attempt(fewer, length)
+        if found:
+            scorer = found
             values = fewer
             break
+
     sizes = _sizes(space, case)
-    suspects = dict[str, Any]()
-    needed = dict[str, Any]()
     padding = {key: value for key, value in sizes.items() if key.endswith("pad_token_id")}
     if any(values.get(key) != value for key, value in padding.items()):
-        found, agrees = tried(values | padding, length)
+        found, agrees = attempt(values | padding, length)
         if agrees:
-            return Lesson(specimen, values, {key: values.get(key) for key in padding})
-        specimen, values = (found, values | padding) if found else (specimen, values)
+            return Counterexample(scorer, values, {key: values.get(key) for key in padding})
+        if found:
+            scorer = found
+            values = values | padding
+
+    # Leave out groups of keys. A group that cannot be left out whole is tried in halves.
+    suspects = dict[str, Any]()
+    needed = dict[str, Any]()
     groups = [[key for key in values if key not in sizes]]
-    while groups:  # halves, then quarters, of what could not be left out together
+    while groups:
         group = groups.pop()
         fewer = {key: value for key, value in values.items() if key not in group} | padding
-        found, agrees = tried(fewer, length)
+        found, agrees = attempt(fewer, length)
         if found:
-            specimen = found
+            scorer = found
             values = fewer
         elif len(group) > 1:
             groups += [group[: len(group) // 2], group[len(group) // 2 :]]
+        elif agrees:
+            suspects |= {key: values[key] for key in group}
         else:
-            (suspects if agrees else needed).update({key: values[key] for key in group})
-    return Lesson(specimen, values, suspects or needed)
+            needed |= {key: values[key] for key in group}
+    return Counterexample(scorer, values, suspects or needed)
 
 
-def _bare(space: Space, case: Case) -> Case:
+def _sizes_only(space: Space, case: Case) -> Case:
     sizes = _sizes(space, case)
     return case.changed(config=space.assemble(_cut(space, sizes, 2) or sizes), lengths=(1,))
 
@@ -126,12 +146,12 @@ def _drawn(space: Space, draw: random.Random, count: int) -> Iterator[Case]:
             yield space.draw(draw.choice, ["auto"], 0).changed(dtype="float32")
 
 
-def _specimen(space: Space, case: Case) -> Specimen:
-    return Specimen(space.reference, case, bool(space.fields.section))
+def _scorer(space: Space, case: Case) -> Scorer:
+    return Scorer(space.reference, case, bool(space.fields.section))
 
 
 def _confirmed(space: Space, case: Case) -> bool:
-    """The fuzzer knows a fault from a near-tie in a router."""
+    """Whether the fuzzer fails the case too. Unlike a `Scorer`, it can tell a fault from a near-tie in a router."""
     with suppress(Inconclusive):
         return run_case(space.spec, space.reference, case) is not None
     return False
@@ -148,17 +168,14 @@ def _sizes(space: Space, case: Case) -> dict[str, Any]:
     return kept | {key: 0 for key in space.domains if key.endswith("pad_token_id")}
 
 
-def _sameness(space: Space, case: Case) -> float:
-    """How many of its tensors' sizes coincide."""
+def _ambiguity(space: Space, case: Case) -> float:
+    """How hard it is to tell the case's tensors apart by shape. The lowest has distinct sizes and two layers."""
     try:
         parameters = space.admit(case.config).decoder.inventory.parameters
     except (Unusable, SpecloomError):
         return float("inf")
     axes = {(axis.name, axis.options, axis.size) for p in parameters for axis in p.axes if p.columns}
     layers = len({p.place.layer for p in parameters}) - 1
-    return (
-        len(axes)
-        - len({size for _, _, size in axes})
-        + 0.4 * abs(layers - 2)
-        + sum(p.rows.count == 1 for p in parameters if p.columns) / 4
-    )
+    repeated_sizes = len(axes) - len({size for _, _, size in axes})
+    single_units = sum(p.rows.count == 1 for p in parameters if p.columns)  # such as a projection with one head
+    return repeated_sizes + 0.4 * abs(layers - 2) + single_units / 4
