@@ -62,8 +62,8 @@ def experts(tokens: int, count: int = 128, k: int = 8, hidden: int = 2048, width
     silu = ops.Activation("silu")
     buffers = torch.empty(tokens * k, 2 * width), torch.empty(tokens * k, hidden), torch.empty(tokens, hidden)
     routes = [torch.rand(tokens, count).topk(k) for _ in range(max(1, 16 // tokens))]
-    steps = [ops.Experts(x, i.int(), w, slots, up, None, down, None, silu, *buffers) for w, i in routes]
-    return [*steps], 6 * tokens * k * hidden * width, 6 * len(steps[0].ids.unique()) * hidden * width
+    operations = [ops.Experts(x, i.int(), w, slots, up, None, down, None, silu, *buffers) for w, i in routes]
+    return [*operations], 6 * tokens * k * hidden * width, 6 * len(operations[0].ids.unique()) * hidden * width
 
 
 def attend(sequences: int, position: int, length: int, heads: int, kv_heads: int, width: int) -> Case:
@@ -89,7 +89,7 @@ def delta_rule(sequences: int, length: int, heads: int = 16, width: int = 128) -
 
 def convolve(length: int, channels: int = 6144, taps: int = 4) -> Case:
     batch = batch_of(1, 0, length)
-    (x, out) = torch.randn(2, length, channels)
+    x, out = torch.randn(2, length, channels)
     weight = torch.randn(taps, channels)
     state = torch.zeros(1, taps - 1, channels)
     op = ops.Convolve(batch, x, weight, None, ops.Activation("silu"), state, out)
@@ -122,9 +122,9 @@ def main(words: list[str]) -> None:
     print(f"{BACKEND.isa}, {torch.get_num_threads()} threads, median of 7")
     for name, build in cases():
         if not words or any(word in name for word in words):
-            steps, flop, size = build()
-            launch = BACKEND.lower(steps)
-            each = statistics.median(seconds(launch) for _ in range(7)) / len(steps)
+            operations, flop, size = build()
+            launch = BACKEND.lower(operations)
+            each = statistics.median(seconds(launch) for _ in range(7)) / len(operations)
             print(f"{name:48}{each * 1e3:9.3f} ms{flop / each / 1e9:8.1f} GFLOP/s{size / each / 1e9:7.1f} GB/s")
 
 

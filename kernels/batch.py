@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-PAGE_SIZE = 16  # tokens
+PAGE_SIZE = 16  # tokens in a page of the KV cache
 NONE = -1  # in place of a page or a slot
 
 PageGroup = int | None  # the window behind which a group's pages may be released; None keeps all
@@ -40,13 +40,15 @@ class Shape:
     @staticmethod
     def of(spans: Sequence[Span]) -> "Shape":
         longest = max(span.position + len(span.tokens) for span in spans)
+        # A power of two, and at least 64 pages, so that a growing context seldom needs a new recording.
         width = 1 << max(6, ((longest - 1) // PAGE_SIZE).bit_length())
         tokens = sum(len(span.tokens) for span in spans)
         return Shape(tokens, len(spans), sum(span.outputs for span in spans), width)
 
     def padded(self, sequences: int) -> "Shape":
         """Room for `sequences` runs, where this shape's runs are all alike."""
-        tokens, outputs = (count // self.sequences * sequences for count in (self.tokens, self.outputs))
+        tokens = self.tokens // self.sequences * sequences
+        outputs = self.outputs // self.sequences * sequences
         return Shape(tokens, sequences, outputs, self.table_width)
 
 
@@ -68,8 +70,10 @@ class Batch:
         self.bounds = bounds
         rows = shape.tokens
         sequences = shape.sequences
-        sizes = [rows] * 5 + [sequences + 1, sequences, sequences, shape.outputs]
-        sizes += [sequences * shape.table_width] * len(bounds.pages)
+        by_row = [rows] * 5
+        by_sequence = [sequences + 1, sequences, sequences]
+        tables = [sequences * shape.table_width] * len(bounds.pages)
+        sizes = [*by_row, *by_sequence, shape.outputs, *tables]
         # Each part starts on 16 bytes, or a GPU kernel would be compiled again for each alignment.
         *offsets, total = accumulate((size + -size % 4 for size in sizes), initial=0)
         places = [slice(offset, offset + size) for offset, size in zip(offsets, sizes, strict=True)]
@@ -97,7 +101,9 @@ class Batch:
             raise ValueError(f"these spans do not make a batch of {self.shape}")
         tokens, positions, horizons, sequence_of, saves, starts, sources, targets, outputs = self._fields[:9]
         self._staged.fill(NONE)
-        row = output = starts[0] = 0
+        starts[0] = 0
+        row = 0
+        output = 0
         for index, span in enumerate(spans):
             if index < real:
                 self._check(span)
@@ -116,7 +122,7 @@ class Batch:
                 used = span.pages[group][: self.shape.table_width]
                 table.reshape(len(spans), -1)[index, : len(used)] = used
             row = end
-            output = output + span.outputs
+            output += span.outputs
         self._buffer.copy_(torch.from_numpy(self._staged))
 
     def _check(self, span: Span) -> None:

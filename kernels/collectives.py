@@ -1,4 +1,4 @@
-"""The operations by which the ranks of a split model combine their results."""
+"""The operations by which the ranks of a tensor-parallel model combine their results."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ class Wire(Protocol):
 
 @dataclass(eq=False)
 class Exchange(HostOp):
-    """It has no `inner`. Being a host operation, it runs between a step's graphs and never within one."""
+    """A collective. It is a host operation with no `inner`, so it runs between CUDA graphs and never within one."""
 
     label: str
     launch: Launch
@@ -37,7 +37,7 @@ class Exchange(HostOp):
 
 
 class Ranks:
-    """One of several. Steps can be recorded, and so memory planned, before there is a `wire`."""
+    """One rank's view of the group. Steps can be recorded, and so memory planned, before `wire` is set."""
 
     wire: Wire
 
@@ -62,8 +62,8 @@ class Ranks:
             if self.rank:
                 out.zero_()
                 return
-            for columns, share in zip(out.split(widths, dim=1), every, strict=True):
-                columns.copy_(share[:, : columns.shape[1]])
+            for columns, shard in zip(out.split(widths, dim=1), every, strict=True):
+                columns.copy_(shard[:, : columns.shape[1]])
 
         tracer.run(Exchange("Gather", launch))
         return out

@@ -67,13 +67,14 @@ class HostRows(Dense):
 
 
 class Packed(Layout):
-    """Quantised rows, one after another. `dtype` is the model's: with float32, no product rounds its inputs."""
+    """Quantised rows, one after another. `dtype` is the model's: with float32, no matmul rounds its inputs."""
 
     scheme: Scheme
 
     def __init__(self, data: Tensor, columns: int, scheme: Scheme, dtype: torch.dtype) -> None:
         super().__init__(len(data), data.shape[1], columns, dtype)
-        self.data, self.scheme = data, scheme  # uint8 [count, rows, row bytes]
+        self.data = data  # uint8 [count, rows, row bytes]
+        self.scheme = scheme
 
     def write(self, index: int, first_row: int, values: Tensor) -> None:
         require_packed(values, self.scheme, self.columns)
@@ -94,12 +95,14 @@ def require_packed(values: Tensor, scheme: Scheme, columns: int) -> None:
 class Reordered(Layout):
     """Columns in an order that cannot be undone without cutting through their groups.
 
-    Column j of `inner[index]` multiplies input `order[index, j]`, so a product reorders its inputs.
+    Column j of `inner[index]` multiplies input `order[index, j]`, so a matmul reorders its inputs.
     """
 
     def __init__(self, inner: Layout, order: Tensor) -> None:
         super().__init__(inner.count, inner.rows, inner.columns, inner.dtype)
-        self.inner, self.order, self.scheme = inner, order, inner.scheme  # order is int32
+        self.inner = inner
+        self.order = order  # int32 [count, columns]
+        self.scheme = inner.scheme
 
     def write(self, index: int, first_row: int, values: Tensor) -> None:
         self.inner.write(index, first_row, values)

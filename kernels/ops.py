@@ -1,9 +1,9 @@
-"""The operations, as data. Blocks emit them into a step; a backend lowers each to a launch.
+"""The operations, as data. Blocks emit them into a tracer; a backend lowers each to a launch.
 
 Every tensor is a view of a fixed buffer whose last axis is contiguous; the other axes may have any
 stride, so column slices of a fused projection are read in place. `T` is the rows of the batch.
 Activations are float32 on a CPU and of the model's type on a GPU. Small weights, recurrent state,
-angles and routing weights are always float32, indices int32, and pages of the model's type.
+angles and routing weights are always float32, indices int32, and the KV cache's pages of the model's type.
 Building an operation checks its shapes, so a backend never sees ones that disagree.
 """
 
@@ -213,7 +213,7 @@ class Rotate(Op):
 
 @dataclass(eq=False)
 class WritePages(Op):
-    """Store each row at its position in its sequence's pages. A row whose page is NONE is not stored.
+    """Store each row in the KV cache, at its position in its sequence. A row whose page is NONE is not stored.
 
     int8 pages hold round(x / scale), where a head's scale is its largest |x| / 127, or 1 if that is 0.
     """
@@ -234,7 +234,7 @@ class WritePages(Op):
 
 @dataclass(eq=False)
 class Attend(Op):
-    """Causal attention over pages that already hold this step's keys and values.
+    """Causal attention over KV cache pages that already hold this step's keys and values.
 
     Query head h reads key head h // (heads / kv_heads). A score is scale * q.k, then soft-capped,
     then plus slopes[h] * (key position - query position). Pages hold garbage, NaN included,
@@ -301,7 +301,7 @@ class Route(Op):
     scale: float = 1.0  # applied last
 
     def __post_init__(self) -> None:
-        (rows, experts) = self.logits.shape
+        rows, experts = self.logits.shape
         k = self.ids.shape[1]
         size = experts // self.groups
         self._require(experts % self.groups == 0 and 0 < self.top_groups <= self.groups, "bad groups")
@@ -340,7 +340,7 @@ class Experts(Op):
         return self.up.rows == 2 * self.down.columns
 
     def __post_init__(self) -> None:
-        (rows, k) = self.ids.shape
+        rows, k = self.ids.shape
         up = self.up
         down = self.down
         self._require(up.count == down.count and (self.gated or up.rows == down.columns), "stacks differ")
@@ -405,8 +405,8 @@ class DeltaRule(Op):
 
     def __post_init__(self) -> None:
         rows = self.batch.shape.tokens
-        (_, key_heads, key_width) = self.q.shape
-        (_, heads, width) = self.v.shape
+        _, key_heads, key_width = self.q.shape
+        _, heads, width = self.v.shape
         self._require(heads % key_heads == 0, "the key heads must divide the value heads")
         for tensor in (self.q, self.k):
             self._expect(tensor, rows, key_heads, key_width)
@@ -442,8 +442,8 @@ class Scan(Op):
 
     def __post_init__(self) -> None:
         rows = self.batch.shape.tokens
-        (_, heads, width) = self.x.shape
-        (_, groups, size) = self.b.shape
+        _, heads, width = self.x.shape
+        _, groups, size = self.b.shape
         self._require(heads % groups == 0, "the groups must divide the heads")
         for tensor in (self.x, self.out):
             self._expect(tensor, rows, heads, width)

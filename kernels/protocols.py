@@ -1,4 +1,4 @@
-"""What is injected into blocks, so that they know neither where experts lie nor of ranks."""
+"""The interfaces that keep blocks unaware of expert streaming and of tensor parallelism."""
 
 from collections.abc import Callable
 from typing import Protocol
@@ -28,7 +28,7 @@ class Collective(Protocol):
     size: int
 
     def all_reduce(self, tracer: Tracer, x: Tensor) -> Tensor:
-        """The sum of `x` over the ranks that each hold a share of a branch."""
+        """The sum of `x` over the ranks that each hold a shard of a branch."""
 
     def gather(self, tracer: Tracer, x: Tensor, widths: list[int]) -> Tensor:
         """On the first rank, the columns of every rank's `x` side by side. `widths` says how many each has."""

@@ -1,4 +1,4 @@
-"""The products of experts that are not all in memory."""
+"""The matmuls of experts that are not all in memory."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

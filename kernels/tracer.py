@@ -14,7 +14,7 @@ from specloom.kernels.ops import Activate, Activation, Formula, Linear, Op, Reor
 
 
 class Workspace:
-    """Buffers that every layer and every recording shares. The nth in use is always the nth here."""
+    """Buffers that every layer and every recording reuses. The same key always gives the same memory."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -44,7 +44,8 @@ class Tracer:
     """Collects the operations of one forward. Nothing is computed until they are lowered and run."""
 
     def __init__(self, batch: Batch, workspace: Workspace, dtype: torch.dtype) -> None:
-        self.batch, self.dtype = batch, dtype  # dtype is that of activations
+        self.batch = batch
+        self.dtype = dtype  # of activations
         self.ops: list[Op] = []
         self.marks: list[Mark] = []
         self._workspace = workspace

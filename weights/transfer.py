@@ -17,13 +17,13 @@ from specloom.weights.tensors import PackedTensors, Tensors
 from specloom.weights.thread_pool import run_together
 
 SLICE = 2**21  # elements read at once, which bounds the memory that loading needs beyond the weights
-STRIDED = 512  # columns: a rank's share of a row is worth a read of its own from this many
+STRIDED = 512  # columns: a shard at least this wide is read row by row, and a narrower one is cut from whole rows
 
 
 def transfer(plan: LoadPlan, tensors: Tensors, advance: Callable[[int], None], threads: int = 1) -> None:
     """`advance` is told of each batch of elements done. With more `threads`, matrices are done in any order."""
 
-    def one(fill: Fill, index: int) -> None:
+    def copy_matrix(fill: Fill, index: int) -> None:
         held = fill.parts[0].held
         if not held or (index if fill.index is None else fill.index) in held.stack:
             transfer_matrix(fill, index, tensors)
@@ -35,10 +35,10 @@ def transfer(plan: LoadPlan, tensors: Tensors, advance: Callable[[int], None], t
                 f"{tensors.stored[copy.name].file}: {copy.name} differs from {original.name}, but the two are tied. "
                 "To use both, pass --set tie_word_embeddings=false."
             )
-    # Rounding is arithmetic, which torch spreads over every core by itself.
-    rounds = any(part.scheme not in (None, packed_as(fill, tensors)) for fill in plan.fills for part in fill.parts)
-    calls = (partial(one, fill, index) for fill in plan.fills for index in range(fill.count))
-    run_together(calls, 1 if rounds else threads)
+    # Quantising is arithmetic, which torch spreads over every core by itself.
+    quantizes = any(part.scheme not in (None, packed_as(fill, tensors)) for fill in plan.fills for part in fill.parts)
+    calls = (partial(copy_matrix, fill, index) for fill in plan.fills for index in range(fill.count))
+    run_together(calls, 1 if quantizes else threads)
 
 
 def transfer_matrix(fill: Fill, index: int, tensors: Tensors) -> None:
@@ -56,16 +56,17 @@ def transfer_matrix(fill: Fill, index: int, tensors: Tensors) -> None:
         in_order = not reorders(fill, part, tensors) or bool(part.band and part.band.reordered)
         return part.scheme is not None and part.scheme == packed_as(fill, tensors) and in_order
 
-    own = _strided(fill, tensors)
+    shard_columns = _strided(fill, tensors)
 
     def read(first: int, count: int, packed: bool) -> Tensor:
         if packed:
             return cast(PackedTensors, tensors).read_packed(fill.name, start + first, count)
         if flipped is not None:
             return flipped[first : first + count]
-        if own:
+        if shard_columns:
             rows = range(start + first, start + first + count)
-            return torch.stack([tensors.read(fill.name, row * columns + own.start, len(own)) for row in rows])
+            starts = (row * columns + shard_columns.start for row in rows)
+            return torch.stack([tensors.read(fill.name, at, len(shard_columns)) for at in starts])
         return tensors.read(fill.name, (start + first) * columns, count * columns).view(count, columns)
 
     def write(part: Parameter, first: int, rows: Tensor) -> None:
@@ -80,18 +81,21 @@ def transfer_matrix(fill: Fill, index: int, tensors: Tensors) -> None:
             part.band.reorder(
                 target - (part.held.stack.start if part.held else 0), _column_order(fill, part, tensors, columns)
             )
+    # A grouped tensor interleaves its parts: each group has some rows of every part, such as q, k and v of one head.
     grouped = fill.parts[: len(fill.parts) - fill.trailing] if fill.groups > 1 else ()
-    shares = [part.rows.size // fill.groups for part in grouped]
-    needed = [_units(run, share) for part, share in zip(grouped, shares, strict=True) for run in _runs(part)]
-    groups = range(min(units.start for units in needed), max(units.stop for units in needed)) if needed else range(0)
-    for first, count in _slices(groups, sum(shares), columns) if grouped else ():
+    heights = [part.rows.size // fill.groups for part in grouped]  # each part's rows in one group
+    group_rows = sum(heights)
+    needed = [_units(run, height) for part, height in zip(grouped, heights, strict=True) for run in _runs(part)]
+    first_group = min((units.start for units in needed), default=0)
+    end_group = max((units.stop for units in needed), default=0)
+    for first, count in _slices(range(first_group, end_group), group_rows, columns) if grouped else ():
         runs = {
-            kind: read(first, count, kind).unflatten(0, (-1, sum(shares))).split(shares, dim=1)
+            kind: read(first, count, kind).unflatten(0, (-1, group_rows)).split(heights, dim=1)
             for kind in {packed[part] for part in grouped}
         }
-        for place, (part, share) in enumerate(zip(grouped, shares, strict=True)):
-            write(part, first // sum(shares) * share, runs[packed[part]][place].flatten(0, 1))
-    offset = sum(shares) * fill.groups
+        for place, (part, height) in enumerate(zip(grouped, heights, strict=True)):
+            write(part, first // group_rows * height, runs[packed[part]][place].flatten(0, 1))
+    offset = group_rows * fill.groups
     for part in fill.parts[len(grouped) :]:
         order = fill.change(part).rows
         unit = part.rows.unit
@@ -119,12 +123,12 @@ def _units(rows: range, unit: int) -> range:
 
 
 def _stretches(rows: Tensor) -> list[tuple[int, int]]:
-    """(first, count) of each run of consecutive ones."""
+    """(first, count) of each run of consecutive rows."""
     return [(int(run[0]), len(run)) for run in rows.tensor_split((rows.diff() != 1).nonzero()[:, 0] + 1)]
 
 
 def _strided(fill: Fill, tensors: Tensors) -> range | None:
-    """The only columns to read. Packing and rounding need whole rows."""
+    """This rank's columns, if only they are to be read. Packed or quantised weights need whole rows."""
     part, *others = fill.parts
     if others or not part.held or part.scheme or fill.change(part).columns or tensors.stored[fill.name].quantized:
         return None

@@ -1,4 +1,4 @@
-"""Zeroed memory for weights, on huge pages where the system has them. It is used only once written."""
+"""Zeroed memory for weights, on huge pages where the system has them. A page takes no memory until it is written."""
 
 import contextlib
 import math
@@ -13,7 +13,7 @@ from specloom.errors import ResourceError
 
 HUGE_PAGE = 2 << 20  # bytes
 _SMALL = 128 << 10  # less than this comes from the heap, so that a tiny model takes no huge page
-_SHARED = 8 * HUGE_PAGE  # less than this shares a region, since its last page would be a large part of it
+_SHARED = 8 * HUGE_PAGE  # smaller tensors share a region, so that few of their pages are only partly used
 _LINE = 64
 
 
@@ -54,7 +54,7 @@ class Region(mmap.mmap):
 
     def take(self, size: int) -> Tensor:
         taken = torch.frombuffer(self, dtype=torch.uint8, count=size, offset=self._next)
-        lines = size + -size % _LINE
-        self.free = self.free - lines
-        self._next = self._next + lines
+        padded = size + -size % _LINE
+        self.free -= padded
+        self._next += padded
         return taken

@@ -29,12 +29,12 @@ class Panels(Layout):
         dtype: torch.dtype,
         scheme: Scheme | None,
         device: torch.device,
-        by: Library,
+        library: Library,
         arena: Arena,
     ) -> None:
         super().__init__(*shape, dtype)
         self.scheme = scheme
-        self._library = by
+        self._library = library
         element = torch.int16 if dtype == torch.float16 and not scheme else torch.int32
         size = scheme.row_bytes(self.columns) if scheme else (self.columns + self.columns % 2) * dtype.itemsize
         self.data = arena.zeros((self.count, -(-self.rows // PANEL), size // element.itemsize, PANEL), element, device)
@@ -55,7 +55,7 @@ class Panels(Layout):
             self._library.write_rows(matrix, first_row + first, len(rows), length, rows.data_ptr(), self.data.itemsize)
 
     def writer(self, first_row: int, values: Tensor) -> Callable[[int], None]:
-        """Checks once. After a large copy the interpreter's own caches are cold, and each call to torch is slow."""
+        """Checks the arguments only once: after a large copy the CPU's caches are cold, and calls to torch are slow."""
         if not self.scheme or self.data.is_meta or self._as_stored(values) is not values:
             return super().writer(first_row, values)
         self._require_inside(0, first_row, values)

@@ -7,7 +7,7 @@ import torch
 
 from specloom.kernels import ops
 from specloom.kernels.backend import Backend, Launch
-from specloom.kernels.reference import attention, experts, pointwise, products, recurrent
+from specloom.kernels.reference import attention, experts, linear, pointwise, recurrent
 
 _FUNCTIONS: dict[type[ops.Op], Callable[[Any], None]] = {
     ops.Activate: pointwise.activate,
@@ -17,14 +17,14 @@ _FUNCTIONS: dict[type[ops.Op], Callable[[Any], None]] = {
     ops.AttendRounded: attention.attend,
     ops.Convolve: recurrent.convolve,
     ops.DeltaRule: recurrent.delta_rule,
-    ops.Embed: products.embed,
+    ops.Embed: linear.embed,
     ops.Experts: experts.experts,
     ops.Formula: pointwise.formula,
-    ops.Gather: products.gather,
+    ops.Gather: linear.gather,
     ops.Limit: pointwise.limit,
-    ops.Linear: products.linear,
+    ops.Linear: linear.linear,
     ops.Norm: pointwise.norm,
-    ops.Reorder: products.reorder,
+    ops.Reorder: linear.reorder,
     ops.Rotate: attention.rotate,
     ops.Route: experts.route,
     ops.Scan: recurrent.scan,

@@ -1,4 +1,4 @@
-"""Rotary positions, and attention over pages."""
+"""Rotary positions, and attention over the paged KV cache."""
 
 from itertools import pairwise
 
@@ -79,5 +79,5 @@ def _attend_rows(op: ops.Attend, table: Tensor, q: Tensor, positions: Tensor) ->
     scores = scores.masked_fill(~visible, -torch.inf)
     if op.sinks is not None:
         scores = torch.cat([scores, op.sinks[:, None, None].expand(-1, len(q), 1)], dim=-1)
-    shares = scores.softmax(-1)[..., : len(seen)].unflatten(0, (keys.shape[1], -1))
-    return torch.einsum("grqk,kgd->qgrd", shares, values).flatten(1, 2).to(op.out.dtype)
+    probabilities = scores.softmax(-1)[..., : len(seen)].unflatten(0, (keys.shape[1], -1))
+    return torch.einsum("grqk,kgd->qgrd", probabilities, values).flatten(1, 2).to(op.out.dtype)

@@ -1,12 +1,12 @@
-"""Routing, and the products of the chosen experts."""
+"""Routing, and the matmuls of the chosen experts."""
 
 import torch
 from torch import Tensor
 
 from specloom.kernels import ops
 from specloom.kernels.batch import NONE
+from specloom.kernels.reference.linear import matmul
 from specloom.kernels.reference.pointwise import apply
-from specloom.kernels.reference.products import product
 
 
 def scores_and_choices(op: ops.Route) -> tuple[Tensor, Tensor]:
@@ -40,14 +40,14 @@ def route(op: ops.Route) -> None:
 
 def experts(op: ops.Experts) -> None:
     total = op.out.float().clone() if op.accumulate else torch.zeros_like(op.out, dtype=torch.float32)
-    for expert in op.ids.unique().tolist():  # in order, so that several passes give the sums of one
+    for expert in op.ids.unique().tolist():  # in order, so that streaming them in passes gives the same bits
         if (slot := int(op.slots[expert])) == NONE:
             continue
         rows, choice = torch.where(op.ids == expert)
         x = op.x[rows].float()
         weight = op.weights[rows, choice, None]
-        inner = product(x * weight if op.weight_input else x, op.up, op.up_bias, slot)
+        inner = matmul(x * weight if op.weight_input else x, op.up, op.up_bias, slot)
         inner = apply(op.activation, *inner.chunk(2 if op.gated else 1, dim=-1))
-        outer = product(inner, op.down, op.down_bias, slot).float()
+        outer = matmul(inner, op.down, op.down_bias, slot).float()
         total.index_add_(0, rows, outer if op.weight_input else outer * weight)
     op.out.copy_(total)

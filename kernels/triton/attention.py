@@ -1,15 +1,16 @@
-"""Causal attention over pages, with a running softmax.
+"""Causal attention over the paged KV cache, with an online softmax.
 
-A tile's rows are the (token, query head) pairs of one sequence that share a key head, so that they share each
-read of the cache. Short runs would leave most of a GPU idle, so their keys are split among several programs,
-whose results a second launch merges in a fixed order.
+A tile's rows are the (token, query head) pairs of one sequence that have the same key head, so one read of the
+cache serves them all. Decoding would leave most of a GPU idle, so its keys are split among several programs.
+A second launch merges their results in a fixed order.
 """
 
 import triton.language as tl
+from triton import cdiv, next_power_of_2
 
 from specloom.kernels import ops
 from specloom.kernels.batch import PAGE_SIZE as PAGE_TOKENS
-from specloom.kernels.triton.calls import Call, Calls, Target, block, blocks, kernel, ragged_tiles, short_runs, view
+from specloom.kernels.triton.calls import Call, Calls, Target, kernel, ragged_tiles, short_runs, view
 from specloom.kernels.triton.common import (
     NONE,
     PAGE_SIZE,
@@ -74,9 +75,9 @@ def _attend(
         begin = _oldest_key(origin + first_row // GROUP, WINDOW, CHUNK)
         stop = origin + tl.minimum((first_row + ROWS - 1) // GROUP + 1, end - start)
         if parts is not None:
-            share = (stop - begin + splits * KEYS - 1) // (splits * KEYS) * KEYS
-            begin += split * share
-            stop = tl.minimum(stop, begin + share)
+            split_keys = (stop - begin + splits * KEYS - 1) // (splits * KEYS) * KEYS
+            begin += split * split_keys
+            stop = tl.minimum(stop, begin + split_keys)
 
         highest = tl.full((ROWS, 1), LOWEST, tl.float32)
         total = tl.full((ROWS, 1), 0.0, tl.float32)
@@ -90,7 +91,9 @@ def _attend(
                 at3(keys, page, kv_head, offset)[:, None] + depth, held[:, None] & (depth < KEY_WIDTH), other=0.0
             )
             v = tl.load(
-                at3(values, page, kv_head, offset)[:, None] + column, held[:, None] & (column < VALUE_WIDTH), other=0.0
+                at3(values, page, kv_head, offset)[:, None] + column,
+                held[:, None] & (column < VALUE_WIDTH),
+                other=0.0,
             )
             if k.dtype != queries.dtype:
                 k = narrow(k.to(tl.float32), queries.dtype)
@@ -112,10 +115,10 @@ def _attend(
             scores = tl.where(visible, scores, -float("inf"))
 
             higher = tl.maximum(highest, tl.max(scores, 1, keep_dims=True))
-            shares = tl.exp(scores - higher)
+            terms = tl.exp(scores - higher)
             kept = tl.exp(highest - higher)
-            total = total * kept + tl.sum(shares, 1, keep_dims=True)
-            mixed = dot(narrow(shares, queries.dtype), v, mixed * kept)
+            total = total * kept + tl.sum(terms, 1, keep_dims=True)
+            mixed = dot(narrow(terms, queries.dtype), v, mixed * kept)
             highest = higher
 
         inside = (token < end) & (column < VALUE_WIDTH)
@@ -144,26 +147,39 @@ def _merge(out, parts, weights, splits, sinks, WIDTH: tl.constexpr, COLUMNS: tl.
 
 
 def head_bytes(op: ops.Attend) -> int:
-    return (block(op.keys.shape[3], 16) + block(op.values.shape[3], 16)) * op.q.element_size()
+    return (_padded(op.keys.shape[3]) + _padded(op.values.shape[3])) * op.q.element_size()
+
+
+def _padded(width: int) -> int:
+    return max(16, next_power_of_2(width))
+
+
+def _tile(size: int, element_size: int, split: bool) -> tuple[int, int]:
+    """(rows, keys) for heads of `size` bytes. It stays within the 99 KiB of shared memory of the smaller GPUs."""
+    if size > 1024:
+        return 16, 16
+    keys = 64 if size <= 512 else 32
+    if split:
+        return 16, keys
+    return (32 if element_size == 4 else 64), keys
 
 
 def attend(op: ops.Attend, target: Target) -> Calls:
     shape = op.batch.shape
-    (tokens, heads, key_width) = op.q.shape
-    (_, kv_heads, _, value_width) = op.values.shape
+    tokens, heads, key_width = op.q.shape
+    _, kv_heads, _, value_width = op.values.shape
     split = short_runs(shape)
     size = head_bytes(op)
     group = heads // kv_heads
-    # The tiles stay within the 99 KiB of shared memory that the smaller GPUs have.
-    height = 16 if split or size > 1024 else 32 if op.q.element_size() == 4 else 64
-    keys = 64 if size <= 512 else 32 if size <= 1024 else 16
+    height, keys = _tile(size, op.q.element_size(), split)
     tiles = ragged_tiles(shape, height, group)
     splits = 1
     parts = None
     weights = None
     if split:
-        most = min(MOST_SPLITS, blocks(min(op.window or 2**31, shape.table_width * PAGE_TOKENS), keys))
-        splits = min(most, blocks(2 * target.processors, tiles * kv_heads))
+        longest_context = min(op.window or 2**31, shape.table_width * PAGE_TOKENS)
+        most = min(MOST_SPLITS, cdiv(longest_context, keys))
+        splits = min(most, cdiv(2 * target.processors, tiles * kv_heads))
         parts = view(target.scratch(0, tokens, heads, splits, value_width))
         weights = view(target.scratch(1, tokens, heads, 2 * MOST_SPLITS))
     rounded = isinstance(op, ops.AttendRounded) and op.slopes is not None
@@ -191,14 +207,14 @@ def attend(op: ops.Attend, target: Target) -> Calls:
             CHUNK=op.chunk,
             ROWS=height,
             KEYS=keys,
-            KEY_COLUMNS=block(key_width, 16),
-            VALUE_COLUMNS=block(value_width, 16),
+            KEY_COLUMNS=_padded(key_width),
+            VALUE_COLUMNS=_padded(value_width),
             num_warps=4 if size <= 512 or split else 8,
             num_stages=3 if size <= 1024 else 1,
             enable_fp_fusion=True,
         )
     ]
     if split:
-        sizes = {"WIDTH": value_width, "COLUMNS": block(value_width), "SPLITS": MOST_SPLITS}
+        sizes = {"WIDTH": value_width, "COLUMNS": next_power_of_2(value_width), "SPLITS": MOST_SPLITS}
         calls.append(Call(_merge, (tokens, heads), view(op.out), parts, weights, splits, op.sinks, **sizes))
     return calls

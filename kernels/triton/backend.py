@@ -1,4 +1,4 @@
-"""Lowers operations to Triton kernels and torch's dense products."""
+"""Lowers operations to Triton kernels and torch's dense matmuls."""
 
 import copy
 import logging
@@ -43,7 +43,7 @@ class TritonBackend(Backend):
 
     def __init__(self, strict: bool = True) -> None:
         self.strict = strict  # whether a kernel that fails its self-check is an error
-        self.checks = not interpreting()  # the interpreter is no new device: the tests have run on it
+        self.checks = not interpreting()  # the test suite already covers the interpreter
         self.processors = 2  # where there is no GPU to ask
         self._workspace: Workspace | None = None
 

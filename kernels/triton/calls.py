@@ -13,8 +13,9 @@ from specloom.kernels.batch import Shape
 from specloom.kernels.ops import Activation
 from specloom.kernels.tracer import Workspace
 
-# Triton compiles anew for an integer that is 1 or a multiple of 16. These vary from step to step.
-kernel = triton.jit(do_not_specialize=["rows", "sequences", "splits", "share", "pairs"])
+# Triton compiles a kernel again when an integer argument becomes 1 or a multiple of 16.
+# These arguments vary from step to step, so they are exempt.
+kernel = triton.jit(do_not_specialize=["rows", "sequences", "splits", "split_steps", "pairs"])
 
 View = tuple[Any, ...]  # a tensor, then the strides of all its axes but the last
 
@@ -31,7 +32,7 @@ class Call:
         self.function = function
         self.grid = grid
         self.arguments = arguments
-        # Whether a product and a sum fuse depends on how threads share a tile, and so on strides.
+        # Triton's choice to fuse a multiply and an add depends on strides, so fusing would make the bits vary.
         self.constants = {"enable_fp_fusion": False, **constants}
 
     def __call__(self) -> None:
@@ -58,23 +59,16 @@ def view(tensor: Tensor | None) -> View | None:
     return None if tensor is None else (tensor, *tensor.stride()[:-1])
 
 
-def block(size: int, least: int = 1) -> int:
-    """The power of two that holds `size`."""
-    return max(least, 1 << (size - 1).bit_length())
-
-
-def blocks(size: int, step: int) -> int:
-    return -(-size // step)
-
-
 def ragged_tiles(shape: Shape, height: int, rows_per_token: int = 1) -> int:
-    """How many tiles `find_tile` may number, however the tokens are shared among the sequences."""
+    """How many tiles `find_tile` may number, however the tokens are divided among the sequences."""
     return (shape.tokens * rows_per_token - 1) // height + shape.sequences
 
 
 def short_runs(shape: Shape) -> bool:
-    """Whether the step decodes or verifies, as far as its shape tells. Kernels of either kind take any step."""
-    return shape.tokens <= (16 if shape.outputs == shape.tokens else 4) * shape.sequences
+    """Whether the step looks like decoding or verification. It picks the faster kernel; both are right for any step."""
+    every_token_has_logits = shape.outputs == shape.tokens
+    longest = 16 if every_token_has_logits else 4  # tokens a sequence, on average
+    return shape.tokens <= longest * shape.sequences
 
 
 def activation_constants(activation: Activation) -> dict[str, Any]:

@@ -53,7 +53,7 @@ def put(pointers, x, mask):
 
 @inline
 def unless_none(slot, mask):
-    """The slot is spread before it is compared: the interpreter would spread a truth value as an integer."""
+    """The slot is broadcast before it is compared: the interpreter would broadcast a boolean as an integer."""
     return mask & (tl.full(mask.shape, slot, tl.int32) != NONE)
 
 
@@ -71,7 +71,7 @@ def dot(a, b, total):
 def row_sums(x):
     """[rows, n] to [rows, 1], by adding neighbours in pairs.
 
-    The order of `tl.sum` follows the way that threads share the tile, which changes with the strides and
+    The order of `tl.sum` follows the tile's thread layout, which changes with the strides and
     with the count of rows. This order does not, so neither do the bits of the result.
     """
     for _ in tl.static_range(16):

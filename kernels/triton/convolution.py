@@ -5,6 +5,7 @@ reads the source slot and writes the others, which lets them be the same slot.
 """
 
 import triton.language as tl
+from triton import cdiv, next_power_of_2
 
 from specloom.kernels import ops
 from specloom.kernels.triton.calls import (
@@ -12,8 +13,6 @@ from specloom.kernels.triton.calls import (
     Calls,
     Target,
     activation_constants,
-    block,
-    blocks,
     kernel,
     ragged_tiles,
     short_runs,
@@ -76,13 +75,14 @@ def _convolve(
 
 def convolve(op: ops.Convolve, target: Target) -> Calls:
     batch = op.batch
-    (taps, channels) = op.weight.shape
-    entries = block(max(taps - 1, 1))
-    height, columns = (max(entries, 4), 256) if short_runs(batch.shape) else (max(entries, 16), 128)
-    columns = min(columns, block(channels))
+    taps, channels = op.weight.shape
+    entries = next_power_of_2(max(taps - 1, 1))
+    decoding = short_runs(batch.shape)
+    height = max(entries, 4 if decoding else 16)
+    columns = min(256 if decoding else 128, next_power_of_2(channels))
     call = Call(
         _convolve,
-        (ragged_tiles(batch.shape, height), blocks(channels, columns)),
+        (ragged_tiles(batch.shape, height), cdiv(channels, columns)),
         *map(view, (op.out, op.x, op.weight)),
         op.bias,
         view(op.state),

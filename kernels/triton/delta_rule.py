@@ -1,4 +1,4 @@
-"""The gated delta rule in chunks, which turns a long run into matrix products.
+"""The gated delta rule in chunks, which turns a long run into matmuls.
 
 Within a chunk that starts from the state S, let G[i] be the decay up to row i and D[i, j] = G[i] / G[j].
 The rows' corrections U satisfy a triangular system:
@@ -13,9 +13,10 @@ a second carries the state through each sequence.
 
 import torch
 import triton.language as tl
+from triton import next_power_of_2
 
 from specloom.kernels import ops
-from specloom.kernels.triton.calls import Call, Calls, Target, block, kernel, ragged_tiles, short_runs, view
+from specloom.kernels.triton.calls import Call, Calls, Target, kernel, ragged_tiles, short_runs, view
 from specloom.kernels.triton.common import (
     at,
     at2,
@@ -87,11 +88,13 @@ def _delta_systems(
 
 
 @inline
-def _state_after(last, held, keys, corrections, logs, i, PRECISION: tl.constexpr):
+def _state_after(last, current, keys, corrections, logs, i, PRECISION: tl.constexpr):
     """`last` is a row of the chunk. The corrections up to it do not depend on those after."""
     until = tl.load(logs + last)
     fading = tl.where(i <= last, tl.exp((until - tl.load(logs + i)).to(tl.float32)), 0.0)
-    return tl.dot(tl.trans(keys), fading * corrections, held * tl.exp(until.to(tl.float32)), input_precision=PRECISION)
+    return tl.dot(
+        tl.trans(keys), fading * corrections, current * tl.exp(until.to(tl.float32)), input_precision=PRECISION
+    )
 
 
 @kernel
@@ -110,7 +113,7 @@ def _delta_chunks(
     depth = tl.arange(0, DEPTHS)[:, None]
     inside = (depth < DEPTH) & (column < WIDTH)
 
-    held = load_state(state, tl.load(source_slots + sequence), head, depth, column, inside)
+    current = load_state(state, tl.load(source_slots + sequence), head, depth, column, inside)
     first = tl.load(starts + sequence)
     end = tl.load(starts + sequence + 1)
     chunk = first_tile(first, sequence, ROWS)
@@ -126,26 +129,26 @@ def _delta_chunks(
         key_scale = tl.load(at2(lengths, chunk, head) + ROWS + i)
         since_start = tl.exp(tl.load(own_logs + i).to(tl.float32))
 
-        values -= since_start * key_scale * tl.dot(keys, held, input_precision=PRECISION)
+        values -= since_start * key_scale * tl.dot(keys, current, input_precision=PRECISION)
         corrections = tl.dot(tl.load(own_matrices), values, input_precision=PRECISION)
-        read = since_start * query_scale * tl.dot(queries, held, input_precision=PRECISION)
+        read = since_start * query_scale * tl.dot(queries, current, input_precision=PRECISION)
         read = tl.dot(tl.load(own_matrices + ROWS * ROWS), corrections, read, input_precision=PRECISION)
         put(at2(out, row, head) + column, read, (row < end) & (column < WIDTH))
 
         corrections *= key_scale
         while saved < tl.minimum(first + ROWS, end):
-            snapshot = _state_after(saved - first, held, keys, corrections, own_logs, i, PRECISION)
+            snapshot = _state_after(saved - first, current, keys, corrections, own_logs, i, PRECISION)
             store_state(state, tl.load(save_slots + saved), head, depth, column, inside, snapshot)
             saved = next_save(save_slots, saved + 1, end)
-        held = _state_after(ROWS - 1, held, keys, corrections, own_logs, i, PRECISION)
+        current = _state_after(ROWS - 1, current, keys, corrections, own_logs, i, PRECISION)
         first += ROWS
         chunk += 1
-    store_state(state, tl.load(target_slots + sequence), head, depth, column, inside, held)
+    store_state(state, tl.load(target_slots + sequence), head, depth, column, inside, current)
 
 
 def delta_rule(op: ops.DeltaRule, target: Target) -> Calls:
     shape = op.batch.shape
-    (_, heads, depth, _) = op.state.shape
+    _, heads, depth, _ = op.state.shape
     if short_runs(shape):
         return delta_rule_by_rows(op)
     chunks = ragged_tiles(shape, CHUNK)
@@ -168,7 +171,7 @@ def delta_rule(op: ops.DeltaRule, target: Target) -> Calls:
         shape.sequences,
         GROUP=heads // op.q.shape[1],
         DEPTH=depth,
-        DEPTHS=block(depth, 16),
+        DEPTHS=max(16, next_power_of_2(depth)),
         ROWS=CHUNK,
         PRECISION="ieee" if exact else "tf32x3",
     )

@@ -1,4 +1,4 @@
-"""The products of the chosen experts, grouped on the device.
+"""The matmuls of the chosen experts, grouped on the device.
 
 A pair is one of a token's choices, numbered token * k + choice. Pairs are sorted into tiles that each have one
 expert. Each pair has a row of its own in the scratch buffers, and a last launch sums a token's rows in order,
@@ -7,10 +7,11 @@ so there are no atomic additions and results are repeatable.
 
 import torch
 import triton.language as tl
+from triton import cdiv, next_power_of_2
 
 from specloom.kernels import ops
 from specloom.kernels.layouts import Joined, Layout
-from specloom.kernels.triton.calls import Call, Calls, Target, activation_constants, block, blocks, kernel, view
+from specloom.kernels.triton.calls import Call, Calls, Target, activation_constants, kernel, view
 from specloom.kernels.triton.common import NONE, activated, at, at2, gated, get, inline, put, unless_none
 from specloom.kernels.triton.tiles import (
     Form,
@@ -23,7 +24,8 @@ from specloom.kernels.triton.tiles import (
     step_for,
 )
 
-SHORT_TILE, TALL_TILE = 16, 64  # pairs
+SHORT_TILE = 16  # pairs
+TALL_TILE = 64
 
 
 @inline
@@ -37,7 +39,7 @@ def _sort(
 ):
     """Each program lists the pairs of one expert. All count every expert's pairs, so none waits for another.
 
-    Slots would make worse bins: a cache that the layers share has many more of them.
+    Pairs are counted by expert and not by slot, since an expert cache for all layers has many more slots.
     """
     own = tl.program_id(0)
     each = tl.arange(0, BINS)
@@ -66,13 +68,13 @@ def _sort(
 
 
 @kernel
-def _product(
+def _grouped_matmul(
     out, x, weight, second_weight, bias, pair_weights, ids, slots, sorting, width, offset,
     K: tl.constexpr, PAIRS_PER_INPUT: tl.constexpr, FORM: tl.constexpr, SECOND_FORM: tl.constexpr,
     FUNCTION: tl.constexpr, SLOPE: tl.constexpr, LIMIT: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """One block of columns of one tile. Neighbouring programs share the tile's inputs in the cache.
+    """One block of columns of one tile. Neighbouring programs read the same inputs, from the cache.
 
     A gated unit has a second weight.
     """
@@ -133,7 +135,7 @@ def _combine(
 
 
 def halves(op: ops.Experts) -> list[Layout]:
-    """The first product's weights: gate and up where it can tell them apart, and otherwise all of its rows."""
+    """The first matmul's weights: [gate, up] where the two can be told apart, and otherwise one layout for all rows."""
     up = op.up
     width = op.down.columns
     if op.gated and isinstance(up, Joined) and [segment.rows for segment in up.segments] == [width, width]:
@@ -144,7 +146,7 @@ def halves(op: ops.Experts) -> list[Layout]:
 
 
 def experts(op: ops.Experts, target: Target) -> Calls:
-    (tokens, k) = op.ids.shape
+    tokens, k = op.ids.shape
     count = len(op.slots)
     hidden = op.down.rows
     width = op.down.columns
@@ -154,27 +156,28 @@ def experts(op: ops.Experts, target: Target) -> Calls:
     height = TALL_TILE if pairs > SHORT_TILE * count else SHORT_TILE
     tiles = pairs
     sorting = None
-    if 4 * pairs > count:  # below that, few pairs share an expert, and a tile each saves the sorting
+    if 4 * pairs > count:  # with fewer pairs, most have an expert to themselves, and sorting would gain nothing
         tiles = min(pairs, pairs // height + count)
         sorting = tuple(target.scratch(i, size, dtype=torch.int32) for i, size in enumerate((tiles * height, tiles, 1)))
-        sizes = {"K": k, "ROWS": height, "BINS": block(count, 32), "STEP": 512}
+        sizes = {"K": k, "ROWS": height, "BINS": max(32, next_power_of_2(count)), "STEP": 512}
         calls.append(Call(_sort, (count,), *sorting, pairs, *routing, **sizes))
 
     # Short tiles are bound by reading the weights, which takes many narrow programs.
     columns, step = (32, 256) if height == SHORT_TILE else (64, 128)  # step is in bytes
-    before, after = (view(op.weights), None) if op.weight_input else (None, view(op.weights))
+    input_weights = view(op.weights) if op.weight_input else None
+    output_weights = None if op.weight_input else view(op.weights)
     stages = (
-        (op.inner, op.x, halves(op), op.up_bias, before, k, width, op.activation),
+        (op.inner, op.x, halves(op), op.up_bias, input_weights, k, width, op.activation),
         (op.outer, op.inner, [op.down], op.down_bias, None, 1, hidden, ops.Activation()),
     )
     for out, x, weights, bias, pair_weights, pairs_per_input, out_width, activation in stages:
         is_gated = len(weights) == 2
         depth = weights[0].columns
         along = step_for(depth, step // operand_bytes(x.element_size(), *weights))
-        across = min(block(out_width, 16), columns if is_gated else 2 * columns)
+        across = min(max(16, next_power_of_2(out_width)), columns if is_gated else 2 * columns)
         call = Call(
-            _product,
-            (tiles * blocks(out_width, across),),
+            _grouped_matmul,
+            (tiles * cdiv(out_width, across),),
             *map(view, (out, x, readable(weights[0]).data, readable(weights[1]).data if is_gated else None, bias)),
             pair_weights,
             *routing,
@@ -192,9 +195,8 @@ def experts(op: ops.Experts, target: Target) -> Calls:
             enable_fp_fusion=True,
         )
         calls.append(call)
-    across = min(block(hidden), 512)
+    across = min(next_power_of_2(hidden), 512)
     sizes = {"K": k, "WIDTH": hidden, "COLUMNS": across, "ACCUMULATE": op.accumulate}
-    return [
-        *calls,
-        Call(_combine, (tokens, blocks(hidden, across)), view(op.out), view(op.outer), after, *routing, **sizes),
-    ]
+    grid = (tokens, cdiv(hidden, across))
+    calls.append(Call(_combine, grid, view(op.out), view(op.outer), output_weights, *routing, **sizes))
+    return calls

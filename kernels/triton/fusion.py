@@ -72,7 +72,7 @@ def groups(listed: Sequence[ops.Op]) -> Iterator[Group]:
 
 
 def _angles_first(listed: Sequence[ops.Op]) -> list[ops.Op]:
-    """The first layer to rotate asks for the angles after its QK norm, where they would part it from the rest."""
+    """Moves `Angles` ahead of the QK norms. The first layer emits it after them, which would prevent their fusion."""
     ordered: list[ops.Op] = []
     for op in listed:
         place = len(ordered)

@@ -5,9 +5,10 @@ from typing import Any
 
 import triton.language as tl
 from torch import Tensor
+from triton import cdiv, next_power_of_2
 
 from specloom.kernels import ops
-from specloom.kernels.triton.calls import Call, Calls, Target, block, blocks, kernel, view
+from specloom.kernels.triton.calls import Call, Calls, Target, kernel, view
 from specloom.kernels.triton.common import NONE, PAGE_SIZE, at, at2, at3, get, inline, narrow, put
 from specloom.kernels.triton.norm import inverse_rms
 
@@ -31,10 +32,10 @@ def _angles(
 
 def angles(op: ops.Angles, target: Target) -> Calls:
     rows, _, pairs = op.out.shape
-    height = max(1, 128 // block(pairs))
+    height = max(1, 128 // next_power_of_2(pairs))
     inputs = (op.batch.positions, op.batch.horizons, view(op.frequencies), *map(float, op.scales), op.threshold)
-    sizes = {"PAIRS": pairs, "ROWS": height, "COLUMNS": block(pairs)}
-    return [Call(_angles, (blocks(rows, height),), view(op.out), rows, *inputs, **sizes)]
+    sizes = {"PAIRS": pairs, "ROWS": height, "COLUMNS": next_power_of_2(pairs)}
+    return [Call(_angles, (cdiv(rows, height),), view(op.out), rows, *inputs, **sizes)]
 
 
 @inline
@@ -118,9 +119,9 @@ def _write_pages(
 
 def _over(function: Any, x: Tensor, *arguments: Any, **constants: Any) -> Calls:
     rows, heads, width = x.shape
-    height = max(1, TILE // block(width))
-    sizes = {"HEADS": heads, "WIDTH": width, "ROWS": height, "COLUMNS": block(width)}
-    return [Call(function, (blocks(rows * heads, height),), view(x), rows, *arguments, **sizes, **constants)]
+    height = max(1, TILE // next_power_of_2(width))
+    sizes = {"HEADS": heads, "WIDTH": width, "ROWS": height, "COLUMNS": next_power_of_2(width)}
+    return [Call(function, (cdiv(rows * heads, height),), view(x), rows, *arguments, **sizes, **constants)]
 
 
 def _paging(op: ops.WritePages) -> tuple[Any, ...]:
@@ -177,14 +178,14 @@ def prepare(fused: Preparation, target: Target) -> Calls:
     rotations = fused.rotations
     keys = fused.keys
     values = fused.values
-    (rows, kv_heads, key_width) = keys.x.shape
+    rows, kv_heads, key_width = keys.x.shape
     heads = fused.q.shape[1]
     value_width = values.x.shape[2]
-    columns = block(max(key_width, value_width))
+    columns = next_power_of_2(max(key_width, value_width))
     height = max(1, TILE // columns)
     call = Call(
         _prepare,
-        (blocks(rows * heads, height) + 2 * blocks(rows * kv_heads, height),),
+        (cdiv(rows * heads, height) + 2 * cdiv(rows * kv_heads, height),),
         rows,
         *map(view, (fused.q, keys.x, values.x)),
         *((view(norms[0].weight), view(norms[1].weight), float(norms[0].eps)) if norms else (None, None, 0.0)),

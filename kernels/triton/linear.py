@@ -1,30 +1,34 @@
-"""Products with one weight. torch hands a dense one of the activations' type to cuBLAS; a kernel does the rest.
+"""Matmul with one weight. A dense weight of the activations' type goes to cuBLAS, and any other to a kernel.
 
-Few rows would leave most of a GPU idle, so the sum over their columns is split among several programs, whose
-results a second launch adds in a fixed order.
+Few rows would leave most of a GPU idle, so the sum over their columns is split among several programs (split-K).
+A second launch adds their results in a fixed order.
 """
 
 from functools import partial
 
 import torch
 import triton.language as tl
+from triton import cdiv, next_power_of_2
 
 from specloom.kernels import ops
 from specloom.kernels.layouts import Dense
-from specloom.kernels.triton.calls import Call, Calls, Target, block, blocks, kernel, view
+from specloom.kernels.triton.calls import Call, Calls, Target, kernel, view
 from specloom.kernels.triton.common import at, at2, at3, get, put
 from specloom.kernels.triton.pointwise import TILE, add
 from specloom.kernels.triton.tiles import Form, multiply, operand_bytes, read_inputs, readable, step_for
 
-FEW_ROWS, MANY_ROWS = 16, 128  # the tiles grow after each
+# Tiles get taller above each of these counts of rows.
+FEW_ROWS = 16
+MANY_ROWS = 128
 MOST_SPLITS = 16
 
 
 @kernel
 def _linear(
-    out, parts, rows, x, weight, bias, width, share, FORM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
-):
-    """Neighbouring programs share their weights in the cache. Each takes `share` steps along the columns."""
+    out, parts, rows, x, weight, bias, width, split_steps,
+    FORM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """Neighbouring programs read the same weights, from the cache. Each takes `split_steps` tiles of columns."""
     down = (rows + ROWS - 1) // ROWS
     matrix = tl.program_id(1)
     split = tl.program_id(2)
@@ -34,7 +38,8 @@ def _linear(
     weights = at2(weight, matrix, tl.minimum(each, width - 1)[:, None])
 
     total = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
-    for index in range(split * share, tl.minimum((split + 1) * share, (FORM.depth + FORM.step - 1) // FORM.step)):
+    stop = tl.minimum((split + 1) * split_steps, (FORM.depth + FORM.step - 1) // FORM.step)
+    for index in range(split * split_steps, stop):
         total = multiply(read_inputs(inputs, row < rows, index, FORM), weights, index, total, FORM)
 
     column = each[None, :]
@@ -65,43 +70,56 @@ def by_torch(op: ops.Linear) -> bool:
 
 
 def linear(op: ops.Linear, target: Target) -> Calls:
-    return _torch_product(op, target) if by_torch(op) else _own_product(op, target)
+    return _torch_matmul(op, target) if by_torch(op) else _triton_matmul(op, target)
 
 
-def _torch_product(op: ops.Linear, target: Target) -> Calls:
+def _torch_matmul(op: ops.Linear, target: Target) -> Calls:
     x = op.x.transpose(0, 1)
     weight = readable(op.weight).data.mT
     out = op.out.transpose(0, 1)
     calls: Calls = [
         partial(torch.mm, x[0], weight[0], out=out[0]) if len(x) == 1 else partial(torch.bmm, x, weight, out=out)
     ]
-    if op.bias is not None:  # it is float32, which torch will not add within a 16-bit product
+    if op.bias is not None:  # it is float32, which torch will not add within a 16-bit matmul
         for part, bias in zip(out, op.bias, strict=True):
             calls += add(ops.Add(part, bias.expand(part.shape), part), target)
     return calls
 
 
-def _own_product(op: ops.Linear, target: Target) -> Calls:
-    (rows, count, width) = op.out.shape
-    size = operand_bytes(op.x.element_size(), op.weight)
-    # A tall tile decodes each weight once for many rows. In float32 it would not fit in the registers.
-    height = FEW_ROWS if rows <= FEW_ROWS else 128 if rows > MANY_ROWS and size == 2 else 64
-    across = min(block(width, 16), max(64, height))
-    form = Form.of(op.weight, step_for(op.weight.columns, (256 if rows <= FEW_ROWS else 128) // size))
-    steps = blocks(form.depth, form.step)
-    tiles = blocks(width, across)
+def _tile_height(rows: int, operand_size: int) -> int:
+    """A tall tile decodes each weight once for many rows. In float32 the tallest would not fit in the registers."""
+    if rows <= FEW_ROWS:
+        return FEW_ROWS
+    return 128 if rows > MANY_ROWS and operand_size == 2 else 64
 
-    # Short tiles are bound by reading the weights, which takes several programs on each processor.
-    programs = target.processors * (4 if rows <= FEW_ROWS else 1 if rows <= MANY_ROWS else 0)
-    share = blocks(steps, max(1, min(MOST_SPLITS, programs // (tiles * count))))
-    splits = blocks(steps, share)
+
+def _programs_per_processor(rows: int) -> int:
+    """What split-K aims for; 0 turns it off. Few rows are bound by reading weights, which takes many programs."""
+    if rows <= FEW_ROWS:
+        return 4
+    return 1 if rows <= MANY_ROWS else 0
+
+
+def _triton_matmul(op: ops.Linear, target: Target) -> Calls:
+    rows, count, width = op.out.shape
+    size = operand_bytes(op.x.element_size(), op.weight)
+    height = _tile_height(rows, size)
+    across = min(max(16, next_power_of_2(width)), max(64, height))
+    form = Form.of(op.weight, step_for(op.weight.columns, (256 if rows <= FEW_ROWS else 128) // size))
+    steps = cdiv(form.depth, form.step)
+    tiles = cdiv(width, across)
+
+    programs = target.processors * _programs_per_processor(rows)
+    wanted_splits = max(1, min(MOST_SPLITS, programs // (tiles * count)))
+    split_steps = cdiv(steps, wanted_splits)
+    splits = cdiv(steps, split_steps)
     parts = view(target.scratch(0, rows, count, splits, width)) if splits > 1 else None
     out = view(op.out)
     bias = view(op.bias)
     calls: Calls = [
         Call(
             _linear,
-            (blocks(rows, height) * tiles, count, splits),
+            (cdiv(rows, height) * tiles, count, splits),
             None if parts else out,
             parts,
             rows,
@@ -109,7 +127,7 @@ def _own_product(op: ops.Linear, target: Target) -> Calls:
             view(readable(op.weight).data),
             None if parts else bias,
             width,
-            share,
+            split_steps,
             FORM=form,
             ROWS=height,
             COLUMNS=across,
@@ -119,8 +137,8 @@ def _own_product(op: ops.Linear, target: Target) -> Calls:
         )
     ]
     if parts:
-        columns = min(block(width), TILE // 4)
-        grid = (blocks(rows, TILE // columns), blocks(width, columns), count)
+        columns = min(next_power_of_2(width), TILE // 4)
+        grid = (cdiv(rows, TILE // columns), cdiv(width, columns), count)
         calls.append(
             Call(_add_parts, grid, out, rows, parts, bias, width, splits, ROWS=TILE // columns, COLUMNS=columns)
         )

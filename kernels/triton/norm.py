@@ -1,10 +1,11 @@
 """Norms, with the residual sum that precedes one or the gate that goes with it."""
 
 import triton.language as tl
+from triton import cdiv, next_power_of_2
 
 from specloom.kernels import ops
 from specloom.kernels.triton.aliasing import same
-from specloom.kernels.triton.calls import Call, Calls, Target, activation_constants, block, blocks, kernel, view
+from specloom.kernels.triton.calls import Call, Calls, Target, activation_constants, kernel, view
 from specloom.kernels.triton.common import activated, at, at2, get, inline, narrow, put, row_sums
 
 WIDEST = 2**15  # a row is held in one program's registers
@@ -61,11 +62,11 @@ def norm(op: ops.Norm, target: Target, residual: ops.Add | None = None, tile: in
         x, y = (view(term.unflatten(1, (groups, width))) for term in (residual.x, residual.y))
         total = None if same(op.x, op.out) else view(op.x)
         inputs = (x, y, total, float(residual.x_scale), float(residual.y_scale))
-    columns = block(width)
+    columns = next_power_of_2(width)
     height = max(1, tile // columns)
     call = Call(
         _norm,
-        (blocks(tokens * groups, height),),
+        (cdiv(tokens * groups, height),),
         view(op.out),
         tokens * groups,
         *inputs,

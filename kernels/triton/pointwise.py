@@ -4,10 +4,11 @@ from typing import Any
 
 import triton.language as tl
 from torch import Tensor
+from triton import cdiv, next_power_of_2
 
 from specloom.kernels import ops
 from specloom.kernels.layouts import Dense, Layout
-from specloom.kernels.triton.calls import Call, Calls, Target, activation_constants, block, blocks, kernel, view
+from specloom.kernels.triton.calls import Call, Calls, Target, activation_constants, kernel, view
 from specloom.kernels.triton.common import activated, at, clamp, gated, get, inline, put, tanh
 from specloom.kernels.triton.tiles import Form, read, readable, step_for
 
@@ -23,8 +24,8 @@ def _tile(rows, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
 
 def _over(function: Any, out: Tensor, *arguments: Any, columns: int = 0, **constants: Any) -> Calls:
     rows, width = out.shape
-    columns = columns or min(block(width), TILE)
-    grid = (blocks(rows, TILE // columns), blocks(width, columns))
+    columns = columns or min(next_power_of_2(width), TILE)
+    grid = (cdiv(rows, TILE // columns), cdiv(width, columns))
     sizes = {"WIDTH": width, "ROWS": TILE // columns, "COLUMNS": columns}
     return [Call(function, grid, view(out), rows, *arguments, **sizes, **constants)]
 

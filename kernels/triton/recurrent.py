@@ -7,10 +7,11 @@ row to the last, and no other touches them, so the source, saved and target slot
 from typing import Any
 
 import triton.language as tl
+from triton import cdiv, next_power_of_2
 
 from specloom.kernels import ops
 from specloom.kernels.batch import Batch
-from specloom.kernels.triton.calls import Call, Calls, Target, block, blocks, kernel, view
+from specloom.kernels.triton.calls import Call, Calls, Target, kernel, view
 from specloom.kernels.triton.common import NONE, at, at2, at3, clamp, get, inline, put, sigmoid, softplus, unless_none
 
 DEEPEST = 256  # rows of a state
@@ -35,9 +36,9 @@ def inverse_length(square):
 
 
 @inline
-def _times(x, held):
-    """x @ held. A vector has one axis until here, or its way of sharing among threads would be forced on the state."""
-    return tl.sum(x[:, None] * held, 0, keep_dims=True)
+def _times(x, current):
+    """x @ current. `x` gets its second axis only here, or Triton would force its thread layout on the state."""
+    return tl.sum(x[:, None] * current, 0, keep_dims=True)
 
 
 @kernel
@@ -55,7 +56,7 @@ def _delta_rows(
     rate = tl.exp(tl.load(log_rate + head))
     shift = tl.load(decay_bias + head)
 
-    held = load_state(state, tl.load(source_slots + sequence), head, depth, column, inside)
+    current = load_state(state, tl.load(source_slots + sequence), head, depth, column, inside)
     row = tl.load(starts + sequence)
     end = tl.load(starts + sequence + 1)
     while row < end:
@@ -63,14 +64,14 @@ def _delta_rows(
         key = get(at2(k, row, head // GROUP) + along, along < DEPTH)
         query *= inverse_length(tl.sum(query * query, 0)) * DEPTH**-0.5
         key *= inverse_length(tl.sum(key * key, 0))
-        held *= tl.exp(-rate * softplus(tl.load(at(decay, row) + head).to(tl.float32) + shift))
+        current *= tl.exp(-rate * softplus(tl.load(at(decay, row) + head).to(tl.float32) + shift))
         strength = beta_scale * sigmoid(tl.load(at(beta, row) + head).to(tl.float32))
-        correction = strength * (get(at2(v, row, head) + column, column < WIDTH) - _times(key, held))
-        held += key[:, None] * correction
-        put(at2(out, row, head) + column, _times(query, held), column < WIDTH)
-        store_state(state, tl.load(save_slots + row), head, depth, column, inside, held)
+        correction = strength * (get(at2(v, row, head) + column, column < WIDTH) - _times(key, current))
+        current += key[:, None] * correction
+        put(at2(out, row, head) + column, _times(query, current), column < WIDTH)
+        store_state(state, tl.load(save_slots + row), head, depth, column, inside, current)
         row += 1
-    store_state(state, tl.load(target_slots + sequence), head, depth, column, inside, held)
+    store_state(state, tl.load(target_slots + sequence), head, depth, column, inside, current)
 
 
 @kernel
@@ -89,19 +90,19 @@ def _scan(
     shift = tl.load(step_bias + head)
     passed = tl.load(skip + head)
 
-    held = load_state(state, tl.load(source_slots + sequence), head, depth, column, inside)
+    current = load_state(state, tl.load(source_slots + sequence), head, depth, column, inside)
     row = tl.load(starts + sequence)
     end = tl.load(starts + sequence + 1)
     while row < end:
         dt = clamp(softplus(tl.load(at(step, row) + head).to(tl.float32) + shift), shortest, longest)
         values = get(at2(x, row, head) + column, column < WIDTH)
         written = get(at2(b, row, head // GROUP) + along, along < DEPTH)
-        held = held * tl.exp(-rate * dt) + written[:, None] * (dt * values)
-        read = _times(get(at2(c, row, head // GROUP) + along, along < DEPTH), held)
+        current = current * tl.exp(-rate * dt) + written[:, None] * (dt * values)
+        read = _times(get(at2(c, row, head // GROUP) + along, along < DEPTH), current)
         put(at2(out, row, head) + column, read + passed * values, column < WIDTH)
-        store_state(state, tl.load(save_slots + row), head, depth, column, inside, held)
+        store_state(state, tl.load(save_slots + row), head, depth, column, inside, current)
         row += 1
-    store_state(state, tl.load(target_slots + sequence), head, depth, column, inside, held)
+    store_state(state, tl.load(target_slots + sequence), head, depth, column, inside, current)
 
 
 def runs_of(batch: Batch) -> tuple[Any, ...]:
@@ -110,16 +111,16 @@ def runs_of(batch: Batch) -> tuple[Any, ...]:
 
 def over_states(function: Any, op: ops.DeltaRule | ops.Scan, *arguments: Any, **constants: Any) -> Call:
     _, heads, depth, width = op.state.shape
-    shared = op.q if isinstance(op, ops.DeltaRule) else op.b
-    columns = min(COLUMNS, block(width, 16))
-    sizes = {"GROUP": heads // shared.shape[1], "DEPTH": depth, "WIDTH": width, "DEPTHS": block(depth, 16)}
-    grid = (op.batch.shape.sequences, heads, blocks(width, columns))
+    keys = op.q if isinstance(op, ops.DeltaRule) else op.b
+    columns = min(COLUMNS, max(16, next_power_of_2(width)))
+    padded_depth = max(16, next_power_of_2(depth))
+    sizes = {"GROUP": heads // keys.shape[1], "DEPTH": depth, "WIDTH": width, "DEPTHS": padded_depth}
+    grid = (op.batch.shape.sequences, heads, cdiv(width, columns))
     arguments = (view(op.out), *arguments, view(op.state), runs_of(op.batch))
-    # With a thread for each entry of a key, loading one cannot use wider accesses where strides would allow them.
-    # So threads share the state, and sum over it, in one way only.
-    return Call(
-        function, grid, *arguments, **sizes, COLUMNS=columns, **{"num_warps": max(4, block(depth) // 32)} | constants
-    )
+    # There is a thread for each entry of a key, so Triton cannot choose wider loads where the strides allow them.
+    # The state is thus always divided among threads in the same way, and its sums always give the same bits.
+    constants.setdefault("num_warps", max(4, padded_depth // 32))
+    return Call(function, grid, *arguments, **sizes, COLUMNS=columns, **constants)
 
 
 def delta_rule_by_rows(op: ops.DeltaRule) -> Calls:

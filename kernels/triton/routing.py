@@ -1,9 +1,10 @@
 """Scoring the experts and choosing the best."""
 
 import triton.language as tl
+from triton import cdiv, next_power_of_2
 
 from specloom.kernels import ops
-from specloom.kernels.triton.calls import Call, Calls, Target, block, blocks, kernel, view
+from specloom.kernels.triton.calls import Call, Calls, Target, kernel, view
 from specloom.kernels.triton.common import at, get, inline, row_sums, sigmoid
 
 MOST_EXPERTS = 4096
@@ -73,12 +74,12 @@ def _route(
 
 
 def route(op: ops.Route, target: Target) -> Calls:
-    (rows, experts) = op.logits.shape
+    rows, experts = op.logits.shape
     k = op.ids.shape[1]
-    height = max(1, 128 // block(experts))
+    height = max(1, 128 // next_power_of_2(experts))
     call = Call(
         _route,
-        (blocks(rows, height),),
+        (cdiv(rows, height),),
         view(op.ids),
         view(op.weights),
         rows,
@@ -94,8 +95,8 @@ def route(op: ops.Route, target: Target) -> Calls:
         TOP_GROUPS=op.top_groups,
         GROUP_BEST=op.group_best,
         ROWS=height,
-        COLUMNS=block(experts),
-        PLACES=block(k),
+        COLUMNS=next_power_of_2(experts),
+        PLACES=next_power_of_2(k),
         num_warps=1 if experts <= 512 else 4,  # within one warp, a reduction needs no barrier
     )
     return [call]

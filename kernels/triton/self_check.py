@@ -22,7 +22,7 @@ from specloom.kernels.triton.linear import by_torch
 from specloom.kernels.triton.samples import INDICES, MEMORY, PER_PAIR, PER_TOKEN, Sample, steps_for
 from specloom.kernels.triton.tiles import readable, rows_of
 
-# As shares of a result's largest size. They leave room for rounding, and none for a wrong index or a missed term.
+# Fractions of a result's largest magnitude. They leave room for rounding, and none for a wrong index or a missed term.
 TOLERANCES = {torch.float32: 4e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 DECODED_AT_ONCE = 2**23  # weights
 
@@ -105,7 +105,7 @@ def _compare(listed: Sequence[ops.Op], device: torch.device, run: Run) -> str | 
 
 
 def _in_parts(op: ops.Op) -> Iterator[ops.Op]:
-    """The reference decodes a whole weight to float32, and a GPU whose cache is allocated has no room for a head."""
+    """Cuts a matmul by rows. The reference decodes its whole weight to float32, which may not fit on the GPU."""
     if not isinstance(op, ops.Linear):
         yield op
         return

@@ -9,7 +9,7 @@ from specloom.kernels.layouts import Dense, Joined, Layout, Packed
 from specloom.kernels.schemes import Scheme
 
 SLOTS = 3
-_DISTINCT = 257  # rows: a prime, so that those which repeat are no tile or power of two apart
+_DISTINCT = 257  # rows: a prime, so that an index that is wrong by a tile never lands on an equal row
 _SHIFT = 16  # rows from one matrix to the next, which keeps them aligned as a model's are
 
 
@@ -27,7 +27,7 @@ def stack_like(like: Layout, generator: Generator, device: torch.device) -> Layo
 
 
 def _packed_rows(scheme: Scheme, columns: int, generator: Generator) -> Tensor:
-    """Their products are of about the size of their inputs."""
+    """Scaled so that a matmul's outputs are about as large as its inputs."""
     codes = torch.randint(2**scheme.bits, (_DISTINCT, columns), generator=generator, dtype=torch.uint8)
     if scheme.code == "e4m3":
         codes &= 0xBF  # under 2, and never NaN

@@ -1,4 +1,4 @@
-"""Reading a tile of a weight, dense or packed. Every product and look-up goes through `read`.
+"""Reading a tile of a weight, dense or packed. Every matmul and look-up goes through `read`.
 
 Packed codes are loaded as words and widened in registers. `schemes.py` gives the bytes of a row.
 """
@@ -7,10 +7,10 @@ import math
 from dataclasses import dataclass
 
 import triton.language as tl
+from triton import cdiv, next_power_of_2
 
 from specloom.kernels.layouts import Dense, Layout, Packed
 from specloom.kernels.schemes import BLOCK, SPAN
-from specloom.kernels.triton.calls import block, blocks
 from specloom.kernels.triton.common import dot, inline, narrow
 
 Readable = Dense | Packed
@@ -24,7 +24,7 @@ class Values:
     words: int
     kind: str
     size: int  # bytes of each
-    columns: int | None  # that share each; None for the whole row
+    columns: int | None  # how many columns each value applies to; None for the whole row
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Form:
 
     depth: int  # columns of a row
     step: int  # columns of a tile
-    unit: int = 0  # columns of a tile that surely share their scales
+    unit: int = 0  # a run of this many columns of a tile always has the same scales
     codes: int | None = None  # bytes into the row
     bits: int = 0
     integer: bool = False
@@ -53,8 +53,9 @@ class Form:
         for name in parts.keys() - {"codes"}:
             start, length, dtype = parts[name]
             kind = scheme.scale if name == "scales" else str(dtype).removeprefix("torch.")
-            columns = None if length == 1 else SPAN if name.startswith("outer") else scheme.group
-            values[name] = Values(start, blocks(length * dtype.itemsize, 4), kind, dtype.itemsize, columns)
+            unit = SPAN if name.startswith("outer") else scheme.group
+            columns = None if length == 1 else unit
+            values[name] = Values(start, cdiv(length * dtype.itemsize, 4), kind, dtype.itemsize, columns)
         unit = math.gcd(scheme.group, step)
         codes = parts["codes"].start
         return Form(weight.columns, step, unit, codes, scheme.bits, scheme.integer, scheme.zero, **values)
@@ -73,12 +74,12 @@ def rows_of(weight: Readable, rows: slice) -> Readable:
 
 def step_for(depth: int, most: int) -> int:
     """Columns of a tile: whole blocks of codes."""
-    return min(block(depth, BLOCK), most)
+    return min(max(BLOCK, next_power_of_2(depth)), most)
 
 
 @inline
 def _small_float(code, BITS: tl.constexpr):
-    """e2m1 or e4m3. Its fields are moved to those of a float32, and a product corrects the exponent's bias.
+    """e2m1 or e4m3. Its fields are moved to those of a float32, and a multiplication corrects the exponent's bias.
 
     That serves subnormals too. GPUs before sm_89 have no instruction for e4m3.
     """
@@ -109,7 +110,8 @@ def _codes(rows, index, FORM: tl.constexpr):
         if FORM.bits > 4:
             word += word // 4 * (FORM.bits - 4)
         both = tl.reshape(_words(start, word, WORDS), (HEIGHT, BLOCKS, 4))
-        early, late = both & 0x0F0F0F0F, both >> 4 & 0x0F0F0F0F  # of a block's first 16 columns, and of its last
+        early = both & 0x0F0F0F0F  # the first 16 columns of a block
+        late = both >> 4 & 0x0F0F0F0F  # the last 16
         if FORM.bits > 4:
             fifth = (index * BLOCKS + tl.arange(0, BLOCKS)[None, :]) * FORM.bits + 4
             shift = tl.arange(0, 4)[None, None, :] * (FORM.bits - 4)
@@ -213,5 +215,5 @@ def multiply(inputs, rows, index, total, FORM: tl.constexpr):
 
 
 def operand_bytes(x_bytes: int, *weights: Layout) -> int:
-    """Of each number that `multiply` hands to the product."""
+    """The size of each number that `multiply` hands to `dot`."""
     return max(x_bytes, *(0 if weight.scheme else weight.dtype.itemsize for weight in weights))

@@ -13,7 +13,7 @@ pytest.importorskip("triton")
 
 # The most that any chip of the family may use. sm_86 and sm_89 run sm_80's code, with 99 KiB to its 163.
 SHARED_MEMORY = {"80": 99 * 1024, "90": 227 * 1024}
-ON_TENSOR_CORES = {"_attend", "_linear", "_product", "_delta_systems", "_delta_chunks"}
+ON_TENSOR_CORES = {"_attend", "_linear", "_grouped_matmul", "_delta_systems", "_delta_chunks"}
 OTHERS = {"_look_up", "_norm", "_angles", "_prepare", "_merge", "_activate", "_route", "_sort", "_combine"}
 OTHERS |= {"_add", "_add_parts", "_convolve", "_delta_rows"}
 

@@ -46,7 +46,7 @@ def test_every_byte_of_a_small_float_has_its_value(code, scale):
 
 
 @pytest.mark.parametrize(("dtype", "case", "launches"), cases.LINEAR_EDGES.values(), ids=cases.LINEAR_EDGES)
-def test_a_product_on_each_kind_of_tile(dtype, case, launches):
+def test_a_matmul_on_each_kind_of_tile(dtype, case, launches):
     build = cases.linear(dtype, *case)
     assert len(unchecked_backend(4).lower(Placed(built(Setting(), build), DEVICE, dtype).ops).calls) == launches
     assert_matches(Setting(sliced=True), build, dtype, roundings=4)

@@ -46,7 +46,7 @@ ATTENTION = ["_norm", "mm", "_prepare", "_attend", "_merge", "mm"]
 GATED_ATTENTION = [*ATTENTION[:-1], "_activate", "mm"]
 DELTA_NET = ["_norm", "mm", "_convolve", "_delta_rows", "_norm", "mm"]
 MLP = ["_norm", "mm", "_activate", "mm"]
-EXPERTS = ["_norm", "mm", "_route", "_product", "_product", "_combine"]
+EXPERTS = ["_norm", "mm", "_route", "_grouped_matmul", "_grouped_matmul", "_combine"]
 WITH_SHARED_EXPERT = [*EXPERTS[:3], "mm", "_activate", "mm", "mm", "_activate", *EXPERTS[3:]]
 
 
@@ -64,10 +64,10 @@ def test_the_launches_of_each_layer(name, layers):
 
 
 @pytest.mark.parametrize("shape", [DECODE, SHAPES[-1]], ids=["decode", "prompt"])
-def test_packed_weights_change_only_the_products(shape):
+def test_packed_weights_change_only_the_matmuls(shape):
     dense, packed = launches("Qwen3.6-35B-A3B", shape), launches(QUANTISED, shape)
-    products = {"mm", "_linear", "_add_parts", "_reorder"}
-    assert [name for name in packed if name not in products] == [name for name in dense if name not in products]
+    matmuls = {"mm", "_linear", "_add_parts", "_reorder"}
+    assert [name for name in packed if name not in matmuls] == [name for name in dense if name not in matmuls]
     assert {"_linear", "_reorder"} < set(packed)
     on_every_row = packed[: packed.index("_look_up", 1)]  # from there on, only the rows with logits are left
     assert ("_add_parts" in on_every_row) == (shape is DECODE)

@@ -1,4 +1,4 @@
-"""Native products and look-ups on quantised weights against the reference."""
+"""Native matmuls and look-ups on quantised weights against the reference."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""Matrix products and row look-ups."""
+"""Matmul and row look-ups."""
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -7,7 +7,7 @@ from specloom.kernels import ops
 from specloom.kernels.layouts import Layout
 
 
-def product(x: Tensor, weight: Layout, bias: Tensor | None, index: int) -> Tensor:
+def matmul(x: Tensor, weight: Layout, bias: Tensor | None, index: int) -> Tensor:
     """x @ weight[index].T + bias[index], multiplied in the weight's type."""
     matrix = weight.matrix(index)
     out = F.linear(x.to(matrix.dtype), matrix)
@@ -16,7 +16,7 @@ def product(x: Tensor, weight: Layout, bias: Tensor | None, index: int) -> Tenso
 
 def linear(op: ops.Linear) -> None:
     for index in range(op.weight.count):
-        op.out[:, index].copy_(product(op.x[:, index], op.weight, op.bias, index))
+        op.out[:, index].copy_(matmul(op.x[:, index], op.weight, op.bias, index))
 
 
 def embed(op: ops.Embed) -> None:

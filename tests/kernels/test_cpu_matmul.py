@@ -1,4 +1,4 @@
-"""Native matrix products, look-ups and experts against the reference."""
+"""Native matmuls, look-ups and experts against the reference."""
 
 import pytest
 import torch
@@ -101,7 +101,7 @@ def test_experts(isa, dtype, setting, tokens, hidden, width, activation, data):
 
     if not rounds_inputs(isa, dtype, tokens):
         return assert_matches(isa, setting, build, tolerance=1e-4)
-    # Both products round their inputs to 8 bits, so errors scale with the largest terms of a sum.
+    # Both matmuls round their inputs to 8 bits, so errors scale with the largest terms of a sum.
     actual, expected = (run(b, setting, build)[-1] for b in (eager_backend(isa), ReferenceBackend()))
     bound = 0.03 * max(1.0, expected.nan_to_num().abs().max().item())
     return torch.testing.assert_close(actual, expected, rtol=0, atol=bound, equal_nan=True)
