@@ -77,7 +77,7 @@ def memory(model: specloom.Model, watch: Stopwatch, arguments: argparse.Namespac
         before = process.memory_info().rss
         engine.generate(watch.prompts(1, tokens)[0], ANSWER, 0, ignore_eos=True)
         grown.append(process.memory_info().rss - before)
-    pages = sum(array.data[0].nbytes for array, _ in model._engine.runner.decoder.inventory.pages)
+    pages = sum(array.data[0].nbytes for array, _ in model._engine.runner.decoder.cache_layout.pages)
     expected = pages // PAGE_SIZE * 9 * short
     print(
         f"Resident memory: {in_units(grown[1])} for {short:,} tokens, {in_units(grown[2])} for {10 * short:,}. "

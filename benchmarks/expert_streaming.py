@@ -68,7 +68,7 @@ def write_model(folder: Path, config: dict[str, Any]) -> None:
     decoder = config_source(config).blueprint(None, None).decoder
     choose_storage(Precision.of("int4"), [decoder])
     writer = Writer([decoder], lambda _: torch.bfloat16)
-    parameters = decoder.inventory.parameters
+    parameters = decoder.weights.parameters
     if (free := shutil.disk_usage(folder).free) < writer.size:
         sys.exit(f"{folder} has {free / 1e9:.1f} GB free, and the model takes {writer.size / 1e9:.1f} GB. Use --keep.")
     with writer.into(folder / WEIGHTS):
@@ -112,7 +112,7 @@ def measure(folder: Path, arguments: argparse.Namespace) -> bool:
     stacks = model._loaded.stacks
     if runner.expert_stats is None:
         sys.exit("The model fits, so nothing is streamed. Lower --memory, or give --expert-cache.")
-    experts = [extents for mixture in stacks[0].inventory.mixtures for extents in mixture.source.stored.extents]
+    experts = [extents for mixture in stacks[0].weights.mixtures for extents in mixture.source.stored.extents]
     sample = [extent for extents in draw.sample(experts, PEER_EXPERTS) for extent in extents]
     prompt = [draw.randrange(GEOMETRY["vocab_size"]) for _ in range(arguments.prompt)]
 

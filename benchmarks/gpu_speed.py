@@ -135,7 +135,7 @@ def bytes_per_token(config: Any, plan: str | None = None) -> int:
     """Every weight but the embedding table, of which a token reads one row."""
     decoder = specloom.from_config(config.to_dict(), dtype="bfloat16", quantize=plan)._open[1].runner.decoder
     table = 0 if config.tie_word_embeddings else table_bytes(decoder, torch.bfloat16)
-    return decoder.inventory.weight_bytes(torch.bfloat16) - table
+    return decoder.weights.nbytes(torch.bfloat16) - table
 
 
 def measure(arguments: argparse.Namespace, config: Any) -> dict[str, float]:

@@ -33,7 +33,7 @@ def measure(folder: Path, ranks: int) -> list[tuple[int, int, int]]:
         model = load(folder, "bfloat16", "cpu", tensor_parallel=ranks)
         shares = (model._loaded.blueprint.again(Ranks(rank, ranks)) for rank in range(ranks))
         return [
-            (share.decoder.inventory.weight_bytes(model.dtype), after[0] - start[0], after[1] - start[1])
+            (share.decoder.weights.nbytes(model.dtype), after[0] - start[0], after[1] - start[1])
             for start, after, share in zip(before, figures(), shares, strict=True)
         ]
 

@@ -13,7 +13,7 @@ from pydantic.fields import FieldInfo
 
 from specloom.blocks.catalog import BUILT_IN
 from specloom.blocks.core.norm import NormOptions, NormOverride
-from specloom.blocks.stack.layer import StepOptions
+from specloom.blocks.stack.layer import SublayerOptions
 from specloom.messages import models_in
 from specloom.registry.discovery import SHIPPED
 from specloom.registry.export.json_schema import spec_schema
@@ -89,14 +89,14 @@ def reference() -> Iterator[str]:
         for name, field in SpecFile.model_fields.items()
     }
     yield from table(top)
-    yield f"\n## Every sublayer\n\n{inspect.getdoc(StepOptions)}"
-    yield from table(StepOptions.model_fields)
+    yield f"\n## Every sublayer\n\n{inspect.getdoc(SublayerOptions)}"
+    yield from table(SublayerOptions.model_fields)
     yield "\n## Blocks"
     for name, block in BUILT_IN.items():
         yield f"\n### `{name}`\n\n{inspect.getdoc(block)}"
         yield from table(block.options_type.model_fields)
     yield "\n## Groups of keys"
-    tables = [top, StepOptions.model_fields, *(block.options_type.model_fields for block in BUILT_IN.values())]
+    tables = [top, SublayerOptions.model_fields, *(block.options_type.model_fields for block in BUILT_IN.values())]
     groups: list[type[BaseModel]] = [Permutation]  # within a map of names, which has no model of its own
     for fields in tables:  # it grows as groups are found
         for model in (model for field in fields.values() for model in models_in(field.annotation)):

@@ -31,12 +31,12 @@ from specloom.engine.load.memory import require_memory, weight_bytes
 from specloom.engine.load.options import EngineOptions
 from specloom.engine.load.sources import Source, config_source, open_source
 from specloom.engine.model import Loaded, Model, TextSettings
-from specloom.engine.parallel.splitting import among, first_share, require_splittable, unsplit_notices
+from specloom.engine.parallel.splitting import among, first_shard, require_splittable, unsplit_notices
 from specloom.engine.sampling.sampler import checkpoint_defaults
 from specloom.engine.text.prompts import end_tokens
 from specloom.errors import RequestError
 from specloom.registry.factory import Blueprint
-from specloom.registry.mtp import build_draft
+from specloom.registry.mtp import build_mtp
 from specloom.registry.spec import SpecLike
 from specloom.weights.mapping.plan import LoadPlan
 from specloom.weights.quantize.precision import Precision, choose_storage
@@ -131,7 +131,7 @@ def prepare(source: Any, **options: Any) -> Prepared:
         raise RequestError("weights cannot be loaded onto the meta device. Use from_config.")
     kernels = choose_backend(asked.backend, where)
     opened = open_source(source, asked.config, asked.revision, asked.trust_remote_code)
-    blueprint = first_share(opened.blueprint(asked.spec, asked.config_overrides), ranks)
+    blueprint = first_shard(opened.blueprint(asked.spec, asked.config_overrides), ranks)
     wanted = wanted or declared_dtype(blueprint)
     placement = settings.placed(among(Placement(wanted or torch.bfloat16, where, kernels), ranks), blueprint.decoder)
     vast = not opened.quantized and weight_bytes([blueprint.decoder], placement) > available_memory(where)
@@ -146,7 +146,7 @@ def prepare(source: Any, **options: Any) -> Prepared:
     plan = replace(plan, copies=[])  # they need not be compared again
     stacks = [blueprint.decoder]
     plans = [plan]
-    if (draft := build_draft(blueprint) if settings.speculate else None) and (found := draft.plan(tensors)):
+    if (draft := build_mtp(blueprint) if settings.speculate else None) and (found := draft.plan(tensors)):
         stacks = [*stacks, draft.decoder]
         plans = [plan, found]
     _warn(choose_storage(precision, stacks, plans, tensors))
@@ -155,7 +155,10 @@ def prepare(source: Any, **options: Any) -> Prepared:
     text = _text_settings(opened, blueprint, asked.trust_remote_code)
     revision = opened.checkpoint.revision if opened.checkpoint else None
     loaded = _with_followers(
-        Loaded(blueprint, stacks, placement, text, opened.reopener(blueprint)), asked.backend, source, revision
+        Loaded(blueprint, stacks, placement, precision, text, opened.reopener(blueprint)),
+        asked.backend,
+        source,
+        revision,
     )
     if blueprint.scope.inner is not blueprint.scope.outer:
         _log.warning("%s is multimodal: only its text model is loaded.", opened.name)
@@ -192,13 +195,15 @@ def from_config(
         settings = settings.resident("random weights are in no file. Load a checkpoint")
         _join(ranks)
     opened = config_source(config)
-    blueprint = first_share(opened.blueprint(spec, config_overrides), ranks)
+    blueprint = first_shard(opened.blueprint(spec, config_overrides), ranks)
     placement = Placement(wanted or declared_dtype(blueprint) or torch.float32, where, choose_backend(backend, where))
     placement = settings.placed(placement, blueprint.decoder)
-    draft = build_draft(blueprint) if settings.speculate else None
+    draft = build_mtp(blueprint) if settings.speculate else None
     stacks = [blueprint.decoder, *([draft.decoder] if draft else [])]
     _warn(choose_storage(Precision.of(quantize), stacks))
-    loaded = Loaded(blueprint, stacks, placement, _text_settings(opened, blueprint, False), seed=seed)
+    loaded = Loaded(
+        blueprint, stacks, placement, Precision.of(quantize), _text_settings(opened, blueprint, False), seed=seed
+    )
     loaded = _with_followers(loaded, backend)
     model, fill = _start(loaded, settings, partial(_randomize, stacks, seed))
     if where.type != "meta":
@@ -243,7 +248,7 @@ def _join(ranks: int) -> None:
 
 def _with_followers(loaded: Loaded, backend: str, source: Any = None, revision: str | None = None) -> Loaded:
     """The other ranks, if there are any, are started here. They have nothing loaded yet."""
-    ranks = loaded.blueprint.site.collective.size
+    ranks = loaded.blueprint.ranks
     require_splittable(loaded.blueprint, loaded.stacks, ranks)
     _warn(unsplit_notices(loaded.stacks, ranks))
     if ranks == 1 or loaded.placement.device.type == "meta":
@@ -270,14 +275,14 @@ def _require_same_weights(model: Model, asked: _Asked, tensor_parallel: Any) -> 
     """Returns the count of ranks."""
     loaded = model._loaded
     own = model.device
-    ranks = loaded.blueprint.site.collective.size
+    ranks = loaded.blueprint.ranks
     device = own if asked.device == "auto" else choose_device(asked.device, asked.backend)
     changes = {
         "spec": asked.spec is not None,
         "config": asked.config is not None,
         "revision": asked.revision is not None,
         "config_overrides": bool(asked.config_overrides),
-        "quantize": asked.quantize is not None and Precision.of(asked.quantize) != Precision.of_stack(loaded.stacks[0]),
+        "quantize": asked.quantize is not None and Precision.of(asked.quantize) != loaded.precision,
         "dtype": choose_dtype(asked.dtype) not in (None, model.dtype),
         "device": (device.type, device.index or 0) != (own.type, own.index or 0),
         "backend": asked.backend not in ("auto", model.backend),
@@ -303,8 +308,8 @@ def _second_engine(first: Loaded, settings: EngineOptions) -> Prepared:
     blueprint = first.blueprint.again()
     stacks = [blueprint.decoder]
     fill: Callable[[], None] = lambda: None  # noqa: E731
-    draft = build_draft(blueprint) if settings.speculate else None
-    precision = Precision.of_stack(first.stacks[0])
+    draft = build_mtp(blueprint) if settings.speculate else None
+    precision = first.precision
     choose_storage(precision, [*stacks, draft.decoder] if draft else stacks)
     if draft:
         if len(first.stacks) > 1:
@@ -318,7 +323,7 @@ def _second_engine(first: Loaded, settings: EngineOptions) -> Prepared:
             fill = partial(_read_weights, [plan], tensors)
     shared = first.stacks[: len(stacks)]
     for stack, twin in zip(stacks, shared, strict=False):
-        stack.inventory.store_like(twin.inventory)
+        stack.weights.store_like(twin.weights)
     require_splittable(blueprint, stacks, settings.tensor_parallel)
     loaded = replace(
         first, blueprint=blueprint, stacks=stacks, placement=placement, lead=first.lead and first.lead.twin()
@@ -334,7 +339,7 @@ def _warn(notices: Sequence[str]) -> None:
 @plain_torch()
 def _randomize(stacks: Sequence[Decoder], seed: int) -> None:
     for index, stack in enumerate(stacks):
-        randomize(stack.inventory.parameters, seed + index)
+        randomize(stack.weights.parameters, seed + index)
 
 
 def _read_weights(plans: Sequence[LoadPlan], tensors: Tensors) -> None:

@@ -21,6 +21,7 @@ from specloom.engine.text.prompts import Prompt, PromptTooLong, check_ids, is_ch
 from specloom.errors import RequestError
 from specloom.forking import after_fork
 from specloom.registry.factory import Blueprint
+from specloom.weights.quantize.precision import Precision
 from specloom.weights.tensors import Tensors
 
 if TYPE_CHECKING:
@@ -41,6 +42,7 @@ class Loaded:
     blueprint: Blueprint
     stacks: Sequence[Decoder]  # the main one, and the draft if that is loaded
     placement: Placement
+    precision: Precision
     text: TextSettings
     # Where a draft that was skipped can still be had.
     reopen: Callable[[], Tensors] | None = None
@@ -60,7 +62,7 @@ class Model:
         self.dtype: torch.dtype = placement.dtype
         self.device: torch.device = placement.device
         self.tokenizer: Any = text.tokenizer
-        self.num_parameters: int = engine.runner.decoder.inventory.num_parameters
+        self.num_parameters: int = engine.runner.decoder.weights.num_parameters
         self._text = text
         self._chat_rules = loaded.blueprint.spec.schema.chat
         self._open: tuple[Loaded, Engine] | None = loaded, engine

@@ -12,7 +12,7 @@ from specloom.engine.interrupts import Shield
 from specloom.engine.jobs import Job, Results
 from specloom.engine.schedule.scheduler import BatchPlan, Policy, Scheduler
 from specloom.engine.schedule.sequence import Sequence
-from specloom.engine.speculate.proposers import Drafter, Progress
+from specloom.engine.speculate.proposers import Progress, Proposer
 from specloom.errors import RequestError
 
 
@@ -34,10 +34,10 @@ class Counts:
 
 
 class Stepper:
-    def __init__(self, runner: Runner, cache: KVCache, policy: Policy, drafter: Drafter | None) -> None:
+    def __init__(self, runner: Runner, cache: KVCache, policy: Policy, proposer: Proposer | None) -> None:
         self.runner = runner
         self.cache = cache
-        self.drafter = drafter
+        self.proposer = proposer
         self.scheduler = Scheduler(runner.bounds, policy)
         self.counts = Counts()
         self._jobs: dict[Sequence, Job] = {}
@@ -92,7 +92,7 @@ class Stepper:
 
     def _run(self, plan: BatchPlan, shield: Shield) -> list[Progress]:
         jobs = [self._jobs[sequence] for sequence, _ in plan.runs]
-        wanted = frozenset(taps for asker in (*jobs, self.drafter) if asker and (taps := asker.taps))
+        wanted = frozenset(taps for asker in (*jobs, self.proposer) if asker and (taps := asker.taps))
         with shield.lifted():
             self.cache.copy(plan.copies)
             result = self.runner.run([span for _, span in plan.runs], _AnyOf(wanted) if wanted else ())
@@ -119,9 +119,9 @@ class Stepper:
             batch.append(Progress(sequence, span, row, end, len(sequence.tokens) > length and not job.done))
             row = row + len(span.tokens)
             output = output + span.outputs
-        if self.drafter:
+        if self.proposer:
             with shield.lifted():
-                self.drafter.propose(self.scheduler, batch, result.taps)
+                self.proposer.propose(self.scheduler, batch, result.taps)
         return batch
 
     def _recover(self, plan: BatchPlan, error: BaseException) -> None:

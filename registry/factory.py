@@ -9,10 +9,10 @@ from pydantic import ValidationError
 
 from specloom.blocks.core.builder import Builder, whole
 from specloom.blocks.core.options import OptionError
-from specloom.blocks.core.parameters import Axis, Inventory, Parameter, Place
+from specloom.blocks.core.parameters import Axis, Parameter, Place
 from specloom.blocks.stack.decoder import Decoder
 from specloom.blocks.stack.ends import Embedding, Head
-from specloom.blocks.stack.layer import Branch, Layer, StepOptions
+from specloom.blocks.stack.layer import Layer, Sublayer, SublayerOptions
 from specloom.blocks.stack.layer_inputs import LayerInputs
 from specloom.errors import SpecloomError
 from specloom.kernels.protocols import Collective, SingleRank
@@ -31,7 +31,7 @@ from specloom.weights.readers.quantized.config import read_quantization
 from specloom.weights.readers.quantized.description import Quantization
 from specloom.weights.tensors import Tensors
 
-BRANCH_WORK = 25  # building a step costs about as much as binding this many nodes
+SUBLAYER_WORK = 25  # building a sublayer costs about as much as binding this many nodes
 MAX_TENSORS = 2**19  # of one model, with each expert's counted apart
 MAX_CONSTANTS = 2**24  # values in its rotary tables and the like
 
@@ -47,8 +47,12 @@ class Blueprint:
     planner: Planner
     ends: Map  # the spec outside its layers, bound to the config
     layers: list[Map]  # its `layer` node, as each layer binds it
-    site: Builder
+    builder: Builder
     format: str = "safetensors"  # whose map of names the planner follows
+
+    @property
+    def ranks(self) -> int:
+        return self.builder.collective.size
 
     @property
     def spec(self) -> Spec:
@@ -65,7 +69,7 @@ class Blueprint:
 
     def again(self, collective: Collective | None = None) -> "Blueprint":
         """The same model, with blocks of its own. Given a `collective`, that rank's share of it."""
-        return build(self.spec, self.scope.outer, self.scope.origin, self.format, collective or self.site.collective)
+        return build(self.spec, self.scope.outer, self.scope.origin, self.format, collective or self.builder.collective)
 
     def plan(self, tensors: Tensors) -> LoadPlan:
         return planner_for(tensors, self.decoder, self.planner).match(tensors, self._explain)
@@ -107,7 +111,7 @@ def assemble(
     format: str = "safetensors",
     collective: Collective | None = None,
 ) -> Blueprint:
-    """As `build`, for a draft: only the cases that `config` takes are checked, and names may be missing."""
+    """As `build`, for an unfinished spec: only the cases that `config` takes are checked, and names may be missing."""
     refuse_quantized(config, origin)
     scope = Scope(spec, config, origin)
     refuse_unimplemented(scope)
@@ -115,23 +119,25 @@ def assemble(
     ends = scope.bind(ends_of(spec), locate(spec.tree, ()))
     options = _options(scope, Ends, ends, ())
     hidden, vocabulary = (Axis(name, scope.size(name)) for name in _SIZES)
-    site = Builder(
-        Inventory(), hidden, scope.size("max_position_embeddings"), options.norm, collective=collective or SingleRank()
+    builder = Builder(
+        hidden, scope.size("max_position_embeddings"), options.norm, collective=collective or SingleRank()
     )
-    embedding = Embedding(options.embedding, vocabulary, site)
+    embedding = Embedding(options.embedding, vocabulary, builder)
     per_layer = options.embedding.per_layer
-    layer_inputs = LayerInputs(per_layer, vocabulary, scope.layer_count(), site) if per_layer else None
+    layer_inputs = LayerInputs(per_layer, vocabulary, scope.layer_count(), builder) if per_layer else None
 
     names = spec.names(format)
-    layers, bound_layers, layer_names = build_layers(scope, site, names)
-    final_norm = site.norm("final_norm", whole(hidden), options.final_norm) if options.final_norm else None
-    head = Head(options.head, embedding, site)
-    decoder = Decoder(site.inventory, site.context, embedding, layers, final_norm, head, layer_inputs)
+    layers, bound_layers, layer_names = build_layers(scope, builder, names)
+    final_norm = builder.norm("final_norm", whole(hidden), options.final_norm) if options.final_norm else None
+    head = Head(options.head, embedding, builder)
+    decoder = Decoder(
+        builder.weights, builder.cache_layout, builder.context, embedding, layers, final_norm, head, layer_inputs
+    )
 
     outside = scope.bind(names.without("layer", "draft"), locate(names, ()))
     skip = [pattern for pattern in alternatives(outside.pop("skip", None)) if pattern]
-    planner = Planner(site.inventory.parameters, WeightMap(outside, layer_names, skip, format))
-    return Blueprint(scope, decoder, planner, ends, bound_layers, site, format)
+    planner = Planner(builder.weights.parameters, WeightMap(outside, layer_names, skip, format))
+    return Blueprint(scope, decoder, planner, ends, bound_layers, builder, format)
 
 
 def build_layers(scope: Scope, builder: Builder, names: Map) -> tuple[list[Layer], list[Map], list[Any]]:
@@ -142,13 +148,13 @@ def build_layers(scope: Scope, builder: Builder, names: Map) -> tuple[list[Layer
     layer_names = []
     tensors = 0
     for index in range(scope.layer_count()):
-        declared = len(builder.inventory.parameters)
+        declared = len(builder.weights.parameters)
         with scope.in_layer(index):
             bound_layers.append(scope.bind(spec.tree["layer"], spec.tree.where["layer"]))
             layer_names.append(scope.bind(names.get("layer"), locate(names, ["layer"])))
-        layer_site = replace(builder, place=Place(index))
-        layers.append(Layer([_branch(scope, *step, layer_site) for step in steps_of(spec, bound_layers[-1])]))
-        tensors += sum(p.stack.size if p.stack else 1 for p in builder.inventory.parameters[declared:])
+        layer_builder = replace(builder, place=Place(index))
+        layers.append(Layer([_sublayer(scope, *node, layer_builder) for node in steps_of(spec, bound_layers[-1])]))
+        tensors += sum(p.stack.size if p.stack else 1 for p in builder.weights.parameters[declared:])
         _require_within_limits(scope, builder, tensors)
     return layers, bound_layers, layer_names
 
@@ -157,7 +163,7 @@ def _require_within_limits(scope: Scope, builder: Builder, tensors: int) -> None
     if tensors > MAX_TENSORS:
         message = f"the model passes the limit of {MAX_TENSORS:,} tensors, with each expert's counted apart."
         raise scope.fault(message, ["num_hidden_layers"], scope.spec.tree.where["layer"])
-    if sum(values.numel() for _, values in builder.inventory.constants.values()) > MAX_CONSTANTS:
+    if sum(values.numel() for _, values in builder.weights.constants.values()) > MAX_CONSTANTS:
         message = f"the model's rotary and other tables pass the limit of {MAX_CONSTANTS:,} values."
         raise scope.fault(message, ["num_hidden_layers"], scope.spec.tree.where["layer"])
 
@@ -172,16 +178,16 @@ def ends_of(spec: Spec) -> Map:
     return ends
 
 
-def _branch(scope: Scope, name: str, step: Map, builder: Builder) -> Branch:
+def _sublayer(scope: Scope, name: str, node: Map, builder: Builder) -> Sublayer:
     path = ("layer", name)
-    block = block_of(scope.spec, name, step)
-    scope.spend(BRANCH_WORK, step.where["block"])
-    step_options = _options(scope, StepOptions, step.only(StepOptions.model_fields), path)
-    options = _options(scope, block.options_type, step.without(*StepOptions.model_fields), path)
+    block = block_of(scope.spec, name, node)
+    scope.spend(SUBLAYER_WORK, node.where["block"])
+    sublayer_options = _options(scope, SublayerOptions, node.only(SublayerOptions.model_fields), path)
+    options = _options(scope, block.options_type, node.without(*SublayerOptions.model_fields), path)
     try:
-        return Branch(name, step_options, lambda inner: block(options, inner), builder)
+        return Sublayer(name, sublayer_options, lambda inner: block(options, inner), builder)
     except OptionError as error:
-        raise _fault(scope, step, path, f"{error}.", error.options) from None
+        raise _fault(scope, node, path, f"{error}.", error.options) from None
 
 
 def _options(scope: Scope, model: type[ModelT], node: Map, path: KeyPath) -> ModelT:

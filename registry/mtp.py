@@ -1,10 +1,9 @@
-"""Building the draft stack that a spec declares."""
+"""Building the multi-token prediction (MTP) stack that a spec declares under `draft`."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from specloom.blocks.core.builder import whole
-from specloom.blocks.core.parameters import Inventory
-from specloom.blocks.stack.mtp import DraftDecoder, Join
+from specloom.blocks.stack.mtp import Join, MtpDecoder
 from specloom.errors import CheckpointError, ConfigError, SpecError
 from specloom.registry.config.scope import Scope
 from specloom.registry.factory import Blueprint, build_layers
@@ -17,7 +16,7 @@ from specloom.weights.tensors import Tensors
 
 @dataclass(eq=False)
 class MtpHead:
-    decoder: DraftDecoder
+    decoder: MtpDecoder
     blueprint: Blueprint
     prefixes: tuple[str, ...]  # of the tensors that belong to it
 
@@ -35,32 +34,34 @@ class MtpHead:
         return plan
 
 
-def build_draft(main: Blueprint) -> MtpHead | None:
+def build_mtp(main: Blueprint) -> MtpHead | None:
     spec = main.spec
     if not spec.schema.draft:
         return None
     scope = _scope(main)
-    site = replace(main.site, inventory=Inventory())
+    builder = main.builder.for_new_stack()
     weights = spec.names(main.format)
     names = merge(weights.only(["layer"]), weights["draft"])
-    join = Join(site)
+    join = Join(builder)
     try:
-        layers, bound_layers, layer_names = build_layers(scope, site, names)
+        layers, bound_layers, layer_names = build_layers(scope, builder, names)
     except ConfigError:  # the model has no layer of the draft's kind, and its config has no valid sizes for one
         return None
-    final_norm = site.norm("final_norm", whole(site.hidden))
-    if site.inventory.slots or main.decoder.layer_inputs:
+    final_norm = builder.norm("final_norm", whole(builder.hidden))
+    if builder.cache_layout.slots or main.decoder.layer_inputs:
         where = spec.tree.where["draft"]
         raise SpecError(f"{where}: draft: its layers can have no recurrent state, and no inputs of their own.")
     ends = main.decoder
-    decoder = DraftDecoder(site.inventory, site.context, ends.embedding, layers, final_norm, ends.head, join=join)
+    decoder = MtpDecoder(
+        builder.weights, builder.cache_layout, builder.context, ends.embedding, layers, final_norm, ends.head, join=join
+    )
 
     outside = scope.bind(names.without("layer"), locate(names, ()))
     first = len(main.layers) if outside.pop("after_layers", False) else 0
-    planner = Planner(site.inventory.parameters, WeightMap(outside, layer_names, ["*"], main.format, first))
+    planner = Planner(builder.weights.parameters, WeightMap(outside, layer_names, ["*"], main.format, first))
     planner.require_names(f"{weights.where['draft']}: draft")
     prefixes = tuple(f"{prefix}.".replace("{layer}", str(first)) for prefix in alternatives(outside.get("prefix")))
-    return MtpHead(decoder, Blueprint(scope, decoder, planner, main.ends, bound_layers, site, main.format), prefixes)
+    return MtpHead(decoder, Blueprint(scope, decoder, planner, main.ends, bound_layers, builder, main.format), prefixes)
 
 
 def _scope(main: Blueprint) -> Scope:

@@ -15,13 +15,13 @@ from specloom.engine.load.memory import plan_memory, shortfall
 from specloom.engine.load.options import EngineOptions
 from specloom.engine.load.sources import Source
 from specloom.engine.loader import declared_dtype, stored_dtype
-from specloom.engine.parallel.splitting import among, first_share, require_splittable, unsplit_notices
+from specloom.engine.parallel.splitting import among, first_shard, require_splittable, unsplit_notices
 from specloom.engine.schedule.scheduler import MAX_SEQUENCES, longest_sequence, pages_at_once
 from specloom.kernels.backend import HostOp
 from specloom.kernels.batch import PAGE_SIZE, Shape
 from specloom.kernels.collectives import Exchange
 from specloom.registry.factory import Blueprint
-from specloom.registry.mtp import build_draft
+from specloom.registry.mtp import build_mtp
 from specloom.weights.quantize.precision import Precision, bytes_by_role, choose_storage
 from specloom.weights.readers.quantized.expected import expect_storage
 
@@ -64,7 +64,7 @@ def inspect(
     settings = EngineOptions.of(options)
     precision = Precision.of(quantize)
     ranks = settings.tensor_parallel
-    blueprint = first_share(blueprint, ranks)
+    blueprint = first_shard(blueprint, ranks)
     tensors = None
     plans = []
     counts = None
@@ -74,7 +74,7 @@ def inspect(
         notices.append(tying.NOTICE)
         blueprint = tying.untied(blueprint)
         found = found[0], blueprint.plan(found[0])
-    draft = build_draft(blueprint) if settings.speculate else None
+    draft = build_mtp(blueprint) if settings.speculate else None
     if found:
         tensors, plan = found
         extra = draft.plan(tensors) if draft else None
@@ -100,7 +100,7 @@ def inspect(
     return Inspection(
         model_type=blueprint.model_type,
         spec=str(blueprint.spec.path),
-        parameters=blueprint.decoder.inventory.num_parameters,
+        parameters=blueprint.decoder.weights.num_parameters,
         dtype=dtype_name(chosen),
         quantization=blueprint.quantization.name if blueprint.quantization else None,
         context=context,

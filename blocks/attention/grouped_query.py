@@ -7,12 +7,13 @@ from torch import Tensor
 
 from specloom.blocks.attention.output_gate import GateSpan, OutputGate, OutputGateOptions
 from specloom.blocks.attention.rope import Rope, RopeOptions
-from specloom.blocks.attention.scores import Core, CoreOptions
+from specloom.blocks.attention.scores import Scorer, ScorerOptions
 from specloom.blocks.core.block import Block
 from specloom.blocks.core.builder import Builder, whole
+from specloom.blocks.core.cache_layout import Pages
 from specloom.blocks.core.norm import Norm, NormOverride, OptionalNorm
 from specloom.blocks.core.options import Cap, Count, Draw, Flag, OptionError, Options, Scale, part
-from specloom.blocks.core.parameters import Axis, Pages
+from specloom.blocks.core.parameters import Axis
 from specloom.kernels import ops
 from specloom.kernels.tracer import Tracer
 
@@ -42,7 +43,7 @@ class ValueOptions(Options):
     """A norm on each value head."""
 
 
-class AttentionOptions(CoreOptions):
+class AttentionOptions(ScorerOptions):
     heads: Heads
     """Query heads."""
     kv_heads: Annotated[Count | None, Draw(1, 2, 3, 4, 6)] = None
@@ -123,7 +124,7 @@ class Attention(Block[AttentionOptions]):
                 span = whole(rows[role]) if norm.over == "all_heads" else rows[role]
                 self.norms[role] = builder.norm(f"{role}_norm", span, norm, shared=norm.over == "per_head")
         self.rope = options.rope and Rope(options.rope, head_dim, builder)
-        self.core = Core(options, each, head_dim**-0.5, builder)
+        self.scorer = Scorer(options, each, head_dim**-0.5, builder)
         self.keys, self.values = self._pages(kv.count, v.unit, builder)
 
     def forward(self, tracer: Tracer, x: Tensor) -> Tensor:
@@ -134,7 +135,7 @@ class Attention(Block[AttentionOptions]):
         if not options.shared_kv:
             self._store(tracer, parts["k"], parts.get("v"))
         q = self._positioned(tracer, "q", parts["q"])
-        mixed = self.core.attend(tracer, q, self.keys, self.values).flatten(1)
+        mixed = self.scorer.attend(tracer, q, self.keys, self.values).flatten(1)
         if self.gate:
             mixed = tracer.mark("output_gate", self.gate.forward(tracer, parts["gate"], mixed))
         if self.out_norm:
@@ -144,11 +145,11 @@ class Attention(Block[AttentionOptions]):
     def _pages(self, kv_heads: int, value_dim: int, builder: Builder) -> tuple[Pages, Pages]:
         """For the keys and the values: new ones, which later layers may share, or an earlier layer's."""
         options = self.options
-        shared = builder.inventory.shared
+        shared = builder.shared
         kind = (Attention, options.window, options.chunk)
         sizes = (kv_heads, self.head_dim, value_dim)
         if not options.shared_kv:
-            shared[kind] = sizes, self.core.pages(kv_heads, self.head_dim), self.core.pages(kv_heads, value_dim)
+            shared[kind] = sizes, self.scorer.pages(kv_heads, self.head_dim), self.scorer.pages(kv_heads, value_dim)
         elif kind not in shared or shared[kind][0] != sizes:
             raise OptionError("no earlier layer has keys and values of this kind to share", "shared_kv")
         _, keys, values = shared[kind]
@@ -165,8 +166,8 @@ class Attention(Block[AttentionOptions]):
         if self.options.values.scale != 1:
             tracer.run(ops.Add(v, None, v, x_scale=self.options.values.scale))
             tracer.mark("values.scale", v)
-        self.core.write(tracer, k, self.keys)
-        self.core.write(tracer, v.unflatten(1, (k.shape[1], -1)), self.values)
+        self.scorer.write(tracer, k, self.keys)
+        self.scorer.write(tracer, v.unflatten(1, (k.shape[1], -1)), self.values)
 
     def _positioned(self, tracer: Tracer, role: str, x: Tensor) -> Tensor:
         """Queries or keys, normalised, clipped and rotated in place, as [tokens, heads, head_dim]."""

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from specloom.blocks.attention.grouped_query import Heads
 from specloom.blocks.attention.rope import Rope, RopeOptions
-from specloom.blocks.attention.scores import Core, CoreOptions
+from specloom.blocks.attention.scores import Scorer, ScorerOptions
 from specloom.blocks.core.block import Block
 from specloom.blocks.core.builder import Builder
 from specloom.blocks.core.norm import NormOverride
@@ -16,7 +16,7 @@ from specloom.kernels import ops
 from specloom.kernels.tracer import Tracer
 
 
-class LatentAttentionOptions(CoreOptions):
+class LatentAttentionOptions(ScorerOptions):
     heads: Heads
     """Heads of queries, keys and values alike."""
     kv_rank: Annotated[Count, Draw(14, 9, 32, 21)]
@@ -74,8 +74,8 @@ class LatentAttention(Block[LatentAttentionOptions]):
         self.v = builder.per_head("v", values, latent)
         self.out = builder.matrix({"out": builder.hidden}, values, options.bias)
         self.rope = Rope(options.rope, options.rope_dim, builder)
-        self.core = Core(options, self.heads, queries.unit**-0.5, builder)
-        self.entries = self.core.pages(1, self.entry_width)
+        self.scorer = Scorer(options, self.heads, queries.unit**-0.5, builder)
+        self.entries = self.scorer.pages(1, self.entry_width)
 
     def forward(self, tracer: Tracer, x: Tensor) -> Tensor:
         rank = self.options.kv_rank
@@ -83,10 +83,10 @@ class LatentAttention(Block[LatentAttentionOptions]):
         entry = projected[:, None, : self.entry_width]  # [tokens, 1, latent | rotary key]
         self.kv_norm.forward(tracer, entry[..., :rank], out=entry[..., :rank])
         self.rope.rotate(tracer, entry[..., rank:])
-        self.core.write(tracer, entry, self.entries)
+        self.scorer.write(tracer, entry, self.entries)
 
         source = self.q_norm.forward(tracer, projected[:, self.entry_width :]) if self.q_norm else x
-        mixed = self.core.attend(tracer, self._queries(tracer, source), self.entries, self.entries, rank)
+        mixed = self.scorer.attend(tracer, self._queries(tracer, source), self.entries, self.entries, rank)
         values = tracer.mark("v", tracer.linear(mixed, self.v))
         return tracer.linear(values.flatten(1), self.out)
 

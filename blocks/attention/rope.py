@@ -65,7 +65,7 @@ class Rope:
         self.key = ("rope", settings, width, sign, self.scales)
         self.frequencies = builder.constant(self.key, lambda: sign * torch.stack([short.values, long.values]))
         if threshold:
-            builder.inventory.thresholds.add(threshold)
+            builder.cache_layout.thresholds.add(threshold)
 
     def rotate(self, tracer: Tracer, x: Tensor) -> None:
         """In place, on the first channels of [tokens, heads, head_dim]."""

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from specloom.blocks.core.builder import Builder
+from specloom.blocks.core.cache_layout import Pages
 from specloom.blocks.core.options import Cap, Count, Draw, Flag, Offset, Options, Positive, Real, Scale, part
-from specloom.blocks.core.parameters import Axis, Pages
+from specloom.blocks.core.parameters import Axis
 from specloom.kernels import ops
 from specloom.kernels.tracer import Tracer
 
@@ -64,7 +65,7 @@ class ScoreOptions(Options):
     """A learned score for each head that joins the softmax and has no value."""
 
 
-class CoreOptions(Options):
+class ScorerOptions(Options):
     window: Annotated[Count | None, Draw(None, 4, 2, 7, 16, 17, span=True)] = None
     """How many keys a query sees, its own included. Left out, all before it."""
     chunk: Annotated[Count | None, Draw(None, 4, 7, 16, span=True)] = None
@@ -73,10 +74,10 @@ class CoreOptions(Options):
     """Shapes the scores before the softmax."""
 
 
-class Core:
-    def __init__(self, options: CoreOptions, heads: Axis, scale: float, builder: Builder) -> None:
+class Scorer:
+    def __init__(self, options: ScorerOptions, heads: Axis, scale: float, builder: Builder) -> None:
         self.options = options
-        self.site = builder
+        self.builder = builder
         scores = options.scores
         self.scale = (scores.scale or scale) * scores.factor
         self.group = min(filter(None, (options.window, options.chunk)), default=None)
@@ -90,7 +91,7 @@ class Core:
             self.slopes = builder.constant((alibi, count, own, folded), lambda: alibi.slopes(count)[own] * folded)
 
     def pages(self, heads: int, width: int) -> Pages:
-        return self.site.pages(heads, width, self.group)
+        return self.builder.pages(heads, width, self.group)
 
     def write(self, tracer: Tracer, x: Tensor, pages: Pages) -> None:
         tracer.run(ops.WritePages(tracer.batch, tracer.batch.page_tables[self.group], x, pages.data, pages.scales))

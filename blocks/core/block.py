@@ -13,7 +13,7 @@ OptionsT = TypeVar("OptionsT", bound=Options)
 
 
 class Block(ABC, Generic[OptionsT]):
-    """One branch of a residual step. Its docstring is its entry in the reference."""
+    """What a sublayer computes, such as attention. Its docstring is its entry in the reference."""
 
     options_type: ClassVar[type[Options]]
     plan_role: ClassVar[str] = "default"  # what a precision plan calls its matrices: "attention" or "mlp"

@@ -3,13 +3,15 @@
 from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 from torch import Tensor
 
+from specloom.blocks.core.cache_layout import CacheLayout, Pages
 from specloom.blocks.core.norm import Norm, NormOptions, NormOverride
-from specloom.blocks.core.parameters import Axis, Band, Held, Inventory, Pages, Parameter, Place, Split
-from specloom.blocks.core.sharding import hold, share_of
+from specloom.blocks.core.parameters import Axis, Band, Parameter, Place, ShardExtent, Split
+from specloom.blocks.core.sharding import hold, shard_of
+from specloom.blocks.core.weight_set import WeightSet
 from specloom.kernels.batch import PAGE_SIZE, PageGroup
 from specloom.kernels.layouts import Array, Matrix
 from specloom.kernels.protocols import Collective, SingleRank
@@ -19,20 +21,25 @@ from specloom.kernels.protocols import Collective, SingleRank
 class Builder:
     """Blocks declare tensors and memory here, by role, and get handles that are filled later."""
 
-    inventory: Inventory
     hidden: Axis
     context: int  # the longest sequence, in tokens
     default_norm: NormOptions
     place: Place = field(default_factory=Place)
     collective: Collective = field(default_factory=SingleRank)
+    weights: WeightSet = field(default_factory=WeightSet)
+    cache_layout: CacheLayout = field(default_factory=CacheLayout)
+    shared: dict[Hashable, Any] = field(default_factory=dict)  # what a block leaves for later blocks to find
+
+    def for_new_stack(self) -> "Builder":
+        return replace(self, weights=WeightSet(), cache_layout=CacheLayout(), shared={})
 
     def within(self, name: str) -> "Builder":
-        """The site of a part whose tensors a weight map groups under `name`."""
+        """The builder for a part whose tensors a weight map groups under `name`."""
         return replace(self, place=replace(self.place, path=(*self.place.path, name)))
 
     def split(self, axis: Axis, how: Split = "even") -> Axis:
-        """This rank's share of `axis`. A tensor that is declared on it holds only that, whatever a checkpoint has."""
-        return share_of(replace(axis, split=how), self.collective.rank, self.collective.size)
+        """This rank's shard of `axis`. A tensor that is declared on it holds only that, whatever a checkpoint has."""
+        return shard_of(replace(axis, split=how), self.collective.rank, self.collective.size)
 
     def alone(self) -> "Builder":
         """For a block that every rank holds whole: nothing is split here."""
@@ -46,22 +53,22 @@ class Builder:
         stack: Axis | None = None,
         summed: bool = False,
     ) -> Matrix:
-        """One product for several roles, fused in the order given. `bias` may name those that have one.
+        """One matmul for several roles, fused in the order given. `bias` may name those that have one.
 
         Where ranks sum the results, as they do if its columns are split, only the first adds the bias.
         """
         biased = (rows if bias else ()) if isinstance(bias, bool) else bias
         matrix = Matrix(sum(axis.size for axis in rows.values()), columns.size, stack.size if stack else 1)
-        self.inventory.matrices[matrix] = bool(biased)
-        self.inventory.bands[matrix] = []
+        self.weights.matrices[matrix] = bool(biased)
+        self.weights.bands[matrix] = []
         first = 0
         for role, axis in rows.items():
-            self.inventory.bands[matrix].append(band := Band(matrix, first, axis.size))
+            self.weights.bands[matrix].append(band := Band(matrix, first, axis.size))
             self.declare(role, "weight", axis, columns, stack, band.write).band = band
             if role in biased:
                 parameter = self.declare(role, "bias", axis, None, stack, partial(_write_bias, matrix, first))
-                if (summed or columns.share) and self.collective.rank:
-                    hold(parameter, Held(range(0), (), None))
+                if (summed or columns.shard) and self.collective.rank:
+                    hold(parameter, ShardExtent(range(0), (), None))
             first += axis.size
         return matrix
 
@@ -69,8 +76,8 @@ class Builder:
         """A weight kept as a stack, with a matrix for each unit of its rows. `transposed` maps them to `columns`."""
         height, width = (columns.size, rows.unit) if transposed else (rows.unit, columns.size)
         matrix = Matrix(height, width, rows.count)
-        self.inventory.matrices[matrix] = False
-        self.inventory.bands[matrix] = [Band(matrix, 0, height)]
+        self.weights.matrices[matrix] = False
+        self.weights.bands[matrix] = [Band(matrix, 0, height)]
 
         def write(index: int, first: int, values: Tensor) -> None:
             for head, block in enumerate(values.split(rows.unit), first // rows.unit):
@@ -90,7 +97,7 @@ class Builder:
     ) -> Array:
         """A small float32 weight, with `plus` added at load. With columns it is kept as [columns, rows]."""
         array = Array((rows.size,) if columns is None else (columns.size, rows.size))
-        self.inventory.vectors.append(array)
+        self.weights.vectors.append(array)
 
         def write(index: int, first: int, values: Tensor) -> None:
             array.data[..., first : first + len(values)] = values.float().t() + plus
@@ -112,37 +119,37 @@ class Builder:
         axes = rows.unsplit, columns and columns.unsplit, stack and stack.unsplit
         parameter = Parameter(self.place, role, kind, *axes, write)
         if axes != (rows, columns, stack):
-            cut = columns.runs[0] if columns and columns.share else None
-            hold(parameter, Held(stack.runs[0] if stack else range(1), rows.runs, cut))
-        self.inventory.parameters.append(parameter)
+            cut = columns.runs[0] if columns and columns.shard else None
+            hold(parameter, ShardExtent(stack.runs[0] if stack else range(1), rows.runs, cut))
+        self.weights.parameters.append(parameter)
         return parameter
 
     def norm(self, role: str, axis: Axis, override: NormOverride | None = None, shared: bool = False) -> Norm:
         """The spec's norm over each unit of `axis`; if `shared`, one unit's weights serve them all."""
         options = self.default_norm.with_override(override)
-        stored = replace(axis, count=1, split=None, share=None) if shared else axis
+        stored = replace(axis, count=1, split=None, shard=None) if shared else axis
         weight = self.vector(role, stored, plus=float(options.zero_centered)) if options.weight else None
         bias = self.vector(role, stored, kind="bias") if options.has_bias else None
         return Norm(options, axis.unit, weight, bias, self.place.name_of(role))
 
     def constant(self, key: Hashable, make: Callable[[], Tensor]) -> Array:
         """A tensor that follows from options. Equal keys share one."""
-        if key not in self.inventory.constants:
+        if key not in self.weights.constants:
             values = make()
-            self.inventory.constants[key] = Array(tuple(values.shape)), values
-        return self.inventory.constants[key][0]
+            self.weights.constants[key] = Array(tuple(values.shape)), values
+        return self.weights.constants[key][0]
 
     def pages(self, heads: int, width: int, window: PageGroup = None) -> Pages:
         """Memory that grows with the context: [heads, width] a token, needed for `window` tokens or all."""
         array = Pages((heads, PAGE_SIZE, width))
-        self.inventory.pages.append((array, window))
+        self.cache_layout.pages.append((array, window))
         return array
 
     def slot(self, *shape: int) -> Array:
         """Fixed memory for each sequence."""
         # It is float32 whatever the model's type: rounding compounds over the whole context.
         array = Array(shape)
-        self.inventory.slots.append(array)
+        self.cache_layout.slots.append(array)
         return array
 
 
@@ -153,7 +160,7 @@ class _Unsplit(Builder):
 
 def whole(axis: Axis) -> Axis:
     """`axis` as a single unit, for a norm that spans it."""
-    if axis.share:
+    if axis.shard:
         raise ValueError(f"{axis.name} is split among ranks, so nothing can span it")
     return replace(axis, count=1, unit=axis.size)
 

@@ -1,21 +1,17 @@
-"""What blocks declare: tensors with named axes, and the memory that sequences need."""
+"""The parameters that blocks declare: tensors with named axes."""
 
 import math
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field, replace
-from itertools import groupby
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from specloom.kernels.backend import Backend
-from specloom.kernels.batch import PageGroup
-from specloom.kernels.layouts import Array, Joined, Layout, Matrix, Reordered
-from specloom.kernels.protocols import ExpertSource
+from specloom.kernels.layouts import Joined, Matrix, Reordered
 from specloom.kernels.schemes import Scheme
 
-# How ranks divide an axis: into equal shares; the same, or else each unit on several ranks; into shares of any size.
+# How ranks divide an axis: into equal shards; the same, or else each unit on several ranks; into shards of any size.
 Split = Literal["even", "repeated", "any"]
 
 
@@ -28,7 +24,7 @@ class Axis:
     unit: int = 1
     options: tuple[str, ...] = ()  # those that set its size, besides the one of its own name
     split: Split | None = field(default=None, compare=False)
-    share: "Shard | None" = None  # where this is what one rank holds of a longer axis
+    shard: "Shard | None" = None  # where this is what one rank holds of a longer axis
 
     @property
     def size(self) -> int:
@@ -36,12 +32,12 @@ class Axis:
 
     @property
     def unsplit(self) -> "Axis":
-        return self.share.whole if self.share else self
+        return self.shard.whole if self.shard else self
 
     @property
     def runs(self) -> tuple[range, ...]:
         """Its entries, as `unsplit` numbers them."""
-        return self.share.runs if self.share else (range(self.size),)
+        return self.shard.runs if self.shard else (range(self.size),)
 
 
 class Shard(NamedTuple):
@@ -49,7 +45,7 @@ class Shard(NamedTuple):
     runs: tuple[range, ...]
 
 
-class Held(NamedTuple):
+class ShardExtent(NamedTuple):
     """The part of a parameter that one rank keeps."""
 
     stack: range
@@ -63,13 +59,13 @@ class Place:
 
     layer: int | None = None
     path: tuple[str, ...] = ()
-    block: str | None = None  # the block of the step path[0], for what lies inside it
+    block: str | None = None  # the block of the sublayer path[0], for what lies inside it
 
     def __str__(self) -> str:
         return ".".join(self.path if self.layer is None else ("layer", *self.path))
 
     def name_of(self, part: str) -> str:
-        """Within its step, such as `shared.up`."""
+        """Within its sublayer, such as `shared.up`."""
         return ".".join((*self.path[1:], part))
 
 
@@ -117,7 +113,7 @@ class Parameter:
     trained: bool = True  # false for a buffer, which is not counted among the parameters
     tied_to: "Parameter | None" = None
     band: Band | None = None  # only a parameter that has one can stay quantised
-    held: Held | None = None  # None where this rank keeps all of it
+    held: ShardExtent | None = None  # None where this rank keeps all of it
 
     @property
     def scheme(self) -> Scheme | None:
@@ -131,85 +127,3 @@ class Parameter:
     @property
     def numel(self) -> int:
         return math.prod(axis.size for axis in self.axes)
-
-
-@dataclass(eq=False)
-class Pages(Array):
-    scales: Tensor | None = field(default=None, repr=False)  # float32 [pages, heads, PAGE_SIZE], if they are int8
-
-
-@dataclass(eq=False)
-class Mixture:
-    """The routed experts of one block."""
-
-    place: Place  # of their parameters
-    up: Matrix
-    down: Matrix
-    source: ExpertSource | None = None  # None while all of them are in `up` and `down`
-    prefetch: bool = False  # whether the source is told what the next mixture is likely to choose
-
-
-@dataclass
-class Inventory:
-    """Everything that the blocks of one model have declared."""
-
-    parameters: list[Parameter] = field(default_factory=list)
-    matrices: dict[Matrix, bool] = field(default_factory=dict)  # whether each has a bias
-    bands: dict[Matrix, list[Band]] = field(default_factory=dict)
-    vectors: list[Array] = field(default_factory=list)
-    constants: dict[Hashable, tuple[Array, Tensor]] = field(default_factory=dict)
-    pages: list[tuple[Pages, PageGroup]] = field(default_factory=list)  # shapes are those of one page
-    slots: list[Array] = field(default_factory=list)  # shapes are those of one slot
-    mixtures: list[Mixture] = field(default_factory=list)
-    thresholds: set[int] = field(default_factory=set)  # a sequence that outgrows one is computed anew
-    shared: dict[Hashable, Any] = field(default_factory=dict)  # what one part leaves for later ones to find
-    selects: bool = False  # whether some block picks a few of many by score, which rounding can flip
-
-    @property
-    def num_parameters(self) -> int:
-        return sum(p.numel for p in self.parameters if p.trained and p.tied_to is None)
-
-    def weight_bytes(self, dtype: torch.dtype) -> int:
-        large = sum(band.nbytes(dtype) for matrix in self.matrices for band in self.bands[matrix])
-        small = sum(m.count * m.rows for m, bias in self.matrices.items() if bias)
-        return large + 4 * (small + sum(math.prod(v.shape) for v in self.vectors))
-
-    def store_like(self, twin: "Inventory") -> None:
-        """Choose the storage that the same model, built apart, has chosen."""
-        for own, others in zip(self.bands.values(), twin.bands.values(), strict=True):
-            for band, other in zip(own, others, strict=True):
-                band.storage = other.storage
-                band.reordered = other.reordered
-        for mixture, loaded in zip(self.mixtures, twin.mixtures, strict=True):
-            mixture.source = loaded.source
-
-    def resident(self) -> "Inventory":
-        """Without the matrices of streamed experts."""
-        streamed = {matrix for m in self.mixtures if m.source for matrix in (m.up, m.down)}
-        return replace(self, matrices={m: bias for m, bias in self.matrices.items() if m not in streamed})
-
-    def allocate(self, backend: Backend, dtype: torch.dtype, device: torch.device) -> None:
-        """Give every weight handle its storage, for `Parameter.write` to fill."""
-        for matrix, bias in self.matrices.items():
-            runs = groupby(self.bands[matrix], lambda band: band if band.reordered else band.storage or dtype)
-            matrix.segments = [_segment(list(run), backend, dtype, device) for _, run in runs]
-            if bias:
-                matrix.bias = torch.zeros(matrix.count, matrix.rows, dtype=torch.float32, device=device)
-        for vector in self.vectors:
-            vector.data = torch.zeros(vector.shape, dtype=torch.float32, device=device)
-        for array, values in self.constants.values():
-            array.data = values.to(device)
-
-
-def _segment(bands: list[Band], backend: Backend, dtype: torch.dtype, device: torch.device) -> Layout:
-    first = bands[0]
-    count = first.matrix.count
-    rows = sum(band.rows for band in bands)
-    columns = first.matrix.columns
-    if isinstance(first.storage, Scheme):
-        layout = backend.allocate_packed(count, rows, columns, first.storage, dtype, device)
-    else:
-        layout = backend.allocate(count, rows, columns, first.storage or dtype, device)
-    if first.reordered:
-        return Reordered(layout, torch.arange(columns, dtype=torch.int32, device=device).repeat(count, 1))
-    return layout

@@ -1,14 +1,14 @@
-"""Dividing axes among ranks. A block sees its share. A `Parameter` stays whole, and drops the rest when written."""
+"""Dividing axes among ranks. A block sees its shard. A `Parameter` stays whole, and drops the rest when written."""
 
 from collections.abc import Callable
 from dataclasses import replace
 
 from torch import Tensor
 
-from specloom.blocks.core.parameters import Axis, Held, Parameter, Shard
+from specloom.blocks.core.parameters import Axis, Parameter, Shard, ShardExtent
 
 GRAINS = (256, 128, 64, 32, 16)  # the sizes of quantisation groups, at which a cut is best made
-UNEVEN = 1.125  # the most that the largest share may be of the mean, for the sake of such a cut
+UNEVEN = 1.125  # the most that the largest shard may be of the mean, for the sake of such a cut
 
 
 def divides(axis: Axis, ranks: int) -> bool:
@@ -31,13 +31,13 @@ def run_of(axis: Axis, rank: int, ranks: int) -> range:
     return range(start, stop)
 
 
-def share_of(axis: Axis, rank: int, ranks: int) -> Axis:
+def shard_of(axis: Axis, rank: int, ranks: int) -> Axis:
     run = run_of(axis, rank, ranks)
-    return axis if len(run) == axis.size else replace(axis, count=len(run) // axis.unit, share=Shard(axis, (run,)))
+    return axis if len(run) == axis.size else replace(axis, count=len(run) // axis.unit, shard=Shard(axis, (run,)))
 
 
 def end_to_end(name: str, parts: list[Axis], options: tuple[str, ...]) -> Axis:
-    """The entries of several axes as one, of which a rank holds its share of each."""
+    """The entries of several axes as one, of which a rank holds its shard of each."""
     runs = []
     start = 0
     for part in parts:
@@ -45,17 +45,17 @@ def end_to_end(name: str, parts: list[Axis], options: tuple[str, ...]) -> Axis:
         start += part.unsplit.size
     whole = Axis(name, start, options=options)
     own = sum(part.size for part in parts)
-    return whole if own == start else replace(whole, count=own, share=Shard(whole, tuple(runs)))
+    return whole if own == start else replace(whole, count=own, shard=Shard(whole, tuple(runs)))
 
 
-def hold(parameter: Parameter, held: Held) -> None:
-    """Have `parameter.write`, which fills a share, take rows of the whole. Plain ones may be cut to width already."""
+def hold(parameter: Parameter, held: ShardExtent) -> None:
+    """Have `parameter.write`, which fills a shard, take rows of the whole. Plain ones may be cut to width already."""
     parameter.held = held
     parameter.write = _picking(parameter, held, parameter.write)
 
 
 def _picking(
-    parameter: Parameter, held: Held, inner: Callable[[int, int, Tensor], None]
+    parameter: Parameter, held: ShardExtent, inner: Callable[[int, int, Tensor], None]
 ) -> Callable[[int, int, Tensor], None]:
     def narrowed(values: Tensor) -> Tensor:
         if held.columns is None or parameter.columns is None:

@@ -11,7 +11,8 @@ from specloom.blocks.core.block import Block
 from specloom.blocks.core.builder import Builder, whole
 from specloom.blocks.core.norm import OptionalNorm
 from specloom.blocks.core.options import Count, Draw, Flag, Options, Width
-from specloom.blocks.core.parameters import Axis, Mixture
+from specloom.blocks.core.parameters import Axis
+from specloom.blocks.core.weight_set import Mixture
 from specloom.blocks.ffn.mlp import GatedMlp, Mlp, MlpOptions
 from specloom.blocks.ffn.router import Router, RouterOptions
 from specloom.kernels import ops
@@ -101,12 +102,12 @@ class MixtureOfExperts(Block[MoeOptions]):
         up = routed.matrix(dict.fromkeys(mlp.inputs, width), space, options.bias, own)
         down = routed.matrix({"down": space}, width, options.bias, own)
         self.slots = builder.constant(("slots", experts.count), lambda: _slots(own))
-        self.mixture = Mixture(routed.place, up, down)
-        builder.inventory.mixtures.append(self.mixture)
+        self.mixture = Mixture(routed.place, up, down, self.router.selects)
+        builder.weights.mixtures.append(self.mixture)
         self.next_router: Router | None = None
-        if earlier := builder.inventory.shared.get(MixtureOfExperts):
+        if earlier := builder.shared.get(MixtureOfExperts):
             earlier.next_router = self.router
-        builder.inventory.shared[MixtureOfExperts] = self
+        builder.shared[MixtureOfExperts] = self
 
         self.shared = self.shared_gate = None
         if shared := options.shared:

@@ -98,7 +98,7 @@ class Router:
             raise OptionError("groups are ranked by scores only", "router.choose_by", "router.groups.count")
         if options.softmax_band is not None and options.scoring != "softmax":
             raise OptionError("a band needs softmax scoring", "router.softmax_band", "router.scoring")
-        builder.inventory.selects |= options.top_k < experts.count or options.softmax_band is not None
+        self.selects = options.top_k < experts.count or options.softmax_band is not None
         self.norm = options.norm and builder.norm("router_norm", whole(builder.hidden), options.norm)
         self.gains = builder.vector("expert_gains", experts) if options.expert_gains else None
         self.projection = builder.matrix({"router": experts}, builder.hidden, options.bias)

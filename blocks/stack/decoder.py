@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from specloom.blocks.core.cache_layout import CacheLayout
 from specloom.blocks.core.norm import Norm
-from specloom.blocks.core.parameters import Inventory
+from specloom.blocks.core.weight_set import WeightSet
 from specloom.blocks.stack.ends import Embedding, Head
 from specloom.blocks.stack.layer import Layer
 from specloom.blocks.stack.layer_inputs import LayerInputs
@@ -20,7 +21,7 @@ class Tap(NamedTuple):
     """A named [tokens, hidden] intermediate."""
 
     layer: int | None
-    part: str  # "embedding" or "final_norm"; in a layer, "output", a step, or a step's norm
+    part: str  # "embedding" or "final_norm"; in a layer, "output", a sublayer, or a sublayer's norm
 
 
 class EveryTap:
@@ -30,7 +31,8 @@ class EveryTap:
 
 @dataclass(eq=False)
 class Decoder:
-    inventory: Inventory
+    weights: WeightSet
+    cache_layout: CacheLayout
     context: int
     embedding: Embedding
     layers: Sequence[Layer]
@@ -58,7 +60,7 @@ class Decoder:
         watch(None, "embedding", stream)
         if self.layer_inputs:
             self.layer_inputs.forward(tracer, stream)
-        # Unless they are watched, the rows that need no logits stop after the last step that mixes rows.
+        # Unless they are watched, the rows that need no logits stop after the last sublayer that mixes rows.
         whole = taps or tracer.batch.shape.outputs == tracer.batch.shape.tokens
         last, rest = (self.layers[-1], None) if whole else self.layers[-1].split()
         for index, layer in enumerate((*self.layers[:-1], last)):

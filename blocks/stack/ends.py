@@ -60,7 +60,7 @@ class EmbeddingOptions(Options):
     norm: OptionalNorm = None
     """A norm on the result."""
     per_layer: LayerInputsOptions | None = None
-    """A further input for each layer, which a `gated_layer_input` step takes in."""
+    """A further input for each layer, which a `gated_layer_input` sublayer takes in."""
 
 
 class TransformOptions(Options):
@@ -100,7 +100,7 @@ class Embedding:
         self.own = builder.split(vocabulary, "any")
         self.collective = builder.collective
         self.table = builder.matrix({"embedding": self.own}, self.width)
-        self.parameter = builder.inventory.parameters[-1]
+        self.parameter = builder.weights.parameters[-1]
         self.projection = builder.matrix({"embedding_projection": builder.hidden}, self.width) if projected else None
         if learned := options.learned_positions:
             rows = Axis("max_position_embeddings", builder.context + learned.offset)
@@ -129,11 +129,11 @@ class Embedding:
         (own,) = self.own.runs
         rows = tokens
         out = tracer.new(len(tokens), self.width.size)
-        if self.own.share:
+        if self.own.shard:
             rows = tracer.new(len(tokens), dtype=torch.int32)
             tracer.run(ops.Formula("OwnRows", lambda ids: (ids - own.start).clamp(0, len(own) - 1), (tokens,), rows))
         tracer.run(ops.Embed(self.table.layout, rows, out, self.options.scale))
-        if self.own.share:
+        if self.own.shard:
             inputs = out, tokens, rows
             tracer.run(ops.Formula("OwnTokens", lambda x, i, r: x.where((i == r + own.start)[:, None], 0), inputs, out))
         return self.collective.all_reduce(tracer, out)

@@ -1,4 +1,4 @@
-"""A layer: residual steps in order, each with its norms and one branch or several side by side."""
+"""A layer: sublayers in order, each a block with its norms, whose output is added to the residual stream."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -21,7 +21,7 @@ RESIDUAL_SUM = "output"  # the name of its mark, and of the tap at the end of a 
 
 
 class NormPlacement(Options):
-    """Where a step's norms sit. A name, or a list of names, will do."""
+    """Where a sublayer's norms sit. A name, or a list of names, will do."""
 
     before: OptionalNorm = None
     """On the branch's input. Its tensor is `norm`."""
@@ -42,15 +42,15 @@ def _placement(value: Any) -> Any:
     return value
 
 
-class StepOptions(Options):
-    """What every step takes, beside the options of its block."""
+class SublayerOptions(Options):
+    """What every sublayer takes, beside the options of its block."""
 
     block: str
     """The block that is its branch."""
     norm: Annotated[NormPlacement, BeforeValidator(_placement)] = NormPlacement()
     """Where its norms sit."""
     parallel: Flag = False
-    """Run beside the step above, on the same input, as a further branch of it."""
+    """Run beside the sublayer above, on the same input, as a further branch of it."""
     input_scale: Scale = 1.0
     """Multiplies the branch's input, after its norm."""
     branch_scale: Scale = 1.0
@@ -63,9 +63,9 @@ class StepOptions(Options):
     """A stored number, `learned_scale`, multiplies the stream last. A `buffer` is not counted as a parameter."""
 
 
-class Branch:
+class Sublayer:
     def __init__(
-        self, name: str, options: StepOptions, build: Callable[[Builder], Block[Any]], builder: Builder
+        self, name: str, options: SublayerOptions, build: Callable[[Builder], Block[Any]], builder: Builder
     ) -> None:
         self.name = name
         self.options = options
@@ -73,12 +73,12 @@ class Branch:
         builder = builder.within(name)
         norms = options.norm
         if norms.shared and (norms.before or not options.parallel):
-            raise OptionError("only a parallel step with no norm of its own can share one", "norm", "parallel")
+            raise OptionError("only a parallel sublayer with no norm of its own can share one", "norm", "parallel")
         self.before = norms.before and builder.norm("norm", whole(builder.hidden), norms.before)
-        before = len(builder.inventory.parameters)
+        before = len(builder.weights.parameters)
         self.block = build(replace(builder, place=replace(builder.place, block=options.block)))
         # Whether each rank computes one term of its output.
-        self.partial = any(axis.split for own in builder.inventory.parameters[before:] for axis in own.axes)
+        self.partial = any(axis.split for own in builder.weights.parameters[before:] for axis in own.axes)
         self.after = norms.after and builder.norm("post_norm", whole(builder.hidden), norms.after)
         self.joint = norms.joint and builder.norm("joint_norm", whole(builder.hidden), norms.joint)
         self.after_sum = norms.after_sum and builder.norm("sum_norm", whole(builder.hidden), norms.after_sum)
@@ -119,48 +119,48 @@ class _Term(NamedTuple):
 
 
 class Layer:
-    def __init__(self, branches: Sequence[Branch]) -> None:
-        self.steps: list[list[Branch]] = []
-        for branch in branches:
-            if branch.options.parallel and self.steps:
-                self.steps[-1].append(branch)
+    def __init__(self, sublayers: Sequence[Sublayer]) -> None:
+        self.groups: list[list[Sublayer]] = []  # the sublayers of a group run side by side
+        for sublayer in sublayers:
+            if sublayer.options.parallel and self.groups:
+                self.groups[-1].append(sublayer)
             else:
-                self.steps.append([branch])
+                self.groups.append([sublayer])
 
     def split(self) -> tuple["Layer", "Layer"]:
-        """Its steps up to the last that mixes rows, and those after."""
-        cut = max((i + 1 for i, step in enumerate(self.steps) if not all(b.block.row_wise for b in step)), default=0)
+        """Its sublayers up to the last that mixes rows, and those after."""
+        cut = max((i + 1 for i, group in enumerate(self.groups) if not all(b.block.row_wise for b in group)), default=0)
         mixing = Layer(())
         rest = Layer(())
-        mixing.steps = self.steps[:cut]
-        rest.steps = self.steps[cut:]
+        mixing.groups = self.groups[:cut]
+        rest.groups = self.groups[cut:]
         return mixing, rest
 
     def forward(self, tracer: Tracer, stream: Tensor, watch: Watch) -> None:
         """Updates the residual stream in place."""
-        for branches in self.steps:
+        for sublayers in self.groups:
             with tracer.scope():
                 x = stream
                 skip = stream
                 terms = list[_Term]()
-                for branch in branches:
-                    if branch.before:
-                        x = branch.before.forward(tracer, stream)
-                        watch(f"{branch.name}.norm", x)
-                    elif not branch.options.norm.shared:
+                for sublayer in sublayers:
+                    if sublayer.before:
+                        x = sublayer.before.forward(tracer, stream)
+                        watch(f"{sublayer.name}.norm", x)
+                    elif not sublayer.options.norm.shared:
                         x = stream
-                    out = branch.forward(tracer, x, watch)
-                    terms.append(_Term(out, branch.options.branch_scale, branch.options.skip_scale))
-                    if branch.options.skip_from_norm:
+                    out = sublayer.forward(tracer, x, watch)
+                    terms.append(_Term(out, sublayer.options.branch_scale, sublayer.options.skip_scale))
+                    if sublayer.options.skip_from_norm:
                         skip = x
-                    if branch.joint:
-                        terms = [_joined(tracer, terms, branch.joint)]
+                    if sublayer.joint:
+                        terms = [_joined(tracer, terms, sublayer.joint)]
                 for term in terms:
                     tracer.run(ops.Add(skip, term.out, stream, term.skip_scale, term.scale))
                     skip = stream
             tracer.mark(RESIDUAL_SUM, stream)
-            for branch in branches:
-                branch.finish(tracer, stream, watch)
+            for sublayer in sublayers:
+                sublayer.finish(tracer, stream, watch)
 
 
 def _joined(tracer: Tracer, terms: Sequence[_Term], norm: Norm) -> _Term:

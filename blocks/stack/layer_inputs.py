@@ -37,10 +37,10 @@ class LayerInputs:
         self.table = builder.matrix({"layer_table": vocabulary}, self.axis)
         self.projection = builder.matrix({"layer_projection": self.axis}, builder.hidden)
         self.norm = options.norm and builder.norm("layer_projection_norm", self.axis, options.norm, shared=True)
-        builder.inventory.shared[LayerInputs] = self
+        builder.shared[LayerInputs] = self
 
     def forward(self, tracer: Tracer, embedded: Tensor) -> None:
-        """Leaves every layer's vectors in the step, for `of`."""
+        """Leaves every layer's vectors with the tracer, for `of`."""
         options = self.options
         with tracer.scope():
             projected = tracer.linear(embedded, self.projection)
@@ -69,9 +69,9 @@ class GatedLayerInput(Block[GatedLayerInputOptions]):
     declares_split = True
 
     def __init__(self, options: GatedLayerInputOptions, builder: Builder) -> None:
-        if LayerInputs not in builder.inventory.shared:
+        if LayerInputs not in builder.shared:
             raise OptionError("this block needs embedding.per_layer", "block")
-        self.inputs: LayerInputs = builder.inventory.shared[LayerInputs]
+        self.inputs: LayerInputs = builder.shared[LayerInputs]
         self.layer = builder.place.layer or 0
         self.activation = options.activation.kernel
         width = Axis("width", self.inputs.options.width)

@@ -1,4 +1,4 @@
-"""A draft stack: a few layers that predict the token after the next, for the main stack to verify."""
+"""A multi-token prediction (MTP) stack: a few layers that draft the token after the next, for speculation."""
 
 from dataclasses import dataclass
 
@@ -35,8 +35,8 @@ class Join:
 
 
 @dataclass(eq=False, kw_only=True)
-class DraftDecoder(Decoder):
-    """Its embedding and head are the main stack's own. Its inventory holds only what it adds."""
+class MtpDecoder(Decoder):
+    """Its embedding and head are the main stack's own. Its `weights` are only those that it adds."""
 
     join: Join
 

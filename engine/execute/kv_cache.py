@@ -23,10 +23,10 @@ class CacheCost:
     def of(stacks: Sequence[Decoder], dtype: torch.dtype) -> "CacheCost":
         """`dtype` is that of the pages."""
         pages: dict[PageGroup, int] = defaultdict(int)
-        for array, group in (entry for stack in stacks for entry in stack.inventory.pages):
+        for array, group in (entry for stack in stacks for entry in stack.cache_layout.pages):
             *vectors, width = array.shape
             pages[group] += math.prod(vectors) * (width * dtype.itemsize + 4 * (dtype == torch.int8))
-        slot = sum(4 * math.prod(array.shape) for stack in stacks for array in stack.inventory.slots)
+        slot = sum(4 * math.prod(array.shape) for stack in stacks for array in stack.cache_layout.slots)
         return CacheCost(dict(pages), slot)
 
     def total(self, bounds: Bounds) -> int:
@@ -38,14 +38,14 @@ class KVCache:
 
     def __init__(self, stacks: Sequence[Decoder], bounds: Bounds, dtype: torch.dtype, device: torch.device) -> None:
         self.paged: dict[PageGroup, list[Tensor]] = defaultdict(list)
-        for inventory in (stack.inventory for stack in stacks):
-            for pages, group in inventory.pages:
+        for layout in (stack.cache_layout for stack in stacks):
+            for pages, group in layout.pages:
                 pages.data = torch.empty(bounds.pages[group], *pages.shape, dtype=dtype, device=device)
                 pages.scales = None
                 if dtype == torch.int8:
                     pages.scales = torch.empty(pages.data.shape[:3], dtype=torch.float32, device=device)
                 self.paged[group] += [tensor for tensor in (pages.data, pages.scales) if tensor is not None]
-            for state in inventory.slots:
+            for state in layout.slots:
                 state.data = torch.empty(bounds.slots, *state.shape, dtype=torch.float32, device=device)
 
     def copy(self, copies: Iterable[tuple[PageGroup, int, int]]) -> None:

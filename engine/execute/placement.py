@@ -46,22 +46,20 @@ class Placement:
         return self.backend.activation_dtype(self.dtype, self.device)
 
     def allocate_weights(self, decoder: Decoder) -> None:
-        inventory = decoder.inventory.resident()
+        weights = decoder.weights.resident()
         table = decoder.embedding.table
         if self.host_embedding:
             table.segments = [_pinned_table(decoder, self.dtype)]
-            inventory = replace(
-                inventory, matrices={m: bias for m, bias in inventory.matrices.items() if m is not table}
-            )
+            weights = replace(weights, matrices={m: bias for m, bias in weights.matrices.items() if m is not table})
         remedies = "a 16-bit dtype or a smaller model"
         if self.device.type == "cuda":
             remedies = "a 16-bit dtype, embedding_device cpu or a smaller model"
-        with out_of_memory(self.device, f"{in_units(inventory.weight_bytes(self.dtype))} of weights", remedies):
-            inventory.allocate(self.backend, self.dtype, self.device)
+        with out_of_memory(self.device, f"{in_units(weights.nbytes(self.dtype))} of weights", remedies):
+            weights.allocate(self.backend, self.dtype, self.device)
 
 
 def table_bytes(decoder: Decoder, dtype: torch.dtype) -> int:
-    return sum(band.nbytes(dtype) for band in decoder.inventory.bands[decoder.embedding.table])
+    return sum(band.nbytes(dtype) for band in decoder.weights.bands[decoder.embedding.table])
 
 
 class _PackedHostRows(Packed):
@@ -73,7 +71,7 @@ class _PackedHostRows(Packed):
 
 def _pinned_table(decoder: Decoder, dtype: torch.dtype) -> Layout:
     table = decoder.embedding.table
-    (band,) = decoder.inventory.bands[table]
+    (band,) = decoder.weights.bands[table]
     if band.reordered:
         raise RequestError("this checkpoint's embedding table has reordered columns. Leave embedding_device out.")
     storage = band.storage or dtype

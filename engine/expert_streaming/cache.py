@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from specloom.blocks.core.parameters import Mixture
+from specloom.blocks.core.weight_set import Mixture
 from specloom.engine.expert_streaming.files import Staging, StoredExperts
 from specloom.engine.expert_streaming.pools import ExpertPool
 from specloom.engine.expert_streaming.read_ahead import ReadAhead

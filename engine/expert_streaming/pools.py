@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from specloom.blocks.core.parameters import Inventory, Mixture
+from specloom.blocks.core.weight_set import Mixture, WeightSet
 from specloom.engine.expert_streaming.slots import Slots
 from specloom.kernels.backend import Backend
 from specloom.kernels.layouts import Dense, Layout, Matrix, Packed, Reordered
@@ -15,7 +15,7 @@ from specloom.kernels.layouts import Dense, Layout, Matrix, Packed, Reordered
 class ExpertGroup:
     """Mixtures whose experts fit the same slots."""
 
-    one: Inventory  # declares the two matrices of a single expert
+    one: WeightSet  # declares the two matrices of a single expert
     expert_bytes: int
     mixtures: list[Mixture] = field(default_factory=list)
 
@@ -24,26 +24,26 @@ class ExpertGroup:
         return sum(mixture.up.count for mixture in self.mixtures)
 
 
-def groups_of(inventories: Sequence[Inventory], dtype: torch.dtype) -> list[ExpertGroup]:
+def groups_of(weight_sets: Sequence[WeightSet], dtype: torch.dtype) -> list[ExpertGroup]:
     groups: dict[Hashable, ExpertGroup] = {}
-    for inventory in inventories:
-        for mixture in inventory.mixtures:
-            one = _stacks(inventory, [mixture.up, mixture.down], 1)
+    for weights in weight_sets:
+        for mixture in weights.mixtures:
+            one = _stacks(weights, [mixture.up, mixture.down], 1)
             key = tuple(
                 (matrix.columns, bias, *((b.rows, b.storage or dtype, b.reordered) for b in one.bands[matrix]))
                 for matrix, bias in one.matrices.items()
             )
-            groups.setdefault(key, ExpertGroup(one, one.weight_bytes(dtype))).mixtures.append(mixture)
+            groups.setdefault(key, ExpertGroup(one, one.nbytes(dtype))).mixtures.append(mixture)
     return list(groups.values())
 
 
-def _stacks(inventory: Inventory, matrices: Sequence[Matrix], count: int) -> Inventory:
+def _stacks(weights: WeightSet, matrices: Sequence[Matrix], count: int) -> WeightSet:
     """Declares stacks of `count`, each stored as one of `matrices` is."""
-    result = Inventory()
+    result = WeightSet()
     for matrix in matrices:
         stack = Matrix(matrix.rows, matrix.columns, count)
-        result.matrices[stack] = inventory.matrices[matrix]
-        result.bands[stack] = [replace(band, matrix=stack) for band in inventory.bands[matrix]]
+        result.matrices[stack] = weights.matrices[matrix]
+        result.bands[stack] = [replace(band, matrix=stack) for band in weights.bands[matrix]]
     return result
 
 
@@ -51,9 +51,9 @@ class ExpertPool:
     def __init__(
         self, group: ExpertGroup, count: int, backend: Backend, dtype: torch.dtype, device: torch.device
     ) -> None:
-        inventory = _stacks(group.one, list(group.one.matrices), count)
-        inventory.allocate(backend, dtype, device)
-        self.up, self.down = inventory.matrices
+        weights = _stacks(group.one, list(group.one.matrices), count)
+        weights.allocate(backend, dtype, device)
+        self.up, self.down = weights.matrices
         self.slots = Slots(count, len(group.mixtures))
 
     def copy(self, slot: int, source: "ExpertPool", source_slot: int) -> None:

@@ -74,7 +74,7 @@ class ExpertPlan:
 
 def least_cache(stacks: Sequence[Decoder], dtype: torch.dtype) -> ExpertPlan | None:
     """None for a model with no experts."""
-    groups = groups_of([stack.inventory for stack in stacks], dtype)
+    groups = groups_of([stack.weights for stack in stacks], dtype)
     return ExpertPlan(groups, [1] * len(groups)) if groups else None
 
 
@@ -118,14 +118,14 @@ def _forget_other_threads(cache: ExpertCache) -> None:
 
 
 def set_prefetch(stacks: Sequence[Decoder], wanted: bool) -> None:
-    for mixture in (mixture for stack in stacks for mixture in stack.inventory.mixtures):
+    for mixture in (mixture for stack in stacks for mixture in stack.weights.mixtures):
         mixture.prefetch = wanted and mixture.source is not None
 
 
 @contextmanager
 def rehearsal(stacks: Sequence[Decoder], plan: ExpertPlan | None, meta: Placement, prefetch: bool) -> Iterator[None]:
     """Within it, the stacks record the steps that they would under `plan`."""
-    before = [(m, m.source, m.prefetch) for stack in stacks for m in stack.inventory.mixtures]
+    before = [(m, m.source, m.prefetch) for stack in stacks for m in stack.weights.mixtures]
     try:
         if plan:
             install(stacks, plan, meta)
@@ -142,11 +142,11 @@ def leave_on_disk(stacks: Sequence[Decoder], plans: Sequence[LoadPlan], tensors:
     rest = []
     rounded = False
     for stack, plan in zip(stacks, plans, strict=True):
-        fills: dict[object, list[Fill]] = {m.place: [] for m in stack.inventory.mixtures if m.source}
+        fills: dict[object, list[Fill]] = {m.place: [] for m in stack.weights.mixtures if m.source}
         rest.append(replace(plan, fills=[]))
         for fill in plan.fills:
             fills.get(fill.parts[0].place, rest[-1].fills).append(fill)
-        for mixture in stack.inventory.mixtures:
+        for mixture in stack.weights.mixtures:
             if isinstance(mixture.source, CachedExperts):
                 mixture.source.stored = StoredExperts(own := fills[mixture.place], mixture.up.count, tensors)
                 rounded |= any(part.scheme not in (None, packed_as(f, tensors)) for f in own for part in f.parts)
@@ -169,7 +169,7 @@ def cache_of(stack: Decoder) -> ExpertCache | None:
 
 
 def _sources(stack: Decoder) -> Iterator[CachedExperts]:
-    return (mixture.source for mixture in stack.inventory.mixtures if isinstance(mixture.source, CachedExperts))
+    return (mixture.source for mixture in stack.weights.mixtures if isinstance(mixture.source, CachedExperts))
 
 
 def _pools(group: ExpertGroup, slots: int) -> Iterator[tuple[ExpertGroup, int]]:

@@ -3,9 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from specloom.blocks.core.parameters import Inventory
 from specloom.blocks.stack.decoder import Decoder
-from specloom.blocks.stack.mtp import DraftDecoder
+from specloom.blocks.stack.mtp import MtpDecoder
 from specloom.engine.core import Engine
 from specloom.engine.execute.kv_cache import KVCache
 from specloom.engine.execute.placement import Placement, in_units, out_of_memory
@@ -14,7 +13,7 @@ from specloom.engine.expert_streaming.streaming import install, set_prefetch
 from specloom.engine.load.memory import MemoryPlan
 from specloom.engine.load.options import EngineOptions
 from specloom.engine.schedule.scheduler import Policy
-from specloom.engine.speculate.proposers import Drafter, HeadDrafter, LookupDrafter
+from specloom.engine.speculate.proposers import MtpProposer, NgramProposer, Proposer
 from specloom.engine.stepper import Stepper
 from specloom.kernels.batch import Bounds
 
@@ -34,31 +33,21 @@ def assemble_engine(
     set_prefetch(stacks, settings.expert_prefetch)
     for index, stack in enumerate(stacks):
         if index < len(shared):
-            _share(stack.inventory, shared[index].inventory)
+            stack.weights.share(shared[index].weights)
         else:  # a draft has no table of its own
             replace(placement, host_embedding=placement.host_embedding and not index).allocate_weights(stack)
     what = f"{in_units(plan.cost.total(plan.bounds))} of cache"
     with out_of_memory(placement.device, what, "a smaller memory or max_context, or kv_dtype int8"):
         cache = new_cache(stacks, plan.bounds, plan.page_dtype, placement.device)
-    drafter: Drafter | None = LookupDrafter(settings.speculate) if settings.speculate else None
-    if isinstance(draft := stacks[-1], DraftDecoder):
+    proposer: Proposer | None = NgramProposer(settings.speculate) if settings.speculate else None
+    if isinstance(draft := stacks[-1], MtpDecoder):
         inputs = draft.join.allocate(plan.max_batch_tokens, placement.activation_dtype, placement.device)
-        drafter = HeadDrafter(settings.speculate, new_runner(draft, placement, plan.bounds), inputs)
+        proposer = MtpProposer(settings.speculate, new_runner(draft, placement, plan.bounds), inputs)
     policy = Policy(
         plan.max_batch_tokens,
         recurrent=plan.cost.slot > 0,
         prefix_cache=settings.prefix_cache,
-        lookahead=int(isinstance(drafter, HeadDrafter)),
-        thresholds=frozenset(length for stack in stacks for length in stack.inventory.thresholds),
+        lookahead=int(isinstance(proposer, MtpProposer)),
+        thresholds=frozenset(length for stack in stacks for length in stack.cache_layout.thresholds),
     )
-    return Engine(Stepper(new_runner(stacks[0], placement, plan.bounds), cache, policy, drafter))
-
-
-def _share(own: Inventory, twin: Inventory) -> None:
-    for matrix, loaded in zip(own.matrices, twin.matrices, strict=True):
-        matrix.segments = loaded.segments
-        matrix.bias = loaded.bias
-    for vector, filled in zip(own.vectors, twin.vectors, strict=True):
-        vector.data = filled.data
-    for (constant, _), (placed, _) in zip(own.constants.values(), twin.constants.values(), strict=True):
-        constant.data = placed.data
+    return Engine(Stepper(new_runner(stacks[0], placement, plan.bounds), cache, policy, proposer))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from specloom.blocks.stack.decoder import Decoder
-from specloom.blocks.stack.mtp import DraftDecoder
+from specloom.blocks.stack.mtp import MtpDecoder
 from specloom.engine.execute.kv_cache import CacheCost, KVCache
 from specloom.engine.execute.placement import (
     Placement,
@@ -62,7 +62,7 @@ class MemoryPlan:
 
 def weight_bytes(stacks: Sequence[Decoder], placement: Placement) -> int:
     """Those on the model's own device. Of experts that are streamed already, that is their cache."""
-    total = sum(stack.inventory.resident().weight_bytes(placement.dtype) for stack in stacks)
+    total = sum(stack.weights.resident().nbytes(placement.dtype) for stack in stacks)
     total += sum(cache.nbytes for cache in set(map(cache_of, stacks)) if cache)
     return total - placement.host_embedding * table_bytes(stacks[0], placement.dtype)
 
@@ -107,7 +107,7 @@ def _plan(
         reserve = max(0, min(PROCESS_BYTES, (spare - cost.total(least)) // 3))
         spare -= reserve
     for stack in stacks:
-        stack.inventory.allocate(placement.backend, placement.dtype, _META)
+        stack.weights.allocate(placement.backend, placement.dtype, _META)
     KVCache(stacks, least, dtype, _META)
     meta = replace(placement, device=_META)
     reserved = max(cost.total(least), min(_one_sequence(plan, context), spare // 2))
@@ -213,7 +213,7 @@ def _workspace(stacks: Sequence[Decoder], meta: Placement, bounds: Bounds, token
     shape = Shape(tokens, min(tokens, MAX_SEQUENCES), min(tokens, MAX_OUTPUTS), table_width=1)
     total = 0
     for stack in stacks:
-        if isinstance(stack, DraftDecoder):
+        if isinstance(stack, MtpDecoder):
             total += stack.join.allocate(tokens, meta.activation_dtype, _META).nbytes
         runner = Runner(stack, meta, bounds)
         runner.trace(shape, [HIDDEN] if len(stacks) > 1 else ())

@@ -13,7 +13,7 @@ NOTICE = "The config ties the head to the embedding, but the stored head differs
 
 def head_differs(blueprint: Blueprint, tensors: Tensors, plan: LoadPlan) -> bool:
     """It reads the two tensors as far as their first difference, if both are stored."""
-    if plan.copies and blueprint.site.collective.size > 1:  # they may differ only in another rank's rows
+    if plan.copies and blueprint.ranks > 1:  # they may differ only in another rank's rows
         plan = blueprint.again(SingleRank()).plan(tensors)
     return any(differs(original, copy, tensors) for original, copy in plan.copies)
 
@@ -27,4 +27,4 @@ def untied(blueprint: Blueprint) -> Blueprint:
     change = Map()
     change.put("head", head, where)
     spec = Spec.of(blueprint.spec.path, merge(tree, change))
-    return build(spec, blueprint.scope.outer, blueprint.scope.origin, blueprint.format, blueprint.site.collective)
+    return build(spec, blueprint.scope.outer, blueprint.scope.origin, blueprint.format, blueprint.builder.collective)

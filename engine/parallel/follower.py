@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 import torch
 
 from specloom.blocks.stack.decoder import Decoder
-from specloom.blocks.stack.mtp import DraftDecoder
+from specloom.blocks.stack.mtp import MtpDecoder
 from specloom.engine.execute.kv_cache import KVCache
 from specloom.engine.execute.placement import DTYPES, Placement, available_memory, choose_backend, choose_device
 from specloom.engine.execute.runner import Runner
@@ -28,12 +28,12 @@ from specloom.engine.load.sources import open_source
 from specloom.engine.parallel.link import Link, Lost, ProcessGroup
 from specloom.engine.parallel.orders import Recipe, unpack_plan, unpack_span
 from specloom.engine.parallel.processes import READY, local_link
-from specloom.engine.speculate.proposers import HIDDEN, HeadDrafter
+from specloom.engine.speculate.proposers import HIDDEN, MtpProposer
 from specloom.errors import SpecloomError
 from specloom.kernels.batch import Span
 from specloom.kernels.collectives import Ranks
 from specloom.registry.factory import build
-from specloom.registry.mtp import build_draft
+from specloom.registry.mtp import build_mtp
 from specloom.registry.spec import Spec, load_spec
 from specloom.weights.quantize.precision import Precision, choose_storage
 from specloom.weights.transfer import randomize, transfer
@@ -107,11 +107,11 @@ class Follower:
         ranks = Ranks(self._link.rank, self._link.size)
         ranks.wire = self._link.group(where)
         blueprint = build(_spec(how.spec), how.config, how.origin, how.format, ranks)
-        draft = build_draft(blueprint) if stacks > 1 else None
+        draft = build_mtp(blueprint) if stacks > 1 else None
         own = [blueprint.decoder, *([draft.decoder] if draft else [])]
         twins = [] if twin is None else self._parts[twin].stacks[:shared]
         for stack, loaded in zip(own, twins, strict=False):
-            stack.inventory.store_like(loaded.inventory)
+            stack.weights.store_like(loaded.weights)
 
         tensors = None
         plans = []
@@ -126,8 +126,8 @@ class Follower:
             if tensors:
                 transfer(plans[index - shared], tensors, lambda _: None)
             else:
-                randomize(own[index].inventory.parameters, (how.seed or 0) + index)
-        runners = [stepper.runner, *([stepper.drafter.runner] if isinstance(stepper.drafter, HeadDrafter) else [])]
+                randomize(own[index].weights.parameters, (how.seed or 0) + index)
+        runners = [stepper.runner, *([stepper.proposer.runner] if isinstance(stepper.proposer, MtpProposer) else [])]
         self._parts[number] = _Part(own, {type(runner.decoder).__name__: runner for runner in runners}, stepper.cache)
 
     def _step(self, number: int, stack: str, watched: bool, copies: list[Any], spans: list[Any]) -> None:
@@ -135,15 +135,15 @@ class Follower:
         batch = list(map(unpack_span, spans))
         runner = part.runners[stack]
         part.cache.copy(copies)
-        share_inputs(runner.decoder, batch, self._link.group(runner.placement.device))
+        broadcast_inputs(runner.decoder, batch, self._link.group(runner.placement.device))
         runner.run(batch, _WATCHED if watched else ())
         if runner.placement.device.type == "cuda":  # so that a fault ends this rank now
             torch.cuda.synchronize(runner.placement.device)
 
 
-def share_inputs(stack: Decoder, spans: Sequence[Span], group: ProcessGroup) -> None:
+def broadcast_inputs(stack: Decoder, spans: Sequence[Span], group: ProcessGroup) -> None:
     """A draft takes rows that the leader has picked, besides its tokens."""
-    if isinstance(stack, DraftDecoder):
+    if isinstance(stack, MtpDecoder):
         group.broadcast(stack.join.hidden.data[: sum(len(span.tokens) for span in spans)])
 
 

@@ -20,13 +20,12 @@ from specloom.engine.interrupts import Shield
 from specloom.engine.load.memory import MemoryPlan
 from specloom.engine.load.options import EngineOptions
 from specloom.engine.model import Loaded
-from specloom.engine.parallel.follower import share_inputs
+from specloom.engine.parallel.follower import broadcast_inputs
 from specloom.engine.parallel.followers import Team, team_for
 from specloom.engine.parallel.orders import Recipe, pack_plan, pack_span
 from specloom.kernels.batch import PageGroup, Span
 from specloom.kernels.collectives import Ranks
 from specloom.kernels.cpu.threads import thread_count
-from specloom.weights.quantize.precision import Precision
 
 _numbers = count()
 
@@ -49,7 +48,7 @@ class Leader:
     def of(loaded: Loaded, source: str | None, revision: str | None, backend: str) -> "Leader":
         blueprint = loaded.blueprint
         placement = loaded.placement
-        ranks = blueprint.site.collective
+        ranks = blueprint.builder.collective
         recipe = Recipe(
             spec=blueprint.spec.to_yaml(),
             config=dict(blueprint.scope.outer),
@@ -57,7 +56,7 @@ class Leader:
             format=blueprint.format,
             dtype=dtype_name(placement.dtype),
             backend=backend,
-            quantize=dict(Precision.of_stack(blueprint.decoder).formats),
+            quantize=dict(loaded.precision.formats),
             folder=os.getcwd(),
             source=source,
             revision=revision,
@@ -144,7 +143,7 @@ class _Runner(Runner):
             order = {"number": lead.number, "stack": type(self.decoder).__name__, "watched": bool(taps)}
             with lead.team.ordering(do="step", copies=copies, spans=list(map(pack_span, spans)), **order):
                 with lead.own_threads():
-                    share_inputs(self.decoder, spans, lead.team.link.group(device))
+                    broadcast_inputs(self.decoder, spans, lead.team.link.group(device))
                     recording = super().run(spans, taps)
                 if device.type == "cuda":  # an aborted collective leaves garbage, and only a later check can tell
                     torch.cuda.current_stream(device).synchronize()

@@ -6,7 +6,7 @@ from dataclasses import replace
 from specloom.blocks.core.parameters import Axis, Parameter
 from specloom.blocks.core.sharding import divides, run_of
 from specloom.blocks.stack.decoder import Decoder
-from specloom.blocks.stack.layer import Branch
+from specloom.blocks.stack.layer import Sublayer
 from specloom.engine.execute.placement import Placement, available_memory
 from specloom.engine.load.options import MAX_RANKS
 from specloom.errors import ConfigError, RequestError
@@ -15,7 +15,7 @@ from specloom.kernels.schemes import Scheme
 from specloom.registry.factory import Blueprint
 
 
-def first_share(whole: Blueprint, ranks: int) -> Blueprint:
+def first_shard(whole: Blueprint, ranks: int) -> Blueprint:
     if ranks == 1:
         return whole
     require_splittable(whole, [whole.decoder], ranks)
@@ -26,13 +26,13 @@ def require_splittable(blueprint: Blueprint, stacks: Sequence[Decoder], ranks: i
     """By the sizes, and by the storage that has been chosen so far."""
     if ranks == 1:
         return
-    for branch in (branch for branch in _branches(stacks) if not branch.block.declares_split):
+    for sublayer in (sublayer for sublayer in _sublayers(stacks) if not sublayer.block.declares_split):
         raise RequestError(
-            f'tensor_parallel is {ranks}, but the block "{branch.options.block}" does not declare how it splits. '
+            f'tensor_parallel is {ranks}, but the block "{sublayer.options.block}" does not declare how it splits. '
             "Run the model on one rank."
         )
     cuts: dict[tuple[Axis, str, Scheme | None], Parameter] = {}
-    for parameter in (parameter for stack in stacks for parameter in stack.inventory.parameters):
+    for parameter in (parameter for stack in stacks for parameter in stack.weights.parameters):
         for axis in (axis for axis in parameter.axes if axis.split):
             cuts.setdefault((axis, str(axis.split), parameter.scheme if axis is parameter.columns else None), parameter)
     for (axis, _, scheme), parameter in sorted(cuts.items(), key=lambda cut: cut[0][2] is not None):
@@ -40,7 +40,7 @@ def require_splittable(blueprint: Blueprint, stacks: Sequence[Decoder], ranks: i
             continue
         counts = [n for n in range(1, MAX_RANKS + 1) if all(_allows(a, s, n) for a, _, s in cuts)]
         alone = replace(parameter, rows=replace(axis, options=()), columns=None, stack=None)
-        keys = blueprint.keys_behind([alone]) if parameter in blueprint.decoder.inventory.parameters else set()
+        keys = blueprint.keys_behind([alone]) if parameter in blueprint.decoder.weights.parameters else set()
         fault = f"{axis.name} of {parameter.place or parameter.role} is {axis.count:,}, which"
         fault += f" {ranks} ranks cannot share"
         if scheme:
@@ -54,7 +54,7 @@ def require_splittable(blueprint: Blueprint, stacks: Sequence[Decoder], ranks: i
 
 
 def unsplit_notices(stacks: Sequence[Decoder], ranks: int) -> list[str]:
-    names = sorted({branch.options.block for branch in _branches(stacks) if ranks > 1 and not branch.partial})
+    names = sorted({sublayer.options.block for sublayer in _sublayers(stacks) if ranks > 1 and not sublayer.partial})
     return [f"This model's {name} blocks are not split, so every rank holds and computes them whole." for name in names]
 
 
@@ -70,5 +70,5 @@ def _allows(axis: Axis, scheme: Scheme | None, ranks: int) -> bool:
     return divides(axis, ranks) and (not scheme or all(scheme.cuts_at(run.start, len(run)) for run in runs))
 
 
-def _branches(stacks: Sequence[Decoder]) -> Iterator[Branch]:
-    return (branch for stack in stacks for layer in stack.layers for step in layer.steps for branch in step)
+def _sublayers(stacks: Sequence[Decoder]) -> Iterator[Sublayer]:
+    return (sublayer for stack in stacks for layer in stack.layers for group in layer.groups for sublayer in group)

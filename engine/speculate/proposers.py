@@ -1,6 +1,6 @@
 """Guessing the tokens that the next step will verify.
 
-A guess is accepted only if it is the very token that the request's sampler draws, so a drafter can
+A guess is accepted only if it is the very token that the request's sampler draws, so a proposer can
 change the speed of an answer and nothing else.
 """
 
@@ -35,14 +35,14 @@ class Progress:
     decoding: bool  # whether its next run starts with its last token
 
 
-class Drafter(Protocol):
+class Proposer(Protocol):
     taps: Container[Tap]  # of the main stack
 
     def propose(self, scheduler: Scheduler, batch: Listed[Progress], taps: dict[Tap, Tensor]) -> None:
         """Set the `draft` of the sequences that are decoding."""
 
 
-class LookupDrafter:
+class NgramProposer:
     taps: Container[Tap] = ()
 
     def __init__(self, count: int) -> None:
@@ -55,7 +55,7 @@ class LookupDrafter:
             sequence.draft = lookup.guess(sequence.tokens, min(self._count, scheduler.draft_room(sequence)))
 
 
-class HeadDrafter:
+class MtpProposer:
     """Runs the draft stack, whose row at a position takes the main stack's output there and the next token.
 
     Its pages are numbered as the main stack's, so they are shared and evicted together.

@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple
 from pydantic.fields import FieldInfo
 
 from specloom.blocks.catalog import find_block
-from specloom.blocks.stack.layer import StepOptions
+from specloom.blocks.stack.layer import SublayerOptions
 from specloom.messages import models_in
 from specloom.registry.config.scope import STANDARD_REQUIRED, case_names, case_word, chosen
 from specloom.registry.factory import ends_of
@@ -182,7 +182,7 @@ class Walk(ABC):
             self._node(result, path, name if key is None else self.outline.name((*path, "cases"), key, own), own, field)
 
     def _step_fields(self, step: Map, path: KeyPath) -> dict[str, FieldInfo]:
-        fields = dict(StepOptions.model_fields)
+        fields = dict(SublayerOptions.model_fields)
         block = step.get("block")
         subject = parse(block) if is_expression(block) else ast.Constant(block)
         for word in [bare_word(node) or getattr(node, "value", None) for node in results(subject)]:

@@ -173,7 +173,7 @@ class Space:
             require_splittable(blueprint, [blueprint.decoder], self.ranks)
         except ConfigError as error:
             raise Unusable("its sizes cannot be split", str(error), error.keys) from None
-        if (size := blueprint.decoder.inventory.num_parameters) > most:
+        if (size := blueprint.decoder.weights.num_parameters) > most:
             left_out = [key for key in blueprint.scope.values if blueprint.scope.given(key) is ABSENT]
             raise Unusable(TOO_LARGE, f"{size:,} parameters", left_out)
         if assume:
@@ -218,7 +218,7 @@ class Space:
             share = next(iter(_found(rope, "partial_rotary_factor")), None)
             unscaled = self.assemble(values | ({"partial_rotary_factor": share} if share else {}))
             try:
-                constants = self.blueprint(unscaled).decoder.inventory.constants
+                constants = self.blueprint(unscaled).decoder.weights.constants
             except ConfigError as error:
                 raise self._refusal(unscaled, error) from None
             pairs = [array.shape[1] for key, (array, _) in constants.items() if "rope" in str(key)[:8]]
@@ -299,7 +299,7 @@ class Space:
                 totals = (found[-1][0][path[-1]] for step in steps if len(found := trail(step, path)) == len(path))
                 values[key] = next(totals, values[key])
         config = self.config_of(replace(choices, values=values))
-        if self.admit(config).decoder.inventory.selects:
+        if any(mixture.selects for mixture in self.admit(config).decoder.weights.mixtures):
             raise Unusable("some choice of experts remains")
         return config
 

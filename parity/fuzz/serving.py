@@ -17,7 +17,7 @@ from specloom.engine.model import Model
 from specloom.engine.sampling.sampler import SamplingOptions
 from specloom.engine.schedule.prefix_cache import pages_for
 from specloom.engine.schedule.scheduler import Scheduler, pages_at_once
-from specloom.engine.speculate.proposers import Drafter, Progress
+from specloom.engine.speculate.proposers import Progress, Proposer
 from specloom.parity.bounds import FLOAT32_BOUND, ROUTER_TIE
 from specloom.parity.fuzz.routing import closest_choices
 from specloom.registry.spec import SpecLike
@@ -49,13 +49,13 @@ class ScheduleDriver:
         pages = {g: min(n, pages_at_once(g, self.longest) + spare_pages) for g, n in bounds.pages.items()}
         stepper = self.engine.stepper
         stepper.scheduler = Scheduler(replace(bounds, pages=pages, slots=slots), stepper.scheduler.policy)
-        for inventory in (stack.inventory for stack in self.model._loaded.stacks):
-            for array in (*inventory.slots, *(array for array, _ in inventory.pages)):
+        for stack in self.model._loaded.stacks:
+            for array in stack.cache_layout.arrays:
                 if array.data.is_floating_point():  # so that reading what was never written shows
                     array.data[: max(slots, pages_for(MAX_LENGTH) + spare_pages)] = float("nan")
         self.expected: dict[Generation, tuple[list[int], Completion]] = {}  # of the requests in progress
-        if stepper.drafter:
-            stepper.drafter = _OracleDrafter(stepper.drafter, self.expected, options["speculate"], seed)
+        if stepper.proposer:
+            stepper.proposer = _OracleDrafter(stepper.proposer, self.expected, options["speculate"], seed)
         self.histories: list[list[int]] = []  # prompts with their answers, for later prompts to repeat
         self.cached_tokens = self.near_ties = 0
 
@@ -118,16 +118,16 @@ class _OracleDrafter:
     """A random model's own guesses are never right, so most are replaced by the start of the true answer."""
 
     def __init__(
-        self, drafter: Drafter, expected: dict[Generation, tuple[list[int], Completion]], count: int, seed: int
+        self, proposer: Proposer, expected: dict[Generation, tuple[list[int], Completion]], count: int, seed: int
     ) -> None:
-        self._drafter = drafter
+        self._proposer = proposer
         self._expected = expected
         self._count = count
         self._random = random.Random(seed)
-        self.taps = drafter.taps
+        self.taps = proposer.taps
 
     def propose(self, scheduler: Scheduler, batch: Sequence[Progress], taps: dict[Tap, Tensor]) -> None:
-        self._drafter.propose(scheduler, batch, taps)
+        self._proposer.propose(scheduler, batch, taps)
         answers = {job.sequence: prompt + answer.token_ids for job, (prompt, answer) in self._expected.items()}
         for sequence in (progress.sequence for progress in batch if progress.decoding):
             count = min(self._count, scheduler.draft_room(sequence))

@@ -39,7 +39,7 @@ def shrink(space: Space, case: Case, fails: Callable[[Case], bool]) -> Case:
 
 def _size(space: Space, case: Case, assume: bool) -> float:
     try:
-        return space.admit(case.config, MAX_STEERED_PARAMETERS, assume).decoder.inventory.num_parameters
+        return space.admit(case.config, MAX_STEERED_PARAMETERS, assume).decoder.weights.num_parameters
     except (Unusable, FuzzRuleError):
         return _NEVER
     except SpecError:  # that is the failure itself

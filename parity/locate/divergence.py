@@ -117,7 +117,7 @@ def lines_behind(blueprint: Blueprint, divergence: Divergence) -> list[str]:
     places = {
         where for node in nodes for _, inner in walk(node) if isinstance(inner, Map) for where in inner.where.values()
     }
-    for parameter in blueprint.decoder.inventory.parameters:
+    for parameter in blueprint.decoder.weights.parameters:
         place = parameter.place
         part = parameter.role if place.layer is None else place.path[0] + ("" if place.block else f".{parameter.role}")
         if (place.layer, part) == (divergence.layer, divergence.part):

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from specloom.blocks.core.parameters import Inventory
+from specloom.blocks.core.weight_set import WeightSet
 from specloom.blocks.stack.decoder import EveryTap, Tap
 from specloom.blocks.stack.layer import RESIDUAL_SUM
 from specloom.engine.execute.runner import Runner
@@ -77,7 +77,7 @@ class _Layer:
 
     def __init__(self, runner: Runner, tokens: list[int], index: int) -> None:
         self._step = step = trace_sequence(runner, tokens, EveryTap())
-        self.values = list(_values_in(step.marks, index, runner.decoder.inventory))
+        self.values = list(_values_in(step.marks, index, runner.decoder.weights))
         ends = sorted({value.after for value in self.values})
         self._programs = {
             end: Program(step.ops[start:end], runner.backend, ReferenceBackend())
@@ -96,7 +96,7 @@ class _Layer:
         return copies
 
 
-def _values_in(marks: list[Mark], layer: int, inventory: Inventory) -> Iterator[_Value]:
+def _values_in(marks: list[Mark], layer: int, weights: WeightSet) -> Iterator[_Value]:
     waiting: list[Mark] = []
     for mark in marks:
         if not isinstance(mark.name, Tap):
@@ -108,7 +108,7 @@ def _values_in(marks: list[Mark], layer: int, inventory: Inventory) -> Iterator[
             if inner.name == RESIDUAL_SUM:
                 yield _Value(RESIDUAL_SUM, None, inner.value, inner.after)
             elif is_step and isinstance(inner.name, Matrix):
-                yield from _projections(tap.part, inner, inner.name, inventory)
+                yield from _projections(tap.part, inner, inner.name, weights)
             elif is_step:
                 yield _Value(tap.part, str(inner.name), inner.value, inner.after)
         if tap.layer == layer:
@@ -116,9 +116,9 @@ def _values_in(marks: list[Mark], layer: int, inventory: Inventory) -> Iterator[
         waiting = []
 
 
-def _projections(part: str, mark: Mark, matrix: Matrix, inventory: Inventory) -> Iterator[_Value]:
+def _projections(part: str, mark: Mark, matrix: Matrix, weights: WeightSet) -> Iterator[_Value]:
     """One for each role in a fused matrix."""
-    own = [(p, p.band) for p in inventory.parameters if p.band and p.band.matrix is matrix]
+    own = [(p, p.band) for p in weights.parameters if p.band and p.band.matrix is matrix]
     edges = [0, *(band.first + band.rows for _, band in own)]
     for parameter, band in own:
         end = band.first + band.rows

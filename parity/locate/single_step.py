@@ -13,7 +13,7 @@ from specloom.kernels.tracer import Tracer
 
 def standalone_runner(decoder: Decoder, placement: Placement, tokens: list[int]) -> tuple[Runner, Span]:
     """The weights are allocated, and still to be filled."""
-    pages = {group: range(pages_for(len(tokens))) for _, group in decoder.inventory.pages}
+    pages = {group: range(pages_for(len(tokens))) for _, group in decoder.cache_layout.pages}
     bounds = Bounds(decoder.vocabulary, len(tokens), {group: len(own) for group, own in pages.items()}, 1)
     placement.allocate_weights(decoder)
     KVCache([decoder], bounds, placement.dtype, placement.device)

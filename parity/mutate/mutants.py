@@ -113,7 +113,7 @@ def _placements(tree: Map, setting: Setting) -> Iterator[Mutant]:
 def _swaps(tree: Map, samples: Sequence[Blueprint]) -> Iterator[Mutant]:
     shapes: dict[str, dict[int, tuple[int, ...]]] = defaultdict(dict)  # by the role's line, then by sample
     for index, blueprint in enumerate(samples):
-        for parameter in blueprint.decoder.inventory.parameters:
+        for parameter in blueprint.decoder.weights.parameters:
             for way in blueprint.planner.ways(parameter) if parameter.kind == "weight" else ():
                 shapes[f"{way.where} {'+'.join(way.roles)} {parameter.role}"][index] = tuple(
                     axis.size for axis in parameter.axes

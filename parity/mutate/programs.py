@@ -36,5 +36,5 @@ def program_of(blueprint: Blueprint) -> Any:
         return [described(item) for item in value] if isinstance(value, tuple | list) else value
 
     operations = [(op.name, [described(getattr(op, f.name)) for f in fields(op)]) for op in step.ops]  # type: ignore[arg-type]
-    tensors = [(p.place, p.role, p.kind, p.plus, list(planner.ways(p))) for p in decoder.inventory.parameters]
-    return operations, tensors, [values.tolist() for _, values in decoder.inventory.constants.values()]
+    tensors = [(p.place, p.role, p.kind, p.plus, list(planner.ways(p))) for p in decoder.weights.parameters]
+    return operations, tensors, [values.tolist() for _, values in decoder.weights.constants.values()]

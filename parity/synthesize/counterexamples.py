@@ -171,7 +171,7 @@ def _sizes(space: Space, case: Case) -> dict[str, Any]:
 def _ambiguity(space: Space, case: Case) -> float:
     """How hard it is to tell the case's tensors apart by shape. The lowest has distinct sizes and two layers."""
     try:
-        parameters = space.admit(case.config).decoder.inventory.parameters
+        parameters = space.admit(case.config).decoder.weights.parameters
     except (Unusable, SpecloomError):
         return float("inf")
     axes = {(axis.name, axis.options, axis.size) for p in parameters for axis in p.axes if p.columns}

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from specloom.blocks.catalog import BUILT_IN, block_names, find_block
-from specloom.blocks.stack.layer import StepOptions
+from specloom.blocks.stack.layer import SublayerOptions
 from specloom.registry.language.ends import Ends
 from specloom.registry.language.schema import SpecFile
 
@@ -41,13 +41,13 @@ def spec_schema(installed: bool = True) -> dict[str, Any]:
     """With `installed`, other packages' blocks are in it too."""
     names = block_names() if installed else BUILT_IN
     blocks = {name: block for name in names if (block := find_block(name))}
-    models: list[type[BaseModel]] = [Ends, StepOptions, *(block.options_type for block in blocks.values())]
+    models: list[type[BaseModel]] = [Ends, SublayerOptions, *(block.options_type for block in blocks.values())]
     refs, top = models_json_schema([(model, "validation") for model in dict.fromkeys(models)])
     definitions = top["$defs"]
     for option in (option for definition in definitions.values() for option in definition["properties"].values()):
         if "$ref" in option:  # pydantic leaves out a description that repeats that of its type
             option.setdefault("description", definitions[option["$ref"].rpartition("/")[2]].get("description"))
-    ends, step = (definitions.pop(model.__name__)["properties"] for model in (Ends, StepOptions))
+    ends, step = (definitions.pop(model.__name__)["properties"] for model in (Ends, SublayerOptions))
     step["block"] = {"enum": sorted(blocks), "description": step["block"]["description"]}
     every = dict(step)
     by_block = []

@@ -10,7 +10,7 @@ from pydantic.fields import FieldInfo
 
 from specloom.blocks.catalog import find_block
 from specloom.blocks.core.options import Draw
-from specloom.blocks.stack.layer import StepOptions
+from specloom.blocks.stack.layer import SublayerOptions
 from specloom.messages import models_in
 from specloom.registry.language.ends import Ends
 from specloom.registry.language.expressions import is_expression, keys_in, parse
@@ -96,7 +96,7 @@ def keys_under(node: Any) -> list[str]:
 def _sublayer_settings(node: Map, path: KeyPath, block: Any) -> Iterator[Setting]:
     block = node.get("block", block)
     found = find_block(block) if isinstance(block, str) and not is_expression(block) else None
-    fields = {**StepOptions.model_fields, **(found.options_type.model_fields if found else {})}
+    fields = {**SublayerOptions.model_fields, **(found.options_type.model_fields if found else {})}
     yield from _settings(node.without("match", "cases"), path, (), fields)
     for name, case in node.get("cases", {}).items():
         if isinstance(case, Map):

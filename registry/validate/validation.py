@@ -9,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from specloom.blocks.catalog import block_names, find_block
-from specloom.blocks.stack.layer import StepOptions
+from specloom.blocks.stack.layer import SublayerOptions
 from specloom.errors import SpecError, did_you_mean
 from specloom.messages import dotted, first_of, sentence, shown
 from specloom.registry.config.scope import declared_keys
@@ -69,10 +69,10 @@ def variants(spec: Spec, expansion: Expansion) -> Iterator[Variant]:
         for name, step in steps_of(spec, layer):
             path = ("layer", name)
             expansion.spend(SUBLAYER_WORK)
-            yield Variant(path, step.only(StepOptions.model_fields), StepOptions, "a step")
+            yield Variant(path, step.only(SublayerOptions.model_fields), SublayerOptions, "a step")
             if not isinstance(step["block"], Unbound):
                 options = block_of(spec, name, step).options_type
-                yield Variant(path, step.without(*StepOptions.model_fields), options, step["block"])
+                yield Variant(path, step.without(*SublayerOptions.model_fields), options, step["block"])
 
 
 def steps_of(spec: Spec, layer: Any) -> Iterator[tuple[str, Map]]:
@@ -123,7 +123,7 @@ def _check_expressions(spec: Spec) -> None:
 
 def _check_options(spec: Spec, variant: Variant) -> None:
     if error := _first_error(variant.model, variant.node):
-        also = tuple(StepOptions.model_fields) if variant.path else ()
+        also = tuple(SublayerOptions.model_fields) if variant.path else ()
         path, message = sentence(error, variant.model, variant.owner, "option", also)
         own = error["loc"] and error["loc"][0] in variant.node
         where = locate(variant.node, error["loc"]) if own else locate(spec.tree, variant.path)

@@ -127,7 +127,7 @@ def test_recurrent_layers_continue_from_their_state(backend, cuts):
 
 
 def final_state(model):
-    return [array.data[0].clone() for array in model._engine.runner.decoder.inventory.slots]
+    return [array.data[0].clone() for array in model._engine.runner.decoder.cache_layout.slots]
 
 
 @pytest.mark.parametrize("length", [63, 64, 65, 129])

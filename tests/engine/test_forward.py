@@ -75,10 +75,10 @@ def test_closing_frees_the_weights_without_the_collector(llama_folder, backend):
     try:
         with specloom.load(llama_folder, device="cpu", backend=backend) as model:
             model.generate([1, 2], 2)
-            inventory = model._engine.runner.decoder.inventory
-            held = [weakref.ref(matrix.layout) for matrix in inventory.matrices]
-            held += [weakref.ref(array.data) for array, _ in inventory.pages]
-            del inventory
+            weights = model._engine.runner.decoder.weights
+            held = [weakref.ref(matrix.layout) for matrix in weights.matrices]
+            held += [weakref.ref(array.data) for array, _ in model._engine.runner.decoder.cache_layout.pages]
+            del weights
         assert [reference() for reference in held] == [None] * len(held)
     finally:
         gc.enable()

@@ -21,10 +21,10 @@ KINDS = {
 
 def held_bytes(model):
     engine, stacks = model._engine, model._loaded.stacks
-    runners = [engine.runner, *([engine.stepper.drafter.runner] if len(stacks) > 1 else [])]
+    runners = [engine.runner, *([engine.stepper.proposer.runner] if len(stacks) > 1 else [])]
     tensors = [tensor for group in engine.stepper.cache.paged.values() for tensor in group]
-    tensors += [array.data for array in stacks[0].inventory.slots]
-    weights = sum(stack.inventory.weight_bytes(model.dtype) for stack in stacks)
+    tensors += [array.data for array in stacks[0].cache_layout.slots]
+    weights = sum(stack.weights.nbytes(model.dtype) for stack in stacks)
     return weights + sum(runner.workspace.nbytes for runner in runners) + sum(tensor.nbytes for tensor in tensors)
 
 
@@ -113,9 +113,9 @@ def test_int8_scales_follow_their_pages_through_the_prefix_cache(llama):
 def test_a_second_engine_has_the_same_weights_and_its_own_memory(llama_folder, backend):
     first = specloom.load(llama_folder, device="cpu", backend=backend)
     second = specloom.load(first, "float32", "cpu", backend, max_context=40)
-    inventories = [model._engine.runner.decoder.inventory for model in (first, second)]
-    assert all(a.layout is b.layout for a, b in zip(*(each.matrices for each in inventories), strict=True))
-    assert all(a.data is b.data for a, b in zip(*(each.vectors for each in inventories), strict=True))
+    weight_sets = [model._engine.runner.decoder.weights for model in (first, second)]
+    assert all(a.layout is b.layout for a, b in zip(*(each.matrices for each in weight_sets), strict=True))
+    assert all(a.data is b.data for a, b in zip(*(each.vectors for each in weight_sets), strict=True))
     expected, logits = [first.generate(prompt, 9).token_ids for prompt in "ab"], tiny.logits(first, [1, 2])
     pairs = zip(first.stream("a", 9), second.stream("b", 9), strict=True)
     assert [list(tokens) for tokens in zip(*((*a.token_ids, *b.token_ids) for a, b in pairs), strict=True)] == expected

@@ -36,7 +36,7 @@ def assert_as_one_rank(source, ranks, make=specloom.load, **options):
 
 
 def held(model):
-    return model._loaded.stacks[0].inventory.weight_bytes(model.dtype)
+    return model._loaded.stacks[0].weights.nbytes(model.dtype)
 
 
 @pytest.mark.parametrize("ranks", [2, 4])

@@ -9,7 +9,7 @@ import specloom
 from specloom import SpecloomError
 from specloom.engine.execute.runner import Runner
 from specloom.engine.speculate.ngram import Lookup
-from specloom.engine.speculate.proposers import HeadDrafter, LookupDrafter
+from specloom.engine.speculate.proposers import MtpProposer, NgramProposer
 from specloom.registry.discovery import SHIPPED
 from support import tiny
 
@@ -125,14 +125,14 @@ def test_a_damaged_head_stops_the_load_only_when_it_is_wanted(tmp_path, change, 
 
 def test_a_checkpoint_that_dropped_its_head_looks_up(tmp_path, checkpoint):
     tiny.saved(tmp_path, "qwen3_5_text")
-    drafters = [type(specloom.load(f, speculate=2)._engine.stepper.drafter) for f in (tmp_path, checkpoint[0])]
-    assert drafters == [LookupDrafter, HeadDrafter]
+    proposers = [type(specloom.load(f, speculate=2)._engine.stepper.proposer) for f in (tmp_path, checkpoint[0])]
+    assert proposers == [NgramProposer, MtpProposer]
 
 
 def test_a_config_with_no_sizes_for_the_heads_layer_looks_up(tmp_path):
     tiny.saved(tmp_path, "qwen3_5_text", num_hidden_layers=1, layer_types=["linear_attention"], num_key_value_heads=4)
     model = specloom.load(tmp_path, speculate=2)
-    assert type(model._engine.stepper.drafter) is LookupDrafter
+    assert type(model._engine.stepper.proposer) is NgramProposer
     assert model.generate(PROMPT, 4).token_ids == specloom.load(tmp_path).generate(PROMPT, 4).token_ids
 
 

@@ -94,7 +94,7 @@ def test_layers_in_several_pools_read_by_several_threads(folder, expected, monke
     monkeypatch.setattr(expert_files, "WORTH_SHARING", 0)
     monkeypatch.setattr(team, "thread_count", lambda: 2)
     model = load(folder, expert_cache=4)
-    assert [m.source.up.count for m in model._loaded.stacks[0].inventory.mixtures] == [4, 8, 8]
+    assert [m.source.up.count for m in model._loaded.stacks[0].weights.mixtures] == [4, 8, 8]
     assert answers(model) == expected
 
 
@@ -243,7 +243,7 @@ def test_closing_ends_the_thread_and_closes_the_files(own_copy, monkeypatch):
 )
 def test_a_bad_size_is_refused(folder, refused, value, message):
     if message is None:  # it is cut to what there is
-        assert load(folder, expert_cache=value)._loaded.stacks[0].inventory.mixtures[0].source.up.count == 36
+        assert load(folder, expert_cache=value)._loaded.stacks[0].weights.mixtures[0].source.up.count == 36
     else:
         assert message in refused("generate", folder, "a", "--expert-cache", value)
 

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from specloom import SpecloomError
 from specloom.engine.expert_streaming import files as expert_files
 from specloom.engine.expert_streaming import streaming
-from specloom.engine.speculate.proposers import HeadDrafter
+from specloom.engine.speculate.proposers import MtpProposer
 from specloom.tools.convert.conversion import convert
 from specloom.weights import thread_pool as team
 from specloom.weights.readers.converted_folder import WEIGHTS
@@ -71,7 +71,7 @@ def test_a_gguf_whose_layers_differ_in_type(tmp_path):
         tensors[name] = gguf_files.random_blocks(next(kinds), tuple(tensors[name].shape), seed)
     path = gguf_files.write(tmp_path / "model.gguf", "qwen3moe", gguf_files.metadata_of(model.config), tensors)
     assert_streams(path, 1, 4)
-    assert load(path, expert_cache=2)._loaded.stacks[0].inventory.mixtures[0].source.up.count == 2
+    assert load(path, expert_cache=2)._loaded.stacks[0].weights.mixtures[0].source.up.count == 2
 
 
 def test_a_converted_checkpoint_with_its_draft_head(tmp_path, caplog, monkeypatch):
@@ -85,7 +85,7 @@ def test_a_converted_checkpoint_with_its_draft_head(tmp_path, caplog, monkeypatc
     convert(str(tmp_path / "source"), str(tmp_path / "converted"), "int4")
     resident, model = (load(tmp_path / "converted", speculate=3, expert_cache=cache) for cache in (None, 1))
     assert (
-        isinstance(model._engine.stepper.drafter, HeadDrafter) and model._loaded.stacks[1].inventory.mixtures[0].source
+        isinstance(model._engine.stepper.proposer, MtpProposer) and model._loaded.stacks[1].weights.mixtures[0].source
     )
     assert answers(model) == answers(resident) and model._engine.stepper.counts == resident._engine.stepper.counts
     assert stats(model).misses and not caplog.text

@@ -91,8 +91,7 @@ def test_filler_rows_change_no_result_and_no_memory(length):
     outcomes = []
     for cuda_graphs in (True, False):
         _, runner = model_of(cuda_graphs)
-        inventory = runner.decoder.inventory
-        memory = [array.data for array in (*inventory.slots, *(array for array, _ in inventory.pages))]
+        memory = [array.data for array in runner.decoder.cache_layout.arrays]
         for tensor in memory:
             tensor.fill_(torch.nan)
         # The bucket is first full, so that the filler's row holds what a sequence left there.
@@ -116,7 +115,7 @@ def test_graphs_generate_what_single_launches_do(speculate):
 
 def test_a_draft_stack_over_int8_pages_changes_no_token():
     (plain, _), (guessing, runner) = (model_of(True, "qwen3_5_text", speculate=k, kv_dtype="int8") for k in (0, 3))
-    draft = guessing._engine.stepper.drafter.runner
+    draft = guessing._engine.stepper.proposer.runner
     draft.capturer = Counted(draft.capturer or KeepingCapturer())
     assert guessing.generate([5, 9], 7).token_ids == plain.generate([5, 9], 7).token_ids
     assert runner.capturer.replays and draft.capturer.replays

@@ -6,7 +6,7 @@ import jsonschema
 import pytest
 
 import specloom
-from specloom.blocks.stack.layer import StepOptions
+from specloom.blocks.stack.layer import SublayerOptions
 from specloom.registry.discovery import SHIPPED
 from specloom.registry.export.diagram import draw
 from specloom.registry.export.json_schema import spec_schema
@@ -57,7 +57,7 @@ def test_every_option_is_described(cli):
 
 
 def test_step_keys_are_those_of_a_step():
-    assert set(SUBLAYER_KEYS) == StepOptions.model_fields.keys() - {"block"}
+    assert set(SUBLAYER_KEYS) == SublayerOptions.model_fields.keys() - {"block"}
 
 
 def test_the_diagram_shows_norms_and_tensors_in_order(cli):

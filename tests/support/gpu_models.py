@@ -74,7 +74,7 @@ def meta_runner(name):
     if name == QUANTISED:
         for band, (role, *_) in roles_of(runner.decoder).items():
             band.storage, band.reordered = STORED.get(role), role == "shared_experts"
-        runner.decoder.inventory.allocate(runner.backend, torch.bfloat16, torch.device("meta"))
+        runner.decoder.weights.allocate(runner.backend, torch.bfloat16, torch.device("meta"))
     return runner
 
 

@@ -52,6 +52,6 @@ def add_draft(folder):
 
 def held(model, stack=0):
     """Every weight of one of a loaded model's stacks, as float32."""
-    inventory = model._loaded.stacks[stack].inventory
-    matrices = [m.layout.matrix(index).float() for m in inventory.matrices for index in range(m.count)]
-    return torch.cat([tensor.flatten() for tensor in (*matrices, *(vector.data for vector in inventory.vectors))])
+    weights = model._loaded.stacks[stack].weights
+    matrices = [m.layout.matrix(index).float() for m in weights.matrices for index in range(m.count)]
+    return torch.cat([tensor.flatten() for tensor in (*matrices, *(vector.data for vector in weights.vectors))])

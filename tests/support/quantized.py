@@ -71,7 +71,7 @@ def saved(folder, form, family="llama", chosen=PROJECTIONS, stacked=False, **cha
 def schemes(model):
     """The name of the scheme of each matrix in the layers, by role; None where it is not packed."""
     found = {}
-    for parameter in model._loaded.stacks[0].inventory.parameters:
+    for parameter in model._loaded.stacks[0].weights.parameters:
         if parameter.band and parameter.place.layer is not None:
             rows = 0
             for segment in parameter.band.matrix.segments:

@@ -145,7 +145,7 @@ def quantized(path, theirs, kinds, fusions=()):
 
 
 def storage(model):
-    return {(p.place.path, p.role): p.band for p in model._loaded.stacks[0].inventory.parameters if p.band}
+    return {(p.place.path, p.role): p.band for p in model._loaded.stacks[0].weights.parameters if p.band}
 
 
 @pytest.mark.parametrize(

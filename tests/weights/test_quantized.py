@@ -97,7 +97,7 @@ def test_fused_weights_keep_their_own_global_scales(tmp_path, name, backend):
         reference.model.layers[0].get_submodule(module).weight.mul_(2**times)
     model = loads_as(tmp_path, reference, backend=backend)
     assert_packed(model)
-    assert {len(matrix.segments) for matrix in model._loaded.stacks[0].inventory.matrices} == {1}
+    assert {len(matrix.segments) for matrix in model._loaded.stacks[0].weights.matrices} == {1}
 
 
 def saved_as(folder, model_type, **values):
@@ -257,8 +257,8 @@ def test_every_tensor_of_a_draft_head_is_loaded(tmp_path, head_is, cli):
     tiny.edit_tensors(plain, lambda tensors: tensors | {name: x.contiguous() for name, x in head.items()})
 
     def weights(model):
-        inventory = model._loaded.stacks[1].inventory
-        return [matrix.layout.matrix() for matrix in inventory.matrices] + [x.data for x in inventory.vectors]
+        weights = model._loaded.stacks[1].weights
+        return [matrix.layout.matrix() for matrix in weights.matrices] + [x.data for x in weights.vectors]
 
     expected = weights(specloom.load(plain, device="cpu", speculate=1))
     torch.testing.assert_close(weights(loads_as(tmp_path, reference, speculate=1)), expected, rtol=0, atol=0)
@@ -277,7 +277,7 @@ def test_a_state_dict(tmp_path, name):
 def test_a_config_alone_plans_the_memory_that_the_weights_take(tmp_path, name, cli):
     settings = FORMATS[name][0].settings
     quantized.saved(tmp_path, FORMATS[name][0], "qwen3_moe", num_hidden_layers=1)
-    loaded = specloom.load(tmp_path, "bfloat16", "cpu")._loaded.stacks[0].inventory.weight_bytes(torch.bfloat16)
+    loaded = specloom.load(tmp_path, "bfloat16", "cpu")._loaded.stacks[0].weights.nbytes(torch.bfloat16)
     for target in (tmp_path, tmp_path / "config.json"):
         report = json.loads(cli("check", target, "--dtype", "bfloat16", "--json").out)
         assert report["weight_bytes"] == loaded

@@ -23,7 +23,7 @@ from specloom.engine.load.sources import Source, open_source
 from specloom.engine.loader import declared_dtype, stored_dtype
 from specloom.errors import CheckpointError, RequestError, ResourceError, SpecloomError
 from specloom.registry.factory import Blueprint
-from specloom.registry.mtp import build_draft
+from specloom.registry.mtp import build_mtp
 from specloom.tools.convert.fingerprint import Fingerprint, checksum
 from specloom.tools.convert.hub_shards import HubShards
 from specloom.tools.convert.journal import Journal
@@ -115,7 +115,7 @@ class _Conversion:
         stacks = [blueprint.decoder]
         plans = [plan]
         try:
-            if (draft := build_draft(blueprint)) and (found := draft.plan(self.tensors)):
+            if (draft := build_mtp(blueprint)) and (found := draft.plan(self.tensors)):
                 stacks = [*stacks, draft.decoder]
                 plans = [plan, found]
         except SpecloomError as error:
@@ -304,7 +304,7 @@ def _exact_types(
     """The type that holds each parameter as the source has it. A matrix that must be decoded gets `decoded`."""
     types: dict[Parameter, torch.dtype] = {}
     for stack, plan in zip(stacks, plans, strict=True):
-        owners = {name_of(p, stack): p.tied_to or p for p in stack.inventory.parameters}  # a part may be a piece of one
+        owners = {name_of(p, stack): p.tied_to or p for p in stack.weights.parameters}  # a part may be a piece of one
         for fill in plan.fills:
             stored = FLOAT_TYPES.get(tensors.stored[fill.name].dtype, decoded)
             for owner in (owners[name_of(part, stack)] for part in fill.parts):

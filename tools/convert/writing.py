@@ -48,7 +48,7 @@ class Writer:
         self._descriptor = -1
         self._receipts: Receipts | None = None  # None while it only compares
         for stack in stacks:
-            for parameter in stack.inventory.parameters:
+            for parameter in stack.weights.parameters:
                 if parameter.tied_to:
                     parameter.write = parameter.tied_to.write
                 else:

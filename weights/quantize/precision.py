@@ -10,7 +10,7 @@ import torch
 from specloom.blocks.catalog import find_block
 from specloom.blocks.core.parameters import Band, Parameter, Storage
 from specloom.blocks.stack.decoder import Decoder
-from specloom.blocks.stack.mtp import DraftDecoder
+from specloom.blocks.stack.mtp import MtpDecoder
 from specloom.errors import RequestError, did_you_mean
 from specloom.kernels.schemes import Scheme
 from specloom.weights.mapping.plan import LoadPlan
@@ -58,11 +58,6 @@ class Precision:
             raise RequestError("quantize: norms are always held in fp32. Leave them out of the plan.")
         return Precision(formats)
 
-    @staticmethod
-    def of_stack(stack: Decoder) -> "Precision":
-        """The plan by which its storage was chosen."""
-        return stack.inventory.shared.get(Precision) or Precision({})
-
     def __str__(self) -> str:
         return ",".join(f"{role}={self.formats[role]}" for role in ROLES if role in self.formats) or "exact"
 
@@ -70,7 +65,7 @@ class Precision:
         """The bands of which the plan says something."""
         for band, roles in roles_of(stack).items():
             named = [self.formats[role] for role in roles if role in self.formats]
-            if isinstance(stack, DraftDecoder) and "draft" in self.formats and roles[0] in (*ROUNDED, "default"):
+            if isinstance(stack, MtpDecoder) and "draft" in self.formats and roles[0] in (*ROUNDED, "default"):
                 named = [self.formats["draft"]]
             if not named and roles[0] in (*ROUNDED, "default"):
                 default = self.formats.get("default", "exact")
@@ -99,7 +94,6 @@ def choose_storage(
     Rounding again can only lose, so weights that are packed in no more bits than the plan asks for stay as they are.
     """
     for stack in stacks:
-        stack.inventory.shared[Precision] = precision
         for band in roles_of(stack) if tensors else ():  # what was expected of them no longer counts
             band.storage = None
             band.reordered = False
@@ -130,13 +124,13 @@ def choose_storage(
         elif part.band not in changed and fill.name in decoded:
             fates.setdefault("cannot stay packed, so they are decoded, and take more memory", []).append(stored.dtype)
     notices = [f"{len(kinds)} tensors ({', '.join(sorted(set(kinds)))}) {fate}." for fate, kinds in fates.items()]
-    return notices + ([] if isinstance(stacks[0], DraftDecoder) else precision.remarks(stacks[0]))
+    return notices + ([] if isinstance(stacks[0], MtpDecoder) else precision.remarks(stacks[0]))
 
 
 def roles_of(stack: Decoder) -> dict[Band, list[str]]:
     """A tied table has two."""
     roles: dict[Band, list[str]] = {}
-    for parameter in stack.inventory.parameters:
+    for parameter in stack.weights.parameters:
         if parameter.band:
             roles.setdefault(parameter.band, []).append(_role(parameter))
     return roles
@@ -147,9 +141,9 @@ def bytes_by_role(stacks: Sequence[Decoder], dtype: torch.dtype) -> dict[str, di
     sizes: dict[str, Counter[str]] = {}
     for stack in stacks:
         for band, roles in roles_of(stack).items():
-            role = "draft" if isinstance(stack, DraftDecoder) else " and ".join(roles)
+            role = "draft" if isinstance(stack, MtpDecoder) else " and ".join(roles)
             sizes.setdefault(role, Counter())[_format_name(band.storage)] += band.nbytes(dtype)
-    total = sum(stack.inventory.weight_bytes(dtype) for stack in stacks)
+    total = sum(stack.weights.nbytes(dtype) for stack in stacks)
     rest = total - sum(counts.total() for counts in sizes.values())
     return {role: dict(counts) for role, counts in sizes.items()} | {"norms and others": {"exact": rest}}
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from specloom.blocks.core.parameters import Parameter
 from specloom.blocks.stack.decoder import Decoder
-from specloom.blocks.stack.mtp import DraftDecoder
+from specloom.blocks.stack.mtp import MtpDecoder
 from specloom.errors import CheckpointError
 from specloom.kernels.schemes import Scheme
 from specloom.weights.mapping.names import Candidate, WeightMap
@@ -33,14 +33,14 @@ def name_of(parameter: Parameter, stack: Decoder, index: int | str | None = None
     if place.block:
         path.insert(1, place.block)
     layer = [] if place.layer is None else ["layers", place.layer]
-    parts = ["draft"] * isinstance(stack, DraftDecoder) + [*layer, *path, index, parameter.role, parameter.kind]
+    parts = ["draft"] * isinstance(stack, MtpDecoder) + [*layer, *path, index, parameter.role, parameter.kind]
     return ".".join(str(part) for part in parts if part is not None)
 
 
 class _ConvertedNames(Planner):
     def __init__(self, stack: Decoder) -> None:
-        others = ["*"] if isinstance(stack, DraftDecoder) else ["draft.*"]
-        super().__init__(stack.inventory.parameters, WeightMap({}, [], others))
+        others = ["*"] if isinstance(stack, MtpDecoder) else ["draft.*"]
+        super().__init__(stack.weights.parameters, WeightMap({}, [], others))
         self._stack = stack
 
     def ways(self, parameter: Parameter) -> Iterator[Candidate]:
