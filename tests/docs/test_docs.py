@@ -58,7 +58,7 @@ def test_the_tutorial_runs_and_prints_what_it_shows(tmp_path, monkeypatch, cli):
 
 def test_the_readme_shows_a_shipped_spec():
     shown = [text for language, text in blocks(ROOT / "README.md") if language == "yaml"]
-    assert shown == [(SHIPPED / name).read_text() for name in ("granite.yaml", "qwen3.yaml")]
+    assert shown == [(SHIPPED / "granite.yaml").read_text()]
 
 
 def test_the_reference_says_that_a_norm_override_inherits_its_keys():
