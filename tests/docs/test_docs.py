@@ -9,6 +9,7 @@ from specloom.registry.discovery import SHIPPED
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/*.md")])
+FOLDERS = "benchmarks|blocks|cli|docs|engine|examples|kernels|parity|registry|serve|specs|src|tests|tools|weights"
 CODE_BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.M | re.S)
 
 
@@ -35,6 +36,12 @@ def resolves(page, link):
     path, _, anchor = link.partition("#")
     target = page.parent / path if path else page
     return target.exists() and (not anchor or anchor in anchors(target))
+
+
+def missing_paths(page):
+    """A path in prose or in a command may start at the root of the repository, or beside the page."""
+    named = re.findall(rf"(?<![\w/.-])(?:{FOLDERS})/[\w./-]*[\w/]", page.read_text())
+    return [path for path in named if not (ROOT / path).exists() and not (page.parent / path).exists()]
 
 
 def test_the_generated_pages_are_current():
@@ -83,3 +90,13 @@ def test_a_missing_file_or_anchor_counts_as_broken(tmp_path):
     )
     broken = [link for link in relative_links(page) if not resolves(page, link)]
     assert broken == ["#a-comment", "page.md#gone", "gone.md"]
+
+
+def test_every_path_that_a_page_names_exists():
+    assert [f"{page.relative_to(ROOT)}: {path}" for page in PAGES for path in missing_paths(page)] == []
+
+
+def test_a_path_that_has_moved_counts_as_missing(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text("See `kernels/ops.py` and `engine/gone.py`, not `org/engine/x`. Run benchmarks/gone.py.\n")
+    assert missing_paths(page) == ["engine/gone.py", "benchmarks/gone.py"]
