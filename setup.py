@@ -26,7 +26,8 @@ elif sysconfig.get_platform().endswith(("aarch64", "arm64", "universal2")):
 if chosen := os.environ.get("SPECLOOM_BUILD_ISAS"):  # fewer build sooner; the portable one is always needed
     TARGETS = {isa: flags for isa, flags in TARGETS.items() if isa in ("portable", *chosen.split(","))}
 
-# torch brings GCC's OpenMP runtime on Linux. Any other would be a second pool that fights with it.
+# On Linux, torch loads GCC's OpenMP runtime, and the kernels can use the same thread pool.
+# Any other runtime would start a second pool that competes with torch's, so this compiles only with GCC on Linux.
 OPENMP_PROBE = """
 #if defined(__clang__) || !defined(__linux__)
 int use_plain_threads[-1];
@@ -55,7 +56,7 @@ class BuildKernels(build_ext):
         return True
 
     def copy_file(self, infile: Any, outfile: Any, *args: Any, **kwargs: Any) -> tuple[Any, bool]:
-        """By renaming, so that a process which loads the library never sees half of it."""
+        """Copies and then renames, so that a process which loads the library never sees half of it."""
         shutil.copy(infile, f"{outfile}.partial")
         os.replace(f"{outfile}.partial", outfile)
         return outfile, True

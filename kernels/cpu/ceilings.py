@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from specloom.kernels.cpu import abi
 from specloom.kernels.cpu.arena import Region
 from specloom.kernels.cpu.library import Library
 from specloom.kernels.cpu.threads import thread_count
@@ -13,7 +14,7 @@ READ_BYTES = 2**30  # far more than any cache
 
 @dataclass(frozen=True)
 class Ceilings:
-    """Each is for all threads together, a second. It is 0 where there is no such instruction."""
+    """Peak rates a second, of all threads together. A rate is 0 where there is no such instruction."""
 
     bytes_read: float
     float32_operations: float
@@ -22,16 +23,18 @@ class Ceilings:
 
 
 class Probe:
-    """Holds its buffer, so that it can take turns with what it is the yardstick for."""
+    """Keeps its buffer, so that a benchmark can measure again between its own runs."""
 
     def __init__(self, library: Library) -> None:
         self._library = library
         self._data = Region.of(READ_BYTES).take(READ_BYTES).view(torch.float32).fill_(2.0**-30)
 
     def measure(self) -> Ceilings:
-        def best(kind: int, *streams: int) -> float:
-            data = self._data
-            threads = thread_count()
-            return max(self._library.ceiling(kind, threads, data.data_ptr(), data.nbytes, count) for count in streams)
+        # Memory delivers most at some number of parallel streams, which depends on the machine.
+        bytes_read = max(self._rate("read", streams) for streams in (1, 2, 4))
+        operations = [max(self._rate(kind) for _ in range(2)) for kind in ("float32", "bfloat16", "int8")]
+        return Ceilings(bytes_read, *operations)
 
-        return Ceilings(best(0, 1, 2, 4), best(1, 1, 1), best(2, 1, 1), best(3, 1, 1))
+    def _rate(self, kind: str, streams: int = 1) -> float:
+        number = abi.ENUMS["Ceiling"].index(kind)
+        return self._library.ceiling(number, thread_count(), self._data.data_ptr(), self._data.nbytes, streams)

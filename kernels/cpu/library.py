@@ -7,9 +7,11 @@ from functools import cache, cached_property
 from pathlib import Path
 
 from specloom.errors import ResourceError
+from specloom.kernels.cpu import abi
 
-_BAD_INDEX = 1
+_BAD_INDEX = abi.ENUMS["Status"].index("bad_index")
 _MESSAGE_BYTES = 256
+_Callback = ctypes.CFUNCTYPE(None)
 
 
 def _path(isa: str) -> Path:
@@ -36,7 +38,7 @@ class Library:
 
     @cached_property
     def repack(self) -> Callable[..., None]:
-        """GGUF's blocks to packed rows. Only the portable library has it."""
+        """Converts GGUF's blocks to packed rows. Only the portable library has it."""
         function = self._handle.specloom_repack
         size = ctypes.c_int64
         address = ctypes.c_void_p
@@ -50,6 +52,11 @@ class Library:
         address, _ = records.buffer_info()
         status = self._handle.specloom_run(address, count, threads, grain, seconds, message, _MESSAGE_BYTES)
         raise_for(status, message.value)
+
+    def call_on_threads(self, callback: Callable[[], None], threads: int) -> None:
+        """Once on each of up to `threads` threads of the kernels' pool, the caller among them. It must not raise."""
+        status = self._handle.specloom_call_on_threads(_Callback(callback), threads)
+        raise_for(status, b"a thread could not be started; set OMP_NUM_THREADS to a smaller number")
 
 
 def raise_for(status: int, message: bytes) -> None:

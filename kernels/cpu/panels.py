@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from specloom.kernels.cpu.abi import PANEL
 from specloom.kernels.cpu.arena import Arena
 from specloom.kernels.cpu.library import Library
 from specloom.kernels.layouts import Layout, require_packed
 from specloom.kernels.schemes import Scheme
 
-PANEL = 16  # rows
 _PIECE = 1 << 20  # values that `write` converts at a time
 
 

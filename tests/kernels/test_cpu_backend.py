@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from specloom.errors import ResourceError
 from specloom.kernels import ops, reference
 from specloom.kernels.backend import Program
-from specloom.kernels.cpu import CpuBackend, instruction_sets, library, records, threads
+from specloom.kernels.cpu import CpuBackend, abi, instruction_sets, library, threads
 from specloom.kernels.layouts import Dense
 from specloom.kernels.reference import ReferenceBackend
 from support.kernels import CPU, OPERATIONS, Buffers, Setting, each_dtype, each_isa, eager_backend, native, run, sizes
@@ -108,7 +108,7 @@ def test_threads_default_to_the_physical_cores_that_may_be_used(monkeypatch, tmp
 
 
 def test_it_has_a_kernel_for_every_operation_but_formula_and_rounded_attention():
-    assert set(records._FIELDS) == OPERATIONS - {ops.Formula, ops.AttendRounded}
+    assert set(abi.OPERATIONS) == OPERATIONS - {ops.Formula, ops.AttendRounded}
 
 
 def test_the_reference_runs_every_operation():

@@ -8,7 +8,7 @@ import weakref
 from array import array
 
 from specloom.kernels.cpu import library, records
-from specloom.kernels.cpu.panels import PANEL
+from specloom.kernels.cpu.abi import PANEL
 
 
 class Remote:
@@ -29,6 +29,10 @@ class Remote:
         reached = -(-(first + rows) // PANEL) * PANEL
         buffers = [(panels, reached * length * size), (source, rows * length * size)]
         self.call([1, panels, first, rows, length, source, size], buffers)
+
+    def call_on_threads(self, callback, threads):
+        """Another process cannot call Python, so the pool has only the caller."""
+        callback()
 
     def call(self, words, known):
         """A word that points into a known buffer is taken for an address."""

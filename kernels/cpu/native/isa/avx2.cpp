@@ -2,10 +2,14 @@
 #include <immintrin.h>
 
 #define SPECLOOM_LANES 8
-#include "../vector.h"
+#include "../simd/vector.h"
 
-constexpr int kTileRows = 6, kTileVectors = 2;  // 12 sums in 16 registers
-constexpr int kCachedRows = kTileRows, kCachedVectors = kTileVectors;
+// A tile of sums, in rows by vectors: 12 sums in 16 registers.
+constexpr int kTileRows = 6;
+constexpr int kTileVectors = 2;
+// The same, for weights that were just decoded into the cache.
+constexpr int kCachedRows = kTileRows;
+constexpr int kCachedVectors = kTileVectors;
 
 INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Bits widen(Shorts x) { return Bits(_mm256_cvtepu16_epi32(__m128i(x))); }
@@ -24,7 +28,9 @@ INLINE Bits look_up(const std::uint8_t (&table)[16], Bits nibbles) {
 
 #define SPECLOOM_BYTE_DOT
 constexpr Dot kDot = Dot::kHalves;
-constexpr int kDotRows = 6, kDotVectors = 2;
+// The tile of the int8 matmul.
+constexpr int kDotRows = 6;
+constexpr int kDotVectors = 2;
 
 INLINE void add_dots(Ints& sum, Bits codes, Bits x) {
   Ints pairs;
@@ -32,4 +38,4 @@ INLINE void add_dots(Ints& sum, Bits codes, Bits x) {
 }
 INLINE Ints dots_total(Ints sum) { return Ints(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1))); }
 
-#include "../program.h"
+#include "../runtime/program.h"

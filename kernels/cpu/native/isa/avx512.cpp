@@ -5,10 +5,14 @@
 #include <immintrin.h>
 
 #define SPECLOOM_LANES 16
-#include "../vector.h"
+#include "../simd/vector.h"
 
-constexpr int kTileRows = 8, kTileVectors = 2;  // each row also takes one of 15 address registers
-constexpr int kCachedRows = 6, kCachedVectors = 4;
+// A tile of sums, in rows by vectors: each row also takes one of 15 address registers.
+constexpr int kTileRows = 8;
+constexpr int kTileVectors = 2;
+// The same, for weights that were just decoded into the cache.
+constexpr int kCachedRows = 6;
+constexpr int kCachedVectors = 4;
 
 INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE void add_product(Vec& sum, Vec a, Vec b) { sum = multiply_add(a, b, sum); }
@@ -22,7 +26,9 @@ INLINE Bits look_up(const std::uint8_t (&table)[16], Bits nibbles) {
 }
 
 #define SPECLOOM_BYTE_DOT
-constexpr int kDotRows = 8, kDotVectors = 2;
+// The tile of the int8 matmul.
+constexpr int kDotRows = 8;
+constexpr int kDotVectors = 2;
 
 #ifdef SPECLOOM_VNNI
 constexpr Dot kDot = Dot::kUnsigned;
@@ -44,4 +50,4 @@ INLINE Ints dots_total(Ints sum) { return Ints(_mm512_madd_epi16(__m512i(sum), _
 INLINE Vec pair_dot(Bits a, Bits b, Vec c) { return _mm512_dpbf16_ps(c, __m512bh(a), __m512bh(b)); }
 #endif
 
-#include "../program.h"
+#include "../runtime/program.h"

@@ -2,10 +2,14 @@
 #include <arm_neon.h>
 
 #define SPECLOOM_LANES 4
-#include "../vector.h"
+#include "../simd/vector.h"
 
-constexpr int kTileRows = 6, kTileVectors = 4;  // 24 sums in 32 registers
-constexpr int kCachedRows = kTileRows, kCachedVectors = kTileVectors;
+// A tile of sums, in rows by vectors: 24 sums in 32 registers.
+constexpr int kTileRows = 6;
+constexpr int kTileVectors = 4;
+// The same, for weights that were just decoded into the cache.
+constexpr int kCachedRows = kTileRows;
+constexpr int kCachedVectors = kTileVectors;
 
 INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
 INLINE void add_product(Vec& sum, Vec a, Vec b) { sum = multiply_add(a, b, sum); }
@@ -19,9 +23,11 @@ INLINE Bits look_up(const std::uint8_t (&table)[16], Bits nibbles) {
 
 #define SPECLOOM_BYTE_DOT
 constexpr Dot kDot = Dot::kSigned;
-constexpr int kDotRows = 4, kDotVectors = 4;
+// The tile of the int8 matmul.
+constexpr int kDotRows = 4;
+constexpr int kDotVectors = 4;
 
 INLINE void add_dots(Ints& sum, Bits codes, Bits x) { sum = vdotq_s32(sum, int8x16_t(codes), int8x16_t(x)); }
 INLINE Ints dots_total(Ints sum) { return sum; }
 
-#include "../program.h"
+#include "../runtime/program.h"

@@ -1,13 +1,18 @@
 // Any processor, through the vector extensions of GCC and clang. Four lanes are NEON or SSE2.
 #define SPECLOOM_LANES 4
-#include "../vector.h"
+#include "../simd/vector.h"
 
 #ifdef __aarch64__
-constexpr int kTileRows = 6, kTileVectors = 4;  // 24 sums in 32 registers
+// A tile of sums, in rows by vectors: 24 sums in 32 registers.
+constexpr int kTileRows = 6;
+constexpr int kTileVectors = 4;
 #else
-constexpr int kTileRows = 2, kTileVectors = 4;
+constexpr int kTileRows = 2;
+constexpr int kTileVectors = 4;
 #endif
-constexpr int kCachedRows = kTileRows, kCachedVectors = kTileVectors;
+// The same, for weights that were just decoded into the cache.
+constexpr int kCachedRows = kTileRows;
+constexpr int kCachedVectors = kTileVectors;
 
 INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return a * b + c; }
 INLINE void add_product(Vec& sum, Vec a, Vec b) { sum = multiply_add(a, b, sum); }
@@ -16,8 +21,10 @@ INLINE Bits widen(Shorts x) { return __builtin_convertvector(x, Bits); }
 INLINE Ints widen(Bytes x) { return __builtin_convertvector(x, Ints); }
 
 INLINE Vec from_float16(Shorts x) {
-  const Bits bits = widen(x), size = bits & 0x7fff;
-  const Bits normal = (size << 13) + (112u << 23), special = (size << 13) | 0x7f800000;
+  const Bits bits = widen(x);
+  const Bits size = bits & 0x7fff;
+  const Bits normal = (size << 13) + (112u << 23);
+  const Bits special = (size << 13) | 0x7f800000;
   const Bits subnormal = Bits(__builtin_convertvector(Ints(size), Vec) * 0x1p-24f);
   return Vec((size < 0x400 ? subnormal : size < 0x7c00 ? normal : special) | (bits & 0x8000) << 16);
 }
@@ -29,8 +36,8 @@ INLINE Bits look_up(const std::uint8_t (&table)[16], Bits nibbles) {
   return found;
 }
 
-#include "../program.h"
-#include "../repack.h"
+#include "../runtime/program.h"
+#include "../gemm/repack.h"
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -51,7 +58,9 @@ EXPORT const char* specloom_instruction_sets() {
   if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw") ||
       !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl"))
     return "avx2";
-  return !vnni ? "avx2 avx512" : !bf16 ? "avx2 avx512 avx512_vnni" : "avx2 avx512 avx512_vnni avx512_bf16";
+  if (!vnni) return "avx2 avx512";
+  if (!bf16) return "avx2 avx512 avx512_vnni";
+  return "avx2 avx512 avx512_vnni avx512_bf16";
 #elif defined(__aarch64__) && defined(__linux__)
   return getauxval(AT_HWCAP) >> 20 & 1 ? "neon" : "";  // the bit of the dot product
 #elif defined(__aarch64__) && defined(__APPLE__)

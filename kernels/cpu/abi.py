@@ -1,0 +1,193 @@
+"""The structs and numbers that Python and the native kernels exchange. This is their only definition.
+
+`records.py` packs operations by these tables, and the C++ side is generated from them. After a change, run
+`python -m specloom.kernels.cpu.generate_abi` and rebuild the kernels.
+"""
+
+from typing import get_args
+
+from specloom.kernels import ops
+from specloom.kernels.batch import NONE, PAGE_SIZE
+from specloom.kernels.schemes import BLOCK, SPAN, Code, ScaleType
+
+PANEL = 16  # rows of a weight that are stored together; see panels.py
+
+Fields = dict[str, str]  # each field's name and C++ type, in the order in memory; every scalar has eight bytes
+
+CONSTANTS = {
+    "none": (NONE, "in place of a page, a slot or an offset"),
+    "page_size": (PAGE_SIZE, "tokens in a page of the KV cache"),
+    "panel": (PANEL, "rows of a weight in a panel"),
+    "code_block": (BLOCK, "columns in a block of quantised codes"),
+    "span": (SPAN, "columns that have the same outer scale"),
+}
+
+# A member's number is its index.
+ENUMS: dict[str, tuple[str, ...]] = {
+    "Type": ("float32", "bfloat16", "float16"),
+    "Code": ("none", *get_args(Code)),
+    "ScaleType": get_args(ScaleType),
+    "Function": get_args(ops.Function),
+    "Scoring": ("sigmoid", "softmax"),
+    "Ceiling": ("read", "float32", "bfloat16", "int8"),
+    "Status": ("done", "bad_index", "no_resource"),
+}
+
+# The structs that operations are made of. `Floats`, `Indices` and `View` are tensors; see native/runtime/view.h.
+OPERANDS: dict[str, Fields] = {
+    "Scheme": {
+        "code": "Code",  # none for a weight that is not quantised
+        "scale_type": "ScaleType",
+        "group": "i64",  # columns that have the same scale
+        "spanned": "i64",  # whether `outer` has a value for each span, and not one for the row
+        # Where each part of schemes.py starts, in bytes from the start of a panel, or NONE.
+        "outer": "i64",
+        "outer_minima": "i64",
+        "scales": "i64",
+        "minima": "i64",
+        "zeros": "i64",
+        "codes": "i64",
+    },
+    "Weight": {
+        "data": "const char*",
+        "type": "Type",  # of the values or, if they are quantised, of the model
+        "count": "i64",  # matrices in the stack
+        "rows": "i64",
+        "columns": "i64",
+        "panel_bytes": "i64",
+        "scheme": "Scheme",
+    },
+    "Batch": {
+        "rows": "i64",
+        "sequences": "i64",
+        "positions": "const std::int32_t*",
+        "horizons": "const std::int32_t*",
+        "sequence_of": "const std::int32_t*",
+        "save_slots": "const std::int32_t*",
+        "starts": "const std::int32_t*",
+        "source_slots": "const std::int32_t*",
+        "target_slots": "const std::int32_t*",
+    },
+    "Activation": {
+        "function": "Function",
+        "slope": "double",
+        "limit": "double",  # infinite if there is none
+        "offset": "double",
+    },
+    "KvPages": {
+        "view": "View<void>",  # [pages, heads, PAGE_SIZE, width]
+        "type": "Type",
+        "scales": "Floats",  # [pages, heads, PAGE_SIZE]; if present, the pages are int8 and `type` is ignored
+    },
+}
+
+# An operation's kind is its index here. ops.py says what the fields mean. None becomes 0, or a view with no data.
+OPERATIONS: dict[type[ops.Op], Fields] = {
+    ops.Activate: {"activation": "Activation", "x": "Floats", "y": "Floats", "out": "Floats"},
+    ops.Add: {"x": "Floats", "y": "Floats", "out": "Floats", "x_scale": "double", "y_scale": "double"},
+    ops.Angles: {"batch": "Batch", "frequencies": "Floats", "scales": "Pair", "threshold": "i64", "out": "Floats"},
+    ops.Attend: {
+        "batch": "Batch",
+        "table": "Indices",
+        "q": "Floats",
+        "keys": "KvPages",
+        "values": "KvPages",
+        "out": "Floats",
+        "scale": "double",
+        "window": "i64",
+        "chunk": "i64",
+        "soft_cap": "double",
+        "slopes": "Floats",
+        "sinks": "Floats",
+    },
+    ops.Convolve: {
+        "batch": "Batch",
+        "x": "Floats",
+        "weight": "Floats",
+        "bias": "Floats",
+        "activation": "Activation",
+        "state": "Floats",
+        "out": "Floats",
+    },
+    ops.DeltaRule: {
+        "batch": "Batch",
+        "q": "Floats",
+        "k": "Floats",
+        "v": "Floats",
+        "decay": "Floats",
+        "beta": "Floats",
+        "log_rate": "Floats",
+        "decay_bias": "Floats",
+        "state": "Floats",
+        "out": "Floats",
+        "beta_scale": "double",
+    },
+    ops.Embed: {
+        "table": "Weight",
+        "ids": "Indices",
+        "out": "Floats",
+        "scale": "double",
+        "offset": "i64",
+        "accumulate": "i64",
+    },
+    ops.Experts: {
+        "x": "Floats",
+        "ids": "Indices",
+        "weights": "Floats",
+        "slots": "Indices",
+        "up": "Weight",
+        "more_up": "Weight",
+        "up_bias": "Floats",
+        "down": "Weight",
+        "down_bias": "Floats",
+        "activation": "Activation",
+        "inner": "Floats",
+        "outer": "Floats",
+        "out": "Floats",
+        "weight_input": "i64",
+        "accumulate": "i64",
+    },
+    ops.Gather: {"x": "Floats", "rows": "Indices", "out": "Floats"},
+    ops.Limit: {"x": "Floats", "bound": "double", "soft": "i64"},
+    ops.Linear: {"x": "Floats", "weight": "Weight", "bias": "Floats", "out": "Floats"},
+    ops.Norm: {
+        "x": "Floats",
+        "weight": "Floats",
+        "bias": "Floats",
+        "eps": "double",
+        "out": "Floats",
+        "center": "i64",
+        "gate": "Floats",
+        "gate_activation": "Activation",
+        "gate_first": "i64",
+    },
+    ops.Reorder: {"x": "Floats", "columns": "Indices", "out": "Floats"},
+    ops.Rotate: {"x": "Floats", "angles": "Floats", "interleaved": "i64"},
+    ops.Route: {
+        "logits": "Floats",
+        "ids": "Indices",
+        "weights": "Floats",
+        "scoring": "Scoring",
+        "bias": "Floats",
+        "groups": "i64",
+        "top_groups": "i64",
+        "group_best": "i64",
+        "renormalize": "i64",
+        "eps": "double",
+        "scale": "double",
+    },
+    ops.Scan: {
+        "batch": "Batch",
+        "x": "Floats",
+        "b": "Floats",
+        "c": "Floats",
+        "step": "Floats",
+        "log_rate": "Floats",
+        "step_bias": "Floats",
+        "skip": "Floats",
+        "state": "Floats",
+        "out": "Floats",
+        "step_range": "Pair",
+    },
+    ops.WritePages: {"batch": "Batch", "table": "Indices", "x": "Floats", "pages": "KvPages"},
+}

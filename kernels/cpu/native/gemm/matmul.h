@@ -1,0 +1,207 @@
+// Matmul: choosing a method, and dividing the work into tasks and tiles. Linear and Experts both call it.
+#pragma once
+
+#include "../runtime/thread_pool.h"
+#include "int8_dot.h"
+#include "tuning.h"
+
+// Some rows of the input, times one matrix of a stack.
+struct Job {
+  i64 matrix;
+  Range rows;  // of the output
+  i64 group;   // the index on the middle axis of the input and the output
+};
+
+struct Matmul {
+  Floats x;  // [T, groups, columns]
+  Weight weight;
+  Floats bias;  // [count, rows]
+  Floats out;   // [R, groups, rows]
+  std::vector<Job> jobs = {};
+  const i64* sources = nullptr;   // [R]: the input row of each output row, if not the same
+  const float* scales = nullptr;  // [R]
+
+  void add(i64 matrix, Range rows, i64 group) {
+    for (i64 row = rows.begin; row < rows.end; row += kJobRows)
+      jobs.push_back({matrix, {row, std::min(rows.end, row + kJobRows)}, group});
+  }
+};
+
+// Multiplies one job's rows, from input column `first`, by the block of panels that `tile` describes.
+// The first tile of rows reads the block from memory, and the others find it in cache.
+template <class Format, class Input = typename Format::Input>
+void multiply_block(const Matmul& matmul, const View<Input>& x, const Job& job, Range panels, i64 first,
+                    Tile<Input> tile) {
+  const i64 tiles = ceil_div(job.rows.size(), Format::kRows);
+  const i64 bytes = tile.panel_bytes;
+  const i64 last_column = std::min(matmul.weight.rows, panels.end * kPanel);
+  const char* const weights = tile.weights;
+  const float* const factors = tile.factors;
+  tile.out_stride = matmul.out.stride[0];
+  tile.accumulate = first > 0;
+  // At this pace, prefetching covers one whole panel while one is multiplied.
+  const i64 pace = 256 * bytes / (tile.scheme ? round_up(tile.depth, kCodeBlock) : tile.depth);
+  for (i64 index = 0, row = job.rows.begin; index < tiles; index++) {
+    const i64 rows = ceil_div(job.rows.end - row, tiles - index);  // spread evenly over the tiles
+    const i64 across = Format::vectors(rows) / kLanePanels;        // panels in this tile
+    for (i64 r = 0; r < rows; r++) {
+      tile.x[r] = x.at(matmul.sources ? matmul.sources[row + r] : row + r, job.group) + first;
+      tile.scales[r] = matmul.scales ? matmul.scales[row + r] : 1;
+    }
+    // A lone tile prefetches just ahead of where it reads. Several tiles read this block from cache,
+    // so they prefetch the next block instead, each taking an equal slice of every panel.
+    if (tiles == 1)
+      tile.ahead = {(tile.scheme ? tile.scheme->codes : 0) + kTileAhead, pace, bytes, (across - 1) * bytes};
+    else
+      tile.ahead = {panels.size() * bytes + index * bytes / tiles, pace / tiles, 0, 0};
+    for (i64 p = 0, column = panels.begin * kPanel; column < last_column;
+         p += across, column += across * kPanel) {
+      tile.weights = weights + p * bytes;
+      tile.factors = factors + p * tile.factor_stride;
+      tile.width = std::min(across * kPanel, last_column - column);
+      tile.bias = matmul.bias ? matmul.bias.at(job.matrix) + column : nullptr;
+      tile.out = matmul.out.at(row, job.group) + column;
+      with_constant<Format::kRows>(rows, [&](auto count) { multiply_tile<Format, count()>(tile); });
+    }
+    row += rows;
+  }
+}
+
+// Calls body(job, panels) for each job and block of panels, in parallel. A panel takes `bytes` of cache.
+// With many rows a block takes about `room` bytes. With few, it is one tile wide.
+template <class Format, class Body>
+void parallel_for_blocks(const Matmul& matmul, i64 rows, i64 bytes, i64 room, ThreadPool& pool, Body body) {
+  const i64 jobs = matmul.jobs.size();
+  const i64 panels = panel_count(matmul.weight);
+  const i64 unit = Format::vectors(rows > 2 * Format::kRows ? Format::kRows : 1) / kLanePanels;
+  const i64 least_tasks = kTasksPerThread * pool.threads;
+  const i64 most =
+      rows > 4 * Format::kRows ? std::min({room / bytes, jobs * panels / least_tasks, kMostBlockPanels}) : 0;
+  const i64 block = std::max(unit, most / unit * unit);
+  const i64 blocks = ceil_div(panels, block);
+  pool.parallel_for(jobs * blocks, [&](i64 task) {
+    const i64 first = task % blocks * block;
+    body(matmul.jobs[task / blocks], Range{first, std::min(panels, first + block)});
+  });
+}
+
+// Reads the weights as they are stored. The cache has room for one block and the prefetched next one.
+template <class Format, class Input = typename Format::Input>
+void multiply_in_place(const Matmul& matmul, const View<Input>& x, i64 rows, ThreadPool& pool) {
+  const Weight& weight = matmul.weight;
+  const i64 stride = factor_floats(weight);
+  const i64 room = cache_bytes() / 4;
+  parallel_for_blocks<Format>(
+      matmul, rows, weight.panel_bytes + 2 * stride, room, pool, [&](const Job& job, Range panels) {
+        Tile<Input> tile{};
+        tile.weights = panel_at(weight, job.matrix, panels.begin);
+        tile.panel_bytes = weight.panel_bytes;
+        tile.depth = weight.columns;
+        if (is_packed(weight)) {
+          float* factors = pool.own_scratch(panels.size() * stride);
+          for (i64 p = 0; p < panels.size(); p++)
+            read_factors(weight, tile.weights + p * weight.panel_bytes, factors + p * stride);
+          tile.scheme = &weight.scheme;
+          tile.factors = factors;
+          tile.factor_stride = stride;
+        }
+        multiply_block<Format>(matmul, x, job, panels, 0, tile);
+      });
+}
+
+// Rounds the activations to the format's input type first.
+template <class Format>
+void multiply_rounded(const Matmul& matmul, i64 rows, ThreadPool& pool) {
+  using Input = typename Format::Input;
+  const Floats& x = matmul.x;
+  const i64 columns = matmul.weight.columns;
+  const i64 groups = x.size[1];
+  const i64 count = x.size[0] * groups;
+  const i64 stride = Format::inputs(columns);
+  const i64 floats = count * stride * sizeof(Input) / sizeof(float);
+  // Each thread rounds a lone row for itself, which is quicker than a barrier.
+  const bool shared = count > 1;
+  float* scratch = shared ? pool.shared_scratch(floats) : pool.spare_scratch(floats);
+  const View<Input> rounded{reinterpret_cast<Input*>(scratch), {}, {groups * stride, stride, 1}};
+  const auto round = [&](i64 i) {
+    Format::round(x.at(i / groups, i % groups), columns, rounded.at(i / groups, i % groups));
+  };
+  if (shared)
+    pool.parallel_for(count, round);
+  else if (count)
+    round(0);
+  multiply_in_place<Format>(matmul, rounded, rows, pool);
+}
+
+template <class T>
+OUTLINED void widen_panel(const char* panel, Range columns, float* out) {
+  for (i64 k = columns.begin; k < columns.end; k += 2, out += 2 * kPanel) {
+    prefetch(panel, k * kPanel * sizeof(T) + kDecodeAhead);
+    UNROLLED_FOR (int i = 0; i < 2 * kPanel; i += kLanes)
+      store(out + i, Widened<T>::column(panel, k, i / kPanel, i % kPanel));
+  }
+}
+
+// Decodes the weights to float32, a cache-sized piece at a time. The activations are not rounded.
+inline void multiply_decoded(const Matmul& matmul, i64 rows, ThreadPool& pool) {
+  const Weight& weight = matmul.weight;
+  const i64 depth = rows <= kFewDecodedRows ? kDepthForFewRows : kDepthForManyRows;
+  const i64 stride = factor_floats(weight);
+  const i64 floats = depth * kPanel;
+  const i64 room = cache_bytes() * 3 / 8;
+  parallel_for_blocks<Cached>(matmul, rows, 4 * floats, room, pool, [&](const Job& job, Range panels) {
+    float* values = pool.own_scratch(panels.size() * (floats + stride));
+    float* factors = values + panels.size() * floats;
+    Tile<float> tile{};
+    tile.weights = reinterpret_cast<const char*>(values);
+    tile.panel_bytes = floats * sizeof(float);
+    for (i64 first = 0; first < weight.columns; first += depth) {
+      const Range columns{first, std::min(weight.columns, first + depth)};
+      for (i64 p = 0; p < panels.size(); p++) {
+        const char* panel = panel_at(weight, job.matrix, panels.begin + p);
+        if (!is_packed(weight)) {
+          with_type(weight.type,
+                    [&](auto type) { widen_panel<decltype(type)>(panel, columns, values + p * floats); });
+          continue;
+        }
+        if (first == 0) read_factors(weight, panel, factors + p * stride);
+        decode_panel(weight, panel, factors + p * stride, columns, values + p * floats);
+      }
+      tile.depth = columns.size();
+      multiply_block<Cached>(matmul, matmul.x, job, panels, first, tile);
+    }
+  });
+}
+
+template <Code C>
+void multiply_packed(Codes<C>, const Matmul& matmul, i64 rows, ThreadPool& pool) {
+#ifdef SPECLOOM_BYTE_DOT
+  if constexpr (C != Code::kE4m3) {
+    const Weight& weight = matmul.weight;
+    const bool gains = !Int8Dot<C>::kNibbles || rows <= kMostRowsForNibbles;
+    if (weight.type != Type::kFloat32 && weight.scheme.group % Int8Dot<C>::kRun == 0 && gains)
+      return multiply_rounded<Int8Dot<C>>(matmul, rows, pool);
+  }
+#endif
+  multiply_decoded(matmul, rows, pool);
+}
+
+// `rows` is how many input rows one matrix typically gets. It decides the method.
+inline void multiply(const Matmul& matmul, i64 rows, ThreadPool& pool) {
+  const Weight& weight = matmul.weight;
+  if (is_packed(weight))
+    return with_codes(weight.scheme.code, [&](auto codes) { multiply_packed(codes, matmul, rows, pool); });
+#ifdef SPECLOOM_PAIR_DOT
+  if (weight.type == Type::kBfloat16 && rows >= kLeastRowsForBf16Dot)
+    return multiply_rounded<Bf16Dot>(matmul, rows, pool);
+#endif
+  if (weight.type != Type::kFloat32 && rows >= kLeastRowsToDecode)
+    return multiply_decoded(matmul, rows, pool);
+  with_type(weight.type,
+            [&](auto type) { multiply_in_place<Widened<decltype(type)>>(matmul, matmul.x, rows, pool); });
+}
+
+// Roughly the cycles that it takes to read a matrix and multiply `rows` rows by it.
+inline i64 matmul_work(const Weight& weight, i64 rows) {
+  return weight.rows * weight.columns * (rows + 4) / 16;
+}

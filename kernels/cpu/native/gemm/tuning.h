@@ -1,0 +1,34 @@
+// The matmul's tuning that is the same for every instruction set. Tile sizes are in isa/.
+#pragma once
+
+#include <unistd.h>
+
+#include "../simd/simd.h"
+
+// Which method a matmul uses, by its count of input rows.
+constexpr i64 kLeastRowsForBf16Dot = 4;  // with fewer, memory is the limit, so rounding gains nothing
+constexpr i64 kMostRowsForNibbles = 16;  // with more, two int8 dots of nibbles are no faster than floats
+constexpr i64 kLeastRowsToDecode = 128;  // with these, widening each 16-bit weight only once pays off
+
+// How a matmul is divided among threads.
+constexpr i64 kJobRows = 576;       // every panel reads all of a job's input rows, so they must stay in cache
+constexpr i64 kTasksPerThread = 4;  // at least, so that a slow thread does not hold up the rest
+constexpr i64 kMostBlockPanels = 16;
+
+// How many columns of a weight are decoded to float32 at a time.
+constexpr i64 kFewDecodedRows = 32;
+constexpr i64 kDepthForFewRows = 96;    // fits the first-level cache
+constexpr i64 kDepthForManyRows = 512;  // fits the second-level cache
+
+// How far ahead weights are prefetched, in bytes.
+constexpr i64 kTileAhead = 768;
+constexpr i64 kDecodeAhead = 2048;
+
+// The size of one core's second-level cache.
+inline i64 cache_bytes() {
+#ifdef _SC_LEVEL2_CACHE_SIZE
+  static const i64 bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
+  if (bytes > 0) return std::clamp<i64>(bytes, 256 << 10, 2 << 20);
+#endif
+  return 512 << 10;
+}

@@ -1,0 +1,41 @@
+// Activation functions, alone or in a gated unit.
+#pragma once
+
+#include "../runtime/operands.h"
+#include "../simd/elementary.h"
+
+INLINE Vec apply(const Activation& activation, Vec x) {
+  x = at_most(x, splat(activation.limit));
+  switch (activation.function) {
+    case Function::kIdentity:
+      break;
+    case Function::kSilu:
+      return x * sigmoid(float(activation.slope) * x);
+    case Function::kGelu:
+      return x * normal_cdf(x);
+    case Function::kGeluTanh:
+      return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x));
+    case Function::kRelu:
+      return at_least(x, Vec{});
+    case Function::kRelu2:
+      return at_least(x, Vec{}) * at_least(x, Vec{});
+    case Function::kSigmoid:
+      return sigmoid(x);
+    case Function::kTanh:
+      return tanh(x);
+  }
+  return x;
+}
+
+// What multiplies the function in a gated unit.
+INLINE Vec gate_factor(const Activation& activation, Vec y) {
+  return at_least(at_most(y, splat(activation.limit)), splat(-activation.limit)) + float(activation.offset);
+}
+
+// out = activation(x, y), where y may be null and out may be either input.
+inline void activate(const Activation activation, const float* x, const float* y, float* out, i64 n) {
+  for_vectors(n, [&](i64 i, auto lanes) INLINED {
+    const Vec value = apply(activation, load(x + i, lanes));
+    store(out + i, y ? value * gate_factor(activation, load(y + i, lanes)) : value, lanes);
+  });
+}

@@ -1,0 +1,85 @@
+// Measures this machine's peak memory bandwidth and arithmetic rates, for a profile to compare with.
+#pragma once
+
+#include <chrono>
+
+#include "thread_pool.h"
+
+inline double now() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+// Keeps the work that made `x` from being optimised away.
+template <class V>
+INLINE void keep(V x) {
+  [[maybe_unused]] volatile auto first = lane_sum(Vec(x));
+}
+
+// Reads `bytes` in several streams at once, which is how memory delivers most.
+template <int Streams>
+OUTLINED void read_through(const char* data, i64 bytes) {
+  const i64 length = bytes / Streams / kLine * kLine;
+  Bits sums[Streams] = {};
+  for (i64 at = 0; at < length; at += kLine) {
+    UNROLLED_FOR (int s = 0; s < Streams; s++) {
+      prefetch(data, s * length + at + 2048);
+      sums[s] += read<Bits>(data + s * length + at);
+    }
+  }
+  UNROLLED_FOR (int s = 0; s < Streams; s++) keep(sums[s]);
+}
+
+constexpr int kChains = kLanes == 8 ? 12 : 16;  // independent sums, which hide the latency of an addition
+
+template <class Sum, class Add>
+OUTLINED void repeat(i64 rounds, Add add) {
+  Sum sums[kChains];
+  UNROLLED_FOR (int i = 0; i < kChains; i++) sums[i] = Sum{} + std::int16_t(i + 1);
+  for (i64 round = 0; round < rounds; round++)
+    UNROLLED_FOR (int i = 0; i < kChains; i++) add(sums[i]);
+  UNROLLED_FOR (int i = 0; i < kChains; i++) keep(sums[i]);
+}
+
+// Bytes read a second, or arithmetic operations a second, or 0 where there is no such instruction.
+// `data` is at least a line of ordinary numbers; to measure reading, it must be far larger than any cache.
+EXPORT double specloom_ceiling(int ceiling, int threads, const char* data, i64 bytes, int streams) {
+  const Ceiling kind = Ceiling(ceiling);
+  constexpr i64 kRounds = 1 << 23;
+  const Bits any = read<Bits>(data);
+  double done_by_each = 0;
+  double seconds = 0;
+  int started = 1;
+  ThreadPool::launch(threads, [&](ThreadPool& pool) {
+    pool.barrier();
+    const double start = now();
+    double done = 0;
+    if (kind == Ceiling::kRead) {
+      const i64 own_bytes = bytes / pool.threads / kLine * kLine;
+      done = own_bytes;
+      with_constant<4>(streams,
+                       [&](auto count) { read_through<count()>(data + pool.thread * own_bytes, own_bytes); });
+    } else if (kind == Ceiling::kFloat32) {
+      repeat<Vec>(kRounds, [x = Vec(any)](Vec& sum) INLINED { add_product(sum, x, sum); });
+      done = 2.0 * kRounds * kChains * kLanes;
+    }
+#ifdef SPECLOOM_PAIR_DOT
+    if (kind == Ceiling::kBfloat16) {
+      repeat<Vec>(kRounds, [any](Vec& sum) INLINED { sum = pair_dot(any, any, sum); });
+      done = 4.0 * kRounds * kChains * kLanes;
+    }
+#endif
+#ifdef SPECLOOM_BYTE_DOT
+    if (kind == Ceiling::kInt8) {
+      repeat<Ints>(kRounds, [any](Ints& sum) INLINED { add_dots(sum, any, any); });
+      done = 8.0 * kRounds * kChains * kLanes;
+    }
+#endif
+    pool.barrier();
+    if (pool.thread == 0) {
+      done_by_each = done;
+      seconds = now() - start;
+      started = pool.threads;
+    }
+  });
+  return started * done_by_each / seconds;
+}
