@@ -1,35 +1,32 @@
-"""Running Python calls on the threads that compute.
+"""Reading weights on the native kernels' thread pool. Reads and copies release the GIL, so they spread over cores.
 
-They are idle while experts are fetched, but they wait by spinning, so other threads would have to fight them for
-the cores. And within their own team, torch does not divide each call among further threads.
+A pool of Python threads would do worse in two ways. The kernels' threads spin while they wait for a streamed
+expert, so its readers would compete with them for the cores. And torch would give each reader an OpenMP pool of its
+own, which it does not do for a thread that is already in one.
 """
 
-import ctypes
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from functools import cache, partial
-from typing import Any
 
+from specloom.kernels.cpu import library
 from specloom.kernels.cpu.threads import thread_count
-
-_Member = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
 def run_together(calls: Iterable[Callable[[], None]], most: int | None = None) -> None:
-    """Every call has ended when this does. The first error, or an interrupt, stops the others from starting.
+    """Makes the calls in parallel, on no more than `most` threads. The caller is one of them.
 
-    At `most` so many threads take part, the caller among them.
+    The first failure cancels the calls that have not begun. It is raised once the running ones have ended.
     """
     waiting = deque(calls)
-    errors = list[BaseException]()
     threads = min(thread_count(), most or len(waiting), len(waiting))
-    if threads <= 1 or (parallel := _parallel()) is None:
+    if threads <= 1 or not _kernels_are_built():
         for call in waiting:
             call()
         return
+    errors: list[BaseException] = []
 
-    def member() -> Iterator[None]:
+    def worker() -> Iterator[None]:
         try:
             yield
             while not errors and (call := _take(waiting)):
@@ -37,27 +34,24 @@ def run_together(calls: Iterable[Callable[[], None]], most: int | None = None) -
         except BaseException as error:
             errors.append(error)
 
-    # An exception cannot cross the C call. So each thread resumes a generator that is inside its `try` already,
-    # through built-ins alone, which leaves no line at which Ctrl-C could be lost.
-    members = [member() for _ in range(threads)]
-    for each in members:
+    # ctypes drops an exception that leaves a callback, and Ctrl-C can raise one before a function reaches its `try`.
+    # So each worker is a generator that is paused inside its `try`, and the callback resumes one with built-ins alone.
+    workers = [worker() for _ in range(threads)]
+    for each in workers:
         next(each)
-    parallel(_Member(partial(next, map(next, members))), None, threads, 0)
+    resume_one = partial(next, map(next, workers), None)
+    library.load("portable").call_on_threads(resume_one, threads)
     if errors:
         raise errors[0]
 
 
 def _take(waiting: deque[Callable[[], None]]) -> Callable[[], None] | None:
-    with suppress(IndexError):
+    try:
         return waiting.popleft()
-    return None
+    except IndexError:
+        return None
 
 
 @cache
-def _parallel() -> Any:
-    """The entry to a parallel region in the OpenMP runtime that torch has loaded, if it has loaded one."""
-    entry = getattr(ctypes.CDLL(None), "GOMP_parallel", None)
-    if entry is not None:
-        entry.argtypes = [_Member, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
-        entry.restype = None
-    return entry
+def _kernels_are_built() -> bool:
+    return bool(library.instruction_sets())
