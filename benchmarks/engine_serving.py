@@ -7,7 +7,6 @@ import argparse
 import statistics
 import time
 from collections.abc import Callable
-from itertools import islice
 
 import psutil
 import torch
@@ -15,6 +14,8 @@ from geometries import GEOMETRIES
 
 import specloom
 from specloom.engine.execute.placement import in_units
+from specloom.engine.model import engine_of, inputs_of
+from specloom.engine.sampling.sampler import SamplingOptions
 from specloom.kernels.batch import PAGE_SIZE
 from specloom.tools.bench import Stopwatch
 
@@ -47,15 +48,17 @@ def second_turn(model: specloom.Model, watch: Stopwatch, arguments: argparse.Nam
 def batching(model: specloom.Model, watch: Stopwatch, arguments: argparse.Namespace) -> None:
     def rate(sequences: int) -> float:
         """Timed from when every sequence has its second token."""
-        streams = [model.stream(prompt, ignore_eos=True, temperature=0) for prompt in watch.prompts(sequences, 32)]
-        for stream in streams:
-            next(stream)
-        counts = model._engine.stepper.counts
-        list(islice(streams[-1], 2))
-        start = time.perf_counter()
-        steps = counts.steps
-        list(islice(streams[-1], 32))
-        return sequences * (counts.steps - steps) / (time.perf_counter() - start)
+        engine = engine_of(model)
+        options = SamplingOptions(ignore_eos=True, temperature=0)
+        jobs = [inputs_of(model).generation(prompt, options) for prompt in watch.prompts(sequences, 32)]
+        with engine.held() as step, engine.running(jobs):
+            while any(len(job.pieces) < 2 and not job.done for job in jobs):
+                step()
+            before = engine.stats().generated
+            start = time.perf_counter()
+            for _ in range(32):
+                step()
+            return (engine.stats().generated - before) / (time.perf_counter() - start)
 
     turns = [(rate(1), rate(arguments.batch)) for _ in range(arguments.repeats)]
     one, many = map(statistics.median, zip(*turns, strict=True))
@@ -77,7 +80,7 @@ def memory(model: specloom.Model, watch: Stopwatch, arguments: argparse.Namespac
         before = process.memory_info().rss
         engine.generate(watch.prompts(1, tokens)[0], ANSWER, 0, ignore_eos=True)
         grown.append(process.memory_info().rss - before)
-    pages = sum(array.data[0].nbytes for array, _ in model._engine.runner.decoder.cache_layout.pages)
+    pages = sum(array.data[0].nbytes for array, _ in engine_of(model).runner.decoder.cache_layout.pages)
     expected = pages // PAGE_SIZE * 9 * short
     print(
         f"Resident memory: {in_units(grown[1])} for {short:,} tokens, {in_units(grown[2])} for {10 * short:,}. "

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 import specloom
+from specloom.engine.model import engine_of
 
 PASSAGE = (
     "The lighthouse keeper climbed the stairs at dusk, as he had done every evening for thirty years. He trimmed "
@@ -34,7 +35,7 @@ def speculation(model: specloom.Model, arguments: argparse.Namespace) -> None:
 
     print("| Text | Plain, tokens/s | Speculating | Ratio | Guesses accepted |\n| --- | --- | --- | --- | --- |")
     for name, prompt in PROMPTS.items():
-        counts = guessing._engine.stepper.counts
+        counts = engine_of(guessing).stepper.counts
         counts.guessed = counts.accepted = 0
         turns = [(rate(model, prompt), rate(guessing, prompt)) for _ in range(arguments.repeats + 1)][1:]
         plain, fast = map(statistics.median, zip(*turns, strict=True))
@@ -51,7 +52,7 @@ def int8_pages(model: specloom.Model, arguments: argparse.Namespace) -> None:
     scores = {name: engine(ids).logits[0, :-1].log_softmax(1) for name, engine in engines.items()}
     for name, own in scores.items():
         page = sum(
-            tensor[0].nbytes for tensors in engines[name]._engine.stepper.cache.paged.values() for tensor in tensors
+            tensor[0].nbytes for tensors in engine_of(engines[name]).stepper.cache.paged.values() for tensor in tensors
         )
         perplexity = math.exp(-own.gather(1, ids[0, 1:, None]).mean())
         print(f"kv_dtype {name}: {page:,} bytes a page, perplexity {perplexity:.3f} on {ids.shape[1]:,} tokens")

@@ -53,7 +53,7 @@ PEER_EXPERTS = 200
 def write_model(folder: Path, config: dict[str, Any]) -> None:
     import torch
 
-    from specloom.engine.load.sources import config_source
+    from specloom.engine.load.opening import config_source
     from specloom.tools.convert.writing import Writer
     from specloom.weights.quantize.precision import Precision, choose_storage
     from specloom.weights.quantize.rounding import quantize
@@ -101,6 +101,8 @@ def measure(folder: Path, arguments: argparse.Namespace) -> bool:
     """Whether it stayed under the budget."""
     import specloom
     from specloom.engine.expert_streaming.streaming import set_prefetch
+    from specloom.engine.model import engine_of, inputs_of, loaded_of
+    from specloom.engine.sampling.sampler import SamplingOptions
     from specloom.engine.sizes import parse_size
     from specloom.weights.readers.converted_folder import WEIGHTS
 
@@ -108,20 +110,28 @@ def measure(folder: Path, arguments: argparse.Namespace) -> bool:
     process = psutil.Process()
     draw = random.Random(0)
     model = specloom.load(folder, device="cpu", memory=arguments.memory, expert_cache=arguments.expert_cache)
-    runner = model._engine.runner
-    stacks = model._loaded.stacks
-    if runner.expert_stats is None:
+    engine = engine_of(model)
+    stacks = loaded_of(model).stacks
+    if engine.stats().experts is None:
         sys.exit("The model fits, so nothing is streamed. Lower --memory, or give --expert-cache.")
     experts = [extents for mixture in stacks[0].weights.mixtures for extents in mixture.source.stored.extents]
     sample = [extent for extents in draw.sample(experts, PEER_EXPERTS) for extent in extents]
     prompt = [draw.randrange(GEOMETRY["vocab_size"]) for _ in range(arguments.prompt)]
 
     def answer(seed: int) -> Iterator[Any]:
-        """After the first, each finds the prompt in the prefix cache."""
-        return model.stream(prompt, arguments.decode + 2, temperature=1.0, seed=seed, ignore_eos=True)
+        """After the first, each finds the prompt in the prefix cache. Unlike a stream, it never runs ahead."""
+        options = SamplingOptions(max_new_tokens=arguments.decode + 2, temperature=1.0, seed=seed, ignore_eos=True)
+        job = inputs_of(model).generation(prompt, options)
+        with engine.held() as step, engine.running([job]):
+            while not job.done:
+                while not job.pieces and not job.done:
+                    step()
+                if job.error:
+                    raise job.error
+                yield job.pieces.popleft()
 
     def row(label: str, pieces: Iterator[Any], steps: int, tokens: int, peer: float, cold: bool) -> None:
-        before = runner.expert_stats
+        before = engine.stats().experts
         from_disk = process.io_counters().read_bytes
         seconds = 0.0
         for _ in range(steps):
@@ -131,7 +141,7 @@ def measure(folder: Path, arguments: argparse.Namespace) -> bool:
             next(pieces)
             seconds += time.perf_counter() - start
         pieces.close()
-        stats = runner.expert_stats - before
+        stats = engine.stats().experts - before
         from_disk = process.io_counters().read_bytes - from_disk
         print(
             f"| {label} | {tokens / seconds:.2f} | {stats.hit_rate:.0%} | {stats.foreseen / max(1, stats.misses):.0%} "
@@ -143,7 +153,7 @@ def measure(folder: Path, arguments: argparse.Namespace) -> bool:
     def decode(state: str, peer: float) -> None:
         for prefetch in (True, False):
             set_prefetch(stacks, prefetch)
-            runner._recordings.clear()
+            engine.runner._recordings.clear()
             seed = draw.randrange(2**31)
             if state == "warm":
                 list(answer(seed))
@@ -152,7 +162,7 @@ def measure(folder: Path, arguments: argparse.Namespace) -> bool:
             label = f"Decode, {state}{'' if prefetch else ', no prefetch'}"
             row(label, pieces, arguments.decode, arguments.decode, peer, cold=state == "cold")
 
-    print(f"{path.stat().st_size / 1e9:.1f} GB; steps of {model._engine.scheduler.policy.max_batch_tokens:,} tokens\n")
+    print(f"{path.stat().st_size / 1e9:.1f} GB; steps of {engine.stepper.scheduler.policy.max_batch_tokens:,} tokens\n")
     print("| Work | Tokens/s | Hits | Misses foreseen | MB read a token | From disk | pread, MB/s | Ours / pread |")
     print("| --- | --- | --- | --- | --- | --- | --- | --- |")
     drop_cached(path)

@@ -22,6 +22,7 @@ from geometries import GEOMETRIES
 
 import specloom
 from specloom.engine.execute.placement import table_bytes
+from specloom.engine.model import loaded_of
 from specloom.tools.bench import Generate, Stopwatch, median_of
 from specloom.weights import transfer
 from specloom.weights.quantize import rounding
@@ -133,7 +134,7 @@ def bandwidth(device: str) -> float:
 
 def bytes_per_token(config: Any, plan: str | None = None) -> int:
     """Every weight but the embedding table, of which a token reads one row."""
-    decoder = specloom.from_config(config.to_dict(), dtype="bfloat16", quantize=plan)._open[1].runner.decoder
+    decoder = loaded_of(specloom.from_config(config.to_dict(), dtype="bfloat16", quantize=plan)).stacks[0]
     table = 0 if config.tie_word_embeddings else table_bytes(decoder, torch.bfloat16)
     return decoder.weights.nbytes(torch.bfloat16) - table
 

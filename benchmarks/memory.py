@@ -58,7 +58,7 @@ def theirs(folder: Path, prompt: list[int], count: int, recycled: int = 0) -> tu
 
 
 def needed(folder: Path, tokens: int) -> int:
-    from specloom.engine.load.sources import open_source
+    from specloom.engine.load.opening import open_source
     from specloom.tools.inspection import inspect
 
     source = open_source(folder)

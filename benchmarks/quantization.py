@@ -12,6 +12,7 @@ import tempfile
 from pathlib import Path
 
 import specloom
+from specloom.engine.model import loaded_of
 from specloom.parity.compare.loss import WINDOW, Baseline, windows_of
 from specloom.tools.convert.conversion import convert
 from specloom.weights.readers.checkpoint import Checkpoint
@@ -51,7 +52,7 @@ def main():
         def row(name, source, file_bytes, peer=None):
             with specloom.load(source, dtype=arguments.dtype, **options) as model:
                 loss = baseline.loss(model)
-                held = model._loaded.stacks[0].weights.nbytes(model.dtype)
+                held = loaded_of(model).stacks[0].weights.nbytes(model.dtype)
             ratios = f"{loss.kl_divergence / peer[0]:.3f} | {held / peer[1]:.3f}" if peer else " | "
             figures = f"{held:,} | {file_bytes:,} | {loss.kl_divergence:.5f} | {loss.top1_agreement:.1%}"
             print(f"| {name} | {figures} | {ratios} |", flush=True)

@@ -23,6 +23,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import specloom
 from specloom.engine.jobs import Completion
+from specloom.engine.model import engine_of, inputs_of
 
 WORDS = ["river", "engine", "winter", "market", "garden", "letter", "bridge", "doctor", "island", "music", "forest"]
 NEAR_TIE = 1e-3  # between log-probabilities: sums depend on the batch, so the choice may then go either way
@@ -100,11 +101,9 @@ def held(port: int) -> dict[str, int]:
 
 def in_batch(model: specloom.Model, prompts: list[str], lengths: list[int]) -> list[Completion]:
     """What generate_batch does, but with a length for each prompt: it has no work past where a client leaves."""
-    options = [
-        model._text.defaults.updated({"max_new_tokens": n, "temperature": 0, "ignore_eos": True}) for n in lengths
-    ]
-    jobs = [model._generation(prompt, chosen) for prompt, chosen in zip(prompts, options, strict=True)]
-    model._engine.run(jobs)
+    options = [inputs_of(model).options({"max_new_tokens": n, "temperature": 0, "ignore_eos": True}) for n in lengths]
+    jobs = [inputs_of(model).generation(prompt, chosen) for prompt, chosen in zip(prompts, options, strict=True)]
+    engine_of(model).run(jobs)
     return [Completion.of(job.pieces) for job in jobs]
 
 

@@ -20,6 +20,7 @@ TOY |= {"num_hidden_layers": 1, "num_attention_heads": 8}
 def measure(folder: Path, ranks: int) -> list[tuple[int, int, int]]:
     """For each rank, in bytes: weights held, read, and resident."""
     from specloom import from_config, load
+    from specloom.engine.model import loaded_of
     from specloom.engine.parallel.followers import keeping_followers
     from specloom.kernels.collectives import Ranks
 
@@ -31,10 +32,10 @@ def measure(folder: Path, ranks: int) -> list[tuple[int, int, int]]:
         from_config(TOY, "cpu", tensor_parallel=ranks, memory="64MiB")
         before = figures()
         model = load(folder, "bfloat16", "cpu", tensor_parallel=ranks)
-        shares = (model._loaded.blueprint.again(Ranks(rank, ranks)) for rank in range(ranks))
+        shards = (loaded_of(model).blueprint.again(Ranks(rank, ranks)) for rank in range(ranks))
         return [
-            (share.decoder.weights.nbytes(model.dtype), after[0] - start[0], after[1] - start[1])
-            for start, after, share in zip(before, figures(), shares, strict=True)
+            (shard.decoder.weights.nbytes(model.dtype), after[0] - start[0], after[1] - start[1])
+            for start, after, shard in zip(before, figures(), shards, strict=True)
         ]
 
 

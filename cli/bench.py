@@ -43,7 +43,8 @@ def bench(
     """Measure throughput and latency on random prompts."""
     from specloom.cli.profiles import print_profiles, setup_rows
     from specloom.engine.loader import prepare
-    from specloom.engine.schedule.scheduler import longest_sequence
+    from specloom.engine.model import engine_of
+    from specloom.engine.schedule.cache_manager import longest_sequence
     from specloom.kernels.cpu.threads import thread_count
     from specloom.tools.bench import Stopwatch, median_of, under_load
 
@@ -51,7 +52,7 @@ def bench(
     if profile and (loading.get("tensor_parallel") or 1) > 1:
         raise RequestError("--profile times the steps of one process, so it cannot take --tensor-parallel.")
     loaded, read_weights = prepare(model, **loading)
-    bounds = loaded._engine.runner.bounds
+    bounds = engine_of(loaded).runner.bounds
     longest = longest_sequence(bounds)
     if max(input_len, DECODE_PROMPT + 1) + output_len > longest:
         limit = "the context is" if longest == bounds.positions else "the memory budget holds"
@@ -69,7 +70,7 @@ def bench(
         return
     prefill = median_of(repeats, lambda: watch.prefill(input_len))
     decode = median_of(repeats, lambda: watch.decode(output_len, DECODE_PROMPT))
-    experts = loaded._engine.runner.expert_stats
+    experts = engine_of(loaded).stats().experts
     rows = (
         asdict(under_load(loaded, [watch.prompts(level, input_len) for _ in range(repeats)], output_len))
         for level in levels

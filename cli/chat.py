@@ -82,7 +82,7 @@ def chat(
 
 def _start(model: str, system: str, sampling: dict[str, Any], loading: dict[str, Any], greet: bool) -> "Conversation":
     """Loads the model. Whatever can be refused is refused before a weight is read."""
-    from specloom.engine.load.sources import open_source
+    from specloom.engine.load.opening import open_source
     from specloom.engine.loader import prepare
     from specloom.engine.sampling.sampler import SamplingOptions
     from specloom.tools.conversation import Conversation

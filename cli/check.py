@@ -13,7 +13,7 @@ from specloom.cli.options import flag
 from specloom.errors import RequestError
 
 if TYPE_CHECKING:
-    from specloom.engine.load.sources import Source
+    from specloom.engine.load.source import Source
     from specloom.parity.compare.loss import Loss
     from specloom.registry.factory import Blueprint
     from specloom.tools.inspection import Inspection
@@ -51,7 +51,7 @@ def check(
 
     It reads the config and the tensors' names. Only --parity loads weights.
     """
-    from specloom.engine.load.sources import config_source, open_source
+    from specloom.engine.load.opening import config_source, open_source
     from specloom.registry.spec import is_spec_path
     from specloom.tools.inspection import inspect
     from specloom.weights.readers.converted_folder import WEIGHTS

@@ -49,9 +49,10 @@ def generate(
     """
     from specloom.engine.jobs import Completion
     from specloom.engine.loader import prepare
+    from specloom.engine.model import engine_of
     from specloom.engine.sampling.sampler import SamplingOptions
 
-    settings = sampling | {
+    settings: dict[str, Any] = sampling | {
         "json_schema": _document(json_schema, "--json-schema"),
         "tools": _document(tools, "--tools"),
         "tool_choice": _choice(tool_choice),
@@ -74,11 +75,8 @@ def generate(
         pieces = loaded.stream(text, **settings)
     read_weights()
     display = Display(exact=True, silent=json)
-    runner = loaded._engine.runner
-    after_prefill = None
     for piece in pieces:
         display.add(piece)
-        after_prefill = after_prefill or runner.expert_stats
     display.end()
     done = Completion.of(display.pieces)
     if json:
@@ -86,10 +84,10 @@ def generate(
     else:
         _print_logprobs(done, loaded.tokenizer)
     print(f"{display.speed()} ({loaded.model_type}, {loaded.backend} backend)", file=sys.stderr)
-    experts = runner.expert_stats
+    stats = engine_of(loaded).stats()
     decode_steps = len(done.token_ids) - 1
-    if after_prefill and experts and decode_steps > 0:
-        print((experts - after_prefill).describe(decode_steps), file=sys.stderr)
+    if stats.experts and stats.experts_after_prefill and decode_steps > 0:
+        print((stats.experts - stats.experts_after_prefill).describe(decode_steps), file=sys.stderr)
 
 
 def _print_logprobs(done: "Completion", tokenizer: Any) -> None:

@@ -24,11 +24,12 @@ from specloom.cli.show import show
 from specloom.errors import SpecloomError
 from specloom.limits import within_limits
 
-_COMMANDS: dict[str, dict[str, Callable[..., None]]] = {
-    "Run a model": {"generate": generate, "chat": chat, "serve": serve},
-    "Prepare and measure a model": {"check": check, "convert": convert, "bench": bench, "eval": evaluate},
-    "Write and prove a spec": {"list": list_types, "show": show, "new": new, "fuzz": fuzz, "schema": schema},
-}
+Commands = dict[str, Callable[..., None]]
+
+_RUNNING: Commands = {"generate": generate, "chat": chat, "serve": serve}
+_PREPARING: Commands = {"check": check, "convert": convert, "bench": bench, "eval": evaluate}
+_WRITING: Commands = {"list": list_types, "show": show, "new": new, "fuzz": fuzz, "schema": schema}
+_COMMANDS = {"Run a model": _RUNNING, "Prepare and measure a model": _PREPARING, "Write and prove a spec": _WRITING}
 
 app = typer.Typer(cls=PlainGroup, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for panel, commands in _COMMANDS.items():

@@ -4,7 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from specloom.cli import options
-from specloom.engine.model import Model
+from specloom.engine.model import Model, engine_of
 from specloom.kernels.cpu import CpuBackend
 from specloom.kernels.cpu.ceilings import Ceilings, Probe
 from specloom.tools.profiling import Row, profile
@@ -16,7 +16,7 @@ def print_profiles(
     model: Model, steps: dict[str, list[list[int]]], repeats: int, setup: dict[str, Any], json: bool
 ) -> None:
     """`steps` has the prompts of each step by its title, the prefill first."""
-    backend = model._engine.runner.backend
+    backend = engine_of(model).runner.backend
     ceilings = Probe(backend.library).measure() if isinstance(backend, CpuBackend) else None
     tables = {
         title: profile(model, prompts, index > 0, repeats, ceilings)

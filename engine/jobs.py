@@ -1,10 +1,12 @@
-"""What callers ask of the engine: to continue a sequence, to read one, or to score one."""
+"""What callers ask of the engine: to continue a sequence, to compute all of its logits, or to score it."""
 
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Collection, Container
 from collections.abc import Sequence as Listed
+from contextlib import suppress
 from dataclasses import dataclass, field
+from queue import Empty, SimpleQueue
 from typing import Any, Literal
 
 import torch
@@ -67,7 +69,7 @@ class Completion:
 
 @dataclass(frozen=True)
 class Results:
-    """One run's share of a step. The tensors are valid only until the next."""
+    """One job's rows of a step's results. The tensors are valid only until the next."""
 
     position: int  # that the first row of logits belongs to
     logits: Tensor
@@ -80,11 +82,38 @@ class Job(ABC):
 
     def __init__(self, sequence: Sequence) -> None:
         self.sequence = sequence
-        self.done = False
+        self.done = False  # whether it needs no more steps
         self.error: BaseException | None = None
+        self.active = False  # from when it is submitted until the engine has let go of it
+        self.interrupted = False  # by Ctrl-C. A step is abandoned once all of its jobs are
+        self._wakeups: SimpleQueue[None] = SimpleQueue()
 
     @abstractmethod
-    def consume(self, results: Results) -> None: ...
+    def consume(self, results: Results) -> None:
+        """The step thread calls it after each step that computed logits for this job."""
+
+    @property
+    def backlogged(self) -> bool:
+        """Whether it should pause until its reader catches up."""
+        return False
+
+    @property
+    def has_news(self) -> bool:
+        """Whether its caller is worth waking, which takes a core from the kernels for a moment."""
+        return not self.active
+
+    def fail(self, error: BaseException) -> None:
+        self.error = error
+        self.done = True
+
+    def wake(self) -> None:
+        if self.has_news and self._wakeups.empty():
+            self._wakeups.put(None)
+
+    def sleep(self) -> None:
+        """Until `wake`, or for a moment: Python hears a signal that another thread received only when it runs."""
+        with suppress(Empty):
+            self._wakeups.get(timeout=0.25)
 
 
 class Generation(Job):
@@ -99,8 +128,9 @@ class Generation(Job):
         answer: AnswerParser | None = None,
         constraint: Constraint | None = None,
     ) -> None:
-        super().__init__(Sequence(list(prompt), len(prompt) + limit, shares=True, boundaries=boundaries))
+        super().__init__(Sequence(list(prompt), len(prompt) + limit, cacheable=True, boundaries=boundaries))
         self.pieces: deque[Piece] = deque()
+        self.max_unread: int | None = None  # pieces. None where they are read only at the end
         self._sampler = sampler
         self._text = text
         self._ends = ends
@@ -117,6 +147,14 @@ class Generation(Job):
         elif limit == 0:
             self._emit("", [], "length", None)
 
+    @property
+    def backlogged(self) -> bool:
+        return self.max_unread is not None and len(self.pieces) >= self.max_unread
+
+    @property
+    def has_news(self) -> bool:
+        return not self.active or (self.max_unread is not None and bool(self.pieces))
+
     def consume(self, results: Results) -> None:
         sequence = self.sequence
         alternatives = self._sampler.options.prompt_logprobs
@@ -127,8 +165,12 @@ class Generation(Job):
             sequence.outputs_from = len(self._scored) - 1 if last >= len(results.logits) else None
         if last < len(results.logits) and len(sequence.tokens) == sequence.limit:
             self._emit("", [], "length", None)
+        # Each draft token that turns out right makes the next row of logits valid.
         for row, guess in zip(range(last, len(results.logits)), (*sequence.draft, None), strict=False):
-            if self.done or self._add(results.logits[row], results.best[row] if results.best else None) != guess:
+            if self.done:
+                break
+            token = self._add(results.logits[row], results.best[row] if results.best else None)
+            if token != guess:
                 break
 
     def _add(self, logits: Tensor, best: int | None) -> int:
@@ -188,6 +230,8 @@ class ForwardJob(Job):
         for tap, whole in self.tapped.items():
             whole[rows] = taps[tap]
         self.done = rows.stop == length
+        if self.done and logits.is_cuda:  # the caller may read them on a stream of its own
+            torch.cuda.current_stream(logits.device).synchronize()
 
 
 class Scoring(Job):
@@ -196,7 +240,7 @@ class Scoring(Job):
     def __init__(self, context: list[int], continuation: list[int]) -> None:
         tokens = [*context, *continuation[:-1]]
         first = len(context) - 1
-        super().__init__(Sequence(tokens, len(tokens), outputs_from=first, shares=True, boundaries=[first]))
+        super().__init__(Sequence(tokens, len(tokens), outputs_from=first, cacheable=True, boundaries=[first]))
         self._continuation = continuation
         self._first = first
         self.logprob = 0.0
@@ -209,5 +253,5 @@ class Scoring(Job):
         tokens = self._continuation[start:end]
         self.logprob += sum(entry.logprob for entry in logprobs_of(results.logits, tokens, 0))
         self.greedy &= results.logits.argmax(1).tolist() == tokens
-        self.sequence.outputs_from = self._first + end  # so that no row is counted again after a restart
+        self.sequence.outputs_from = self._first + end  # so that no row is counted again after a preemption
         self.done = end == len(self._continuation)

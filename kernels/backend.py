@@ -1,18 +1,21 @@
 """What a backend provides, and how a list of operations becomes something to run."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from typing import Self
 
 import torch
 
 from specloom.kernels.layouts import Dense, Layout, Packed
-from specloom.kernels.ops import Op
+from specloom.kernels.ops import Experts, Linear, Op
 from specloom.kernels.schemes import Scheme
 from specloom.kernels.tracer import Workspace
 
 Launch = Callable[[], None]
+
+LONGEST_CPU_LAUNCH = 2**33  # multiply-adds: about a tenth of a second on two cores
 
 
 class HostOp(Op, ABC):
@@ -27,6 +30,7 @@ class HostOp(Op, ABC):
 
 class Backend(ABC):
     name: str
+    longest_launch: float = math.inf  # multiply-adds. A step can be abandoned only between launches
 
     def allocate(self, count: int, rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> Layout:
         """Room for a stack of matrices, in the layout that this backend multiplies fastest."""
@@ -61,7 +65,7 @@ class Backend(ABC):
 
 
 class Program:
-    """A recorded step. Each run of operations that one backend accepts is a single launch.
+    """A recorded step. Each run of operations that one backend accepts is a single launch, unless it is long.
 
     So is each host operation, which no backend can capture.
     """
@@ -80,8 +84,27 @@ class Program:
             if isinstance(runner, HostOp):
                 self.launches.append(runner.lower(lambda op: runner_of(op).lower([op])))
             else:
-                self.launches.append(runner.lower(list(run)))
+                self.launches += map(runner.lower, _cut(list(run), runner.longest_launch))
 
-    def run(self) -> None:
+    def run(self, before_launch: Callable[[], None] = lambda: None) -> None:
         for launch in self.launches:
+            before_launch()
             launch()
+
+
+def _cut(ops: Sequence[Op], longest: float) -> Iterator[list[Op]]:
+    """Runs of operations, each of which ends once its matmuls pass `longest` multiply-adds."""
+    run = []
+    work = 0
+    for op in ops:
+        run.append(op)
+        if isinstance(op, Linear):
+            work += op.x.numel() * op.weight.rows
+        elif isinstance(op, Experts):
+            work += op.inner.numel() * op.up.columns
+        if work > longest:
+            yield run
+            run = []
+            work = 0
+    if run:
+        yield run

@@ -68,7 +68,7 @@ def _may_claim(text: str, name: str) -> bool:
 @cache
 def _packaged() -> list[Path]:
     """Each entry point names a package, whose folder holds specs."""
-    folders = []
+    folders: list[Path] = []
     for point in entry_points(group="specloom.specs"):
         try:
             package = find_spec(point.module)

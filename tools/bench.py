@@ -6,7 +6,8 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from specloom.engine.model import Model
+from specloom.engine.jobs import Job
+from specloom.engine.model import Model, engine_of, inputs_of
 from specloom.engine.sampling.sampler import SamplingOptions
 
 Generate = Callable[[list[list[int]], int], object]  # (prompts, new tokens for each)
@@ -79,24 +80,22 @@ def under_load(model: Model, rounds: Sequence[list[list[int]]], new_tokens: int)
 
 def _arrivals(model: Model, prompts: list[list[int]], new_tokens: int) -> list[tuple[float, float]]:
     """The seconds until each request's first token and its last."""
-    engine = model._engine
+    engine = engine_of(model)
     options = SamplingOptions(max_new_tokens=new_tokens, ignore_eos=True)
     start = time.perf_counter()
-    jobs = [model._generation(prompt, options) for prompt in prompts]
-    firsts = dict[int, float]()
-    lasts = dict[int, float]()
-    with engine.running(jobs):
-        while len(lasts) < len(jobs):
-            engine.step()
-            now = time.perf_counter() - start
-            for index, job in enumerate(jobs):
-                if job.error:
-                    raise job.error
-                if job.pieces:
-                    firsts.setdefault(index, now)
-                if job.done:
-                    lasts.setdefault(index, now)
-    return [(firsts[index], lasts[index]) for index in lasts]
+    jobs = [inputs_of(model).generation(prompt, options) for prompt in prompts]
+    firsts: dict[Job, float] = {}
+    lasts: dict[Job, float] = {}
+
+    def record(changed: list[Job]) -> None:
+        now = time.perf_counter() - start
+        for job in changed:
+            if len(job.sequence.tokens) > job.sequence.prompt_length:
+                firsts.setdefault(job, now)
+                lasts[job] = now
+
+    engine.run(jobs, record)
+    return [(firsts[job], lasts[job]) for job in jobs]
 
 
 def _milliseconds(seconds: Sequence[float]) -> tuple[float, float]:

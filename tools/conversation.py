@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from specloom.engine.jobs import Generation, Piece
-from specloom.engine.model import Model, pieces_of
+from specloom.engine.model import Model, engine_of, inputs_of
 from specloom.engine.text.prompts import PromptTooLong
 from specloom.errors import RequestError
 
@@ -16,14 +16,14 @@ from specloom.errors import RequestError
 class Conversation:
     def __init__(self, model: Model, options: Mapping[str, Any], system: str = "") -> None:
         self._model = model
-        self._options = model._text.defaults.updated(options)
+        self._options = inputs_of(model).options(options)
         self.system = system
         self._messages: list[dict[str, str]] = []  # the user's and the assistant's, in turn
         self._forgotten = 0  # the oldest turns, which the model no longer sees
 
     def ask(self, text: str) -> tuple[Generator[Piece, None, None], int]:
         """The answer, and how many more of the oldest turns have been forgotten to make room for it."""
-        context = self._model._context
+        context = inputs_of(self._model).context
         turns = len(self._messages) // 2 - self._forgotten
         needed = min(context // 4, self._options.max_new_tokens or context)
         # Forgetting loses the cached prefix, so it is done seldom and amply: half of the turns at a time.
@@ -38,7 +38,7 @@ class Conversation:
             if context - len(job.sequence.tokens) >= needed:
                 break
         self._forgotten += turns - kept
-        return pieces_of(self._model._engine, job), turns - kept
+        return engine_of(self._model).stream(job), turns - kept
 
     def record(self, text: str, answer: Sequence[Piece]) -> None:
         """An answer that was cut short is kept as far as it went."""
@@ -74,7 +74,7 @@ class Conversation:
         """The request for an answer to `text` that sees only the latest `turns`."""
         latest = self._messages[len(self._messages) - 2 * turns :]
         messages = self._with_system([*latest, {"role": "user", "content": text}])
-        return self._model._generation(messages, self._options)
+        return inputs_of(self._model).generation(messages, self._options)
 
     def _with_system(self, messages: list[dict[str, str]]) -> list[dict[str, str]]:
         if not self.system:

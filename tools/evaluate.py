@@ -14,7 +14,7 @@ from tqdm import tqdm
 from specloom.engine.chat.template import ChatTemplate
 from specloom.engine.jobs import Completion, Generation, Job, Scoring
 from specloom.engine.loader import load
-from specloom.engine.model import Model
+from specloom.engine.model import Model, engine_of, inputs_of
 from specloom.errors import RequestError
 
 AnyJob = TypeVar("AnyJob", bound=Job)
@@ -43,7 +43,7 @@ class HarnessModel(TemplateLM):
         if self.model.tokenizer is None:
             raise RequestError(f"{pretrained} has no tokenizer, so it cannot be evaluated on text.")
         self.tokenizer = self.model.tokenizer
-        self.max_length = self.model._context
+        self.max_length = inputs_of(self.model).context
         self._add_start = add_bos_token
         self._prefix = prefix_token_id
         self._longest_answer = max_gen_toks
@@ -75,7 +75,7 @@ class HarnessModel(TemplateLM):
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         variables = {**self._variables, "continue_final_message": not add_generation_prompt}
-        return ChatTemplate(self.tokenizer, self.model._requests.spellings, variables, []).render(chat_history)
+        return ChatTemplate(self.tokenizer, inputs_of(self.model).spellings, variables, []).render(chat_history)
 
     def _loglikelihood_tokens(
         self, requests: Sequence[tuple[Any, list[int], list[int]]], disable_tqdm: bool = False, **_: Any
@@ -118,7 +118,7 @@ class HarnessModel(TemplateLM):
             )
         job = Scoring((context or [self.prefix_token_id])[-room:], continuation)
         if not job.done:
-            self.model._room_after(job.sequence.tokens, needed=0)
+            inputs_of(self.model).check(job.sequence.tokens)
         return job
 
     def _generation(self, context: str, settings: Mapping[str, Any]) -> Generation:
@@ -127,7 +127,7 @@ class HarnessModel(TemplateLM):
             raise RequestError(f"the task asks for {beams} beams, but there is no beam search. Give num_beams=1.")
         if not settings["do_sample"]:
             options["temperature"] = 0.0  # whatever the checkpoint's generation config says
-        elif "top_k" not in options and "top_k" not in self.model._text.defaults.from_checkpoint:
+        elif "top_k" not in options and "top_k" not in inputs_of(self.model).defaults.from_checkpoint:
             options["top_k"] = _TOP_K
         longest = settings["max_gen_toks"]
         if longest >= self.max_length:
@@ -139,16 +139,16 @@ class HarnessModel(TemplateLM):
         if "max_length" in options:  # transformers' name for a limit that counts the prompt
             longest = max(1, options.pop("max_length") - len(ids))
         # Stop strings are meant for the answer, and would cut the thinking short.
-        special = self.model._requests.spellings.ids
+        special = inputs_of(self.model).spellings.ids
         stops = [stop for stop in settings["until"] if stop and (stop in special or not self._thinking_end)]
         seed = random.getrandbits(63)  # the harness has seeded this module
         options = {"seed": seed, **options, "max_new_tokens": longest, "stop": stops}
-        return self.model._generation(ids, self.model._text.defaults.updated(options))
+        return inputs_of(self.model).generation(ids, inputs_of(self.model).options(options))
 
     def _finished(self, jobs: Sequence[AnyJob], quiet: bool) -> Iterator[tuple[int, AnyJob]]:
         """Run in the order of their tokens, so that those with a prefix in common meet in the cache."""
         order = sorted(range(len(jobs)), key=lambda index: jobs[index].sequence.tokens)
-        engine = self.model._engine
+        engine = engine_of(self.model)
         with engine.running([jobs[index] for index in order]):
             for index in tqdm(order, desc="Running requests", disable=quiet):
                 engine.wait(jobs[index])

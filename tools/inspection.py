@@ -8,15 +8,15 @@ import torch
 
 from specloom.blocks.stack.decoder import Decoder
 from specloom.engine.execute.placement import Placement, choose_backend, choose_device, choose_dtype, dtype_name
-from specloom.engine.expert_streaming.streaming import streamable
 from specloom.engine.load import tying
-from specloom.engine.load.assembly import assemble_engine
+from specloom.engine.load.assembly import allocate
+from specloom.engine.load.dtypes import declared_dtype, stored_dtype
 from specloom.engine.load.memory import plan_memory, shortfall
-from specloom.engine.load.options import EngineOptions
-from specloom.engine.load.sources import Source
-from specloom.engine.loader import declared_dtype, stored_dtype
-from specloom.engine.parallel.splitting import among, first_shard, require_splittable, unsplit_notices
-from specloom.engine.schedule.scheduler import MAX_SEQUENCES, longest_sequence, pages_at_once
+from specloom.engine.load.options import LoadOptions
+from specloom.engine.load.sharding import first_shard, per_rank, require_splittable, unsplit_notices
+from specloom.engine.load.source import Source
+from specloom.engine.schedule.cache_manager import longest_sequence, pages_at_once
+from specloom.engine.schedule.scheduler import MAX_SEQUENCES
 from specloom.kernels.backend import HostOp
 from specloom.kernels.batch import PAGE_SIZE, Shape
 from specloom.kernels.collectives import Exchange
@@ -40,7 +40,7 @@ class Inspection:
     weight_bytes: int
     storage: dict[str, dict[str, int]]  # bytes, by role and then by format
     notices: list[str]  # what loading would say of that
-    expert_cache: dict[str, Any] | None  # where experts would be streamed, and so are not among the weights
+    expert_cache: dict[str, Any] | None  # where experts would be streamed, and so are not per_rank the weights
     bytes_per_token: int
     bytes_per_sequence: int  # whatever its length
     bytes_at_context: int  # all that one sequence of the whole context holds
@@ -61,7 +61,7 @@ class Inspection:
 def inspect(
     source: Source, blueprint: Blueprint, dtype: Any, device: Any, backend: str, quantize: Any = None, **options: Any
 ) -> Inspection:
-    settings = EngineOptions.of(options)
+    settings = LoadOptions.of(options)
     precision = Precision.of(quantize)
     ranks = settings.tensor_parallel
     blueprint = first_shard(blueprint, ranks)
@@ -81,7 +81,7 @@ def inspect(
         draft, drafted = (draft, len(extra.fills)) if extra else (None, 0)
         plans = [plan, extra] if extra else [plan]
         counts = {"used": len(plan.fills) + len(plan.copies) + drafted, "skipped": len(plan.skipped) - drafted}
-        settings = streamable(settings, plans, tensors)
+        settings = settings.for_tensors(plans, tensors)
     else:
         for each in (blueprint, draft.blueprint) if draft else (blueprint,):
             expect_storage(blueprint.quantization, each.planner)
@@ -89,7 +89,7 @@ def inspect(
     stored = stored_dtype(tensors, plans[0]) if tensors else torch.bfloat16 if source.quantized else torch.float32
     chosen = choose_dtype(dtype) or declared_dtype(blueprint) or stored
     placement = settings.placed(
-        among(Placement(chosen, where, choose_backend(backend, where)), ranks), blueprint.decoder
+        per_rank(Placement(chosen, where, choose_backend(backend, where)), ranks), blueprint.decoder
     )
     stacks = [blueprint.decoder, *([draft.decoder] if draft else [])]
     notices += choose_storage(precision, stacks, plans, tensors) + unsplit_notices(stacks, ranks)
@@ -129,11 +129,11 @@ def inspect(
     )
 
 
-def _operations(stacks: list[Decoder], meta: Placement, settings: EngineOptions) -> dict[str, list[str]]:
-    engine = assemble_engine(stacks, meta, settings, plan_memory(stacks, meta, settings))
-    step, _, _ = engine.runner.trace(Shape(tokens=1, sequences=1, outputs=1, table_width=1))
+def _operations(stacks: list[Decoder], meta: Placement, settings: LoadOptions) -> dict[str, list[str]]:
+    stepper = allocate(stacks, meta, settings, plan_memory(stacks, meta, settings))
+    tracer, _, _ = stepper.runner.trace(Shape(tokens=1, sequences=1, outputs=1, table_width=1))
     operations: dict[str, set[str]] = {}
-    for op in (op.inner if isinstance(op, HostOp) else op for op in step.ops if not isinstance(op, Exchange)):
+    for op in (op.inner if isinstance(op, HostOp) else op for op in tracer.ops if not isinstance(op, Exchange)):
         reason = meta.backend.declines(op)
         runner, name = ("reference", f"{op.name} ({reason})") if reason else (meta.backend.name, op.name)
         operations.setdefault(runner, set()).add(name)

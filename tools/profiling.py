@@ -10,7 +10,7 @@ import torch
 
 from specloom.engine.execute.placement import dtype_name
 from specloom.engine.execute.runner import Recording
-from specloom.engine.model import Model
+from specloom.engine.model import Model, engine_of, inputs_of
 from specloom.engine.sampling.sampler import SamplingOptions
 from specloom.kernels import ops
 from specloom.kernels.backend import HostOp, Program
@@ -39,13 +39,13 @@ def profile(model: Model, prompts: list[list[int]], decode: bool, repeats: int, 
 
     The step is run again and again, which spoils the cache: the model is of no use afterwards.
     """
-    engine = model._engine
+    engine = engine_of(model)
     options = SamplingOptions(max_new_tokens=3, ignore_eos=True)
-    jobs = [model._generation(prompt, options) for prompt in prompts]
-    with engine.running(jobs):
-        engine.step()
+    jobs = [inputs_of(model).generation(prompt, options) for prompt in prompts]
+    with engine.held() as step, engine.running(jobs):
+        step()
         while decode and not all(len(job.pieces) > 1 or job.done for job in jobs):
-            engine.step()
+            step()
         for job in jobs:
             if job.error:
                 raise job.error
@@ -69,7 +69,7 @@ def profile(model: Model, prompts: list[list[int]], decode: bool, repeats: int, 
 
 def latest_cost(model: Model) -> tuple[int, int]:
     """The bytes that the products of the latest step had to read, and their arithmetic. It too spoils the cache."""
-    costs = _costs(model, model._engine.runner.latest)
+    costs = _costs(model, engine_of(model).runner.latest)
     return sum(size for size, work in costs if work), sum(work for _, work in costs)
 
 
@@ -80,7 +80,7 @@ def _costs(model: Model, recording: Recording) -> list[tuple[int, int]]:
     for op in recording.program.ops:
         pending.append(op)
         if isinstance(inner := _inner(op), ops.Experts):
-            Program(pending, model._engine.runner.backend, ReferenceBackend()).run()
+            Program(pending, engine_of(model).runner.backend, ReferenceBackend()).run()
             pending = []
         costs.append(_cost(inner))
     return costs
@@ -91,7 +91,7 @@ def _inner(op: ops.Op) -> ops.Op:
 
 
 def _seconds(model: Model, recording: Recording) -> list[float]:
-    backend = model._engine.runner.backend
+    backend = engine_of(model).runner.backend
     listed = recording.program.ops
     if isinstance(backend, CpuBackend) and not any(backend.declines(op) for op in listed):
         return backend.seconds(listed)

@@ -44,6 +44,12 @@ class Decoder:
     def vocabulary(self) -> int:
         return self.embedding.vocabulary.size
 
+    def handles(self) -> list[object]:
+        """All that gets its storage only when the model is allocated."""
+        weights = self.weights
+        constants = (array for array, _ in weights.constants.values())
+        return [*weights.matrices, *weights.vectors, *constants, *weights.mixtures, *self.cache_layout.arrays]
+
     def inputs(self, tracer: Tracer) -> Tensor:
         return self.embedding.forward(tracer)
 

@@ -40,5 +40,8 @@ class MtpDecoder(Decoder):
 
     join: Join
 
+    def handles(self) -> list[object]:
+        return [*super().handles(), self.join.hidden]
+
     def inputs(self, tracer: Tracer) -> Tensor:
         return self.join.forward(tracer, super().inputs(tracer))

@@ -30,7 +30,7 @@ class Capturer:
         self._stream = torch.cuda.Stream(device)
 
     @contextmanager
-    def aside(self) -> Iterator[None]:
+    def on_own_stream(self) -> Iterator[None]:
         """Moves work to a stream of its own, in order with the caller's. The default one cannot be captured."""
         caller = torch.cuda.current_stream(self._device)
         self._stream.wait_stream(caller)
@@ -63,6 +63,6 @@ def run_and_capture(program: Program, backend: Backend, capturer: Capturer) -> l
     The run is the step itself, so recurrent state advances once. It also compiles the kernels and lets
     cuBLAS take its memory for this stream, neither of which may happen during capture.
     """
-    with capturer.aside():
+    with capturer.on_own_stream():
         program.run()
         return [capturer.capture(launch) if backend.can_capture(launch) else launch for launch in program.launches]

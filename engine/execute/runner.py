@@ -8,9 +8,8 @@ from torch import Tensor
 
 from specloom.blocks.stack.decoder import Decoder, Tap
 from specloom.engine.execute.cuda_graphs import Capturer, graph_shape, run_and_capture
+from specloom.engine.execute.heartbeat import Heartbeat
 from specloom.engine.execute.placement import Placement, out_of_memory, refuse_forked_gpu
-from specloom.engine.expert_streaming.stats import ExpertStats
-from specloom.engine.expert_streaming.streaming import cache_of
 from specloom.kernels.backend import Launch, Program
 from specloom.kernels.batch import Batch, Bounds, Shape, Span
 from specloom.kernels.reference import ReferenceBackend
@@ -41,7 +40,10 @@ class Recording:
 class Runner:
     latest: Recording  # that of the last step
 
-    def __init__(self, decoder: Decoder, placement: Placement, bounds: Bounds) -> None:
+    def __init__(
+        self, decoder: Decoder, placement: Placement, bounds: Bounds, heartbeat: Heartbeat | None = None
+    ) -> None:
+        self.heartbeat = heartbeat or Heartbeat()
         self.decoder = decoder
         self.placement = placement
         self.bounds = bounds
@@ -54,20 +56,14 @@ class Runner:
         self._graphs: OrderedDict[Key, Recording] = OrderedDict()
 
     @property
-    def expert_stats(self) -> ExpertStats | None:
-        """None unless experts are streamed."""
-        cache = cache_of(self.decoder)
-        return cache.stats if cache else None
-
-    @property
     def failure(self) -> str | None:
         """Why no step can ever run again, as when another rank has died."""
         return None
 
     def trace(self, shape: Shape, taps: Container[Tap] = ()) -> tuple[Tracer, Tensor | None, dict[Tap, Tensor]]:
         batch = Batch(shape, self.bounds, self.placement.device)
-        step = Tracer(batch, self.workspace, self.placement.activation_dtype)
-        return step, *self.decoder.forward(step, taps)
+        tracer = Tracer(batch, self.workspace, self.placement.activation_dtype)
+        return tracer, *self.decoder.forward(tracer, taps)
 
     def run(self, spans: Sequence[Span], taps: Container[Tap] = ()) -> Recording:
         refuse_forked_gpu(self.placement.device)
@@ -85,20 +81,23 @@ class Runner:
                 return recording.without_fillers(shape)
             recording = self._recording((shape, taps), self._recordings, KEPT_RECORDINGS)
             recording.batch.fill(spans)
-            recording.program.run()
+            recording.program.run(self._before_launch)
             return recording
+
+    def _before_launch(self) -> None:
+        self.heartbeat.beat()
 
     def _recording(self, key: Key, kept: OrderedDict[Key, Recording], most: int) -> Recording:
         if key not in kept:
             size = self.workspace.nbytes
-            step, logits, tapped = self.trace(*key)
+            tracer, logits, tapped = self.trace(*key)
             if self.workspace.nbytes > size + WORTH_RETRACING:  # its first layers hold buffers that later ones outgrew
-                step, logits, tapped = self.trace(*key)
-            program = Program(step.ops, self.backend, ReferenceBackend())
+                tracer, logits, tapped = self.trace(*key)
+            program = Program(tracer.ops, self.backend, ReferenceBackend())
             if self.workspace.nbytes > size:  # the others would keep the outgrown buffers alive
                 self._recordings.clear()
                 self._graphs.clear()
-            kept[key] = Recording(step.batch, program, logits, tapped)
+            kept[key] = Recording(tracer.batch, program, logits, tapped)
             if len(kept) > most:
                 kept.popitem(last=False)
         kept.move_to_end(key)

@@ -106,7 +106,7 @@ class GgufVocabulary:
         unknown_id = self._id("unknown")
         unknown = None if unknown_id is None else self.tokens[unknown_id]
         tokenizer.model = models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
-        normalizing = [normalizers.Replace(" ", _SPACE)]
+        normalizing: list[normalizers.Normalizer] = [normalizers.Replace(" ", _SPACE)]
         decoding = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
         if self._setting("add_space_prefix", bool, True):
             normalizing.insert(0, normalizers.Prepend(_SPACE))

@@ -7,7 +7,7 @@ from typing import Any
 from specloom.engine.gguf.checkpoint import GgufCheckpoint
 from specloom.engine.gguf.config import gguf_config, gguf_notices, gguf_spec
 from specloom.engine.gguf.vocabulary import GgufVocabulary
-from specloom.engine.load.sources import Source
+from specloom.engine.load.source import Source
 from specloom.errors import CheckpointError
 from specloom.registry.factory import Blueprint
 from specloom.registry.spec import SpecLike

@@ -1,6 +1,7 @@
 """Dividing one budget among weights, workspace, pages and slots, from the blocks' declarations alone."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import torch
@@ -17,10 +18,12 @@ from specloom.engine.execute.placement import (
     table_bytes,
 )
 from specloom.engine.execute.runner import Runner
-from specloom.engine.expert_streaming.streaming import ExpertPlan, cache_of, chosen_cache, least_cache, rehearsal
-from specloom.engine.load.options import CacheSize, EngineOptions
+from specloom.engine.expert_streaming.sizing import CacheSize, ExpertPlan, chosen_cache, least_cache
+from specloom.engine.expert_streaming.streaming import cache_of, install, set_prefetch
+from specloom.engine.load.options import LoadOptions
+from specloom.engine.schedule.cache_manager import pages_at_once
 from specloom.engine.schedule.prefix_cache import MAX_SNAPSHOTS, pages_for
-from specloom.engine.schedule.scheduler import MAX_OUTPUTS, MAX_SEQUENCES, pages_at_once
+from specloom.engine.schedule.scheduler import MAX_OUTPUTS, MAX_SEQUENCES
 from specloom.engine.speculate.proposers import HIDDEN
 from specloom.errors import ResourceError
 from specloom.kernels.batch import Bounds, PageGroup, Shape
@@ -51,68 +54,62 @@ class MemoryPlan:
     reserve: int = 0  # for the rest of the process
 
     @property
-    def held(self) -> int:
+    def resident(self) -> int:
         """The weights that are in memory at one time."""
         return self.weights + (self.experts.nbytes if self.experts else 0)
 
     @property
     def total(self) -> int:
-        return self.held + self.reserve + self.workspace + self.cost.total(self.bounds)
+        return self.resident + self.reserve + self.workspace + self.cost.total(self.bounds)
 
 
 def weight_bytes(stacks: Sequence[Decoder], placement: Placement) -> int:
     """Those on the model's own device. Of experts that are streamed already, that is their cache."""
     total = sum(stack.weights.resident().nbytes(placement.dtype) for stack in stacks)
     total += sum(cache.nbytes for cache in set(map(cache_of, stacks)) if cache)
-    return total - placement.host_embedding * table_bytes(stacks[0], placement.dtype)
+    if placement.host_embedding:
+        total -= table_bytes(stacks[0], placement.dtype)
+    return total
 
 
-def plan_memory(
-    stacks: Sequence[Decoder], placement: Placement, settings: EngineOptions, loaded: int = 0
-) -> MemoryPlan:
-    """Where the budget is too small, the least plan that would run. `loaded` bytes of weights are there already.
-
-    It leaves the stacks' handles on the meta device.
-    """
-    least = None if settings.expert_cache == "off" else least_cache(stacks, placement.dtype)
-    if isinstance(settings.expert_cache, CacheSize):
-        return _plan(stacks, placement, settings, loaded, chosen_cache(least, settings.expert_cache))
+def plan_memory(stacks: Sequence[Decoder], placement: Placement, options: LoadOptions, loaded: int = 0) -> MemoryPlan:
+    """Where the budget is too small, the least plan that would run. `loaded` bytes of weights are there already."""
+    least = None if options.expert_cache == "off" else least_cache(stacks, placement.dtype)
+    if isinstance(options.expert_cache, CacheSize):
+        return _plan(stacks, placement, options, loaded, chosen_cache(least, options.expert_cache))
     if least is None or placement.device.type == "meta":
-        return _plan(stacks, placement, settings, loaded, None)
+        return _plan(stacks, placement, options, loaded, None)
     free = _free(placement) + loaded
-    if weight_bytes(stacks, placement) < min(free, settings.memory or free):
-        plan = _plan(stacks, placement, settings, loaded, None)
+    if weight_bytes(stacks, placement) < min(free, options.memory or free):
+        plan = _plan(stacks, placement, options, loaded, None)
         if plan.total <= plan.budget:
             return plan
-    return _plan(stacks, placement, settings, loaded, least)
+    return _plan(stacks, placement, options, loaded, least)
 
 
 def _plan(
-    stacks: Sequence[Decoder], placement: Placement, settings: EngineOptions, loaded: int, experts: ExpertPlan | None
+    stacks: Sequence[Decoder], placement: Placement, options: LoadOptions, loaded: int, experts: ExpertPlan | None
 ) -> MemoryPlan:
-    """Unless the settings give the size of the `experts`' cache, it grows to take what the rest leaves."""
-    dtype = torch.int8 if settings.kv_dtype == "int8" else placement.dtype
+    """Unless the options give the size of the `experts`' cache, it grows to take what the rest leaves."""
+    dtype = torch.int8 if options.kv_dtype == "int8" else placement.dtype
     weights = weight_bytes(stacks, placement) - (experts.on_disk if experts else 0)
     cost = CacheCost.of(stacks, dtype)
-    context = settings.context(stacks[0].context)
+    context = options.context(stacks[0].context)
     least = Bounds(stacks[0].vocabulary, context, dict.fromkeys(cost.pages, 1), 1)
-    plan = MemoryPlan(0, weights, 0, cost, dtype, settings.max_batch_tokens or BATCH_TOKENS[0], least, experts)
+    plan = MemoryPlan(0, weights, 0, cost, dtype, options.max_batch_tokens or BATCH_TOKENS[0], least, experts)
     if placement.device.type == "meta":
         return plan
 
-    budget = settings.memory or _default_budget(plan.held, placement, loaded)
-    spare = budget - plan.held
+    budget = options.memory or _default_budget(plan.resident, placement, loaded)
+    spare = budget - plan.resident
     reserve = 0
-    if experts and settings.memory and placement.device.type == "cpu":
+    if experts and options.memory and placement.device.type == "cpu":
         reserve = max(0, min(PROCESS_BYTES, (spare - cost.total(least)) // 3))
         spare -= reserve
-    for stack in stacks:
-        stack.weights.allocate(placement.backend, placement.dtype, _META)
-    KVCache(stacks, least, dtype, _META)
     meta = replace(placement, device=_META)
     reserved = max(cost.total(least), min(_one_sequence(plan, context), spare // 2))
-    with rehearsal(stacks, experts, meta, settings.expert_prefetch):
-        sizes = _batch_sizes(settings, context, streams=bool(experts or cache_of(stacks[0])))
+    with _allocated_on_meta(stacks, meta, plan, options.expert_prefetch):
+        sizes = _batch_sizes(options, context, streams=bool(experts or cache_of(stacks[0])))
         for tokens in sizes if reserved < spare else sizes[-1:]:
             workspace = _workspace(stacks, meta, least, tokens)
             if workspace + reserved <= spare and (tokens <= BATCH_TOKENS[0] or workspace <= spare // 4):
@@ -120,13 +117,30 @@ def _plan(
     lacking = min(reserve, max(0, workspace + cost.total(least) - spare))  # the reserve is never why a plan fails
     spare = spare - workspace + lacking
     reserve = reserve - lacking
-    if experts and settings.expert_cache == "auto":
-        grown = ExpertPlan.of(experts.groups, CacheSize(experts.nbytes + spare - _for_sequences(plan, settings, spare)))
+    if experts and options.expert_cache == "auto":
+        grown = ExpertPlan.of(experts.groups, CacheSize(experts.nbytes + spare - _for_sequences(plan, options, spare)))
         spare = spare - (grown.nbytes - experts.nbytes)
         experts = grown
-    slots = _slots(cost, spare, settings)
+    slots = _slots(cost, spare, options)
     bounds = replace(least, pages=_pages(cost, spare - slots * cost.slot, context, tokens), slots=slots)
     return MemoryPlan(budget, weights, workspace, cost, dtype, tokens, bounds, experts, reserve)
+
+
+@contextmanager
+def _allocated_on_meta(stacks: Sequence[Decoder], meta: Placement, plan: MemoryPlan, prefetch: bool) -> Iterator[None]:
+    """Within it, the stacks can be traced as they would run under `plan`. Afterwards their handles are as before."""
+    before = [(handle, dict(vars(handle))) for stack in stacks for handle in stack.handles()]
+    try:
+        for stack in stacks:
+            stack.weights.allocate(meta.backend, meta.dtype, _META)
+        KVCache(stacks, plan.bounds, plan.page_dtype, _META)
+        if plan.experts:
+            install(stacks, plan.experts, meta)
+        set_prefetch(stacks, prefetch)
+        yield
+    finally:
+        for handle, fields in before:
+            handle.__dict__ = fields
 
 
 def _free(placement: Placement) -> int:
@@ -141,9 +155,9 @@ def _default_budget(weights: int, placement: Placement, loaded: int) -> int:
     return min(room, weights + min(spare - headroom, int(spare * SHARE[device.type])))
 
 
-def _batch_sizes(settings: EngineOptions, context: int, streams: bool) -> Sequence[int]:
-    if settings.max_batch_tokens:
-        return [settings.max_batch_tokens]
+def _batch_sizes(options: LoadOptions, context: int, streams: bool) -> Sequence[int]:
+    if options.max_batch_tokens:
+        return [options.max_batch_tokens]
     return [*(tokens for tokens in STREAMING_TOKENS if streams and tokens < 2 * context), *BATCH_TOKENS]
 
 
@@ -151,14 +165,14 @@ def _one_sequence(plan: MemoryPlan, length: int) -> int:
     return plan.cost.slot + sum(size * pages_at_once(group, length) for group, size in plan.cost.pages.items())
 
 
-def _for_sequences(plan: MemoryPlan, settings: EngineOptions, spare: int) -> int:
+def _for_sequences(plan: MemoryPlan, options: LoadOptions, spare: int) -> int:
     """The bytes that pages and slots keep when the rest goes to experts."""
-    one = _one_sequence(plan, settings.max_context or min(plan.bounds.positions, STREAMING_CONTEXT))
+    one = _one_sequence(plan, options.max_context or min(plan.bounds.positions, STREAMING_CONTEXT))
     wanted = 2 * one if plan.cost.slot else one  # slots take up to half
-    return max(plan.cost.total(plan.bounds), spare // 5, min(wanted, spare if settings.max_context else spare // 2))
+    return max(plan.cost.total(plan.bounds), spare // 5, min(wanted, spare if options.max_context else spare // 2))
 
 
-def shortfall(plan: MemoryPlan, placement: Placement, settings: EngineOptions, loaded: int = 0) -> str | None:
+def shortfall(plan: MemoryPlan, placement: Placement, options: LoadOptions, loaded: int = 0) -> str | None:
     """Why the plan cannot be carried out."""
     if placement.device.type == "meta":
         return None
@@ -170,40 +184,46 @@ def shortfall(plan: MemoryPlan, placement: Placement, settings: EngineOptions, l
         f"{plan.max_batch_tokens:,} tokens {in_units(plan.workspace)} and one sequence "
         f"{in_units(sum(plan.cost.pages.values()) + plan.cost.slot)} or more"
     )
-    if settings.tensor_parallel > 1:
-        needs = f"on each of {settings.tensor_parallel} ranks {needs}"
-    remedy = "--dtype bfloat16, which halves the weights, " * (placement.dtype == torch.float32)
-    if isinstance(settings.expert_cache, CacheSize) and plan.weights < plan.budget:
-        remedy += "a smaller --expert-cache, "
-    remedy += "a lower --max-batch-tokens, " * (plan.held < plan.budget)
-    remedy += "--embedding-device cpu for an untied head, more GPUs with --tensor-parallel, " * (
-        placement.device.type == "cuda"
-    )
+    if options.tensor_parallel > 1:
+        needs = f"on each of {options.tensor_parallel} ranks {needs}"
+    remedy = "".join(f"{each}, " for each in _remedies(plan, placement, options))
     free = _free(placement) + loaded
-    if settings.memory is not None and plan.total > plan.budget:
+    if options.memory is not None and plan.total > plan.budget:
         return f"memory is {in_units(plan.budget)}, but {needs}. Use {remedy}a smaller model or a larger --memory."
     if plan.total > min(plan.budget, free) and (limit := binding_limit(placement.device)):
-        if settings.memory is not None and plan.held < free:
+        if options.memory is not None and plan.resident < free:
             return f"memory is {in_units(plan.budget)}, but {limit} leaves {in_units(free)}. Lower --memory."
         return (
             f"the model does not fit under {limit}, which leaves it {in_units(free)}: {needs}. "
             f"Use {remedy}a smaller model or a higher limit."
         )
-    if plan.total > plan.budget or plan.held > free:
+    if plan.total > plan.budget or plan.resident > free:
         return (
             f"the model is too large for this machine's memory: {needs}, but {placement.device} has "
             f"{in_units(free)} free. Use {remedy}a smaller model or a larger machine."
         )
-    if settings.memory is not None and plan.total > free:
+    if options.memory is not None and plan.total > free:
         return f"memory is {in_units(plan.budget)}, but {placement.device} has {in_units(free)} free. Lower --memory."
     return None
 
 
+def _remedies(plan: MemoryPlan, placement: Placement, options: LoadOptions) -> Iterator[str]:
+    if placement.dtype == torch.float32:
+        yield "--dtype bfloat16, which halves the weights"
+    if isinstance(options.expert_cache, CacheSize) and plan.weights < plan.budget:
+        yield "a smaller --expert-cache"
+    if plan.resident < plan.budget:
+        yield "a lower --max-batch-tokens"
+    if placement.device.type == "cuda":
+        yield "--embedding-device cpu for an untied head"
+        yield "more GPUs with --tensor-parallel"
+
+
 def require_memory(
-    stacks: Sequence[Decoder], placement: Placement, settings: EngineOptions, loaded: int = 0
+    stacks: Sequence[Decoder], placement: Placement, options: LoadOptions, loaded: int = 0
 ) -> MemoryPlan:
-    plan = plan_memory(stacks, placement, settings, loaded)
-    if problem := shortfall(plan, placement, settings, loaded):
+    plan = plan_memory(stacks, placement, options, loaded)
+    if problem := shortfall(plan, placement, options, loaded):
         raise ResourceError(problem)
     return plan
 
@@ -221,10 +241,12 @@ def _workspace(stacks: Sequence[Decoder], meta: Placement, bounds: Bounds, token
     return total
 
 
-def _slots(cost: CacheCost, spare: int, settings: EngineOptions) -> int:
+def _slots(cost: CacheCost, spare: int, options: LoadOptions) -> int:
     if not cost.slot:
         return MAX_SEQUENCES
-    wanted = MAX_SEQUENCES * (1 + settings.speculate) + MAX_SNAPSHOTS * settings.prefix_cache
+    wanted = MAX_SEQUENCES * (1 + options.speculate)
+    if options.prefix_cache:
+        wanted += MAX_SNAPSHOTS
     share = min(spare // 2, spare - sum(cost.pages.values())) if cost.pages else spare
     return max(1, min(wanted, share // cost.slot))
 

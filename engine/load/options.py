@@ -1,14 +1,21 @@
-"""The options of `load` that shape an engine and not its weights."""
+"""The options of `load` and `from_config`, checked."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
+
+import torch
 
 from specloom.blocks.stack.decoder import Decoder
 from specloom.engine.execute.placement import Placement, choose_graphs, choose_host_embedding
+from specloom.engine.expert_streaming.sizing import CacheSize
 from specloom.engine.sizes import SIZE, parse_size
 from specloom.errors import RequestError, did_you_mean
+from specloom.registry.spec import SpecLike
+from specloom.weights.mapping.plan import LoadPlan
+from specloom.weights.quantize.precision import Precision
+from specloom.weights.tensors import Tensors
 
 MAX_SPECULATE = 32
 MAX_CACHED = 2**16  # experts a layer: none has more
@@ -16,13 +23,20 @@ MAX_RANKS = 128
 KV_DTYPES = ("auto", "int8")
 
 
-class CacheSize(NamedTuple):
-    amount: int  # bytes, or experts a layer
-    per_layer: bool = False
-
-
 @dataclass(frozen=True)
-class EngineOptions:
+class LoadOptions:
+    # What the weights are. A second engine cannot change these.
+    dtype: str | torch.dtype = "auto"
+    device: str | torch.device = "auto"
+    backend: str = "auto"
+    spec: SpecLike | None = None
+    config: Any = None
+    revision: str | None = None
+    trust_remote_code: bool = False
+    config_overrides: Mapping[str, Any] | None = None
+    quantize: str | Mapping[str, str] | None = None
+    tensor_parallel: int = 1
+    # How the engine runs them.
     max_context: int | None = None
     max_batch_tokens: int | None = None
     memory: int | None = None  # bytes
@@ -33,12 +47,11 @@ class EngineOptions:
     embedding_device: Any = None
     expert_cache: CacheSize | Literal["auto", "off"] = "auto"
     expert_prefetch: bool = True
-    tensor_parallel: int = 1
 
     @staticmethod
-    def of(options: Mapping[str, Any]) -> "EngineOptions":
+    def of(options: Mapping[str, Any]) -> "LoadOptions":
         """Checks a caller's options. None takes the default."""
-        known = [field.name for field in fields(EngineOptions)]
+        known = [field.name for field in fields(LoadOptions)]
         for name in options.keys() - known:
             raise RequestError(f'there is no option "{name}".{did_you_mean(name, known)}')
         given = {name: value for name, value in options.items() if value is not None}
@@ -46,12 +59,13 @@ class EngineOptions:
             given["memory"] = parse_size(given["memory"], "memory")
         if "expert_cache" in given:
             given["expert_cache"] = _cache_size(given["expert_cache"])
-        settings = EngineOptions(**given)
-        if settings.tensor_parallel > 1:
-            return settings.resident("with tensor_parallel each rank keeps its experts in memory. Use one or the other")
-        return settings
+        checked = LoadOptions(**given)
+        if checked.tensor_parallel > 1:
+            return checked.resident("with tensor_parallel each rank keeps its experts in memory. Use one or the other")
+        return checked
 
     def __post_init__(self) -> None:
+        Precision.of(self.quantize)  # refuses a bad plan
         for name in ("max_context", "max_batch_tokens"):
             if (value := getattr(self, name)) is not None and (type(value) is not int or not 1 <= value < 2**31):
                 raise RequestError(f"{name} must be a whole number from 1, not {value!r:.40}.")
@@ -67,7 +81,24 @@ class EngineOptions:
             if type(value := getattr(self, name)) is not bool:
                 raise RequestError(f"{name} must be True or False, not {value!r:.40}.")
 
-    def resident(self, reason: str) -> "EngineOptions":
+    @property
+    def precision(self) -> Precision:
+        return Precision.of(self.quantize)
+
+    @property
+    def on_meta(self) -> bool:
+        return str(self.device).startswith("meta")
+
+    def for_tensors(self, plans: Sequence[LoadPlan], tensors: Tensors) -> "LoadOptions":
+        """With streaming ruled out, unless the experts are in files that can be read in pieces."""
+        if all(tensors.stored[fill.name].extents for plan in plans for fill in plan.fills if fill.parts[0].stack):
+            return self
+        return self.resident(
+            f"experts are streamed from safetensors or GGUF files, which {tensors.origin} is not. "
+            "Save it as safetensors, or run specloom convert"
+        )
+
+    def resident(self, reason: str) -> "LoadOptions":
         """With streaming ruled out, for a `reason` that a caller who asked for it is told."""
         if isinstance(self.expert_cache, CacheSize):
             raise RequestError(f"expert_cache cannot be used: {reason}.")

@@ -1,4 +1,4 @@
-"""A rank other than the first. It decides nothing: it loads its share, and replays the leader's steps."""
+"""A rank other than the first. It decides nothing: it loads its shard, and replays the leader's steps."""
 
 import os
 import select
@@ -22,9 +22,9 @@ from specloom.engine.execute.kv_cache import KVCache
 from specloom.engine.execute.placement import DTYPES, Placement, available_memory, choose_backend, choose_device
 from specloom.engine.execute.runner import Runner
 from specloom.engine.execute.torch_modes import plain_torch
-from specloom.engine.load.assembly import assemble_engine
-from specloom.engine.load.options import EngineOptions
-from specloom.engine.load.sources import open_source
+from specloom.engine.load.assembly import allocate
+from specloom.engine.load.opening import open_source
+from specloom.engine.load.options import LoadOptions
 from specloom.engine.parallel.link import Link, Lost, ProcessGroup
 from specloom.engine.parallel.orders import Recipe, unpack_plan, unpack_span
 from specloom.engine.parallel.processes import READY, local_link
@@ -99,7 +99,7 @@ class Follower:
     ) -> None:
         how = Recipe(**recipe)
         where = self._device(device)
-        settings = EngineOptions.of(options)
+        settings = LoadOptions.of(options)
         if threads:
             torch.set_num_threads(threads)
         with suppress(OSError):  # another machine may not have it
@@ -121,7 +121,7 @@ class Follower:
         if own[shared:]:
             choose_storage(Precision(how.quantize), own[shared:], plans, tensors)
         placement = settings.placed(Placement(DTYPES[how.dtype], where, choose_backend(how.backend, where)), own[0])
-        stepper = assemble_engine(own, placement, settings, unpack_plan(plan, own), twins).stepper
+        stepper = allocate(own, placement, settings, unpack_plan(plan, own), twins)
         for index in range(shared, len(own)):
             if tensors:
                 transfer(plans[index - shared], tensors, lambda _: None)

@@ -24,11 +24,11 @@ from specloom.forking import after_fork
 
 _LAUNCHER = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
-_kept: list[dict[int, "Team"]] = []  # by size, for each `keeping_followers` in force
+_kept: list[dict[int, "Followers"]] = []  # by size, for each `keeping_followers` in force
 
 
-class Team:
-    """Any number of models may share one. Followers that it started end when it is collected."""
+class Followers:
+    """The ranks after the first. Several models may share them. Those that it started end when it is collected."""
 
     def __init__(self, link: Link, processes: Processes | None = None) -> None:
         self.link = link
@@ -36,19 +36,19 @@ class Team:
         self.released: deque[int] = deque()  # engines that have been collected, for the followers to drop too
         self._lock = threading.Lock()
         self._fault = ""
-        after_fork(self, Team._leave_to_parent)
+        after_fork(self, Followers._leave_to_parent)
 
     @staticmethod
-    def start(size: int) -> "Team":
+    def start(size: int) -> "Followers":
         processes = Processes()
         try:
-            team = Team(processes.start(size), processes)
+            followers = Followers(processes.start(size), processes)
         except BaseException:
             processes.stop()
             raise
-        weakref.finalize(team, processes.close)
-        processes.watch(team.link.abort)
-        return team
+        weakref.finalize(followers, processes.close)
+        processes.watch(followers.link.abort)
+        return followers
 
     @property
     def failure(self) -> str | None:
@@ -75,7 +75,7 @@ class Team:
 
     def dismiss(self) -> None:
         with suppress(ResourceError), self.ordering(do="leave"):
-            pass
+            self._fault = "its ranks have left"
 
     def _leave_to_parent(self) -> None:
         """A forked child must not use the link, nor destroy it: its sockets and its store are the parent's too."""
@@ -97,20 +97,20 @@ def launched_size() -> int:
     return int(os.environ["WORLD_SIZE"]) if os.environ["WORLD_SIZE"].isdecimal() else 1
 
 
-def join(size: int) -> Team | None:
+def join(size: int) -> Followers | None:
     """Under torchrun, its ranks. On all but the first this never returns: the process follows, and then exits."""
     if size == 1 or launched_size() == 1:
         return None
     if size != launched_size():
         raise RequestError(f"tensor_parallel is {size}, but torchrun started {launched_size()} ranks. Make them equal.")
-    return _launched_team()
+    return _launched_followers()
 
 
-def team_for(size: int, device: torch.device) -> Team:
+def followers_for(size: int, device: torch.device) -> Followers:
     if not dist.is_available() or (device.type == "cuda" and not dist.is_nccl_available()):
         raise ResourceError(f"this build of torch cannot join processes on {device.type}. Leave tensor_parallel out.")
-    if team := join(size):
-        return team
+    if followers := join(size):
+        return followers
     if device.type == "cuda" and device.index + size > torch.cuda.device_count():
         raise ResourceError(
             f"tensor_parallel is {size}, which takes {size} GPUs from {device} on, but torch finds "
@@ -118,7 +118,7 @@ def team_for(size: int, device: torch.device) -> Team:
         )
     kept = _kept[0] if _kept else {}
     if size not in kept or kept[size].failure:
-        kept[size] = Team.start(size)
+        kept[size] = Followers.start(size)
     return kept[size]
 
 
@@ -133,7 +133,7 @@ def keeping_followers() -> Iterator[None]:
 
 
 @cache
-def _launched_team() -> Team:
+def _launched_followers() -> Followers:
     try:
         store, rank, size = next(dist.rendezvous("env://"))
     except (RuntimeError, ValueError) as error:
@@ -145,7 +145,7 @@ def _launched_team() -> Team:
             signal.signal(signal.SIGINT, signal.SIG_IGN)  # the leader decides what an interrupt ends
         Follower(link, int(os.environ.get("LOCAL_RANK", 0))).follow()
         sys.exit(0)
-    team = Team(link)
+    followers = Followers(link)
     owner = os.getpid()
-    atexit.register(lambda: team.dismiss() if os.getpid() == owner else None)
-    return team
+    atexit.register(lambda: followers.dismiss() if os.getpid() == owner else None)
+    return followers

@@ -1,4 +1,4 @@
-"""The first rank's engine, which is the ordinary one, but that it tells the followers what it does to its memory."""
+"""The first rank. Its engine is the ordinary one, with a runner that tells the followers each step to run."""
 
 import os
 import weakref
@@ -16,12 +16,11 @@ from specloom.blocks.stack.decoder import Tap
 from specloom.engine.execute.kv_cache import KVCache
 from specloom.engine.execute.placement import Placement, available_memory, dtype_name
 from specloom.engine.execute.runner import Recording, Runner
-from specloom.engine.interrupts import Shield
+from specloom.engine.load.loaded import Loaded
 from specloom.engine.load.memory import MemoryPlan
-from specloom.engine.load.options import EngineOptions
-from specloom.engine.model import Loaded
+from specloom.engine.load.options import LoadOptions
 from specloom.engine.parallel.follower import broadcast_inputs
-from specloom.engine.parallel.followers import Team, team_for
+from specloom.engine.parallel.followers import Followers, followers_for
 from specloom.engine.parallel.orders import Recipe, pack_plan, pack_span
 from specloom.kernels.batch import PageGroup, Span
 from specloom.kernels.collectives import Ranks
@@ -33,19 +32,21 @@ _numbers = count()
 class Leader:
     """One engine, across all the ranks. The followers drop their parts of it after this is collected."""
 
-    def __init__(self, team: Team, recipe: Recipe, device: torch.device, first: "Leader | None" = None) -> None:
+    def __init__(
+        self, followers: Followers, recipe: Recipe, device: torch.device, first: "Leader | None" = None
+    ) -> None:
         self._first = first  # whose weights it shares, until it is loaded
-        self.team = team
+        self.followers = followers
         self.recipe = recipe
         self.number = next(_numbers)
         self._device = device
         self.copies: list[tuple[PageGroup, int, int]] = []  # of pages: they go with the next step
         # torchrun sets the threads of its own ranks.
-        self._threads = max(1, thread_count() // team.link.size) if team.processes else None
-        weakref.finalize(self, team.released.append, self.number)
+        self._threads = max(1, thread_count() // followers.link.size) if followers.processes else None
+        weakref.finalize(self, followers.released.append, self.number)
 
     @staticmethod
-    def of(loaded: Loaded, source: str | None, revision: str | None, backend: str) -> "Leader":
+    def start(loaded: Loaded, backend: str) -> "Leader":
         blueprint = loaded.blueprint
         placement = loaded.placement
         ranks = blueprint.builder.collective
@@ -58,35 +59,40 @@ class Leader:
             backend=backend,
             quantize=dict(loaded.precision.formats),
             folder=os.getcwd(),
-            source=source,
-            revision=revision,
+            source=loaded.path,
+            revision=loaded.revision,
             seed=loaded.seed,
         )
-        team = team_for(ranks.size, placement.device)
+        followers = followers_for(ranks.size, placement.device)
         assert isinstance(ranks, Ranks)
-        ranks.wire = team.link.group(placement.device)
-        return Leader(team, recipe, placement.device)
+        ranks.wire = followers.link.group(placement.device)
+        return Leader(followers, recipe, placement.device)
+
+    @staticmethod
+    def behind(runner: Runner) -> "Leader":
+        assert isinstance(runner, _Runner)
+        return runner.leader
 
     def twin(self) -> "Leader":
         """For a second engine over the same weights."""
-        return Leader(self.team, self.recipe, self._device, self)
+        return Leader(self.followers, self.recipe, self._device, self)
 
-    def with_room(self, placement: Placement) -> Placement:
+    def with_least_room(self, placement: Placement) -> Placement:
         """The memory plan is made once, for the rank that has the least."""
-        link = self.team.link
-        with Shield(), self.team.ordering(do="measure", device=str(self._device)):
+        link = self.followers.link
+        with self.followers.ordering(do="measure", device=str(self._device)):
             answers = link.answers(available_memory(self._device, link.neighbours))
         return replace(placement, room=min(_successes(answers)))
 
-    def makers(self) -> tuple[Callable[..., Runner], Callable[..., KVCache]]:
+    def factories(self) -> tuple[Callable[..., Runner], Callable[..., KVCache]]:
         return partial(_Runner, self), partial(_Cache, self)
 
     def load(
-        self, own_part: Callable[[], None], stacks: int, shared: int, settings: EngineOptions, plan: MemoryPlan
+        self, own_part: Callable[[], None], stacks: int, shared: int, asked: LoadOptions, plan: MemoryPlan
     ) -> None:
-        """Each rank reads its share of so many `stacks`, of which the first `shared` have their weights already."""
-        options: dict[str, Any] = {"speculate": settings.speculate, "cuda_graphs": settings.cuda_graphs}
-        options |= {"embedding_device": settings.embedding_device if str(settings.embedding_device) == "cpu" else None}
+        """Each rank reads its shard of so many `stacks`, of which the first `shared` have their weights already."""
+        options: dict[str, Any] = {"speculate": asked.speculate, "cuda_graphs": asked.cuda_graphs}
+        options |= {"embedding_device": asked.embedding_device if str(asked.embedding_device) == "cpu" else None}
         order = {"number": self.number, "recipe": vars(self.recipe), "device": str(self._device), "stacks": stacks}
         order |= {
             "options": options,
@@ -94,9 +100,9 @@ class Leader:
             "twin": self._first and self._first.number,
             "shared": shared,
         }
-        with self.team.ordering(do="load", threads=self._threads, **order), self.own_threads():
+        with self.followers.ordering(do="load", threads=self._threads, **order), self.own_threads():
             own_part()
-            answers = self.team.link.answers()
+            answers = self.followers.link.answers()
         self._first = None
         _successes(answers)
 
@@ -115,39 +121,41 @@ class Leader:
 
 
 class _Cache(KVCache):
-    def __init__(self, lead: Leader, *arguments: Any) -> None:
+    def __init__(self, leader: Leader, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._lead = lead
+        self.leader = leader
 
     def copy(self, copies: Iterable[tuple[PageGroup, int, int]]) -> None:
-        self._lead.copies += (copies := list(copies))
+        copies = list(copies)
+        self.leader.copies += copies
         super().copy(copies)
 
 
 class _Runner(Runner):
-    def __init__(self, lead: Leader, *arguments: Any) -> None:
+    def __init__(self, leader: Leader, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._lead = lead
+        self.leader = leader
 
     @property
     def failure(self) -> str | None:
-        return self._lead.team.failure
+        return self.leader.followers.failure
 
     def run(self, spans: Sequence[Span], taps: Container[Tap] = ()) -> Recording:
-        lead = self._lead
+        leader = self.leader
         device = self.placement.device
-        # Ctrl-C waits for the end of the step: the followers would be left in the middle of it.
-        with Shield():
-            copies = lead.copies
-            lead.copies = []
-            order = {"number": lead.number, "stack": type(self.decoder).__name__, "watched": bool(taps)}
-            with lead.team.ordering(do="step", copies=copies, spans=list(map(pack_span, spans)), **order):
-                with lead.own_threads():
-                    broadcast_inputs(self.decoder, spans, lead.team.link.group(device))
-                    recording = super().run(spans, taps)
-                if device.type == "cuda":  # an aborted collective leaves garbage, and only a later check can tell
-                    torch.cuda.current_stream(device).synchronize()
+        copies = leader.copies
+        leader.copies = []
+        order = {"number": leader.number, "stack": type(self.decoder).__name__, "watched": bool(taps)}
+        with leader.followers.ordering(do="step", copies=copies, spans=list(map(pack_span, spans)), **order):
+            with leader.own_threads():
+                broadcast_inputs(self.decoder, spans, leader.followers.link.group(device))
+                recording = super().run(spans, taps)
+            if device.type == "cuda":  # an aborted collective leaves garbage, and only a later check can tell
+                torch.cuda.current_stream(device).synchronize()
         return recording
+
+    def _before_launch(self) -> None:
+        self.heartbeat.beat(may_abandon=False)  # the followers would be left in the middle of the step
 
 
 def _successes(answers: list[Any]) -> list[Any]:

@@ -15,7 +15,7 @@ from specloom.kernels.batch import Bounds, Span
 
 @dataclass(frozen=True)
 class Recipe:
-    """How to make a share of the leader's model. The spec and the config come resolved, so nothing is looked up."""
+    """How to make a shard of the leader's model. The spec and the config come resolved, so nothing is looked up."""
 
     spec: str  # YAML
     config: dict[str, Any]

@@ -13,13 +13,13 @@ class Sequence:
     limit: int = 0  # the length that it may grow to
     outputs_from: int | None = None  # logits are wanted from this position on, and not only at the last
     cuts: Collection[int] = ()  # positions at which a run must end
-    shares: bool = False  # whether it reads and feeds the prefix cache
+    cacheable: bool = False  # whether it reads and feeds the prefix cache
     boundaries: Collection[int] = ()  # lengths of prefixes that later prompts are likely to repeat
 
     draft: list[int] = field(default_factory=list)  # guesses at the tokens that follow
-    alone_until: int = 0  # it was in a step that failed, and shares none until it is this far
+    alone_until: int = 0  # it was in a step that failed, and runs alone until it has this length
 
-    # Set by the scheduler.
+    # Set by the scheduler and the cache manager.
     computed: int = 0
     cached: int | None = None  # tokens that the prefix cache supplied when it first ran
     regime: int = 0
@@ -28,6 +28,9 @@ class Sequence:
     slot: int = NONE
     snapshot: int = NONE  # the slot that its first run starts from
     saved: dict[int, int] = field(default_factory=dict)  # by length: slots that the current run fills
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.tokens)
 
     @property
     def first_output(self) -> int:

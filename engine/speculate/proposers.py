@@ -73,7 +73,7 @@ class MtpProposer:
         spans = []
         rows = list[int]()
         guessing = []
-        for progress in (progress for progress in batch if progress.sequence.shares):
+        for progress in (progress for progress in batch if progress.sequence.cacheable):
             sequence = progress.sequence
             start = progress.span.position
             count = min(self._count, scheduler.draft_room(sequence)) if progress.decoding else 0
@@ -81,7 +81,7 @@ class MtpProposer:
                 spans.append(Span(tokens, start, progress.span.horizon, sequence.pages, outputs=int(count > 0)))
                 rows += range(progress.row, progress.row + len(tokens))
             if count:
-                reach = scheduler.extend(sequence, progress.end + count - 1)
+                reach = scheduler.cache.extend(sequence, progress.end + count - 1)
                 guessing.append(_Guessing(progress, reach - progress.end + 1, len(rows) - 1))
         hidden = taps[HIDDEN]
         while spans:

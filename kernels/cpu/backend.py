@@ -2,26 +2,25 @@
 
 import os
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 
 from specloom.errors import ResourceError
-from specloom.kernels.backend import Backend, Launch
+from specloom.kernels.backend import LONGEST_CPU_LAUNCH, Backend, Launch
 from specloom.kernels.cpu import library
 from specloom.kernels.cpu.arena import Arena
 from specloom.kernels.cpu.panels import Panels
 from specloom.kernels.cpu.records import TYPES, Declined, Records
 from specloom.kernels.cpu.threads import thread_count
 from specloom.kernels.layouts import Layout
-from specloom.kernels.ops import Experts, Linear, Op
+from specloom.kernels.ops import Op
 from specloom.kernels.schemes import Scheme
-
-LONGEST_CALL = 2**33  # multiply-adds: about a tenth of a second on two cores
 
 
 class CpuBackend(Backend):
     name = "cpu"
+    longest_launch = LONGEST_CPU_LAUNCH
     grain = 10_000  # cycles, roughly: a shorter operation is not worth dividing among threads
 
     def __init__(self, isa: str | None = None) -> None:
@@ -59,19 +58,15 @@ class CpuBackend(Backend):
         return None
 
     def lower(self, ops: Sequence[Op]) -> Launch:
-        calls = []
-        on_meta = False
-        for piece in _pieces(ops):
-            records = Records(piece)
-            calls.append((records.words(), piece))
-            on_meta |= records.on_meta
+        records = Records(ops)
+        words = records.words()
+        on_meta = records.on_meta
+        kept = list(ops)  # the records hold bare addresses, so the launch must keep the buffers alive
 
-        # The records hold bare addresses. Keeping each piece here keeps their buffers alive.
         def launch() -> None:
             if on_meta:
                 raise ValueError("operations on the meta device cannot be run")
-            for words, piece in calls:
-                self.library.run(words, len(piece), thread_count(), self.grain)
+            self.library.run(words, len(kept), thread_count(), self.grain)
 
         return launch
 
@@ -80,21 +75,3 @@ class CpuBackend(Backend):
         times = array("d", bytes(8 * len(ops)))
         self.library.run(Records(ops).words(), len(ops), thread_count(), self.grain, times.buffer_info()[0])
         return list(times)
-
-
-def _pieces(ops: Sequence[Op]) -> Iterator[list[Op]]:
-    """Python hears Ctrl-C only between native calls, so a long step is several."""
-    piece = []
-    products = 0
-    for op in ops:
-        piece.append(op)
-        if isinstance(op, Linear):
-            products += op.x.numel() * op.weight.rows
-        elif isinstance(op, Experts):
-            products += op.inner.numel() * op.up.columns
-        if products > LONGEST_CALL:
-            yield piece
-            piece = []
-            products = 0
-    if piece:
-        yield piece

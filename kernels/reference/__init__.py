@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from specloom.kernels import ops
-from specloom.kernels.backend import Backend, Launch
+from specloom.kernels.backend import LONGEST_CPU_LAUNCH, Backend, Launch
 from specloom.kernels.reference import attention, experts, linear, pointwise, recurrent
 
 _FUNCTIONS: dict[type[ops.Op], Callable[[Any], None]] = {
@@ -34,6 +34,7 @@ _FUNCTIONS: dict[type[ops.Op], Callable[[Any], None]] = {
 
 class ReferenceBackend(Backend):
     name = "reference"
+    longest_launch = LONGEST_CPU_LAUNCH
 
     def declines(self, op: ops.Op) -> str | None:
         return None

@@ -15,9 +15,10 @@ from torch import Tensor
 from specloom.arguments import public
 from specloom.blocks.stack.decoder import EveryTap, Tap
 from specloom.engine.jobs import ForwardJob
-from specloom.engine.load.sources import Source, open_source
+from specloom.engine.load.opening import open_source
+from specloom.engine.load.source import Source
 from specloom.engine.loader import load
-from specloom.engine.model import Model
+from specloom.engine.model import Model, engine_of, inputs_of
 from specloom.errors import ResourceError, SpecloomError
 from specloom.parity.bounds import FLOAT32_BOUND, excess
 from specloom.parity.compare.decoded import Decoding, with_decoded_weights
@@ -82,8 +83,8 @@ def compare(
     )
     with open_model() as model:
         tokens = tokens if recorded else _tokens(model, blueprint)
-        model._room_after(tokens, needed=0)
-        model._engine.run([ours := ForwardJob(tokens, EveryTap())])
+        inputs_of(model).check(tokens)
+        engine_of(model).run([ours := ForwardJob(tokens, EveryTap())])
         reads_text = model.tokenizer is not None
     predicted = None
     if not recorded:
@@ -118,7 +119,7 @@ def _narrowed(
     """To a value within its part, if both models fit in memory at once."""
     try:
         with open_model() as model, quietly():
-            finer = pinpoint(found, model._engine.runner, module, theirs, tokens, FLOAT32_BOUND)
+            finer = pinpoint(found, engine_of(model).runner, module, theirs, tokens, FLOAT32_BOUND)
     except ResourceError:
         return found
     # Deep in a real model, the rounding of earlier layers can make a value look different before the fault does.

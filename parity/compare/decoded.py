@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from specloom.engine.load.sources import Source
+from specloom.engine.load.source import Source
 from specloom.parity.bounds import largest_error
 from specloom.parity.compare.makers import Decode, Weight, maker_of
 from specloom.parity.reference import Reference, ReferenceUnavailable, brief

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from specloom.engine.parallel.splitting import require_splittable
+from specloom.engine.load.sharding import require_splittable
 from specloom.errors import ConfigError, SpecError, SpecloomError
 from specloom.parity.configs.cases import Case
 from specloom.parity.configs.domains import Domain, domains

@@ -14,7 +14,7 @@ import torch
 
 from specloom.arguments import public
 from specloom.engine.execute.placement import choose_backend
-from specloom.engine.load.options import EngineOptions
+from specloom.engine.load.options import LoadOptions
 from specloom.engine.parallel.followers import keeping_followers
 from specloom.errors import RequestError
 from specloom.kernels.cpu import instruction_sets
@@ -80,7 +80,7 @@ class Fuzzer:
     def of(
         target: SpecLike, reference: Any = None, backend: str | None = None, trust: bool = False, ranks: int = 1
     ) -> "Fuzzer":
-        ranks = EngineOptions(tensor_parallel=ranks).tensor_parallel
+        ranks = LoadOptions(tensor_parallel=ranks).tensor_parallel
         spec = load_spec(target)
         validate(spec)
         backends = [backend] if backend else ["reference", *["cpu"] * bool(instruction_sets())]

@@ -3,6 +3,7 @@
 import torch
 
 from specloom.blocks.stack.decoder import EveryTap
+from specloom.engine.model import engine_of
 from specloom.parity.bounds import largest_error
 from specloom.parity.configs.space import Space
 from specloom.parity.fuzz.trial import Trial
@@ -25,4 +26,4 @@ def locate(trial: Trial, space: Space, backend: str) -> Divergence:
     found = locate_divergence(theirs, worst.tapped, worst.logits, bound)
     if trial.case.ranks > 1:
         model = trial.load(space.spec, backend, whole=True)
-    return pinpoint(found, model._engine.runner, trial.module, theirs, tokens, bound)
+    return pinpoint(found, engine_of(model).runner, trial.module, theirs, tokens, bound)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from specloom.engine.model import Model
+from specloom.engine.model import Model, engine_of
 from specloom.kernels.ops import Route
 from specloom.kernels.reference import ReferenceBackend
 from specloom.kernels.reference.experts import eligible, group_ranks, scores_and_choices
@@ -15,7 +15,7 @@ def closest_choices(model: Model, tokens: list[int]) -> Tensor:
 
     `model` must be idle: this borrows its first pages.
     """
-    step = trace_sequence(model._engine.runner, tokens)
+    step = trace_sequence(engine_of(model).runner, tokens)
     backend = ReferenceBackend()
     gaps = [torch.full((len(tokens),), torch.inf)]
     for op in step.ops:

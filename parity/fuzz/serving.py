@@ -3,6 +3,7 @@
 import random
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,10 +14,11 @@ from torch import Tensor
 from specloom.blocks.stack.decoder import Tap
 from specloom.engine.jobs import Completion, Generation
 from specloom.engine.loader import load
-from specloom.engine.model import Model
+from specloom.engine.model import Model, engine_of, inputs_of, loaded_of
 from specloom.engine.sampling.sampler import SamplingOptions
+from specloom.engine.schedule.cache_manager import pages_at_once
 from specloom.engine.schedule.prefix_cache import pages_for
-from specloom.engine.schedule.scheduler import Scheduler, pages_at_once
+from specloom.engine.schedule.scheduler import Scheduler
 from specloom.engine.speculate.proposers import Progress, Proposer
 from specloom.parity.bounds import FLOAT32_BOUND, ROUTER_TIE
 from specloom.parity.fuzz.routing import closest_choices
@@ -43,28 +45,31 @@ class ScheduleDriver:
     ) -> None:
         self.cold = cold
         self.model = load(split or cold, **options)
-        self.engine = self.model._engine
-        bounds = self.model._engine.runner.bounds
+        self.engine = engine_of(self.model)
+        self._holding = ExitStack()  # for as long as the driver lives
+        self._step = self._holding.enter_context(self.engine.held())
+        bounds = self.engine.runner.bounds
         self.longest = min(MAX_LENGTH, bounds.positions)
         pages = {g: min(n, pages_at_once(g, self.longest) + spare_pages) for g, n in bounds.pages.items()}
         stepper = self.engine.stepper
         stepper.scheduler = Scheduler(replace(bounds, pages=pages, slots=slots), stepper.scheduler.policy)
-        for stack in self.model._loaded.stacks:
+        for stack in loaded_of(self.model).stacks:
             for array in stack.cache_layout.arrays:
                 if array.data.is_floating_point():  # so that reading what was never written shows
                     array.data[: max(slots, pages_for(MAX_LENGTH) + spare_pages)] = float("nan")
         self.expected: dict[Generation, tuple[list[int], Completion]] = {}  # of the requests in progress
         if stepper.proposer:
-            stepper.proposer = _OracleDrafter(stepper.proposer, self.expected, options["speculate"], seed)
+            stepper.proposer = _OracleProposer(stepper.proposer, self.expected, options["speculate"], seed)
         self.histories: list[list[int]] = []  # prompts with their answers, for later prompts to repeat
-        self.cached_tokens = self.near_ties = 0
+        self.cached_tokens = 0
+        self.near_ties = 0
 
     def submit(self, prompt: list[int], count: int) -> None:
         prompt = prompt[: self.longest - 1]
         options = SamplingOptions(max_new_tokens=min(count, self.longest - len(prompt)), ignore_eos=True, logprobs=2)
-        alone = self.cold._generation(prompt, options)
-        self.cold._engine.run([alone])
-        job = self.model._generation(prompt, options)
+        alone = inputs_of(self.cold).generation(prompt, options)
+        engine_of(self.cold).run([alone])
+        job = inputs_of(self.model).generation(prompt, options)
         answer = Completion.of(alone.pieces)
         self.expected[job] = prompt, answer
         self.histories += [prompt, prompt + answer.token_ids]
@@ -75,7 +80,7 @@ class ScheduleDriver:
         self.engine.cancel([job])
 
     def step(self) -> None:
-        self.engine.step()
+        self._step()
         for job in [job for job in self.expected if job.done]:
             self._check(job)
 
@@ -85,9 +90,11 @@ class ScheduleDriver:
                 self.step()
         if self.expected:
             raise ServingMismatch("a request never ends")
-        scheduler = self.engine.scheduler
-        scheduler.prefixes.clear()
-        if not scheduler.idle or any(pool.free < pool.size for pool in (scheduler.slots, *scheduler.pages.values())):
+        self._step()  # it runs nothing, but follows every cancellation
+        scheduler = self.engine.stepper.scheduler
+        cache = scheduler.cache
+        cache.prefixes.clear()
+        if not scheduler.idle or any(pool.free < pool.size for pool in (cache.slots, *cache.pages.values())):
             raise ServingMismatch("a page or a slot was not returned")
 
     def _check(self, job: Generation) -> None:
@@ -114,7 +121,7 @@ class ScheduleDriver:
             return
 
 
-class _OracleDrafter:
+class _OracleProposer:
     """A random model's own guesses are never right, so most are replaced by the start of the true answer."""
 
     def __init__(
@@ -153,7 +160,7 @@ def serving_mismatch(
             shared = draw.choice(driver.histories or [[]])
             shared = shared[: draw.choice([len(shared), len(shared), draw.randint(0, len(shared))])]
             fresh = draw.choices(
-                range(cold._engine.runner.bounds.vocabulary), k=draw.choice([0, 1, 5] if shared else [19])
+                range(engine_of(cold).runner.bounds.vocabulary), k=draw.choice([0, 1, 5] if shared else [19])
             )
             driver.submit(shared + fresh, draw.randint(1, 7))
             for _ in range(draw.choice([0, 2, 12])):

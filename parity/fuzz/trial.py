@@ -18,7 +18,7 @@ from specloom.blocks.stack.decoder import Tap
 from specloom.engine.execute.placement import DTYPES
 from specloom.engine.jobs import ForwardJob
 from specloom.engine.loader import load
-from specloom.engine.model import Model
+from specloom.engine.model import Model, engine_of, loaded_of
 from specloom.errors import CheckpointError, ResourceError, SpecloomError
 from specloom.parity.bounds import FLOAT32_BOUND, HALF_BOUND, ROUTER_TIE, excess, largest_error, rms_error
 from specloom.parity.configs.cases import Case, FileLayout
@@ -133,7 +133,7 @@ class Trial:
 
     def sequences(self, model: Model) -> tuple[list[list[int]], int]:
         """The case's tokens, and how many at the end of the first the model chose itself."""
-        prompts = self.case.prompts(model._engine.runner.bounds.vocabulary)
+        prompts = self.case.prompts(engine_of(model).runner.bounds.vocabulary)
         generated = min(GENERATED, len(prompts[0]) - 1) if self.case.dtype == "float32" else 0
         if generated:
             self.expected(prompts[0][:1])  # non-finite logits are the reference's to report first
@@ -142,11 +142,11 @@ class Trial:
 
     def read(self, model: Model, sequences: Sequence[list[int]], taps: Container[Tap] = ()) -> list[ForwardJob]:
         jobs = [ForwardJob(list(tokens), taps, self.case.cuts(tokens)) for tokens in sequences]
-        model._engine.run(jobs)
+        engine_of(model).run(jobs)
         return jobs
 
     def _check(self, spec: Spec, model: Model) -> Mismatch | None:
-        if model._loaded.blueprint.spec is not spec:  # loading has mended it, from the head that it found stored
+        if loaded_of(model).blueprint.spec is not spec:  # loading has mended it, from the head that it found stored
             return Mismatch("load", "the spec ties the head to the embedding, and the reference does not")
         sequences, generated = self.sequences(model)
         if self.case.dtype != "float32":
@@ -177,7 +177,7 @@ class Trial:
             # One sensitive token can outweigh all others in either error, so the verdict rests on many more.
             self.allowed["a 16-bit case was past its bound until it was given more tokens"] += 1
             more = self.case.changed(lengths=(48,) * MORE_SEQUENCES, seed=self.case.seed + 1)
-            ratio = self._half_ratio(model, sequences + more.prompts(model._engine.runner.bounds.vocabulary))
+            ratio = self._half_ratio(model, sequences + more.prompts(engine_of(model).runner.bounds.vocabulary))
         if ratio <= HALF_BOUND:
             return None
         message = f"in {self.case.dtype} the RMS error is {ratio:.2f} times the reference's, not {HALF_BOUND} or less"

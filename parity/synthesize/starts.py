@@ -40,10 +40,10 @@ def starting_tree(fitter: ConfigFitter, base: Spec, model_type: str, class_name:
         if key in own and own[key].default is not UNKNOWN and not keys_under(rule):
             tree = with_default(edited(tree, ("config", "derived", key)), key, own[key].default)
     # Edits reach only options that are written in the layer, so a derived group of options is copied there.
-    for path, node in walk(tree["layer"], ("layer",)):
+    for place, node in walk(tree["layer"], ("layer",)):
         derived = at(tree, ("config", "derived", node[1:])) if is_expression(node) else None
         if isinstance(derived, Map):
-            tree = edited(tree, path, derived)
+            tree = edited(tree, place, derived)
     tree = edited(tree, ("config", "section"), section or REMOVE)
     if section and "outer.tie_word_embeddings" in own:
         tree = edited(tree, ("config", "if_null", "outer.tie_word_embeddings"), "$tie_word_embeddings")

@@ -16,8 +16,9 @@ from specloom.serve.settings import ServerSettings
 
 
 def create_app(model: Model, settings: ServerSettings) -> FastAPI:
-    """Its lifespan, which runs once, starts and stops the thread that runs the steps."""
-    app = routed(service := Service(model, settings))
+    """Its lifespan runs once. At its end, the requests that are still open fail."""
+    service = Service(model, settings)
+    app = routed(service)
     app.state.service = service
     app.state.bridge = service.bridge
     return app

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from dataclasses import asdict
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -43,15 +44,14 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         bridge = self._bridge
-        scheduler = bridge.engine.scheduler
-        counts = bridge.engine.stepper.counts
+        stats = bridge.engine.stats()
         counters = [
-            ("generated_tokens", "Tokens generated.", bridge.generated),
-            ("steps", "Steps of the engine.", counts.steps),
-            ("guessed_tokens", "Tokens that speculation guessed.", counts.guessed),
-            ("accepted_tokens", "Those that were right.", counts.accepted),
+            ("generated_tokens", "Tokens generated.", stats.generated),
+            ("steps", "Steps of the engine.", stats.steps),
+            ("guessed_tokens", "Tokens that speculation guessed.", stats.guessed),
+            ("accepted_tokens", "Those that were right.", stats.accepted),
         ]
-        if (experts := bridge.engine.runner.expert_stats) is not None:
+        if (experts := stats.experts) is not None:
             counters += [
                 ("expert_cache_hits", "Experts that a step found in the cache.", experts.hits),
                 ("expert_cache_misses", "Those that it did not.", experts.misses),
@@ -60,19 +60,19 @@ class Metrics(Collector):
         for name, meaning, value in counters:
             yield CounterMetricFamily(f"specloom_{name}", meaning, value)
         for name, meaning, value in (
-            ("up", "1 while the engine takes requests.", not (bridge.closed or bridge.engine.runner.failure)),
-            ("sequences_running", "Sequences that hold memory.", len(scheduler.running)),
-            ("sequences_waiting", "Sequences that wait for memory or a turn.", len(scheduler.waiting)),
+            ("up", "1 while the engine takes requests.", not bridge.outage),
+            ("sequences_running", "Sequences that hold memory.", stats.running),
+            ("sequences_waiting", "Sequences that wait for memory or a turn.", stats.waiting),
+            ("sequences_paused", "Sequences that wait for their client to read.", stats.paused),
             ("queue_used", "Sequences that count against the queue's limit.", bridge.reserved),
             ("queue_limit", "The most that may.", bridge.capacity),
         ):
             yield GaugeMetricFamily(f"specloom_{name}", meaning, value)
-        for name, pools in (("pages", scheduler.pages.values()), ("slots", [scheduler.slots])):
-            size, available, free = (sum(getattr(p, part) for p in pools) for part in ("size", "available", "free"))
+        for name, pool in (("pages", stats.pages), ("slots", stats.slots)):
             gauge = GaugeMetricFamily(
                 f"specloom_cache_{name}", "Used by sequences, kept only by the prefix cache, or free.", labels=["state"]
             )
-            for state, value in (("used", size - available), ("cached", max(0, available - free)), ("free", free)):
+            for state, value in asdict(pool).items():
                 gauge.add_metric([state], value)
             yield gauge
 

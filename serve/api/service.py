@@ -13,8 +13,8 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from specloom.engine.jobs import Generation
-from specloom.engine.model import Model
-from specloom.engine.schedule.scheduler import longest_sequence
+from specloom.engine.model import Model, engine_of, inputs_of
+from specloom.engine.schedule.cache_manager import longest_sequence
 from specloom.engine.text.prompts import PromptTooLong
 from specloom.errors import RequestError
 from specloom.serve.api.answers import Answer, ChatAnswer, Prompt, TextAnswer
@@ -45,14 +45,14 @@ class Service:
     def __init__(self, model: Model, settings: ServerSettings) -> None:
         self.model = model
         self.settings = settings
-        self.bridge = Bridge(model._engine, settings.max_queue)
+        self.bridge = Bridge(engine_of(model), settings)
         self.metrics = Metrics(self.bridge)
         self.bodies = Bodies(settings)
         self.responses = response_counter(self.metrics.registry)
         self.card = {"id": settings.name, "object": "model", "created": int(time.time()), "owned_by": "specloom"}
-        self.card["max_model_len"] = longest_sequence(model._engine.runner.bounds)
+        self.card["max_model_len"] = longest_sequence(engine_of(model).runner.bounds)
         self.workers = ThreadPoolExecutor(_WORKERS, "specloom-request")
-        self._defaults = model._text.defaults.updated({"tool_format": settings.tool_format})
+        self._defaults = inputs_of(model).options({"tool_format": settings.tool_format})
         self._vocabulary = Vocabulary(model.tokenizer)
 
     @asynccontextmanager
@@ -61,7 +61,7 @@ class Service:
         try:
             yield
         finally:
-            await self.bridge.stop()
+            self.bridge.close()
             self.workers.shutdown(wait=False, cancel_futures=True)
 
     def check(self) -> None:
@@ -95,7 +95,7 @@ class Service:
     def prepare(self, asked: Parameters) -> tuple[list[Generation], Answer]:
         try:
             options = self._defaults.updated(asked.options())
-            requests = self.model._requests_for(asked.prompts(), options)
+            requests = inputs_of(self.model).requests(asked.prompts(), options)
         except PromptTooLong as error:
             raise ApiError(400, str(error), asked.prompt_name, "context_length_exceeded") from None
         except RequestError as error:
@@ -104,7 +104,7 @@ class Service:
             tokens = sum(len(request.ids) for request in requests) * (asked.n or 1)
             _check_echo(tokens * (1 + options.prompt_logprobs), MAX_PROMPT_LOGPROBS, "log-probabilities")
         choices = [options.model_copy(update={"seed": seed}) for seed in asked.seeds()]
-        jobs = [self.model._job(request, choice) for request in requests for choice in choices]
+        jobs = [inputs_of(self.model).job(request, choice) for request in requests for choice in choices]
         prompts = [Prompt(given, request.ids) for given, request in zip(asked.prompts(), requests, strict=True)]
         if isinstance(asked, TextParameters):
             return jobs, TextAnswer(self.settings.name, asked, prompts, self._vocabulary)
@@ -138,7 +138,7 @@ class _Exchange:
                     await ticket.changed.wait()
                     if ticket.error:
                         return await ticket.error.response()(scope, receive, send)
-                    whole = await service.aside(answer.whole, ticket.take())
+                    whole = await service.aside(answer.whole, bridge.take(ticket))
                     return await Response(whole, media_type="application/json")(scope, receive, send)
 
     async def _stream(self, ticket: Ticket, answer: Answer, send: Send) -> None:
@@ -155,7 +155,7 @@ class _Exchange:
                 await ticket.changed.wait()
                 ticket.changed.clear()
                 ended = ticket.ended
-                pieces = ticket.take()
+                pieces = self._service.bridge.take(ticket)
                 if any(new[0].prompt_logprobs for new in pieces.values()):
                     events = await self._service.aside(answer.events, pieces)
                 else:

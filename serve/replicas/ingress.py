@@ -46,7 +46,7 @@ class Arguments(BaseModel):
 
 
 def checked(args: Mapping[str, Any]) -> tuple[Arguments, ServerSettings]:
-    from specloom.engine.load.options import EngineOptions
+    from specloom.engine.load.options import LoadOptions
     from specloom.engine.loader import load
     from specloom.engine.sampling.sampler import SamplingOptions
 
@@ -60,7 +60,7 @@ def checked(args: Mapping[str, Any]) -> tuple[Arguments, ServerSettings]:
     known = list(inspect.signature(load).parameters)[1:]
     for name in given.load.keys() - known:
         raise RequestError(f'load has no option "{name}".{did_you_mean(name, known)}')
-    EngineOptions.of({field.name: given.load.get(field.name) for field in fields(EngineOptions)})
+    LoadOptions.of({field.name: given.load.get(field.name) for field in fields(LoadOptions)})
     SamplingOptions().updated({"tool_format": given.tool_format})
     settings = ServerSettings(
         name=given.model if given.served_name is None else given.served_name,

@@ -9,6 +9,7 @@ import specloom
 from specloom.blocks.attention.rope_scaling import RopeSettings, regimes
 from specloom.blocks.stack.decoder import Tap
 from specloom.engine.jobs import ForwardJob
+from specloom.engine.model import engine_of
 from specloom.kernels import ops
 from specloom.kernels.batch import Span
 from support import tiny
@@ -19,7 +20,7 @@ SLIDING = {"use_sliding_window": True, "sliding_window": 4}
 
 def read(model, ids, cuts=(), taps=()):
     job = ForwardJob(ids, frozenset(taps), cuts)
-    model._engine.run([job])
+    engine_of(model).run([job])
     return job
 
 
@@ -88,7 +89,7 @@ def routed(backend, spec=None, **changes):
     layer.mlp.gate.weight.copy_(torch.tensor([2.0, 1, 0, -1]).outer(inputs[0]) / inputs[0].square().sum())
     model = specloom.load(reference, device="cpu", backend=backend, spec=spec)
     output = read(model, [5], taps=[Tap(0, "ffn")]).tapped[Tap(0, "ffn")]
-    recording = model._engine.runner.run([Span([5], 0, 1, {None: [0]}, outputs=0)], (Tap(0, "ffn"),))
+    recording = engine_of(model).runner.run([Span([5], 0, 1, {None: [0]}, outputs=0)], (Tap(0, "ffn"),))
     (route,) = (op for op in recording.program.ops if isinstance(op, ops.Route))
     return dict(zip(route.ids[0].tolist(), route.weights[0].tolist(), strict=True)), output
 
@@ -127,7 +128,7 @@ def test_recurrent_layers_continue_from_their_state(backend, cuts):
 
 
 def final_state(model):
-    return [array.data[0].clone() for array in model._engine.runner.decoder.cache_layout.slots]
+    return [array.data[0].clone() for array in engine_of(model).runner.decoder.cache_layout.slots]
 
 
 @pytest.mark.parametrize("length", [63, 64, 65, 129])
@@ -144,7 +145,7 @@ def test_a_tail_of_one_token_beside_a_longer_prompt_leaves_the_right_state(backe
     model = specloom.from_config(tiny.config("qwen3_5_text"), "cpu", backend=backend, max_batch_tokens=4)
     read(model, tiny.tokens(5))
     alone = final_state(model)
-    model._engine.run([ForwardJob(tiny.tokens(5)), ForwardJob(tiny.tokens(3, 1))])
+    engine_of(model).run([ForwardJob(tiny.tokens(5)), ForwardJob(tiny.tokens(3, 1))])
     for shared, expected in zip(final_state(model), alone, strict=True):
         tiny.assert_same(shared, expected)
 

@@ -15,7 +15,7 @@ from contextlib import contextmanager
 import pytest
 
 from specloom.cli.main import main
-from specloom.engine.model import Model
+from specloom.engine.inputs import InputProcessor
 from specloom.engine.sampling.sampler import Sampler
 from support import chatting, gguf_files
 from support.chatting import script, tool
@@ -31,14 +31,15 @@ def talk(cli, folder, force, monkeypatch):
     """talk(lines, answer, *flags) gives the outcome, and the prompts that fitted."""
 
     def run(lines, answer, *flags):
-        prompts, generation = [], Model._generation
+        prompts = []
+        generation = InputProcessor.generation
 
         def recording(self, *arguments):
             job = generation(self, *arguments)
             prompts.append(self.tokenizer.decode(job.sequence.tokens))
             return job
 
-        monkeypatch.setattr(Model, "_generation", recording)
+        monkeypatch.setattr(InputProcessor, "generation", recording)
         monkeypatch.setattr(sys, "stdin", io.StringIO("\r\n".join(lines)))
         script(force, chatting.tokenizer(), answer)
         return cli("chat", folder, *flags), prompts[1:]

@@ -10,6 +10,7 @@ import transformers
 import yaml
 
 import specloom
+from specloom.engine.model import engine_of
 from support import tiny
 from support.hub import downloaded
 
@@ -154,8 +155,8 @@ def test_a_shared_context_is_computed_once_and_gets_no_logits(tmp_path, monkeypa
     reference = tiny.saved(tmp_path, model_type)
     tiny.tokenizer().save_pretrained(tmp_path)
     model, spans = specloom.load(tmp_path, device="cpu"), []
-    run = model._engine.runner.run
-    monkeypatch.setattr(model._engine.runner, "run", lambda batch, *rest: spans.extend(batch) or run(batch, *rest))
+    run = engine_of(model).runner.run
+    monkeypatch.setattr(engine_of(model).runner, "run", lambda batch, *rest: spans.extend(batch) or run(batch, *rest))
     context = tiny.tokens(100)
     endings = [tiny.greedy(reference, context, 3), *(tiny.tokens(3, seed) for seed in (1, 2))]
     scores = HarnessModel(model)._loglikelihood_tokens([(None, context, ending) for ending in endings])

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from specloom.engine.model import loaded_of
 from specloom.kernels.cpu import ceilings
 
 
@@ -19,7 +20,7 @@ def test_a_profile_accounts_for_every_product(cli, llama_folder, llama, backend)
     report = json.loads(done.out)
     assert list(report["steps"]) == ["prefill", "decode of 1", "decode of 3"]
     assert (report["ceilings"] is None) == (backend == "reference")
-    weights = sum(p.numel for p in llama._loaded.stacks[0].weights.parameters if p.columns and p.role != "embedding")
+    weights = sum(p.numel for p in loaded_of(llama).stacks[0].weights.parameters if p.columns and p.role != "embedding")
     for sequences in (1, 3):
         rows = {row["operation"]: row for row in report["steps"][f"decode of {sequences}"]}
         linear = rows["Linear float32"]

@@ -30,7 +30,8 @@ SCENES = [
 def test_children_answer_as_their_parent_does(llama_folder, tmp_path):
     llama_folder.rename(tmp_path / "llama")
     tiny.saved(tmp_path / "experts", "qwen3_moe", num_key_value_heads=2)
-    variables = os.environ | {"PYTHONPATH": str(Path(tiny.__file__).parents[1]), "OMP_WAIT_POLICY": "passive"}
+    folders = [str(Path(module.__file__).parents[1]) for module in (tiny, specloom)]
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(folders), "OMP_WAIT_POLICY": "passive"}
     command = [sys.executable, "-m", "support.forks", *SCENES]
     done = subprocess.run(command, env=variables, cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stdout.split()) == (0, SCENES), done.stderr

@@ -10,6 +10,7 @@ import torch
 
 import specloom
 from specloom import SpecloomError
+from specloom.engine.model import engine_of
 from support import tiny
 
 
@@ -75,9 +76,9 @@ def test_closing_frees_the_weights_without_the_collector(llama_folder, backend):
     try:
         with specloom.load(llama_folder, device="cpu", backend=backend) as model:
             model.generate([1, 2], 2)
-            weights = model._engine.runner.decoder.weights
+            weights = engine_of(model).runner.decoder.weights
             held = [weakref.ref(matrix.layout) for matrix in weights.matrices]
-            held += [weakref.ref(array.data) for array, _ in model._engine.runner.decoder.cache_layout.pages]
+            held += [weakref.ref(array.data) for array, _ in engine_of(model).runner.decoder.cache_layout.pages]
             del weights
         assert [reference() for reference in held] == [None] * len(held)
     finally:

@@ -8,7 +8,8 @@ import specloom
 from specloom import SpecloomError
 from specloom.engine.load.memory import BATCH_TOKENS
 from specloom.engine.load.options import parse_size
-from specloom.engine.schedule.scheduler import longest_sequence
+from specloom.engine.model import engine_of, loaded_of
+from specloom.engine.schedule.cache_manager import longest_sequence
 from support import tiny
 
 SLIDING = {"use_sliding_window": True, "sliding_window": 8}
@@ -20,7 +21,7 @@ KINDS = {
 
 
 def held_bytes(model):
-    engine, stacks = model._engine, model._loaded.stacks
+    engine, stacks = engine_of(model), loaded_of(model).stacks
     runners = [engine.runner, *([engine.stepper.proposer.runner] if len(stacks) > 1 else [])]
     tensors = [tensor for group in engine.stepper.cache.paged.values() for tensor in group]
     tensors += [array.data for array in stacks[0].cache_layout.slots]
@@ -40,9 +41,8 @@ def test_a_busy_engine_fills_its_budget_and_stays_within_it(kind, options):
 def test_the_default_step_is_the_largest_whose_workspace_fits():
     config, chosen = tiny.config(), []
     for kibibytes in (500, 700, 1000, 1400, 2200, 9000):
-        chosen.append(
-            specloom.from_config(config, "cpu", memory=kibibytes * 1024)._engine.scheduler.policy.max_batch_tokens
-        )
+        model = specloom.from_config(config, "cpu", memory=kibibytes * 1024)
+        chosen.append(engine_of(model).stepper.scheduler.policy.max_batch_tokens)
     assert chosen == sorted(chosen) and set(chosen) == set(BATCH_TOKENS)
 
 
@@ -52,7 +52,7 @@ def test_a_window_needs_pages_only_for_itself():
     assert model.generate(prompt, 9) == only.generate(prompt, 9)
     # Half the layers slide, so the pages of 144 tokens in all layers hold more than that.
     mixed = tiny.cramped(specloom.from_config(KINDS["sliding"], "cpu"), 9 * 12_288)
-    assert longest_sequence(mixed._engine.runner.bounds) == 192
+    assert longest_sequence(engine_of(mixed).runner.bounds) == 192
 
 
 def test_a_long_context_costs_nothing_until_it_is_used():
@@ -99,7 +99,7 @@ def test_int8_pages_are_near_half_the_size_and_near_exact(family, backend):
     exact = specloom.from_config(config, "cpu", dtype="bfloat16", backend=backend)
     small = specloom.load(exact, kv_dtype="int8", max_batch_tokens=32)
     assert 0 < tiny.distance(tiny.logits(small, ids), tiny.logits(exact, ids)) < 0.03
-    sizes = [sum(tensor[0].nbytes for tensor in model._engine.stepper.cache.paged[None]) for model in (small, exact)]
+    sizes = [sum(tensor[0].nbytes for tensor in engine_of(model).stepper.cache.paged[None]) for model in (small, exact)]
     assert sizes[0] / sizes[1] == (64 + 4) / 128
 
 
@@ -113,7 +113,7 @@ def test_int8_scales_follow_their_pages_through_the_prefix_cache(llama):
 def test_a_second_engine_has_the_same_weights_and_its_own_memory(llama_folder, backend):
     first = specloom.load(llama_folder, device="cpu", backend=backend)
     second = specloom.load(first, "float32", "cpu", backend, max_context=40)
-    weight_sets = [model._engine.runner.decoder.weights for model in (first, second)]
+    weight_sets = [engine_of(model).runner.decoder.weights for model in (first, second)]
     assert all(a.layout is b.layout for a, b in zip(*(each.matrices for each in weight_sets), strict=True))
     assert all(a.data is b.data for a, b in zip(*(each.vectors for each in weight_sets), strict=True))
     expected, logits = [first.generate(prompt, 9).token_ids for prompt in "ab"], tiny.logits(first, [1, 2])

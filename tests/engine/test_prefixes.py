@@ -4,8 +4,10 @@ import pytest
 
 import specloom
 from specloom.engine.execute.runner import Runner
+from specloom.engine.model import engine_of
 from specloom.engine.schedule import prefix_cache as prefixes
 from support import tiny
+from support.serving import until
 
 SLIDING = {"use_sliding_window": True, "sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
 KINDS = {"attention": tiny.config(), "sliding": tiny.config("qwen3", **SLIDING), "hybrid": tiny.config("qwen3_5_text")}
@@ -100,9 +102,11 @@ def test_a_batch_computes_its_common_prefix_once_or_twice(cold):
 def test_a_dropped_stream_leaves_its_prefix_and_cached_tokens_are_not_computed(hybrid, monkeypatch):
     model, prompt, run, rows = specloom.load(hybrid), tiny.tokens(30), Runner.run, []
     stream = model.stream(prompt)
-    answer = [token for _ in range(4) for token in next(stream).token_ids]
+    next(stream)
+    until(lambda: engine_of(model).stats().paused)
+    answer = tiny.greedy(hybrid, prompt, engine_of(model).stats().generated)
     del stream
     monkeypatch.setattr(
         Runner, "run", lambda self, spans, taps: rows.append(len(spans[0].tokens)) or run(self, spans, taps)
     )
-    assert (model.generate([*prompt, *answer, 7], 1).cached_tokens, rows) == (33, [2])
+    assert (model.generate([*prompt, *answer, 7], 1).cached_tokens, rows) == (29 + len(answer), [2])

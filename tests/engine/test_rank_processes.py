@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import subprocess
 import sys
 import threading
@@ -14,9 +13,12 @@ import pytest
 
 import specloom
 from specloom.engine.execute.runner import Runner
+from specloom.engine.model import engine_of
+from specloom.engine.parallel.leader import Leader
 from specloom.serve.api.app import create_app
 from specloom.serve.settings import ServerSettings
 from support import tiny
+from support.interrupts import interrupt_in
 from support.serving import PATIENCE, until
 
 IDS = tiny.tokens(9)
@@ -42,9 +44,13 @@ def script(tmp_path):
     return str(tmp_path / "script.py")
 
 
+def followers_of(model):
+    return Leader.behind(engine_of(model).runner).followers
+
+
 def split():
     model = specloom.from_config(CONFIG, tensor_parallel=2, **OPTIONS)
-    (child,) = model._loaded.lead.team.processes.children
+    (child,) = followers_of(model).processes.children
     return model, psutil.Process(child.pid)
 
 
@@ -59,17 +65,17 @@ def test_the_thread_that_closes_a_model_destroys_its_link():
     """A daemon thread that did so while Python exits would abort the process."""
     model, _ = split()
     threads = []
-    weakref.finalize(model._loaded.lead.team.link, lambda: threads.append(threading.current_thread()))
+    weakref.finalize(followers_of(model).link, lambda: threads.append(threading.current_thread()))
     model.close()
     assert threads == [threading.current_thread()]
 
 
 def test_an_interrupt_leaves_the_ranks_in_step_and_closing_ends_them(expected, monkeypatch):
-    (model, follower), run = split(), Runner.run
+    model, follower = split()
     assert os.getpgid(follower.pid) != os.getpgid(0)  # so a terminal's Ctrl-C does not reach it
     assert {connection.laddr.ip for connection in follower.net_connections()} == {"127.0.0.1"}
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Runner, "run", lambda *step: signal.raise_signal(signal.SIGINT) or run(*step))
+        interrupt_in(patch, model, Runner, "run", before=True)
         model.generate(IDS, 4)
     assert model.generate(IDS, 4).token_ids == expected
     time.sleep(0.1)

@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 import specloom
 from specloom.blocks.ffn.mlp import Mlp
 from specloom.cli.main import main
+from specloom.engine.model import engine_of, loaded_of
 from specloom.engine.parallel.followers import keeping_followers
 from specloom.weights import transfer
 from specloom.weights.readers.safetensors_files import SafetensorsFiles
@@ -36,7 +37,7 @@ def assert_as_one_rank(source, ranks, make=specloom.load, **options):
 
 
 def held(model):
-    return model._loaded.stacks[0].weights.nbytes(model.dtype)
+    return loaded_of(model).stacks[0].weights.nbytes(model.dtype)
 
 
 @pytest.mark.parametrize("ranks", [2, 4])
@@ -127,7 +128,7 @@ def test_prefixes_speculation_and_a_second_engine(tmp_path):
         for a, b in zip(ours, theirs, strict=True):
             assert (a.token_ids, a.cached_tokens) == (b.token_ids, b.cached_tokens)
             assert [x.logprob for x in a.logprobs] == pytest.approx([x.logprob for x in b.logprobs], abs=1e-4)
-    assert ours[1].cached_tokens and split._engine.stepper.counts.guessed
+    assert ours[1].cached_tokens and engine_of(split).stepper.counts.guessed
 
 
 def test_a_page_that_is_copied_is_copied_on_every_rank(tmp_path):
@@ -146,7 +147,7 @@ def test_the_fuzzer_splits_its_examples():
 
 @pytest.fixture
 def no_processes(monkeypatch):
-    monkeypatch.setattr("specloom.engine.parallel.leader.team_for", lambda *_: pytest.fail("ranks were started"))
+    monkeypatch.setattr("specloom.engine.parallel.leader.followers_for", lambda *_: pytest.fail("ranks were started"))
 
 
 @pytest.mark.parametrize(

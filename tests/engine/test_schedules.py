@@ -9,7 +9,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 
 import specloom
 from specloom.engine.execute.kv_cache import KVCache
-from specloom.engine.schedule.scheduler import Scheduler
+from specloom.engine.schedule.cache_manager import CacheManager
 from specloom.parity.fuzz.serving import ScheduleDriver, serving_mismatch
 from support import tiny
 
@@ -94,19 +94,19 @@ def test_the_fuzzers_check_passes(hybrid_folder, backend):
 
 
 def no_rollback(monkeypatch):
-    advance = Scheduler.advance
+    advance = CacheManager.advance
 
     def keep_the_last_state(self, sequence, span, end):
         self.slots.release(sequence.saved.pop(end, -1) if end >= span.position + 1 and span.outputs > 1 else -1)
         advance(self, sequence, span, end)
 
-    monkeypatch.setattr(Scheduler, "advance", keep_the_last_state)
+    monkeypatch.setattr(CacheManager, "advance", keep_the_last_state)
 
 
 FAULTS = {
     "no rollback": no_rollback,
     "no copy of a shared page": lambda monkeypatch: monkeypatch.setattr(KVCache, "copy", lambda *_: None),
-    "a leak": lambda monkeypatch: monkeypatch.setattr(Scheduler, "_release", lambda *_: None),
+    "a leak": lambda monkeypatch: monkeypatch.setattr(CacheManager, "_release", lambda *_: None),
 }
 
 

@@ -1,8 +1,6 @@
 """However requests are cut up, interleaved or interrupted, their answers stay the same and their memory returns."""
 
-import os
 import random
-import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,21 +9,51 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import specloom
+from specloom.engine.core import MAX_UNREAD, Engine
 from specloom.engine.execute.runner import Runner
 from specloom.engine.jobs import Generation
+from specloom.engine.model import engine_of, inputs_of
 from specloom.engine.sampling.sampler import Sampler, SamplingOptions
-from specloom.engine.schedule.scheduler import MAX_OUTPUTS, Policy, Scheduler, pages_at_once
+from specloom.engine.schedule.cache_manager import CacheManager, pages_at_once
+from specloom.engine.schedule.scheduler import MAX_OUTPUTS, Policy, Scheduler
 from specloom.engine.schedule.sequence import Sequence
 from specloom.kernels.batch import NONE, PAGE_SIZE, Bounds
 from support import tiny
+from support.interrupts import interrupt_in
+from support.serving import PATIENCE, until
 
 PROMPTS = [tiny.tokens(length, length) for length in (30, 3, 17, 9)]
 
 
 def is_idle(model):
-    if worker := model._engine._worker:
-        worker.join()
-    return model._engine.scheduler.idle
+    engine = engine_of(model)
+    with engine.held():
+        return engine.stepper.scheduler.idle
+
+
+def bystanders(model, monkeypatch, prompts):
+    """Requests that have their first token, and go on in the same step as the next request to come."""
+    engine = engine_of(model)
+    jobs = [inputs_of(model).generation(prompt, SamplingOptions(max_new_tokens=24)) for prompt in prompts]
+    for job in jobs:
+        job.max_unread = 1
+    engine.submit(jobs)
+    until(lambda: engine.stats().paused == len(jobs))
+    add = engine.stepper.add
+
+    def add_and_resume(newcomer):
+        for job in jobs:
+            job.max_unread = None
+            engine.stepper.resume(job)
+        add(newcomer)
+
+    monkeypatch.setattr(engine.stepper, "add", add_and_resume)
+    return jobs
+
+
+def answer_of(model, job):
+    engine_of(model).wait(job)
+    return tokens_of(*job.pieces)
 
 
 @pytest.fixture(scope="module")
@@ -85,20 +113,27 @@ class Memory:
 def test_every_sequence_finishes_reading_only_what_its_own_tokens_wrote(policy, groups, spare_pages, slots, draw):
     pages = {group: pages_at_once(group, 120) + spare_pages for group in groups}
     scheduler, memory, earlier = Scheduler(Bounds(2, 120, pages, slots), policy), Memory(policy), [[0] * 90]
+    paused = []
     for arrivals in range(12, -200, -1):
         for _ in range(draw.choice([0, 1, 3]) if arrivals > 0 else 0):
             prompt = draw.choice(earlier)[: draw.choice([90, draw.randint(1, 90)])]
             earlier.append(prompt := prompt + draw.choices([0, 1], k=draw.choice([0, 1, 9])))
             boundaries = {len(prompt), draw.randint(1, len(prompt))}
-            scheduler.add(Sequence(prompt, len(prompt) + draw.randint(1, 20), shares=True, boundaries=boundaries))
+            scheduler.add(Sequence(prompt, len(prompt) + draw.randint(1, 20), cacheable=True, boundaries=boundaries))
         for _ in range(draw.choice([1, 30])):
-            if not scheduler.idle:
+            if scheduler.has_work:
                 simulate_step(scheduler, memory, draw)
         if scheduler.running and draw.random() < 0.1:
             scheduler.remove(draw.choice(scheduler.running))
+        if scheduler.running and arrivals > 0 and draw.random() < 0.3:
+            paused.append(draw.choice(scheduler.running))
+            scheduler.pause(paused[-1])
+        elif paused and (arrivals <= 0 or draw.random() < 0.3):
+            scheduler.resume(paused.pop(0))
     assert scheduler.idle
-    scheduler.prefixes.clear()
-    assert all(pool.free == pool.size for pool in (scheduler.slots, *scheduler.pages.values()))
+    cache = scheduler.cache
+    cache.prefixes.clear()
+    assert all(pool.free == pool.size for pool in (cache.slots, *cache.pages.values()))
 
 
 def simulate_step(scheduler, memory, draw):
@@ -142,24 +177,53 @@ def test_answers_do_not_depend_on_the_size_of_a_step(hybrid, answers, backend, b
 
 
 def test_sequences_that_lose_their_pages_are_recomputed(hybrid, answers, monkeypatch):
-    restarted, restart = [], Scheduler.restart
-    monkeypatch.setattr(Scheduler, "restart", lambda self, s: (restarted.append(s.computed), restart(self, s)))
+    preempted = []
+    preempt = Scheduler.preempt
+    monkeypatch.setattr(Scheduler, "preempt", lambda self, s: (preempted.append(s.computed), preempt(self, s)))
     model = tiny.cramped(specloom.load(hybrid, device="cpu"), 56_000)
     assert [done.token_ids for done in model.generate_batch(PROMPTS, 24)] == answers
-    assert any(restarted) and is_idle(model)
+    assert any(preempted) and is_idle(model)
     with pytest.raises(specloom.SpecloomError, match=r"has 150 tokens, but the memory budget holds \d+"):
         model.stream([1] * 150)
 
 
 def test_a_stream_that_is_closed_or_dropped_frees_its_memory(llama):
-    scheduler = llama._engine.scheduler
+    engine = engine_of(llama)
     closed, dropped, unstarted = (llama.stream("a", ignore_eos=True) for _ in range(3))
     next(closed), next(dropped)
-    assert len(scheduler.running) == 2
+    until(lambda: engine.stats().paused == 2)
+    assert engine.stats().slots.used == 2
     closed.close()
-    assert len(scheduler.running) == 1
+    with engine.held():
+        assert engine.stats().slots.used == 1
     del dropped, unstarted
     assert is_idle(llama)
+
+
+def test_a_stream_that_nobody_reads_pauses_and_then_goes_on(hybrid, answers):
+    model = specloom.load(hybrid, device="cpu")
+    engine = engine_of(model)
+    stream = model.stream(PROMPTS[0], 24)
+    first = next(stream)
+    until(lambda: engine.stats().paused == 1)
+    ahead = engine.stats().generated
+    assert ahead <= 1 + MAX_UNREAD
+    assert model.generate(PROMPTS[1], 24).token_ids == answers[1]
+    assert engine.stats().generated == ahead + 24
+    assert tokens_of(first, *stream) == answers[0]
+    assert is_idle(model)
+
+
+def test_paused_streams_give_their_memory_to_other_requests(hybrid, answers):
+    model = tiny.cramped(specloom.load(hybrid, device="cpu", prefix_cache=False), 56_000)
+    engine = engine_of(model)
+    streams = [model.stream(prompt, 24) for prompt in PROMPTS * 2]
+    firsts = [next(stream) for stream in streams]
+    until(lambda: engine.stats().paused == len(streams))
+    assert engine.stats().slots.used < len(streams)
+    assert [done.token_ids for done in model.generate_batch(PROMPTS, 24)] == answers
+    assert [tokens_of(first, *stream) for first, stream in zip(firsts, streams, strict=True)] == answers * 2
+    assert is_idle(model)
 
 
 def test_threads_share_one_model(hybrid, answers, backend):
@@ -176,18 +240,23 @@ def test_threads_share_one_model(hybrid, answers, backend):
 
 
 def test_the_requests_of_several_threads_share_steps_on_one_thread(hybrid, answers, monkeypatch):
-    model, run, steps = specloom.load(hybrid, device="cpu"), Runner.run, []
+    model = specloom.load(hybrid, device="cpu")
+    run = Runner.run
+    submit = Engine.submit
+    asked = threading.Semaphore(0)
+    steps = []
 
     def watched(self, spans, taps):
-        while not steps and len(model._engine._waiters) < 4:  # the first step lasts until all have asked
-            os.sched_yield()
+        if not steps:  # the first step lasts until all have asked
+            assert all(asked.acquire(timeout=PATIENCE) for _ in PROMPTS)
         steps.append((threading.get_ident(), len(spans)))
         return run(self, spans, taps)
 
     monkeypatch.setattr(Runner, "run", watched)
+    monkeypatch.setattr(Engine, "submit", lambda *arguments: submit(*arguments) or asked.release())
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(lambda prompt: model.generate(prompt, 24).token_ids, PROMPTS)) == answers
-    assert is_idle(model) and len(steps) <= 25 and len({thread for thread, _ in steps[2:]}) == 1
+    assert is_idle(model) and len(steps) <= 25 and len({thread for thread, _ in steps}) == 1
 
 
 def tokens_of(*pieces):
@@ -196,25 +265,27 @@ def tokens_of(*pieces):
 
 @pytest.mark.parametrize(
     ("owner", "name"),
-    [(Runner, "run"), (Scheduler, "_take"), (Scheduler, "_store"), (Scheduler, "_release"), (Sampler, "draw")],
+    [(Runner, "run"), (CacheManager, "_take"), (CacheManager, "_store"), (CacheManager, "_release"), (Sampler, "draw")],
     ids=lambda value: getattr(value, "__name__", value),
 )
 def test_ctrl_c_at_any_point_stops_only_its_own_call(hybrid, answers, monkeypatch, owner, name):
-    model, original = specloom.load(hybrid, device="cpu"), getattr(owner, name)
-    bystander, handler = model.stream(PROMPTS[0], 24), signal.signal(signal.SIGINT, signal.default_int_handler)
-    first = next(bystander)
-
-    def interrupted(*arguments):
-        result = original(*arguments)
-        signal.raise_signal(signal.SIGINT)
-        return result
-
+    model = specloom.load(hybrid, device="cpu")
+    (bystander,) = bystanders(model, monkeypatch, PROMPTS[:1])
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(owner, name, interrupted)
+        interrupt_in(patch, model, owner, name)
         model.generate(PROMPTS[1], 9)
-    assert signal.signal(signal.SIGINT, handler) is signal.default_int_handler
-    assert tokens_of(first, *bystander) == answers[0]
+    assert answer_of(model, bystander) == answers[0]
     assert is_idle(model) and model.generate(PROMPTS[1], 24).token_ids == answers[1]
+
+
+def test_ctrl_c_abandons_a_step_that_nobody_else_wants(hybrid, answers, monkeypatch):
+    model = specloom.load(hybrid, device="cpu")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        interrupt_in(patch, model, Runner, "run", before=True)
+        model.generate(PROMPTS[1], 9)
+    assert is_idle(model)
+    assert engine_of(model).stats().steps == 0
+    assert model.generate(PROMPTS[1], 24).token_ids == answers[1]
 
 
 @pytest.mark.parametrize("speculate", [0, 2])
@@ -228,11 +299,10 @@ def test_a_request_that_breaks_every_step_that_it_joins_fails_alone(hybrid, answ
         return result
 
     monkeypatch.setattr(Runner, "run", poisoned)
-    early, late, bad = model.stream(PROMPTS[0], 24), model.stream(PROMPTS[1], 24), model.stream([262] * 5)
-    first = [next(early), next(late)]
+    others = bystanders(model, monkeypatch, PROMPTS[:2])
     with pytest.raises(RuntimeError, match="poison"):
-        next(bad)
-    assert [tokens_of(first[0], *early), tokens_of(first[1], *late)] == answers[:2]
+        next(model.stream([262] * 5))
+    assert [answer_of(model, job) for job in others] == answers[:2]
     assert is_idle(model)
 
 
@@ -253,8 +323,7 @@ def test_a_step_that_fails_once_harms_nobody(hybrid, answers, monkeypatch):
 @pytest.mark.parametrize(("owner", "name", "spared"), [(Generation, "consume", True), (Scheduler, "advance", False)])
 def test_a_fault_outside_the_forward_leaves_the_model_usable(hybrid, answers, monkeypatch, owner, name, spared):
     model, original = specloom.load(hybrid, device="cpu"), getattr(owner, name)
-    bystander = model.stream(PROMPTS[0], 24)
-    first = next(bystander)
+    (bystander,) = bystanders(model, monkeypatch, PROMPTS[:1])
 
     def faulty(self, *arguments):
         if getattr(self, "sequence", arguments[0]).tokens[:3] == PROMPTS[1]:
@@ -265,13 +334,14 @@ def test_a_fault_outside_the_forward_leaves_the_model_usable(hybrid, answers, mo
         patch.setattr(owner, name, faulty)
         model.generate(PROMPTS[1], 24)
     if spared:
-        assert tokens_of(first, *bystander) == answers[0]
+        assert answer_of(model, bystander) == answers[0]
     assert is_idle(model) and model.generate(PROMPTS[1], 24).token_ids == answers[1]
 
 
 def test_cancelling_wakes_a_thread_that_waits(llama):
-    engine, job = llama._engine, llama._generation("a", SamplingOptions())
-    engine.submit([job])
-    engine.cancel([job])
+    engine, job = engine_of(llama), inputs_of(llama).generation("a", SamplingOptions())
+    with engine.held():
+        engine.submit([job])
+        engine.cancel([job])
     with pytest.raises(specloom.SpecloomError, match="cancelled"):
         engine.wait(job)

@@ -8,6 +8,7 @@ from transformers.modeling_layers import MtpModel
 import specloom
 from specloom import SpecloomError
 from specloom.engine.execute.runner import Runner
+from specloom.engine.model import engine_of, loaded_of
 from specloom.engine.speculate.ngram import Lookup
 from specloom.engine.speculate.proposers import MtpProposer, NgramProposer
 from specloom.registry.discovery import SHIPPED
@@ -98,7 +99,7 @@ def test_a_cached_position_of_the_head_depends_on_the_next_token(tmp_path, draft
 def test_the_head_is_skipped_unless_asked_for_and_a_second_engine_can_still_read_it(checkpoint, cli, drafted):
     folder, main, head = checkpoint
     plain = specloom.load(folder, device="cpu")
-    assert plain.num_parameters == main.num_parameters() and len(plain._loaded.stacks) == 1
+    assert plain.num_parameters == main.num_parameters() and len(loaded_of(plain).stacks) == 1
     count = sum(name.startswith("mtp.") for name in load_file(folder / "model.safetensors"))
     assert f"{count} skipped" in cli("check", folder).out and " 0 skipped" in cli("check", folder, "--speculate", 1).out
     third = specloom.load(specloom.load(plain, speculate=1), speculate=2)
@@ -125,14 +126,14 @@ def test_a_damaged_head_stops_the_load_only_when_it_is_wanted(tmp_path, change, 
 
 def test_a_checkpoint_that_dropped_its_head_looks_up(tmp_path, checkpoint):
     tiny.saved(tmp_path, "qwen3_5_text")
-    proposers = [type(specloom.load(f, speculate=2)._engine.stepper.proposer) for f in (tmp_path, checkpoint[0])]
+    proposers = [type(engine_of(specloom.load(f, speculate=2)).stepper.proposer) for f in (tmp_path, checkpoint[0])]
     assert proposers == [NgramProposer, MtpProposer]
 
 
 def test_a_config_with_no_sizes_for_the_heads_layer_looks_up(tmp_path):
     tiny.saved(tmp_path, "qwen3_5_text", num_hidden_layers=1, layer_types=["linear_attention"], num_key_value_heads=4)
     model = specloom.load(tmp_path, speculate=2)
-    assert type(model._engine.stepper.proposer) is NgramProposer
+    assert type(engine_of(model).stepper.proposer) is NgramProposer
     assert model.generate(PROMPT, 4).token_ids == specloom.load(tmp_path).generate(PROMPT, 4).token_ids
 
 
@@ -177,7 +178,7 @@ def test_an_answer_keeps_its_very_tokens_in_fewer_steps(family, sampling):
     plain = specloom.load(tiny.reference(family, vocab_size=4), device="cpu")  # so few tokens must repeat
     guessing = specloom.load(plain, speculate=4)
     assert guessing.generate([1, 2], 120, **sampling) == plain.generate([1, 2], 120, **sampling)
-    counts = guessing._engine.stepper.counts
+    counts = engine_of(guessing).stepper.counts
     assert counts.steps + counts.accepted == 120 and 0 < counts.accepted <= counts.guessed
 
 
@@ -186,4 +187,4 @@ def test_an_answer_ends_within_a_run_of_accepted_guesses(llama, force, options, 
     force(b"abcdefghij")
     model = specloom.load(llama, speculate=8)
     assert model.generate("12345678abcdefghij_12345678", **options).text == text
-    assert model._engine.stepper.counts.steps == 2 and model._engine.scheduler.idle
+    assert engine_of(model).stepper.counts.steps == 2 and engine_of(model).stepper.scheduler.idle

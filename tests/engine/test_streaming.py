@@ -19,8 +19,9 @@ from specloom.engine.execute.placement import Placement
 from specloom.engine.expert_streaming import files as expert_files
 from specloom.engine.expert_streaming import read_ahead, streaming
 from specloom.engine.load import memory as budget
-from specloom.engine.load.options import EngineOptions
-from specloom.engine.load.sources import config_source
+from specloom.engine.load.opening import config_source
+from specloom.engine.load.options import LoadOptions
+from specloom.engine.model import loaded_of
 from specloom.kernels.batch import PAGE_SIZE
 from specloom.kernels.reference import ReferenceBackend
 from specloom.weights import thread_pool as team
@@ -94,7 +95,7 @@ def test_layers_in_several_pools_read_by_several_threads(folder, expected, monke
     monkeypatch.setattr(expert_files, "WORTH_SHARING", 0)
     monkeypatch.setattr(team, "thread_count", lambda: 2)
     model = load(folder, expert_cache=4)
-    assert [m.source.up.count for m in model._loaded.stacks[0].weights.mixtures] == [4, 8, 8]
+    assert [m.source.up.count for m in loaded_of(model).stacks[0].weights.mixtures] == [4, 8, 8]
     assert answers(model) == expected
 
 
@@ -142,7 +143,7 @@ def test_it_turns_itself_on_for_a_model_that_does_not_fit(folder, resident, expe
     with pytest.raises(SpecloomError, match="without its experts"):
         load(folder, memory=weights // 4, **options)
     plan = budget.plan_memory(
-        stacks_of(tiny.config("qwen3_moe", **SIZES)), ON_CPU, EngineOptions.of(options | {"memory": 1})
+        stacks_of(tiny.config("qwen3_moe", **SIZES)), ON_CPU, LoadOptions.of(options | {"memory": 1})
     )
     assert load(folder, memory=plan.total, **options).generate(PROMPT[:3], 1).token_ids  # the least that would run
     monkeypatch.setattr(budget, "available_memory", lambda _: weights)
@@ -155,7 +156,7 @@ def test_a_35b_model_is_planned_within_6_gib(monkeypatch):
     config = sizes | {"model_type": "qwen3_5_moe_text", "max_position_embeddings": 262_144}
     stacks = stacks_of(config)
     choose_storage(Precision.of("int4"), stacks)
-    plan = budget.require_memory(stacks, replace(ON_CPU, dtype=torch.bfloat16), EngineOptions.of({"memory": "6GiB"}))
+    plan = budget.require_memory(stacks, replace(ON_CPU, dtype=torch.bfloat16), LoadOptions.of({"memory": "6GiB"}))
     assert plan.reserve == 2**30 and plan.total <= 6 * 2**30 and plan.max_batch_tokens > 1024
     assert plan.experts.per_layer > 24 and plan.bounds.pages[None] * PAGE_SIZE >= 8192
 
@@ -215,19 +216,21 @@ def test_the_working_directory_may_change(folder, resident, monkeypatch, tmp_pat
     assert torch.equal(tiny.logits(model, PROMPT), tiny.logits(resident, PROMPT))
 
 
-def test_closing_ends_the_thread_and_closes_the_files(own_copy, monkeypatch):
+def test_closing_ends_the_threads_and_closes_the_files(own_copy, monkeypatch):
     monkeypatch.setattr(read_ahead, "in_page_cache", lambda *_: False)
     advised, advise = threading.Event(), read_ahead._advise
     monkeypatch.setattr(read_ahead, "_advise", lambda pending: advise(pending) or advised.set())
     others, model = set(threading.enumerate()), load(own_copy, expert_cache=1)
     model.generate(PROMPT, 2)
     assert advised.wait(30)
-    (thread,) = set(threading.enumerate()) - others
+    threads = set(threading.enumerate()) - others
+    assert len(threads) == 2  # one runs the steps, and one reads ahead
     gc.disable()
     try:
         model.close()
-        thread.join(30)
-        assert not thread.is_alive()
+        for thread in threads:
+            thread.join(30)
+            assert not thread.is_alive()
         assert not [file for file in psutil.Process().open_files() if str(own_copy) in file.path]
     finally:
         gc.enable()
@@ -243,7 +246,7 @@ def test_closing_ends_the_thread_and_closes_the_files(own_copy, monkeypatch):
 )
 def test_a_bad_size_is_refused(folder, refused, value, message):
     if message is None:  # it is cut to what there is
-        assert load(folder, expert_cache=value)._loaded.stacks[0].weights.mixtures[0].source.up.count == 36
+        assert loaded_of(load(folder, expert_cache=value)).stacks[0].weights.mixtures[0].source.up.count == 36
     else:
         assert message in refused("generate", folder, "a", "--expert-cache", value)
 

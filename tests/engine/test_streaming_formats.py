@@ -1,6 +1,7 @@
 """Every kind of checkpoint streams its experts, and gives the resident model's answers bit for bit."""
 
 import os
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from safetensors.torch import save_file
 from specloom import SpecloomError
 from specloom.engine.expert_streaming import files as expert_files
 from specloom.engine.expert_streaming import streaming
+from specloom.engine.model import engine_of, loaded_of
 from specloom.engine.speculate.proposers import MtpProposer
 from specloom.tools.convert.conversion import convert
 from specloom.weights import thread_pool as team
@@ -71,7 +73,7 @@ def test_a_gguf_whose_layers_differ_in_type(tmp_path):
         tensors[name] = gguf_files.random_blocks(next(kinds), tuple(tensors[name].shape), seed)
     path = gguf_files.write(tmp_path / "model.gguf", "qwen3moe", gguf_files.metadata_of(model.config), tensors)
     assert_streams(path, 1, 4)
-    assert load(path, expert_cache=2)._loaded.stacks[0].weights.mixtures[0].source.up.count == 2
+    assert loaded_of(load(path, expert_cache=2)).stacks[0].weights.mixtures[0].source.up.count == 2
 
 
 def test_a_converted_checkpoint_with_its_draft_head(tmp_path, caplog, monkeypatch):
@@ -85,9 +87,11 @@ def test_a_converted_checkpoint_with_its_draft_head(tmp_path, caplog, monkeypatc
     convert(str(tmp_path / "source"), str(tmp_path / "converted"), "int4")
     resident, model = (load(tmp_path / "converted", speculate=3, expert_cache=cache) for cache in (None, 1))
     assert (
-        isinstance(model._engine.stepper.proposer, MtpProposer) and model._loaded.stacks[1].weights.mixtures[0].source
+        isinstance(engine_of(model).stepper.proposer, MtpProposer)
+        and loaded_of(model).stacks[1].weights.mixtures[0].source
     )
-    assert answers(model) == answers(resident) and model._engine.stepper.counts == resident._engine.stepper.counts
+    assert answers(model) == answers(resident)
+    assert replace(engine_of(model).stepper.counts, experts_after_prefill=None) == engine_of(resident).stepper.counts
     assert stats(model).misses and not caplog.text
     # A second engine reads the head that the first skipped, and keeps that one's experts in memory.
     late = load(load(tmp_path / "converted", expert_cache=1), speculate=3)

@@ -10,6 +10,7 @@ from gguf import SpecialVocab
 
 import specloom
 from specloom import SpecloomError
+from specloom.engine.model import inputs_of
 from specloom.engine.text.tokenizer_files import load_tokenizer
 from support import tiny
 from support.chatting import tool, user
@@ -21,7 +22,7 @@ TEKKEN_SPECIALS = ["<unk>", "<s>", "</s>", "[INST]", "<pad>"]
 
 def prompt_of(folder, messages=None, **options):
     model = specloom.load(folder)
-    return model._request(messages or user(), model._text.defaults.updated(options)).ids
+    return inputs_of(model).request(messages or user(), inputs_of(model).options(options)).ids
 
 
 def load(folder):

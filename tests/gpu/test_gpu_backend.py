@@ -11,6 +11,7 @@ from hypothesis import settings
 
 import specloom
 from specloom.engine.execute import placement
+from specloom.engine.model import engine_of, loaded_of
 from specloom.errors import RequestError, ResourceError
 from specloom.kernels import ops
 from specloom.kernels.layouts import HostRows
@@ -67,7 +68,7 @@ def checked(monkeypatch, tmp_path):
 
     def build(family="qwen3", strict=True, **options):
         model = specloom.from_config(tiny.config(family, **SMALL), DEVICE, backend="triton", memory="64MiB", **options)
-        model._engine.runner.backend.checks, model._engine.runner.backend.strict = True, strict
+        engine_of(model).runner.backend.checks, engine_of(model).runner.backend.strict = True, strict
         return model
 
     return build
@@ -147,7 +148,7 @@ def test_running_out_of_gpu_memory_names_the_sizes_and_the_options(monkeypatch):
         raise torch.OutOfMemoryError
 
     model = specloom.from_config(tiny.config("qwen3"), DEVICE, backend="triton", memory="64MiB")
-    monkeypatch.setattr(model._engine.runner.workspace, "view", exhausted)
+    monkeypatch.setattr(engine_of(model).runner.workspace, "view", exhausted)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (2**20, 2**33))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 2**32)
     with pytest.raises(ResourceError, match=r"3 tokens.*8\.0 GiB.*4\.0 GiB.*1\.0 MiB.*max_batch_tokens"):
@@ -155,7 +156,7 @@ def test_running_out_of_gpu_memory_names_the_sizes_and_the_options(monkeypatch):
 
 
 def decoder_of(**changes):
-    return specloom.from_config(tiny.config("qwen3", **changes))._open[1].runner.decoder
+    return loaded_of(specloom.from_config(tiny.config("qwen3", **changes))).stacks[0]
 
 
 def test_a_host_table_takes_no_room_on_the_device(monkeypatch):

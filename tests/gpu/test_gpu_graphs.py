@@ -12,6 +12,7 @@ import torch
 
 import specloom
 from specloom.engine.execute.cuda_graphs import BUCKETS, LONGEST_RUN, Capturer, graph_shape
+from specloom.engine.model import engine_of
 from specloom.kernels.batch import Shape, Span
 from specloom.parity.fuzz.serving import serving_mismatch
 from support import tiny
@@ -45,7 +46,7 @@ class Counted:
 def model_of(cuda_graphs, family="qwen3_5_moe_text", **options):
     config = tiny.config(family, **SMALL, **{"mtp_num_hidden_layers": 1} if family == "qwen3_5_text" else {})
     model = specloom.from_config(config, DEVICE, backend="triton", cuda_graphs=cuda_graphs, memory="64MiB", **options)
-    runner = model._engine.runner
+    runner = engine_of(model).runner
     assert (runner.capturer is not None) == (cuda_graphs and DEVICE.type == "cuda")
     if cuda_graphs:
         runner.capturer = Counted(runner.capturer or KeepingCapturer())
@@ -115,7 +116,7 @@ def test_graphs_generate_what_single_launches_do(speculate):
 
 def test_a_draft_stack_over_int8_pages_changes_no_token():
     (plain, _), (guessing, runner) = (model_of(True, "qwen3_5_text", speculate=k, kv_dtype="int8") for k in (0, 3))
-    draft = guessing._engine.stepper.proposer.runner
+    draft = engine_of(guessing).stepper.proposer.runner
     draft.capturer = Counted(draft.capturer or KeepingCapturer())
     assert guessing.generate([5, 9], 7).token_ids == plain.generate([5, 9], 7).token_ids
     assert runner.capturer.replays and draft.capturer.replays

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import specloom
 from specloom.engine.expert_streaming import streaming
+from specloom.engine.model import engine_of
 from support import tiny
 from support.gpu import DEVICE
 
@@ -15,7 +16,7 @@ def test_fetches_run_between_graphs(tmp_path, monkeypatch):
     monkeypatch.setattr(streaming, "BACKED_BY_HOST", (DEVICE.type,))
     reference, prompt, graphs = tiny.saved(tmp_path, "qwen3_moe", **SMALL), tiny.tokens(2), []
     model = specloom.load(tmp_path, device=DEVICE, backend="triton", memory="64MiB", expert_cache=1)
-    runner = model._engine.runner
+    runner = engine_of(model).runner
     capturer = runner.capturer or SimpleNamespace(aside=nullcontext, capture=lambda launch: launch)
     runner.capturer = SimpleNamespace(
         aside=capturer.aside, capture=lambda launch: graphs.append(launch) or capturer.capture(launch)
@@ -25,4 +26,4 @@ def test_fetches_run_between_graphs(tmp_path, monkeypatch):
         runner.latest.logits[0].cpu(), tiny.logits(reference, prompt + tiny.greedy(reference, prompt, 2))[-1]
     )
     assert graphs == runner.latest.program.launches[::2] and len(runner.latest.replays) == 5
-    assert runner.expert_stats.host_hits
+    assert engine_of(model).stats().experts.host_hits

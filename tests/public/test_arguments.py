@@ -17,10 +17,11 @@ from hypothesis import strategies as st
 
 import specloom
 from specloom import Model, SpecloomError
-from specloom.engine import loader as loading
 from specloom.engine.execute.runner import Runner
-from specloom.engine.load.options import EngineOptions
-from specloom.engine.parallel.followers import Team
+from specloom.engine.load import filling
+from specloom.engine.load.options import LoadOptions
+from specloom.engine.model import engine_of, loaded_of
+from specloom.engine.parallel.followers import Followers
 from specloom.engine.sampling.sampler import SamplingOptions
 from specloom.engine.text.prompts import PromptTooLong
 from specloom.errors import CheckpointError, RequestError
@@ -62,7 +63,7 @@ def public_functions():
 
 
 def arguments_of(name, function):
-    options = SamplingOptions.model_fields if name.startswith("Model.") else inspect.signature(EngineOptions).parameters
+    options = SamplingOptions.model_fields if name.startswith("Model.") else inspect.signature(LoadOptions).parameters
     names = []
     for parameter in inspect.signature(function).parameters.values():
         names += options if parameter.kind is parameter.VAR_KEYWORD else [parameter.name]
@@ -88,7 +89,7 @@ def _enclosed(tmp_path, monkeypatch):
     monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: pytest.fail("a host was looked up"))
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("a connection was made"))
     monkeypatch.setattr(Campaign, "run", accept)
-    monkeypatch.setattr(Team, "start", accept)
+    monkeypatch.setattr(Followers, "start", accept)
 
 
 @pytest.fixture(scope="module")
@@ -103,7 +104,7 @@ def valid(llama, tmp_path_factory):
         "compare": {"source": folder},
         "fuzz": {"spec": "llama"},
         "register": {"path": Path(specloom.__file__).parent / "specs/llama.yaml"},
-        "Model.__init__": {"self": object.__new__(Model), "loaded": llama._loaded, "engine": llama._engine},
+        "Model.__init__": {"self": object.__new__(Model), "loaded": loaded_of(llama), "engine": engine_of(llama)},
         "Model.__call__": {"self": llama, "input_ids": [[1, 2]]},
         "Model.generate": asking | {"prompt": CHAT},
         "Model.generate_batch": asking | {"prompts": [CHAT]},
@@ -197,7 +198,7 @@ def test_values_outside_the_annotations_work(llama, llama_folder):
 
 def test_a_fault_of_ours_is_not_put_down_to_an_argument(llama, llama_folder, monkeypatch):
     monkeypatch.setattr(Runner, "run", lambda *_: 1 / 0)
-    monkeypatch.setattr(loading, "transfer", lambda *_: 1 / 0)
+    monkeypatch.setattr(filling, "transfer", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         llama.generate(torch.tensor([1, 2]), np.int64(1))
     with pytest.raises(ZeroDivisionError):

@@ -4,7 +4,7 @@ import pytest
 
 import specloom
 from specloom import SpecloomError
-from specloom.engine.load.sources import config_source
+from specloom.engine.load.opening import config_source
 from specloom.registry import discovery
 from specloom.registry.spec import load_spec
 from support import tiny

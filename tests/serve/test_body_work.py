@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import specloom
 from specloom.engine.chat.constraint import Constraints
 from specloom.engine.chat.request import Requests
-from specloom.engine.model import Model
+from specloom.engine.inputs import InputProcessor
 from specloom.serve.api import bodies, service
 from specloom.serve.api.errors import ApiError
 from specloom.serve.api.schemas import TextParameters
@@ -98,7 +98,7 @@ def test_the_scores_of_prompts_are_bounded_before_a_sequence_is_made(server, mon
     body = {"prompt": ["abc", "de"], "n": 2, "echo": True, "logprobs": 4, "max_tokens": 0}
     monkeypatch.setattr(service, "MAX_PROMPT_LOGPROBS", 5 * 2 * 5)
     assert server.http.post("/v1/completions", json=body).status_code == 200
-    forbid(monkeypatch, Model, "_job")
+    forbid(monkeypatch, InputProcessor, "job")
     assert "60 log-probabilities" in refusal(server, **body | {"logprobs": 5})["message"]
 
 

@@ -10,6 +10,7 @@ import pytest
 
 import specloom
 from specloom.engine.execute.runner import Runner
+from specloom.engine.model import engine_of
 from specloom.engine.sampling.sampler import Sampler
 from specloom.engine.stepper import Stepper
 from specloom.serve.api import bodies
@@ -40,7 +41,8 @@ def server(llama):
 def start(model):
     with ExitStack() as servers:
         yield lambda **settings: servers.enter_context(in_thread(model, **settings))
-    assert model._engine.scheduler.idle
+    with engine_of(model).held():  # it follows the cancellations
+        assert engine_of(model).stepper.scheduler.idle
 
 
 @pytest.fixture
@@ -258,7 +260,7 @@ def test_a_reader_that_stalls_is_dropped_and_holds_up_no_other(start, model):
         until(lambda: server.metric("generated_tokens_total"))
         with server.begin(prompt="b", max_tokens=3) as other:
             assert other.recv(12) == b"HTTP/1.1 200"
-        until(lambda: model._engine.scheduler.idle)
+        until(lambda: engine_of(model).stepper.scheduler.idle)
         assert server.metric('requests_total{outcome="disconnected"}') == 1
 
 
@@ -344,6 +346,26 @@ def test_a_dead_engine_fails_health_and_every_request(model, monkeypatch, owner,
         assert server.metric("up") == 0
 
 
+def test_a_step_that_hangs_fails_health_until_it_ends(start, gate):
+    server = start(step_timeout=0.2)
+    assert server.http.get("/health").status_code == 200
+    with server.begin(prompt="a", max_tokens=1) as stuck:
+        until(lambda: server.http.get("/health").status_code == 503)
+        assert "--step-timeout" in error_of(server.http.get("/health"), 503)["message"]
+        assert server.metric("up") == 0
+        gate.set()
+        assert stuck.recv(12) == b"HTTP/1.1 200"
+    assert server.http.get("/health").status_code == 200
+
+
+def test_a_stream_pauses_while_its_client_does_not_read(start):
+    server = start()
+    with server.begin(receive_buffer=1024, stream=True, logprobs=20, **ENDLESS) as client:
+        until(lambda: server.metric("sequences_paused") == 1)
+        generated = server.metric("generated_tokens_total")
+        until(lambda: client.recv(2**20) and server.metric("generated_tokens_total") > generated, pause=0)
+
+
 def test_a_drain_that_runs_out_tells_its_requests(start):
     server = start(drain=0.1)
     stream = server.client.completions.create(model="tiny", prompt="a", stream=True, extra_body=ENDLESS)
@@ -368,7 +390,7 @@ def test_metrics_show_the_expert_cache_only_where_there_is_one(server, tmp_path)
     with in_thread(model) as streaming:
         streaming.client.completions.create(model="tiny", prompt=[1, 2], max_tokens=8)
         found = [streaming.metric(f"expert_{name}_total") for name in ("cache_hits", "cache_misses", "read_bytes")]
-    stats = model._engine.runner.expert_stats
+    stats = engine_of(model).stats().experts
     assert found == [stats.hits, stats.misses, stats.bytes_read] and all(found)
     assert "expert" not in server.http.get("/metrics").text
 

@@ -7,7 +7,7 @@ import pytest
 
 import specloom
 from specloom.cli.main import main
-from specloom.engine import loader as loading
+from specloom.engine.load import filling
 from specloom.engine.sampling.sampler import Sampler
 from specloom.kernels.cpu import instruction_sets
 from specloom.registry import discovery
@@ -88,7 +88,7 @@ def refused(cli, monkeypatch):
 
     def run(*arguments):
         with monkeypatch.context() as patch:
-            patch.setattr(loading, "transfer", lambda *_: pytest.fail("weights were read before the refusal"))
+            patch.setattr(filling, "transfer", lambda *_: pytest.fail("weights were read before the refusal"))
             outcome = cli(*arguments)
         assert (outcome.status, outcome.out) == (2, ""), outcome.err
         assert outcome.err.startswith("error: "), outcome.err

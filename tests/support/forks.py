@@ -120,25 +120,27 @@ def open_stream():
 
 
 def request_of_another_thread():
+    from specloom.engine.model import engine_of
+
     model = load()
     streams = []
     thread = threading.Thread(target=lambda: streams.append(stream := model.stream([1], 150)) or next(stream))
     thread.start()
     thread.join()
-    assert in_child(lambda: [answer(model), model._engine.scheduler.idle]) == [answer(model), True]
+    assert in_child(lambda: [answer(model), engine_of(model).stepper.scheduler.idle]) == [answer(model), True]
 
 
 def another_thread_at_work():
     from specloom.engine.chat import request
-    from specloom.engine.core import Engine
     from specloom.engine.execute.runner import Runner
     from specloom.engine.schedule.scheduler import Scheduler
+    from specloom.engine.step_thread import StepThread
 
     def chat(model):
         return model.generate(CHAT, 5, json_schema={"type": "boolean"}).text
 
     expected = chat(load())
-    places = [(Runner, "run"), (Scheduler, "advance"), (Engine, "_end_turn"), (request, "Spellings")]
+    places = [(Runner, "run"), (Scheduler, "advance"), (StepThread, "_announce"), (request, "Spellings")]
     for owner, name in [*places, (sys.modules["llguidance.hf"], "from_tokenizer")]:
         model = load()
         with stopped_in(owner, name, lambda model=model: chat(model)) as results:
@@ -157,7 +159,8 @@ def stream_in_a_step_of_another_thread():
     model = load()
     stream = model.stream([1, 2], 150, ignore_eos=True)
     next(stream)
-    with stopped_in(Runner, "run", lambda: answer(model)) as results:
+    impatient = patch("specloom.engine.step_thread.PATIENCE", 0.1)
+    with impatient, stopped_in(Runner, "run", lambda: answer(model)) as results:
         found = in_child(refused)
     assert results == [found] and len(list(stream)) == 149
 

@@ -69,7 +69,9 @@ SHAPES = [
 def meta_runner(name):
     """Four layers hold every kind of layer that these models have."""
     config = MODELS[name.partition(",")[0]] | {"num_hidden_layers": 4}
-    runner = specloom.from_config(config, "meta", dtype=torch.bfloat16, backend="triton")._open[1].runner
+    model = specloom.from_config(config, "meta", dtype=torch.bfloat16, backend="triton")
+    _, engine = model._open  # `engine_of` refuses a model with no weights
+    runner = engine.runner
     runner.backend.processors = PROCESSORS
     if name == QUANTISED:
         for band, (role, *_) in roles_of(runner.decoder).items():

@@ -5,6 +5,7 @@ import re
 
 import torch
 
+from specloom.engine.model import loaded_of
 from specloom.weights.quantize.rounding import FORMATS, quantize
 from support import tiny
 
@@ -52,6 +53,6 @@ def add_draft(folder):
 
 def held(model, stack=0):
     """Every weight of one of a loaded model's stacks, as float32."""
-    weights = model._loaded.stacks[stack].weights
+    weights = loaded_of(model).stacks[stack].weights
     matrices = [m.layout.matrix(index).float() for m in weights.matrices for index in range(m.count)]
     return torch.cat([tensor.flatten() for tensor in (*matrices, *(vector.data for vector in weights.vectors))])

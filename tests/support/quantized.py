@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
+from specloom.engine.model import loaded_of
 from specloom.kernels.schemes import E2M1
 from support import tiny
 
@@ -71,7 +72,7 @@ def saved(folder, form, family="llama", chosen=PROJECTIONS, stacked=False, **cha
 def schemes(model):
     """The name of the scheme of each matrix in the layers, by role; None where it is not packed."""
     found = {}
-    for parameter in model._loaded.stacks[0].weights.parameters:
+    for parameter in loaded_of(model).stacks[0].weights.parameters:
         if parameter.band and parameter.place.layer is not None:
             rows = 0
             for segment in parameter.band.matrix.segments:

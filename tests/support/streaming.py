@@ -1,6 +1,7 @@
 """Comparing a model whose experts are streamed with the resident one."""
 
 import specloom
+from specloom.engine.model import engine_of
 from support import tiny
 
 PROMPT = tiny.tokens(21)
@@ -11,7 +12,7 @@ def load(source, **options):
 
 
 def stats(model):
-    return model._engine.runner.expert_stats
+    return engine_of(model).stats().experts
 
 
 def answers(model):

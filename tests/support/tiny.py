@@ -10,7 +10,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import specloom
 from specloom.engine.load.memory import plan_memory
-from specloom.engine.load.options import EngineOptions
+from specloom.engine.load.options import LoadOptions
+from specloom.engine.model import loaded_of
 from specloom.registry.factory import build
 
 VOCABULARY = 263  # 256 bytes, three special tokens, and rows that the tokenizer does not have
@@ -80,8 +81,10 @@ def saved(folder, model_type="llama", **changes):
 
 def cramped(model, cache_bytes, max_batch_tokens=64, **options):
     """A second engine whose budget leaves so much for pages and slots."""
-    scope, placement = model._loaded.blueprint.scope, model._loaded.placement
-    plan = plan_memory([build(scope.spec, scope.outer).decoder], placement, EngineOptions(None, max_batch_tokens))
+    scope, placement = loaded_of(model).blueprint.scope, loaded_of(model).placement
+    plan = plan_memory(
+        [build(scope.spec, scope.outer).decoder], placement, LoadOptions(max_batch_tokens=max_batch_tokens)
+    )
     memory = plan.weights + plan.workspace + cache_bytes
     return specloom.load(model, memory=memory, max_batch_tokens=max_batch_tokens, **options)
 

@@ -18,6 +18,7 @@ from safetensors.torch import load_file, save_file
 
 import specloom
 from specloom import SpecloomError
+from specloom.engine.model import loaded_of
 from specloom.tools.convert import conversion
 from specloom.tools.convert.conversion import convert
 from specloom.tools.convert.journal import Journal
@@ -36,8 +37,8 @@ def contents(folder):
 
 def assert_same_weights(ours, theirs, **options):
     a, b = specloom.load(ours, device="cpu", speculate=1), specloom.load(theirs, device="cpu", speculate=1, **options)
-    assert (a.dtype, len(a._loaded.stacks)) == (b.dtype, len(b._loaded.stacks))
-    assert all(torch.equal(plans.held(a, stack), plans.held(b, stack)) for stack in range(len(a._loaded.stacks)))
+    assert (a.dtype, len(loaded_of(a).stacks)) == (b.dtype, len(loaded_of(b).stacks))
+    assert all(torch.equal(plans.held(a, stack), plans.held(b, stack)) for stack in range(len(loaded_of(a).stacks)))
     assert torch.equal(tiny.logits(a, IDS), tiny.logits(b, IDS))
 
 
@@ -90,7 +91,7 @@ def test_a_16_bit_source_keeps_its_type_and_a_role_its_own(llama_folder, tmp_pat
     assert_same_weights(tmp_path / "out", llama_folder, quantize="attention=exact,head=fp32,int8")
     model, stored = specloom.load(tmp_path / "out"), load_file(tmp_path / "out" / WEIGHTS)
     assert stored["layers.0.mixer.attention.q.weight"].dtype == model.dtype == torch.float16
-    assert model._loaded.stacks[0].head.weight.layout.dtype == torch.float32
+    assert loaded_of(model).stacks[0].head.weight.layout.dtype == torch.float32
 
 
 def test_a_plan_narrows_a_quantised_source_and_never_widens_it(llama_folder, llama_reference, tmp_path, caplog):
@@ -136,7 +137,7 @@ def test_format_1_opens_for_ever(backend):
     expected = json.loads(FROZEN.with_suffix(".json").read_text())
     model = specloom.load(FROZEN, device="cpu", backend=backend, speculate=1)
     tiny.assert_same(tiny.logits(model, expected["ids"])[-1], torch.tensor(expected["logits"]))
-    assert len(model._loaded.stacks) == 2
+    assert len(loaded_of(model).stacks) == 2
 
 
 @pytest.mark.parametrize(

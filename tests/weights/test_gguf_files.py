@@ -9,7 +9,7 @@ import torch
 import specloom
 from specloom import SpecloomError
 from specloom.engine.gguf.choosing import choose
-from specloom.engine.load.sources import open_source
+from specloom.engine.load.opening import open_source
 from support import gguf_files, tiny
 from support.gguf_files import metadata_of, tensors_of, write
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import specloom
+from specloom.engine.model import loaded_of
 from specloom.kernels.schemes import Scheme
 from support import gguf_files, tiny
 from support.gguf_files import ARCHITECTURES, fuse, metadata_of, reference, tensors_of, write
@@ -145,7 +146,7 @@ def quantized(path, theirs, kinds, fusions=()):
 
 
 def storage(model):
-    return {(p.place.path, p.role): p.band for p in model._loaded.stacks[0].weights.parameters if p.band}
+    return {(p.place.path, p.role): p.band for p in loaded_of(model).stacks[0].weights.parameters if p.band}
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import torch
 
 import specloom
 from specloom import SpecloomError
+from specloom.engine.model import loaded_of
 from specloom.weights.quantize.precision import bytes_by_role
 from support import plans, tiny
 
@@ -23,7 +24,7 @@ def hybrid(tmp_path_factory):
 
 
 def formats(model):
-    sizes = bytes_by_role(model._loaded.stacks, model.dtype)
+    sizes = bytes_by_role(loaded_of(model).stacks, model.dtype)
     return {role: "+".join(sorted(names)) for role, names in sizes.items() if set(names) != {"exact"}}
 
 

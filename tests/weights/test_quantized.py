@@ -10,7 +10,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import specloom
-from specloom.engine.load.sources import open_source
+from specloom.engine.load.opening import open_source
+from specloom.engine.model import loaded_of
 from specloom.weights import transfer
 from specloom.weights.readers.quantized import raw
 from support import gguf_files, quantized, tiny
@@ -97,7 +98,7 @@ def test_fused_weights_keep_their_own_global_scales(tmp_path, name, backend):
         reference.model.layers[0].get_submodule(module).weight.mul_(2**times)
     model = loads_as(tmp_path, reference, backend=backend)
     assert_packed(model)
-    assert {len(matrix.segments) for matrix in model._loaded.stacks[0].weights.matrices} == {1}
+    assert {len(matrix.segments) for matrix in loaded_of(model).stacks[0].weights.matrices} == {1}
 
 
 def saved_as(folder, model_type, **values):
@@ -164,7 +165,7 @@ def test_several_groups_as_compressed_tensors_saves_a_whole_model(tmp_path, back
     reference = tiny.reference(**quantized.SIZES)
     assert not reference.load_state_dict(model.state_dict(), strict=False).missing_keys
     loaded = loads_as(tmp_path, reference, backend=backend)
-    found, ends = quantized.schemes(loaded), loaded._loaded.stacks[0]
+    found, ends = quantized.schemes(loaded), loaded_of(loaded).stacks[0]
     assert (found["q"], found["v"], found["up"]) == ({"int4/32"}, {"int8/row", "e4m3/row"}, {None, "int4/32"})
     assert [str(matrix.layout.scheme) for matrix in (ends.embedding.table, ends.head.weight)] == ["int8/16", "int8/row"]
 
@@ -257,7 +258,7 @@ def test_every_tensor_of_a_draft_head_is_loaded(tmp_path, head_is, cli):
     tiny.edit_tensors(plain, lambda tensors: tensors | {name: x.contiguous() for name, x in head.items()})
 
     def weights(model):
-        weights = model._loaded.stacks[1].weights
+        weights = loaded_of(model).stacks[1].weights
         return [matrix.layout.matrix() for matrix in weights.matrices] + [x.data for x in weights.vectors]
 
     expected = weights(specloom.load(plain, device="cpu", speculate=1))
@@ -277,7 +278,7 @@ def test_a_state_dict(tmp_path, name):
 def test_a_config_alone_plans_the_memory_that_the_weights_take(tmp_path, name, cli):
     settings = FORMATS[name][0].settings
     quantized.saved(tmp_path, FORMATS[name][0], "qwen3_moe", num_hidden_layers=1)
-    loaded = specloom.load(tmp_path, "bfloat16", "cpu")._loaded.stacks[0].weights.nbytes(torch.bfloat16)
+    loaded = loaded_of(specloom.load(tmp_path, "bfloat16", "cpu")).stacks[0].weights.nbytes(torch.bfloat16)
     for target in (tmp_path, tmp_path / "config.json"):
         report = json.loads(cli("check", target, "--dtype", "bfloat16", "--json").out)
         assert report["weight_bytes"] == loaded

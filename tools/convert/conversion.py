@@ -19,8 +19,9 @@ from specloom.blocks.stack.decoder import Decoder
 from specloom.engine.execute.placement import DTYPES, in_units
 from specloom.engine.execute.torch_modes import plain_torch
 from specloom.engine.load import tying
-from specloom.engine.load.sources import Source, open_source
-from specloom.engine.loader import declared_dtype, stored_dtype
+from specloom.engine.load.dtypes import declared_dtype, stored_dtype
+from specloom.engine.load.opening import open_source
+from specloom.engine.load.source import Source
 from specloom.errors import CheckpointError, RequestError, ResourceError, SpecloomError
 from specloom.registry.factory import Blueprint
 from specloom.registry.mtp import build_mtp

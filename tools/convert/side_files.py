@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from specloom.engine.execute.placement import dtype_name
-from specloom.engine.load.sources import Source
-from specloom.engine.loader import declared_dtype
+from specloom.engine.load.dtypes import declared_dtype
+from specloom.engine.load.source import Source
 from specloom.errors import CheckpointError
 from specloom.registry.factory import Blueprint
 from specloom.registry.spec import LOCAL_SPEC

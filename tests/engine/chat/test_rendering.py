@@ -8,6 +8,7 @@ from specloom.engine.chat.messages import MAX_MESSAGES, normalized
 from specloom.engine.chat.metering import Meter
 from specloom.engine.chat.spellings import MAX_MARKS
 from specloom.engine.chat.values import MAX_VALUES
+from specloom.engine.model import inputs_of
 from support import chatting, llama_cpp, tiny
 from support.chatting import tool, user
 
@@ -86,7 +87,7 @@ def test_a_template_that_reads_only_parts_is_given_parts(model):
     model.tokenizer.chat_template = (
         "{% for part in messages[0].content if part.type == 'text' %}{{ part.text }}{% endfor %}:"
     )
-    assert model._request(user(), model._text.defaults).ids == list(b"Hi:")
+    assert inputs_of(model).request(user(), inputs_of(model).defaults).ids == list(b"Hi:")
 
 
 def refuses(model, source, words):
@@ -206,7 +207,7 @@ def test_variables_are_bounded_even_if_the_template_ignores_them(model, unused, 
 def test_a_run_of_one_sign_is_marked_once(model):
     expected = model.generate(user(), 2)
     assert model.generate(user(), 2, chat_template_kwargs={"unused": "<" * 4 * MAX_MARKS}) == expected
-    assert model._request(user("<<<end>"), model._text.defaults).ids.count(tiny.END) == 1
+    assert inputs_of(model).request(user("<<<end>"), inputs_of(model).defaults).ids.count(tiny.END) == 1
 
 
 def test_messages_are_bounded():

@@ -12,6 +12,7 @@ import specloom
 from specloom import SpecloomError
 from specloom.engine.chat.constraint import Constraint
 from specloom.engine.jobs import Completion
+from specloom.engine.model import engine_of
 from specloom.engine.sampling.sampler import Sampler
 from support import chatting, tiny
 from support.chatting import functions, script, tool, user
@@ -181,11 +182,13 @@ def test_speculation_and_preemption_change_nothing_and_logprobs_are_the_models_o
     prompts, options = [tiny.tokens(20, seed) for seed in range(4)], {"seed": 3, "json_schema": schema}
     expected = model.generate_batch(prompts, 100, 1, logprobs=0, **options)
     guessing, cramped = specloom.load(model, speculate=3), tiny.cramped(model, 200_000)
-    restarts, restart = [], cramped._engine.scheduler.restart
-    monkeypatch.setattr(cramped._engine.scheduler, "restart", lambda each: restarts.append(restart(each)))
+    scheduler = engine_of(cramped).stepper.scheduler
+    preempt = scheduler.preempt
+    preempted = []
+    monkeypatch.setattr(scheduler, "preempt", lambda each: preempted.append(preempt(each)))
     for other in (guessing, cramped):
         assert [done.text for done in other.generate_batch(prompts, 100, 1, **options)] == [e.text for e in expected]
-    assert restarts and 0 < guessing._engine.stepper.counts.accepted < guessing._engine.stepper.counts.guessed
+    assert preempted and 0 < engine_of(guessing).stepper.counts.accepted < engine_of(guessing).stepper.counts.guessed
     ids = expected[0].token_ids
     scores = tiny.logits(model, prompts[0] + ids)[19:-1].log_softmax(1)[torch.arange(len(ids)), ids]
     assert [entry.logprob for entry in expected[0].logprobs] == pytest.approx(scores.tolist(), abs=2e-4)
@@ -198,7 +201,7 @@ def test_a_grammar_that_fails_ends_only_its_own_request(model, monkeypatch):
     first = next(good)
     with pytest.raises(SpecloomError, match="could not be enforced"):
         model.generate("b", json_schema=SCHEMA)
-    assert Completion.of([first, *good]) == expected and model._engine.scheduler.idle
+    assert Completion.of([first, *good]) == expected and engine_of(model).stepper.scheduler.idle
 
 
 def test_the_grammars_tokenizer_is_built_once_and_only_when_needed(llama_folder, monkeypatch):

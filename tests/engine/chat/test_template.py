@@ -8,6 +8,7 @@ from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizer
 
 import specloom
 from specloom import SpecloomError
+from specloom.engine.model import inputs_of
 from support import chatting, tiny
 from support.chatting import functions, script, tool, user
 
@@ -27,7 +28,7 @@ def model(_model, monkeypatch):
 
 
 def ids_of(model, messages, **options):
-    return model._generation(messages, model._text.defaults.updated(options)).sequence.tokens
+    return inputs_of(model).generation(messages, inputs_of(model).options(options)).sequence.tokens
 
 
 def theirs(model, messages, **options):

@@ -1,4 +1,4 @@
-"""Whether a model can be split among so many ranks, and the first one's share of it. No process is started here."""
+"""Whether a model can be split among so many ranks, and the first one's shard of it. No process is started here."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -58,8 +58,8 @@ def unsplit_notices(stacks: Sequence[Decoder], ranks: int) -> list[str]:
     return [f"This model's {name} blocks are not split, so every rank holds and computes them whole." for name in names]
 
 
-def among(placement: Placement, ranks: int) -> Placement:
-    """That of one of the ranks, were they all on this machine."""
+def per_rank(placement: Placement, ranks: int) -> Placement:
+    """With the memory that each rank would have, were they all on this machine."""
     if ranks == 1 or placement.device.type == "meta":
         return placement
     return replace(placement, room=available_memory(placement.device, ranks))

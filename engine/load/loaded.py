@@ -1,0 +1,42 @@
+"""What is known of a model once its weights are matched. A second engine over the same weights starts from it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from specloom.blocks.stack.decoder import Decoder
+from specloom.engine.execute.placement import Placement
+from specloom.engine.load.source import Source
+from specloom.engine.sampling.sampler import SamplingOptions, checkpoint_defaults
+from specloom.engine.text.prompts import end_tokens
+from specloom.registry.factory import Blueprint
+from specloom.weights.quantize.precision import Precision
+from specloom.weights.tensors import Tensors
+
+
+@dataclass(frozen=True)
+class TextSettings:
+    tokenizer: Any
+    end_tokens: frozenset[int]
+    defaults: SamplingOptions
+
+    @staticmethod
+    def of(source: Source, blueprint: Blueprint, trust_remote_code: bool) -> "TextSettings":
+        tokenizer = source.tokenizer(trust_remote_code)
+        scope = blueprint.scope
+        ends = end_tokens(tokenizer, scope.outer, scope.inner, source.generation_config)
+        return TextSettings(tokenizer, ends, checkpoint_defaults(source.generation_config))
+
+
+@dataclass(frozen=True)
+class Loaded:
+    blueprint: Blueprint
+    stacks: Sequence[Decoder]  # the main one, and the MTP stack if that is loaded
+    placement: Placement
+    precision: Precision
+    text: TextSettings
+    # Where the weights come from, for the other ranks and for an MTP stack that is wanted later.
+    path: str | None = None  # or a hub id
+    revision: str | None = None
+    reopen: Callable[[], Tensors] | None = None
+    seed: int | None = None  # of random weights
