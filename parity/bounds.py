@@ -8,7 +8,7 @@ ROUTER_TIE = 1e-5  # scores this near may be ordered either way by rounding
 
 
 def largest_error(ours: Tensor, theirs: Tensor) -> float:
-    """As a share of the reference's largest value; infinite where the two cannot be compared."""
+    """The largest difference, as a fraction of the reference's largest value. Infinite if they cannot be compared."""
     if ours.shape != theirs.shape:
         return float("inf")
     error = (ours - theirs).abs().max() / theirs.abs().max().clamp(min=1e-30)
@@ -16,7 +16,7 @@ def largest_error(ours: Tensor, theirs: Tensor) -> float:
 
 
 def excess(error: float) -> str:
-    """The words for a `largest_error` past the bound."""
+    """The message for a `largest_error` that is past the bound."""
     return f"logits differ by {error:.2g} of the largest, and the bound is {FLOAT32_BOUND:g}"
 
 

@@ -46,6 +46,7 @@ class Reference:
         return self.config_class.from_dict(copy.deepcopy(dict(values)))
 
     def skeleton(self, values: Mapping[str, Any]) -> Any:
+        """The model on the meta device, which has shapes and no values."""
         with torch.device("meta"):
             return self.model_class(self.config(values))
 
@@ -53,7 +54,8 @@ class Reference:
         """A float32 model whose every parameter is random, and exact in `dtype`."""
         config = self.config(values)
         if isinstance(config, transformers.PreTrainedConfig):
-            config._attn_implementation = config._experts_implementation = "eager"
+            config._experts_implementation = "eager"
+            config._attn_implementation = "eager"
         with torch.random.fork_rng([]), register_module_parameter_registration_hook(_refuse_large):
             module = self.model_class(config).float().eval()
         generator = torch.Generator().manual_seed(seed)
@@ -136,11 +138,12 @@ def checkpoint_reference(checkpoint: Checkpoint, trust_remote_code: bool) -> Ref
     model_type = str(config.get("model_type"))
     target = own.get("AutoModelForCausalLM") if isinstance(own, dict) else None
     if target and not trust_remote_code:
-        stock = model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-        raise ReferenceUnavailable(
+        message = (
             f"{checkpoint.name} has its own modeling code ({target}). Read it, then pass --trust-remote-code to run it."
-            + f" To compare with the stock class instead, pass --reference {model_type}." * stock
         )
+        if model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+            message += f" To compare with the stock class instead, pass --reference {model_type}."
+        raise ReferenceUnavailable(message)
     if not target:
         found = stock_reference(model_type)
         return Reference(found.model_class, found.config_class, config, checkpoint.name)
@@ -161,7 +164,9 @@ def logits_of(module: Any, ids: Sequence[int]) -> Tensor:
     options = {"use_cache": False} if isinstance(module, transformers.PreTrainedModel) else {}
     with torch.no_grad():
         out = module(torch.tensor([ids], device=next(module.parameters()).device), **options)
-    return (out if isinstance(out, Tensor) else out.logits if hasattr(out, "logits") else out[0])[0].cpu()
+    if not isinstance(out, Tensor):
+        out = out.logits if hasattr(out, "logits") else out[0]
+    return out[0].cpu()
 
 
 def save(module: Any, folder: Path, **options: Any) -> None:
@@ -180,7 +185,7 @@ def brief(error: BaseException) -> str:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Tiny random configs make transformers warn at length."""
+    """Silence logs, warnings and progress bars. Tiny random configs make transformers warn at length."""
     levels = {log: log.level for log in map(logging.getLogger, ("transformers", "specloom.loading", "specloom.specs"))}
     bars = transformers.logging.is_progress_bar_enabled()
     with warnings.catch_warnings():

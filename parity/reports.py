@@ -28,13 +28,13 @@ class Failure:
     message: str
     backend: str | None = None
     layer: int | None = None  # the first that diverges; None outside the layers
-    part: str | None = None  # a step, a step's norm, "output", "embedding", "final_norm" or "head"
-    errors: dict[str, float] = field(default_factory=dict)  # by layer, as shares of the largest value
+    part: str | None = None  # a sublayer, a sublayer's norm, "output", "embedding", "final_norm" or "head"
+    errors: dict[str, float] = field(default_factory=dict)  # by layer, as fractions of the largest value
     spec_lines: list[str] = field(default_factory=list)
     unread: list[str] = field(default_factory=list)  # keys that the failure needs and the spec ignores
     config: dict[str, Any] | None = None
     replay: str | None = None
-    inner: str | None = None  # the first value within a step that differs, such as "q", "rope" or "router"
+    inner: str | None = None  # the first value within a sublayer that differs, such as "q", "rope" or "router"
     exchanged_with: str | None = None  # another such value, if the layer agrees once the two are exchanged
 
     def lines(self) -> list[str]:
@@ -137,7 +137,7 @@ def _described(inner: str) -> str:
 
 
 def _listed(label: str, items: list[str]) -> list[str]:
-    """A line breaks only between items."""
+    """The items, wrapped so that a line breaks only between two of them."""
     text = ", ".join(item.replace(" ", "\0") for item in items)
     return [line.replace("\0", " ") for line in _wrapped(label, text)]
 
@@ -147,7 +147,7 @@ def _wrapped(label: str, text: str) -> list[str]:
 
 
 def _finite(node: Any) -> Any:
-    """JSON has no infinity."""
+    """With null in place of infinity and NaN, which JSON lacks."""
     if isinstance(node, dict):
         return {key: _finite(value) for key, value in node.items()}
     return None if isinstance(node, float) and not math.isfinite(node) else node

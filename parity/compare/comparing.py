@@ -24,7 +24,7 @@ from specloom.parity.bounds import FLOAT32_BOUND, excess
 from specloom.parity.compare.decoded import Decoding, with_decoded_weights
 from specloom.parity.compare.report import CompareReport
 from specloom.parity.compare.sanity import prediction
-from specloom.parity.locate.divergence import HEAD, Divergence, Trace, lines_behind, locate_divergence, trace
+from specloom.parity.locate.divergence import HEAD, Divergence, Trace, locate_divergence, spec_lines_of, trace
 from specloom.parity.locate.pinpointing import pinpoint
 from specloom.parity.reference import ReferenceUnavailable, brief, class_name, find_reference, quietly
 from specloom.parity.reports import Failure
@@ -64,7 +64,7 @@ def compare(
     decoding = None
     if recorded:
         name = str(reference)
-        (tokens, theirs) = _recorded(Path(reference), layers)
+        tokens, theirs = _recorded(Path(reference), layers)
     else:
         if blueprint.quantization and opened.checkpoint and not isinstance(reference, torch.nn.Module):
             decoding = Decoding(blueprint.quantization.name)
@@ -106,7 +106,9 @@ def compare(
     if (error := found.errors[HEAD.part]) > FLOAT32_BOUND:
         if not recorded:
             found = _narrowed(found, open_model, module, theirs, tokens)
-        report.failure = Failure(excess(error), model.backend, spec_lines=lines_behind(blueprint, found), **vars(found))
+        report.failure = Failure(
+            excess(error), model.backend, spec_lines=spec_lines_of(blueprint, found), **vars(found)
+        )
     report.conclude()
     if report.passed and opened.quantized and not decoding:
         report.not_proved.append("the decoding of the quantised weights, unless other code decoded the reference's")
@@ -116,7 +118,7 @@ def compare(
 def _narrowed(
     found: Divergence, open_model: Callable[[], Model], module: Any, theirs: Trace, tokens: list[int]
 ) -> Divergence:
-    """To a value within its part, if both models fit in memory at once."""
+    """`found`, narrowed to one value within its part, if both models fit in memory at once."""
     try:
         with open_model() as model, quietly():
             finer = pinpoint(found, engine_of(model).runner, module, theirs, tokens, FLOAT32_BOUND)
@@ -150,7 +152,7 @@ def _reference(
 
 
 def _in_float32(module: torch.nn.Module) -> torch.nn.Module:
-    """The caller's module is never changed."""
+    """The module in float32 and in evaluation mode. If that needs a change, a copy is changed."""
     ready = all(p.dtype == torch.float32 for p in module.parameters()) and not any(m.training for m in module.modules())
     if ready:
         return module

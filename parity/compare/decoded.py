@@ -84,7 +84,8 @@ def _decoded_state(source: Source, blueprint: Blueprint, decoding: Decoding) -> 
 def _makers_decoder(source: Source, decoding: Decoding) -> Decode | None:
     found = quantization_settings(source.config)
     assert found
-    if not (maker := maker_of(found[1])):
+    maker = maker_of(found[1])
+    if not maker:
         decoding.obstacle = "no other decoder of it runs on a CPU"
         return None
     decoding.package = maker.package
@@ -99,7 +100,7 @@ def _makers_decoder(source: Source, decoding: Decoding) -> Decode | None:
 
 
 def _weight(name: str, tensors: QuantizedTensors, table: bool) -> Weight:
-    """The tensors of a stack extend its own name, and are spelt here as a module's are."""
+    """A weight's stored tensors, for its maker. Those of stacked experts are renamed as a linear module's would be."""
     module = module_of(name)
     parts = {}
     for own, part in tensors.parts(name).items():
@@ -109,14 +110,15 @@ def _weight(name: str, tensors: QuantizedTensors, table: bool) -> Weight:
 
 
 def _from_maker(decode: Decode, weight: Weight, ours: Tensor, decoding: Decoding) -> Tensor:
-    """What the reference gets. Where the maker rounds to 16 bits, that is ours, once it has been held to theirs."""
+    """Check our decoding against the maker's. Returns the maker's for the reference, or ours if theirs is 16-bit."""
     try:
         theirs = decode(weight).view(ours.shape)
         bound = _ROUNDINGS * torch.finfo(theirs.dtype).eps / 2
     except Exception as cause:  # another project's code
         decoding.obstacle = decoding.obstacle or f"{decoding.package} cannot decode {weight.module} ({brief(cause)})"
         return ours
-    if (error := largest_error(ours, theirs.float())) <= bound:
+    error = largest_error(ours, theirs.float())
+    if error <= bound:
         decoding.confirmed += 1
     else:
         fault = f"{decoding.package} decodes {weight.module} otherwise, by {error:.2g} of its largest weight"

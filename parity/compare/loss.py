@@ -26,7 +26,7 @@ class Loss:
     tokens: int
     kl_divergence: float  # the mean over positions of KL(baseline || model), in nats
     kl_divergence_max: float
-    top1_agreement: float  # the share of positions at which the two have the same likeliest token
+    top1_agreement: float  # the fraction of positions at which the two have the same likeliest token
 
 
 def windows_of(text: str | None, tokenizer: Any, vocabulary: int, context: int) -> list[list[int]]:

@@ -55,7 +55,7 @@ def maker_of(settings: Mapping[str, Any]) -> Maker | None:
 
 
 def _widened(tensor: Tensor) -> Tensor:
-    """Makers compute in the type of their scales."""
+    """16-bit scales as float32. Makers compute in the type of their scales, and would round the weights."""
     return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
 
 

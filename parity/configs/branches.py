@@ -45,7 +45,7 @@ class SpecBranch:
 
 
 class Guard(NamedTuple):
-    """Holds if the value of `node` has the truth `wanted`, or passes it as a test."""
+    """One condition on the way to a branch. `wanted` is the truth that `node` must have, or a test of its value."""
 
     node: ast.expr
     wanted: bool | Callable[[Any], bool]
@@ -61,8 +61,9 @@ class Outline:
         self.names = spec.names("safetensors").without("draft", "draft_layers", "skip")
         self._written: dict[tuple[KeyPath, str, Where], KeyPath] = {}
         for path, node in walk(spec.tree):
-            for key in node if isinstance(node, Map) else ():
-                self._written.setdefault((_without_cases(path), key, node.where[key]), path)
+            if isinstance(node, Map):
+                for key in node:
+                    self._written.setdefault((_without_cases(path), key, node.where[key]), path)
         walk_of_all = _EveryCase(self)
         self.branches = walk_of_all.run()
         self._leads_to = walk_of_all.leads_to
@@ -78,15 +79,15 @@ class Outline:
         return self.branches.keys() - found
 
     def name(self, path: KeyPath, key: str, where: Where) -> str:
-        """Of the key `key` in the map at `path`, with the cases that it is written in."""
+        """The dotted name of `key` in the map at `path`, with the cases that it is written in: `layer.mixer[conv]`."""
         name = ""
-        steps = iter((*self._written.get((path, key, where), path), key))
-        for step in steps:
-            name += f"[{next(steps)}]" if step == "cases" else f".{step}"
+        words = iter((*self._written.get((path, key, where), path), key))
+        for word in words:
+            name += f"[{next(words)}]" if word == "cases" else f".{word}"
         return name.removeprefix(".")
 
     def fallback(self, kind: str, key: str) -> SpecBranch | None:
-        """A default that is a plain value is no branch: it is compared as a value."""
+        """The branch of a rule for a missing key. A default that reads no key has none: it is compared as a value."""
         rules = self.spec.tree.get("config", {}).get(kind, {})
         if key not in rules or (kind == "defaults" and not keys_under(rules[key])):
             return None
@@ -98,7 +99,7 @@ class Walk(ABC):
 
     def __init__(self, outline: Outline) -> None:
         self.outline = outline
-        self._step = Map()
+        self._sublayer = Map()
 
     @abstractmethod
     def meet(self, branch: SpecBranch, guards: Iterable[Guard]) -> None: ...
@@ -142,8 +143,8 @@ class Walk(ABC):
         elif "match" in node:
             self._match(node, path, field)
         elif len(path) == 2 and path[0] == "layer":
-            self._step = node
-            self._map(node, path, self._step_fields(node, path))
+            self._sublayer = node
+            self._map(node, path, self._sublayer_fields(node, path))
         else:
             models = models_in(field.annotation) if field else []
             self._map(node, path, models[0].model_fields if models else {})
@@ -153,8 +154,10 @@ class Walk(ABC):
             for label, guards in _arms(parse(value), ()):
                 self.meet(SpecBranch(f"{name} {label}", "arm", where), guards)
             self.follow(value, where)
-        for label, guard in _states(value, field, self._step) if field else ():
-            self.meet(SpecBranch(f"{name} {label}", "number" if label == VARIED else "part", where), [guard])
+        if field:
+            for label, guard in _states(value, field, self._sublayer):
+                kind: Literal["number", "part"] = "number" if label == VARIED else "part"
+                self.meet(SpecBranch(f"{name} {label}", kind, where), [guard])
 
     def _match(self, node: Map, path: KeyPath, field: FieldInfo | None) -> None:
         subject = parse(node["match"])
@@ -166,29 +169,32 @@ class Walk(ABC):
         self.follow(node["match"], where)
         is_flag = _is_flag(cases)
         names = {}
-        for key in ("true", "false") if is_flag else cases:
-            wanted = key == "true" if is_flag else _takes(cases, key)
+        keys = ("true", "false") if is_flag else cases
+        for key in keys:
+            wanted = (key == "true") if is_flag else _takes(cases, key)
             if key in cases:
-                branch = SpecBranch(
-                    self.outline.name((*path, "cases"), key, cases.where[key]), "case", cases.where[key]
-                )
+                case_name = self.outline.name((*path, "cases"), key, cases.where[key])
+                branch = SpecBranch(case_name, "case", cases.where[key])
             else:
                 branch = SpecBranch(f"{name.removesuffix('.match')}[{key}]", "case", where)
             self.meet(branch, [Guard(subject, wanted)])
             names[key] = branch.name
         for result in self.taken(node, names):
             key = next((key for key, case in cases.items() if case is result), None)
-            own = where if key is None else cases.where[key]
-            self._node(result, path, name if key is None else self.outline.name((*path, "cases"), key, own), own, field)
+            if key is None:
+                self._node(result, path, name, where, field)
+            else:
+                case_name = self.outline.name((*path, "cases"), key, cases.where[key])
+                self._node(result, path, case_name, cases.where[key], field)
 
-    def _step_fields(self, step: Map, path: KeyPath) -> dict[str, FieldInfo]:
+    def _sublayer_fields(self, sublayer: Map, path: KeyPath) -> dict[str, FieldInfo]:
         fields = dict(SublayerOptions.model_fields)
-        block = step.get("block")
+        block = sublayer.get("block")
         subject = parse(block) if is_expression(block) else ast.Constant(block)
         for word in [bare_word(node) or getattr(node, "value", None) for node in results(subject)]:
             if isinstance(word, str) and (found := find_block(word)):
                 fields |= found.options_type.model_fields
-                branch = SpecBranch(f"layer.{path[1]} block {word}", "block", step.where["block"])
+                branch = SpecBranch(f"layer.{path[1]} block {word}", "block", sublayer.where["block"])
                 self.meet(branch, [Guard(subject, _takes([word], word))])
         return fields
 
@@ -215,7 +221,10 @@ class _EveryCase(Walk):
         cases = node["cases"]
         for key, name in names.items():
             with self._within(name):
-                yield chosen(node, cases[key]) if key in cases else node.without("match", "cases") or None
+                if key in cases:
+                    yield chosen(node, cases[key])
+                else:
+                    yield node.without("match", "cases") or None
 
     @contextmanager
     def _within(self, name: str) -> Iterator[None]:
@@ -248,8 +257,9 @@ class _EveryCase(Walk):
                 self.meet(branch, ())
                 with self._within(branch.name):
                     self.visit_rule(kind, key)
-        for kind in rules.get("rope_by_kind", ()) if key == "rope_parameters" else ():
-            self.visit_rule("rope_by_kind", kind)
+        if key == "rope_parameters":
+            for kind in rules.get("rope_by_kind", ()):
+                self.visit_rule("rope_by_kind", kind)
 
 
 def _arms(node: ast.AST, guards: tuple[Guard, ...], is_test: bool = False) -> Iterator[tuple[str, tuple[Guard, ...]]]:
@@ -273,8 +283,8 @@ def _arms(node: ast.AST, guards: tuple[Guard, ...], is_test: bool = False) -> It
             yield from _arms(child, guards, is_test)
 
 
-def _states(value: Any, field: FieldInfo, step: Map) -> Iterator[tuple[str, Guard]]:
-    """Those that an option must be seen in, for it to have had its effect."""
+def _states(value: Any, field: FieldInfo, sublayer: Map) -> Iterator[tuple[str, Guard]]:
+    """The states in which examples must show an option, such as on and off. Each comes with its guard."""
     draw = drawn_for(field)
     if not draw or value is None:
         return
@@ -282,7 +292,7 @@ def _states(value: Any, field: FieldInfo, step: Map) -> Iterator[tuple[str, Guar
     if draw.span:
         yield "passed", Guard(node, True, span=True)
     elif draw.out_of:
-        total = at(step, tuple(draw.out_of.split(".")))
+        total = at(sublayer, tuple(draw.out_of.split(".")))
         if is_expression(total) or (type(total) is int and is_expression(value)):
             yield "selects", Guard(ast.Compare(node, [ast.Lt()], [_as_node(total)]), True)
     elif not is_expression(value) or isinstance(node, ast.IfExp):

@@ -34,6 +34,7 @@ class Case(BaseModel):
         return [draw.choices(range(vocabulary), k=length) for length in self.lengths]
 
     def cuts(self, tokens: Sequence[int]) -> range:
+        """The positions at which a new step starts, so that the last `decoded` tokens go in one at a time."""
         return range(max(1, len(tokens) - self.decoded), len(tokens))
 
     def to_json(self) -> str:

@@ -15,7 +15,7 @@ from specloom.registry.language.tree import Where, plain, trail
 
 
 def wrong_defaults(space: Space) -> Iterator[tuple[str, Where | None]]:
-    """A message for each, with its line where it has one."""
+    """A message for each default that differs, with its line if the spec has one."""
     rules = space.spec.schema.config
     for key in (*(key for key, domain in space.domains.items() if domain.role == "read"), *space.rope_keys):
         if key in rules.required and key not in rules.defaults:
@@ -27,9 +27,9 @@ def wrong_defaults(space: Space) -> Iterator[tuple[str, Where | None]]:
         if ours is UNKNOWN or theirs is UNKNOWN or theirs is None or is_expression(ours) or "$" in shown(ours):
             continue
         if ours != (list(theirs) if isinstance(theirs, tuple) else theirs):
-            steps = trail(space.spec.tree, ("config", kind, key))
-            message = f"{key} defaults to {shown(theirs)} in the reference, but to {shown(ours)} in the spec"
-            yield message, steps[-1][0].where[key] if len(steps) == 3 else None
+            found = trail(space.spec.tree, ("config", kind, key))
+            where = found[-1][0].where[key] if len(found) == 3 else None
+            yield f"{key} defaults to {shown(theirs)} in the reference, but to {shown(ours)} in the spec", where
 
 
 def _their_default(space: Space, names: tuple[str, ...]) -> Any:

@@ -51,11 +51,12 @@ class Domain:
 class _Uses:
     """What a spec's tree shows of its keys."""
 
+    # By key: the values to try for the option that it feeds, and the constants that it is compared with.
     drawn: dict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))
     compared: dict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))
     out_of: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
-    indexed: set[str] = field(default_factory=set)
-    layer_sets: set[str] = field(default_factory=set)
+    indexed: set[str] = field(default_factory=set)  # read as `$key[$layer]`
+    layer_sets: set[str] = field(default_factory=set)  # read as `$layer in $key`
 
 
 def domains(spec: Spec, fields: Fields) -> dict[str, Domain]:
@@ -70,7 +71,9 @@ def domains(spec: Spec, fields: Fields) -> dict[str, Domain]:
             continue
         names = (key, *rules.aliases.get(key, ()))
         theirs = next((fields.by_key[name] for name in names if name in fields.by_key), None)
-        role: Any = "fixed" if key in rules.fixed else "read" if key in read else "unread"
+        role: Literal["read", "fixed", "unread"] = "read" if key in read else "unread"
+        if key in rules.fixed:
+            role = "fixed"
         form = _form(key, uses, theirs, role)
         values = _values(spec, key, role, form, uses, theirs)
         if form == "value" and key not in spec.schema.fuzz.values:
@@ -95,8 +98,10 @@ def _values(spec: Spec, key: str, role: str, form: str, uses: _Uses, theirs: Con
     if key in spec.schema.fuzz.values:
         return plain(spec.schema.fuzz.values[key])
     if role == "fixed":
-        held = plain(rules.fixed[key])
-        return held if isinstance(held, list) else [held] * (held is not None or not theirs or theirs.declared)
+        fixed = plain(rules.fixed[key])
+        if fixed is None and theirs and not theirs.declared:
+            return []  # the reference's code expects the key to be absent, and not null
+        return fixed if isinstance(fixed, list) else [fixed]
     standard = key.removeprefix("outer.")
     if standard in _STANDARD:
         return _STANDARD[standard]
@@ -133,10 +138,14 @@ def _by_type(key: str, default: Any, theirs: ConfigField | None, words: Sequence
     if int in kinds or (theirs and not theirs.declared and default is None and not words):
         if re.search("(_dim|dims)$", key):
             return (8, 16, 12)
-        return DRAWN_WIDTHS.values if (default or 0) > LARGE else (1, 2, 3, *[0] * (default == 0))
+        if (default or 0) > LARGE:
+            return DRAWN_WIDTHS.values
+        return (1, 2, 3, 0) if default == 0 else (1, 2, 3)
     if default in typing.get_args(Name):
         return DRAWN_ACTIVATIONS.values
-    return (theirs.words if theirs else ()) or ([default] if isinstance(default, str) else [])
+    if theirs and theirs.words:
+        return theirs.words
+    return [default] if isinstance(default, str) else []
 
 
 def _acceptable(values: Sequence[Any], theirs: ConfigField | None, nullable: bool) -> list[Any]:
@@ -144,7 +153,9 @@ def _acceptable(values: Sequence[Any], theirs: ConfigField | None, nullable: boo
     if theirs is None:
         return list(values)
     kept = [value for value in values if is_expression(value) or theirs.accepts(value)]
-    return kept + [None] * (nullable and theirs.accepts(None) and bool(kept))
+    if nullable and theirs.accepts(None) and kept:
+        kept.append(None)
+    return kept
 
 
 def _optional(spec: Spec, key: str, role: str, theirs: ConfigField | None) -> bool:
@@ -162,45 +173,61 @@ def _optional(spec: Spec, key: str, role: str, theirs: ConfigField | None) -> bo
 def _uses(spec: Spec) -> _Uses:
     uses = _Uses()
     rules = spec.tree.get("config", {})
-
-    def sources(node: ast.expr, seen: tuple[str, ...] = ()) -> Iterator[str]:
-        """The keys whose value an expression may hand on unchanged."""
-        if isinstance(node, ast.IfExp | ast.BoolOp):
-            for branch in (node.body, node.orelse) if isinstance(node, ast.IfExp) else node.values:
-                yield from sources(branch, seen)
-        elif isinstance(node, ast.Subscript):
-            yield from sources(node.value, seen)
-        elif (key := key_of(node)) and key != "layer":
-            derived = key in rules.get("derived", ()) and key not in seen
-            if not derived:
-                yield key
-            for kind in ("derived",) if derived else ("defaults", "if_null") * (seen.count(key) < 2):
-                for _, rule in branches(rules.get(kind, {}).get(key), ()):
-                    if is_expression(rule):
-                        yield from sources(parse(rule), (*seen, key))
-
     for setting in settings(spec):
-        if is_expression(setting.value) and (draw := setting.draw):
-            for key in sources(parse(setting.value)):
-                uses.drawn[key] = uses.drawn[key] or list(draw.values)
-                uses.out_of[key] += [draw.out_of] if draw.out_of else []
+        draw = setting.draw if is_expression(setting.value) else None
+        if not draw:
+            continue
+        for key in _sources(parse(setting.value), rules):
+            uses.drawn[key] = uses.drawn[key] or list(draw.values)
+            if draw.out_of:
+                uses.out_of[key].append(draw.out_of)
     for _, node in walk(spec.without_gguf().tree.without("fuzz")):
         if isinstance(node, Map) and "match" in node:
             cases = [scalar(case_names(name)[0]) for name in node["cases"] if name != "else"]
-            for key in sources(parse(node["match"])) if any(not isinstance(c, bool) for c in cases) else ():
-                uses.compared[key] += cases
-        for inner in ast.walk(parse(node)) if is_expression(node) else ():
-            if isinstance(inner, ast.Subscript) and key_of(inner.slice) == "layer":
-                uses.indexed.update(sources(inner.value))
-            elif isinstance(inner, ast.Compare) and isinstance(inner.ops[0], ast.In | ast.NotIn):
-                uses.layer_sets.update(sources(inner.comparators[0]) if key_of(inner.left) == "layer" else ())
-            if isinstance(inner, ast.Compare):
-                for key in sources(inner.left):
-                    uses.compared[key] += _constants(inner.comparators[0])
+            if not all(isinstance(case, bool) for case in cases):
+                for key in _sources(parse(node["match"]), rules):
+                    uses.compared[key] += cases
+        if is_expression(node):
+            _note_expression(uses, parse(node), rules)
     for key, rule in rules.get("per_layer", {}).items():
         uses.indexed.add(key)
         uses.compared[key] += [value for _, node in branches(rule, ()) for value in _outcomes(node)]
     return uses
+
+
+def _note_expression(uses: _Uses, expression: ast.expr, rules: Map) -> None:
+    for node in ast.walk(expression):
+        if isinstance(node, ast.Subscript) and key_of(node.slice) == "layer":
+            uses.indexed.update(_sources(node.value, rules))
+        if isinstance(node, ast.Compare):
+            if isinstance(node.ops[0], ast.In | ast.NotIn) and key_of(node.left) == "layer":
+                uses.layer_sets.update(_sources(node.comparators[0], rules))
+            for key in _sources(node.left, rules):
+                uses.compared[key] += _constants(node.comparators[0])
+
+
+def _sources(node: ast.expr, rules: Map, seen: tuple[str, ...] = ()) -> Iterator[str]:
+    """The keys whose value an expression may pass on unchanged. `rules` is the spec's config section."""
+    if isinstance(node, ast.IfExp | ast.BoolOp):
+        results = (node.body, node.orelse) if isinstance(node, ast.IfExp) else node.values
+        for result in results:
+            yield from _sources(result, rules, seen)
+        return
+    if isinstance(node, ast.Subscript):
+        yield from _sources(node.value, rules, seen)
+        return
+    key = key_of(node)
+    if not key or key == "layer":
+        return
+    if key in rules.get("derived", ()) and key not in seen:
+        kinds = ["derived"]
+    else:
+        yield key
+        kinds = ["defaults", "if_null"] if seen.count(key) < 2 else []  # rules may read each other in a cycle
+    for kind in kinds:
+        for _, rule in branches(rules.get(kind, {}).get(key), ()):
+            if is_expression(rule):
+                yield from _sources(parse(rule), rules, (*seen, key))
 
 
 def _constants(node: ast.expr) -> list[Any]:
@@ -213,7 +240,10 @@ def _constants(node: ast.expr) -> list[Any]:
 
 
 def _outcomes(rule: Any) -> list[Any]:
-    return _constants(parse(rule)) if is_expression(rule) else [] if isinstance(rule, Map | None) else [rule]
+    """The constants that a rule may give."""
+    if is_expression(rule):
+        return _constants(parse(rule))
+    return [] if isinstance(rule, Map | None) else [rule]
 
 
 def _unique(values: Sequence[Any]) -> tuple[Any, ...]:

@@ -47,7 +47,7 @@ class ConfigField:
 
 @dataclass(frozen=True)
 class Fields:
-    """Keys are dotted, as in a spec: within `section`, or under `outer.`."""
+    """The keys of a config class, named as a spec names them: those outside `section` start with `outer.`."""
 
     config_class: Any  # of the text model
     by_key: Mapping[str, ConfigField]
@@ -70,9 +70,10 @@ def read_fields(reference: Reference, section: str | None) -> Fields:
         section = None
         parts = {name: kind for name, kind in parts.items() if kind is not transformers.AutoConfig}
     by_key = dict(_declared(config_class))
-    for name in () if section else parts:
-        by_key.pop(name, None)
-        by_key |= {f"{name}.{key}": field for key, field in _declared(parts[name])}
+    if not section:
+        for name in parts:
+            by_key.pop(name, None)
+            by_key |= {f"{name}.{key}": field for key, field in _declared(parts[name])}
     code = _source(sys.modules.get(config_class.__module__.replace("configuration_", "modeling_")))
     code += _source(sys.modules.get(reference.model_class.__module__))
     spellings = dict(getattr(config_class, "attribute_map", {}))
@@ -89,8 +90,10 @@ def read_fields(reference: Reference, section: str | None) -> Fields:
 
 def _declared(config_class: Any) -> Iterator[tuple[str, ConfigField]]:
     found = {}
-    for field in dataclasses.fields(config_class) if dataclasses.is_dataclass(config_class) else ():
-        found[field.name] = ConfigField(UNKNOWN if field.default is dataclasses.MISSING else field.default, field.type)
+    if dataclasses.is_dataclass(config_class):
+        for field in dataclasses.fields(config_class):
+            default = UNKNOWN if field.default is dataclasses.MISSING else field.default
+            found[field.name] = ConfigField(default, field.type)
     for name, parameter in inspect.signature(config_class.__init__).parameters.items():
         if name not in found and parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
             found[name] = ConfigField(parameter.default)

@@ -16,8 +16,8 @@ from specloom.registry.spec import Spec
 from specloom.registry.validate.outline import ROPE_KEYS
 from specloom.registry.validate.words import expressions_of
 
-MOST_LAYERS = 130
-LARGEST = 2**20  # of any other whole number
+MAX_LAYERS = 130
+MAX_NUMBER = 2**20  # of any other whole number
 
 
 class Neighbours:
@@ -52,10 +52,11 @@ class Neighbours:
         domain = self._unsteered.get(key, self._space.domains[key])
         old = choices.values[key]
         if domain.form == "value":
-            new = self._value(old, [*domain.values, *([ABSENT] if domain.optional else [])], compared)
+            drawn = [*domain.values, ABSENT] if domain.optional else domain.values
+            new = self._value(old, drawn, compared)
         else:
             new = self._list(old, domain, choices.values.get(LAYERS, 2), compared)
-        if key == LAYERS and not (type(new) is int and 1 <= new <= MOST_LAYERS):
+        if key == LAYERS and not (type(new) is int and 1 <= new <= MAX_LAYERS):
             return choices
         moved = replace(choices, values={**choices.values, key: new}, usual=False)
         lists = [name for name, other in self._space.domains.items() if other.form != "value"]
@@ -67,18 +68,20 @@ class Neighbours:
         return sorted(key for key in own if key in self._space.domains or key in ROPE_KEYS)
 
     def _value(self, old: Any, drawn: Sequence[Any], compared: Sequence[Any]) -> Any:
-        """One of the same type as the key's others."""
+        """A new value of the same type as the key's others: a usual one, or one near a constant in the spec."""
         kinds = {type(value) for value in (old, *drawn) if value is not None and value is not ABSENT}
         near = [value for value in (*compared, *_items(compared)) if type(value) in (int, float, str)]
         named = near if near and self._random.random() < 0.6 else self._constants
         numbers = [value for value in (*named, old) if type(value) in (int, float)]
         candidates = [*drawn, *(value for value in named if isinstance(value, str) and (str in kinds or not kinds))]
-        for number in numbers if int in kinds or not kinds else ():
-            if abs(number) < LARGEST:
-                whole = int(number)
-                candidates += [whole, whole + 1, whole - 1, 2 * whole, whole // 2, (whole // 24 + 1) * 24]
-        for number in numbers if float in kinds else ():
-            candidates += [float(number), 1.5 * number, 0.5 * number]
+        if int in kinds or not kinds:
+            for number in numbers:
+                if abs(number) < MAX_NUMBER:
+                    whole = int(number)
+                    candidates += [whole, whole + 1, whole - 1, 2 * whole, whole // 2, (whole // 24 + 1) * 24]
+        if float in kinds:
+            for number in numbers:
+                candidates += [float(number), 1.5 * number, 0.5 * number]
         return self._random.choice(candidates or [old])
 
     def _list(self, old: Any, domain: Domain, layers: int, compared: Sequence[Any]) -> Any:

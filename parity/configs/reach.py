@@ -14,8 +14,8 @@ from specloom.registry.language.expressions import ExpressionError, evaluate, is
 from specloom.registry.language.tree import Map, Where
 from specloom.registry.spec import Spec
 
-FEWEST_TOKENS = 9  # in a shorter sequence, positions and recurrent state have too little effect to count
-MOST_TOKENS = 4200  # past a window of 4,096
+MIN_TOKENS = 9  # in a shorter sequence, positions and recurrent state have too little effect to count
+MAX_TOKENS = 4200  # past a window of 4,096
 
 _NO_VALUE = (SpecloomError, ExpressionError)
 
@@ -30,7 +30,7 @@ class Reach:
     values: list[Any] = field(default_factory=list)  # what they compare
 
 
-def reach_of(outline: Outline, config: Mapping[str, Any], aim: str | None = None, tokens: int = MOST_TOKENS) -> Reach:
+def reach_of(outline: Outline, config: Mapping[str, Any], aim: str | None = None, tokens: int = MAX_TOKENS) -> Reach:
     """The config need not be valid: what cannot be worked out is passed over. No sequence is longer than `tokens`."""
     walk = _OneConfig(outline, config, aim, tokens)
     with suppress(*_NO_VALUE):
@@ -86,13 +86,13 @@ class _OneConfig(Walk):
         reach = self.reach
         aimed = branch.name == self._aim
         reach.met.add(branch.name)
-        if reach.taken.get(branch.name) == FEWEST_TOKENS:
+        if reach.taken.get(branch.name) == MIN_TOKENS:
             return
         guards = list(guards)
         self._dotted = set()
         with self._probe.in_layer(self._scope.layer), self._probe.tracking() as reads:
             if all(map(self._holds, guards)):
-                tokens = max([FEWEST_TOKENS, *(self._evaluate(guard.node) + 3 for guard in guards if guard.span)])
+                tokens = max([MIN_TOKENS, *(self._evaluate(guard.node) + 3 for guard in guards if guard.span)])
                 reach.taken[branch.name] = min(tokens, reach.taken.get(branch.name, tokens))
                 distance = 0.0
             else:
@@ -134,14 +134,16 @@ class _OneConfig(Walk):
             return 0.0
         if callable(wanted):
             return 1.0
-        rule = self._probe.rules.derived.get(key := key_of(node) or "")
+        key = key_of(node) or ""
+        rule = self._probe.rules.derived.get(key)
         if is_expression(rule) and key != self._deriving and not guard.span:
             return self._within(key, Guard(parse(rule), wanted))
         if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
             return self._distance(Guard(node.operand, not wanted))
         if isinstance(node, ast.BoolOp) and not guard.span:
             distances = [self._distance(Guard(operand, wanted)) for operand in node.values]
-            return sum(distances) if wanted == isinstance(node.op, ast.And) else min(distances)
+            needs_all = wanted == isinstance(node.op, ast.And)  # an `and` must be true, or an `or` false
+            return sum(distances) if needs_all else min(distances)
         if isinstance(node, ast.Compare):
             with suppress(*_NO_VALUE):
                 sides = [self._evaluate(side) for side in (node.left, *node.comparators)]

@@ -13,18 +13,21 @@ def draw_rope(pick: Pick, kinds: Sequence[str], partial: bool, sections: bool) -
     """Keys of a config. `kinds` are the kinds of layer that have settings of their own, if any."""
     config: dict[str, Any] = {}
     spelling = pick(("absent", "old", "new", "new", "old"))
-    share = pick((None, 0.5, 0.25, 1.0, 0.75) if partial else (None,) * 6 + (0.5,))
+    fraction = pick((None, 0.5, 0.25, 1.0, 0.75) if partial else (None,) * 6 + (0.5,))
     if spelling == "absent":
-        return {"partial_rotary_factor": share} if share else {}
+        return {"partial_rotary_factor": fraction} if fraction else {}
     if spelling == "new" and kinds:
-        return {"rope_parameters": {kind: _new_settings(pick, share) for kind in kinds}}
+        return {"rope_parameters": {kind: _new_settings(pick, fraction) for kind in kinds}}
     if spelling == "new":
         nested = pick((True, False))
-        settings = config["rope_parameters"] = _new_settings(pick, share if nested else None)
-        share = None if nested else share
+        settings = _new_settings(pick, fraction if nested else None)
+        config["rope_parameters"] = settings
+        if nested:
+            fraction = None
     else:
         settings = _scaling(pick)
-        if theta := pick((*THETAS, None)):
+        theta = pick((*THETAS, None))
+        if theta:
             config["rope_theta"] = theta
         if settings["rope_type"] == "default":
             config |= pick(({}, {"rope_scaling": None}))
@@ -33,10 +36,13 @@ def draw_rope(pick: Pick, kinds: Sequence[str], partial: bool, sections: bool) -
             settings[pick(("rope_type", "type"))] = settings.pop("rope_type")
     if sections and pick((False, True)):
         settings |= {"mrope_section": [2, 1, 1], "mrope_interleaved": True}
-    return config | ({"partial_rotary_factor": share} if share else {})
+    if fraction:
+        config["partial_rotary_factor"] = fraction
+    return config
 
 
 def with_pairs(node: Any, pairs: int) -> Any:
+    """The settings, with a list of `pairs` divisors in place of each `PAIRS`."""
     if not isinstance(node, dict):
         return node
     growth = {"short_factor": 0.1, "long_factor": 1.5}
@@ -46,8 +52,12 @@ def with_pairs(node: Any, pairs: int) -> Any:
     }
 
 
-def _new_settings(pick: Pick, share: float | None) -> dict[str, Any]:
-    return {**_scaling(pick), "rope_theta": pick(THETAS), **({"partial_rotary_factor": share} if share else {})}
+def _new_settings(pick: Pick, fraction: float | None) -> dict[str, Any]:
+    settings = _scaling(pick)
+    settings["rope_theta"] = pick(THETAS)
+    if fraction:
+        settings["partial_rotary_factor"] = fraction
+    return settings
 
 
 def _scaling(pick: Pick) -> dict[str, Any]:

@@ -48,7 +48,7 @@ class Unusable(Exception):
 
 
 class FuzzRuleError(SpecError):
-    """An assumption, a constraint or a fuzz value has no value. Skipping the example would hide what it tests."""
+    """An assumption, a constraint or a fuzz value cannot be evaluated. Skipping the example would hide that."""
 
 
 @dataclass(frozen=True)
@@ -89,9 +89,9 @@ class Space:
     ) -> tuple[Case, Choices]:
         """`redrawn` counts, by reason, the configs that were refused on the way."""
         dtype = pick(("float32",) * 8 + ("bfloat16", "float16"))
-        choices, config, exhaustive = self._draw_config(pick, dtype != "float32", redrawn)
+        choices, config, every_expert = self._draw_config(pick, dtype != "float32", redrawn)
         lengths = [pick(_LENGTHS) for _ in range(pick((1, 2, 1, 3)))]
-        if not exhaustive:
+        if not every_expert:
             dtype = "float32"
         elif dtype != "float32":
             lengths[0] = max(lengths[0], 33)  # a ratio of two errors needs enough values to be steady
@@ -120,25 +120,23 @@ class Space:
             entries = [pick(domain.values) for _ in range(layers)]
             theirs = self.fields.by_key.get(key)
             is_pattern = all(isinstance(e, str) and len(e) == 1 for e in entries)
-            return (
-                "".join(entries)
-                if is_pattern and not (theirs and theirs.declared and theirs.accepts(entries))
-                else entries
-            )
+            takes_list = theirs and theirs.declared and is_pattern and theirs.accepts(entries)
+            return "".join(entries) if is_pattern and not takes_list else entries
         return pick(domain.values)
 
     def assemble(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """From dotted keys to a config as a file has it."""
-        inner: dict[str, Any] = {"model_type": self.fields.config_class.model_type} if self.fields.section else {}
-        config: dict[str, Any] = {
-            "model_type": self.model_type,
-            **({**self.fields.towers, self.fields.section: inner} if self.fields.section else {}),
-        }
+        config: dict[str, Any] = {"model_type": self.model_type}
+        inner = config
+        if self.fields.section:
+            inner = {"model_type": self.fields.config_class.model_type}
+            config |= {**self.fields.towers, self.fields.section: inner}
         for key, value in values.items():
-            node = inner if self.fields.section and not key.startswith("outer.") else config
+            node = config if key.startswith("outer.") else inner
             *outer, last = key.removeprefix("outer.").split(".")
             for name in outer:
-                node[name] = node = dict(node.get(name) or {})
+                node[name] = dict(node.get(name) or {})
+                node = node[name]
             node[last] = value
         return json.loads(json.dumps(config))
 
@@ -151,13 +149,14 @@ class Space:
         }
         for key, value in config.get(section or "", config).items():
             values |= {f"{key}.{k}": v for k, v in value.items()} if key in nested else {key: value}
-        for key, value in config.items() if section else ():
-            if key != section and value != self.fields.towers.get(key, ABSENT):
-                values[f"outer.{key}"] = value
+        if section:
+            for key, value in config.items():
+                if key != section and value != self.fields.towers.get(key, ABSENT):
+                    values[f"outer.{key}"] = value
         return {key: value for key, value in values.items() if key.removeprefix("outer.") != "model_type"}
 
     def blueprint(self, config: Mapping[str, Any]) -> Blueprint:
-        """To look at, and never to allocate: the last few are kept, since drawing and shrinking ask again."""
+        """The built model, which must not be allocated. The last few are cached, since shrinking asks again."""
         key = json.dumps(config)
         blueprint = self._built.pop(key, None) or build(self.spec, config)
         self._built = dict([*self._built.items(), (key, blueprint)][-4:])
@@ -182,17 +181,18 @@ class Space:
             self.reference.config(config)
         except Exception as error:
             named = [key for key, domain in self.domains.items() if any(n in str(error) for n in domain.spellings)]
-            named += [ROPE] * ("rope" in str(error).lower())
+            if "rope" in str(error).lower():
+                named.append(ROPE)
             raise Unusable(REFERENCE_REFUSES, brief(error), named or (ROPE, *self.domains)) from None
         return blueprint
 
     def draw_choices(self, pick: Pick) -> Choices:
-        """Neither side need accept them."""
+        """A value and a spelling for every key. Either side may still refuse the config."""
         names = {key: pick(domain.spellings) for key, domain in self.domains.items()}
         return self.redrawn(Choices({}, names, {}), (ROPE, *self.domains), pick)
 
     def redrawn(self, choices: Choices, keys: Collection[str], pick: Pick) -> Choices:
-        """A new count of layers brings new lists."""
+        """`choices` with `keys` drawn again. If the number of layers is among them, so is every per-layer list."""
         values = dict(choices.values)
         own = [key for key in keys if key in self.domains]
         if LAYERS in own:
@@ -210,13 +210,13 @@ class Space:
         rope = dict(choices.rope)
         for key, value in given.items():
             if "$" in json.dumps(value):
-                values[choices.names[key]] = self._worked_out(key, value, values)
+                values[choices.names[key]] = self._evaluated(key, value, values)
         for key, value in choices.rope.items():
             if "$" in json.dumps(value):
-                rope[key] = self._worked_out(key, value, values)
+                rope[key] = self._evaluated(key, value, values)
         if PAIRS in json.dumps(rope):
-            share = next(iter(_found(rope, "partial_rotary_factor")), None)
-            unscaled = self.assemble(values | ({"partial_rotary_factor": share} if share else {}))
+            fraction = next(iter(_found(rope, "partial_rotary_factor")), None)
+            unscaled = self.assemble(values | ({"partial_rotary_factor": fraction} if fraction else {}))
             try:
                 constants = self.blueprint(unscaled).decoder.weights.constants
             except ConfigError as error:
@@ -229,22 +229,24 @@ class Space:
         """Works out every entry of `fuzz.values` for a config that is known to be good, drawn or not."""
         values = self.flatten(config)
         for key, entries in self.spec.schema.fuzz.values.items():
-            for entry in entries if key in self.domains or key in self.rope_keys else ():
+            if key not in self.domains and key not in self.rope_keys:
+                continue
+            for entry in entries:
                 with suppress(Unusable):
-                    self._worked_out(key, entry, values, sound=True)
+                    self._evaluated(key, entry, values, known_good=True)
 
-    def _worked_out(self, key: str, value: Any, values: Mapping[str, Any], sound: bool = False) -> Any:
+    def _evaluated(self, key: str, value: Any, values: Mapping[str, Any], known_good: bool = False) -> Any:
         known = self.assemble({name: other for name, other in values.items() if "$" not in json.dumps(other)})
         where = locate(self.spec.tree, ("fuzz", "values", key))
         try:
             return plain(Scope(self.spec, known, "config.json").bind(as_tree(value, where), where))
         except (ConfigError, SpecError) as error:
-            if sound or self.reference.runs(known):
+            if known_good or self.reference.runs(known):
                 raise FuzzRuleError(f"{where}: fuzz.values.{key} cannot be evaluated: {error}") from None
             raise Unusable(CANNOT_RUN, str(error), getattr(error, "keys", ())) from None
 
     def _refusal(self, config: Mapping[str, Any], error: ConfigError) -> Unusable:
-        """Whether the spec refuses a config on purpose."""
+        """The reason for a `ConfigError`: the spec refuses the config on purpose, or fails to build it."""
         try:
             refuse_unimplemented(Scope(self.spec, config, "config.json"))
         except Unevaluable as fault:
@@ -254,13 +256,15 @@ class Space:
         return Unusable(CANNOT_BUILD, str(error), error.keys)
 
     def _unevaluable(self, what: str, config: Mapping[str, Any], error: SpecloomError) -> Unusable:
-        """An error, unless the config is one that no example could have had."""
+        """Raises `FuzzRuleError` if the reference runs the config. Otherwise the config is just unusable."""
         if self.reference.runs(config):
             raise FuzzRuleError(f"{what} cannot be evaluated for a config that the reference runs.\n{error}") from None
         return Unusable(CANNOT_RUN, str(error), getattr(error, "keys", ()))
 
-    def _draw_config(self, pick: Pick, exhaustive: bool, redrawn: Counter[str]) -> tuple[Choices, dict[str, Any], bool]:
-        """A config, and whether it picks every expert."""
+    def _draw_config(
+        self, pick: Pick, every_expert: bool, redrawn: Counter[str]
+    ) -> tuple[Choices, dict[str, Any], bool]:
+        """A config that both sides accept, and whether its routers pick every expert, as 16-bit examples need."""
         choices = self.draw_choices(pick)
         for repairs in range(REPAIRS):
             try:
@@ -277,9 +281,9 @@ class Space:
             except SpecError:  # the trial reports it
                 values = {choices.names[key]: value for key, value in choices.values.items() if value is not ABSENT}
                 return choices, self.assemble(values), False
-            if exhaustive:
+            if every_expert:
                 with suppress(Unusable):
-                    return choices, self._exhaustive(blueprint, choices), True
+                    return choices, self._with_every_expert(blueprint, choices), True
             break
         return choices, config, False
 
@@ -288,15 +292,18 @@ class Space:
         rope = draw_rope(pick, list(self.spec.schema.config.rope_by_kind), self._partial, sections)
         for key, values in self.spec.schema.fuzz.values.items():
             if key in ROPE_KEYS:
-                rope = {k: v for k, v in rope.items() if key != ROPE or k not in ROPE_KEYS} | {key: pick(values)}
+                if key == ROPE:  # the new form replaces all of the old keys
+                    rope = {name: value for name, value in rope.items() if name not in ROPE_KEYS}
+                rope = rope | {key: pick(values)}
         return rope
 
-    def _exhaustive(self, blueprint: Blueprint, choices: Choices) -> dict[str, Any]:
-        steps = [step for layer in blueprint.layers for step in layer.values() if step]
+    def _with_every_expert(self, blueprint: Blueprint, choices: Choices) -> dict[str, Any]:
+        sublayers = [sublayer for layer in blueprint.layers for sublayer in layer.values() if sublayer]
         values = dict(choices.values)
         for key, domain in self.domains.items():
             for path in (option.split(".") for option in domain.out_of):
-                totals = (found[-1][0][path[-1]] for step in steps if len(found := trail(step, path)) == len(path))
+                trails = (trail(sublayer, path) for sublayer in sublayers)
+                totals = (found[-1][0][path[-1]] for found in trails if len(found) == len(path))
                 values[key] = next(totals, values[key])
         config = self.config_of(replace(choices, values=values))
         if any(mixture.selects for mixture in self.admit(config).decoder.weights.mixtures):
@@ -317,6 +324,7 @@ class Space:
 
 
 def _presence(domain: Domain) -> tuple[Any, ...]:
+    """What to pick from, to decide whether a config gives the key."""
     if domain.role != "read":
         return (ABSENT, True)
     return (True, ABSENT) if domain.form != "value" else (True, True, True, True, ABSENT)

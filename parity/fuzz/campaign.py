@@ -12,14 +12,17 @@ from specloom.parity.fuzz.steering import Example, Steering
 from specloom.parity.fuzz.trial import ROUNDING_REASONS, Inconclusive, KeptTrials, Mismatch, run_case
 from specloom.parity.fuzz.workers import in_order, worker_count
 
-HOPELESS = 20  # examples set aside, before any was compared
-FREE_EXCUSES = 2  # differences that may be put down to rounding in any run
-EXCUSED_SHARE = 0.1  # and so many more for each example that was compared
+MAX_SET_ASIDE_AT_START = 20  # a run gives up after so many inconclusive examples, if none has been compared yet
+ROUNDING_ALLOWANCE = 2  # differences that any run may put down to rounding
+ROUNDING_FRACTION = 0.1  # and so many more for each example that was compared
 
 
 @dataclass
 class Outcome:
-    """Of one attempt. It crosses from a worker, so it holds no exception."""
+    """The result of one example: it agreed, it has a `mismatch`, or it was set aside for a `reason`.
+
+    It is sent from a worker process, so it holds no exception.
+    """
 
     example: Example | None = None
     mismatch: Mismatch | None = None
@@ -63,11 +66,14 @@ class Campaign:
             return (
                 f"only {compared} of {examples} examples were compared, since {self.set_aside.total()} were set aside"
             )
-        excused = sum(self.set_aside[reason] for reason in ROUNDING_REASONS)
-        most = FREE_EXCUSES + int(EXCUSED_SHARE * compared)
-        if excused > most:
-            return f"{excused} differences were put down to rounding, and a run of {compared} examples may have {most}"
-        if names := [name for name, why in self.steering.unreached.items() if why.unproved]:
+        by_rounding = sum(self.set_aside[reason] for reason in ROUNDING_REASONS)
+        most = ROUNDING_ALLOWANCE + int(ROUNDING_FRACTION * compared)
+        if by_rounding > most:
+            return (
+                f"{by_rounding} differences were put down to rounding, and a run of {compared} examples may have {most}"
+            )
+        names = [name for name, why in self.steering.unreached.items() if why.unproved]
+        if names:
             return f"no example exercised {', '.join(names)}. If none can, say why under fuzz.unreachable"
         return None
 
@@ -77,7 +83,7 @@ class Campaign:
         with closing(in_order(self._attempt, choice_strings(examples, self._seed), workers)) as outcomes:
             for outcome in outcomes:
                 self._note(outcome)
-                hopeless = not self.compared and self.set_aside.total() > HOPELESS
+                hopeless = not self.compared and self.set_aside.total() > MAX_SET_ASIDE_AT_START
                 if self.failing or hopeless or len(self.compared) == examples:
                     return
 
@@ -117,6 +123,7 @@ class Campaign:
             self.mismatch = outcome.mismatch
             return
         self.compared.append(example.case)
-        self.steered += bool(example.aims)
+        if example.aims:
+            self.steered += 1
         self.allowed += outcome.allowed
         self.steering.note_compared(example)

@@ -12,7 +12,7 @@ from specloom.parity.locate.divergence import quoted
 from specloom.parity.reports import FuzzReport, UnreachedBranch
 from specloom.registry.language.editing import at
 
-# transformers ignores a checkpoint's draft head, and does not write GGUF.
+# transformers ignores a checkpoint's MTP head, and does not write GGUF.
 _NO_COUNTERPART = (("draft",), ("weights", "gguf"))
 
 _log = logging.getLogger("specloom.fuzz")
@@ -56,8 +56,12 @@ def _statuses(space: Space, cases: Sequence[Case]) -> dict[str, str]:
                 seen[key].add(repr(read[key]))
             elif key in given and role == "unread":
                 seen[key] |= {repr(given[key]), repr(space.fields.by_key[key].default)}
-    when_varied = {"read": "exercised", "unread": "inert"}
-    return {
-        key: "refused" if role == "fixed" else when_varied[role] if len(seen[key]) > 1 else "unvaried"
-        for key, role in sorted(roles.items())
-    }
+    statuses = {}
+    for key, role in sorted(roles.items()):
+        if role == "fixed":
+            statuses[key] = "refused"
+        elif len(seen[key]) <= 1:
+            statuses[key] = "unvaried"
+        else:
+            statuses[key] = "exercised" if role == "read" else "inert"
+    return statuses

@@ -7,7 +7,7 @@ from typing import Any
 
 from specloom.parity.configs.rope_draws import Pick
 
-CHOICES = 401  # a prime, so that choices which outrun the bytes do not fall in step with them
+CHOICES = 401  # bytes. It is prime, so that a draw which wraps around does not repeat the same choices.
 
 
 def choice_strings(examples: int, seed: int) -> Iterator[bytes]:
@@ -19,6 +19,7 @@ def choice_strings(examples: int, seed: int) -> Iterator[bytes]:
 
 
 def picker(choices: bytes) -> Pick:
+    """A function that picks from a list of values, using one byte of `choices` for each pick."""
     stream = cycle(choices)
 
     def pick(values: Sequence[Any]) -> Any:
@@ -28,9 +29,10 @@ def picker(choices: bytes) -> Pick:
 
 
 def explore(attempt: Callable[[Pick], bool | None], examples: int, seed: int) -> None:
-    """Until `attempt` has returned True for that many."""
+    """Call `attempt` with new choices until it has returned True `examples` times."""
     left = examples
     for choices in choice_strings(examples, seed):
-        left -= bool(attempt(picker(choices)))
+        if attempt(picker(choices)):
+            left -= 1
         if not left:
             return

@@ -26,7 +26,7 @@ from specloom.parity.fuzz.coverage import add_coverage, unproved_lines
 from specloom.parity.fuzz.locating import locate
 from specloom.parity.fuzz.shrinking import shrink
 from specloom.parity.fuzz.trial import Inconclusive, KeptTrials, Mismatch, Trial, run_case, trial_of
-from specloom.parity.locate.divergence import lines_behind, quoted
+from specloom.parity.locate.divergence import quoted, spec_lines_of
 from specloom.parity.reference import CANNOT_RUN, ReferenceUnavailable, find_reference, quietly
 from specloom.parity.reports import Failure, FuzzReport
 from specloom.registry.spec import SpecLike, load_spec
@@ -83,7 +83,9 @@ class Fuzzer:
         ranks = LoadOptions(tensor_parallel=ranks).tensor_parallel
         spec = load_spec(target)
         validate(spec)
-        backends = [backend] if backend else ["reference", *["cpu"] * bool(instruction_sets())]
+        backends = [backend or "reference"]
+        if not backend and instruction_sets():
+            backends.append("cpu")
         backends = [choose_backend(name, torch.device("cpu")).name for name in backends]
         named = isinstance(target, str) and target in spec.schema.model_type
         model_type = str(target) if named else spec.model_type
@@ -91,33 +93,41 @@ class Fuzzer:
             found = find_reference(reference, model_type, trust)
             space = Space(spec, found, model_type, ranks)
         words = ["specloom", "fuzz", model_type if named else str(spec.path)]
-        words += (["--reference", found.argument] if found.argument else []) + ["--trust-remote-code"] * trust
+        if found.argument:
+            words += ["--reference", found.argument]
+        if trust:
+            words.append("--trust-remote-code")
         if reference is not None and not found.argument:
             words += ["--reference", f"{found.model_class.__module__}:{found.model_class.__qualname__}"]
         return Fuzzer(space, backends, shlex.join(map(str, words)))
 
     def run(self, examples: int, seed: int, explain: bool = True) -> FuzzReport:
-        """Without `explain`, a failure is reported as found."""
+        """With `explain`, a failing case is shrunk, and the first value that differs is located."""
         for name, value, least in (("examples", examples, 1), ("seed", seed, 0)):
             if type(value) is not int or value < least:
                 raise RequestError(f"{name} must be a whole number from {least}, not {value!r}.")
         space = self.space
         self.failing = None
         report = FuzzReport(space.model_type, space.reference.name, seed=seed, backends=list(self.backends))
-        if wrong := list(wrong_defaults(space)):
+        wrong = list(wrong_defaults(space))
+        if wrong:
+            message = "\n  ".join(message for message, _ in wrong)
             lines = sorted({quoted(where) for _, where in wrong if where})
-            report.failure = Failure(
-                "\n  ".join(message for message, _ in wrong), spec_lines=lines, replay=self.command
-            )
+            report.failure = Failure(message, spec_lines=lines, replay=self.command)
             return report
-        campaign = self.campaign = Campaign(space, self.backends, seed, self.kept)
+        campaign = Campaign(space, self.backends, seed, self.kept)
+        self.campaign = campaign
         with quietly(), one_thread(), keeping_followers():
             campaign.run(examples)
-            if (case := campaign.failing) and (mismatch := campaign.mismatch):
+            case = campaign.failing
+            mismatch = campaign.mismatch
+            if case and mismatch:
                 self.failing = case
                 self.mismatch = mismatch
-                found = Failure(mismatch.message, mismatch.backend, config=case.config)
-                report.failure = self._explain(self._shrunk(case, mismatch)) if explain else found
+                if explain:
+                    report.failure = self._explain(self._shrunk(case, mismatch))
+                else:
+                    report.failure = Failure(mismatch.message, mismatch.backend, config=case.config)
             add_coverage(report, campaign)
         if report.passed and not report.compared:
             reason = campaign.set_aside.most_common(1)[0][0]
@@ -179,7 +189,7 @@ class Fuzzer:
             if mismatch.kind != "logits" or mismatch.backend is None:
                 return failure
             found = locate(trial, space, mismatch.backend)
-        lines = lines_behind(space.blueprint(case.config), found)
+        lines = spec_lines_of(space.blueprint(case.config), found)
         return replace(failure, **vars(found), spec_lines=lines)
 
     def _matters(self, case: Case, key: str) -> bool:
@@ -187,7 +197,8 @@ class Fuzzer:
         space = self.space
         values = self.space.flatten(case.config)
         others = [{k: v for k, v in values.items() if k != key}]
-        others += [{**values, key: value} for value in (space.domains[key].values[:2] if key in space.domains else ())]
+        if key in space.domains:
+            others += [{**values, key: value} for value in space.domains[key].values[:2]]
         results = []
         for changed in (values, *others):
             with (

@@ -12,7 +12,7 @@ from specloom.parity.locate.pinpointing import pinpoint
 
 
 def locate(trial: Trial, space: Space, backend: str) -> Divergence:
-    """In the sequence whose logits differ the most."""
+    """The first value that differs, in the sequence whose logits differ the most."""
     model = trial.load(space.spec, backend)
     sequences, _ = trial.sequences(model)
     jobs = trial.read(model, sequences, EveryTap())

@@ -1,4 +1,4 @@
-"""How near a model's routers came to choosing otherwise."""
+"""Finding near-ties in a model's routers, where rounding alone could pick another expert."""
 
 import torch
 from torch import Tensor
@@ -11,9 +11,9 @@ from specloom.parity.locate.single_step import trace_sequence
 
 
 def closest_choices(model: Model, tokens: list[int]) -> Tensor:
-    """For each token, the smallest gap between a score that was chosen and one that was not, as a share of the former.
+    """For each token, the smallest gap between a chosen score and an unchosen one, as a fraction of the chosen.
 
-    `model` must be idle: this borrows its first pages.
+    `model` must be idle, since this overwrites the first pages of its KV cache.
     """
     step = trace_sequence(engine_of(model).runner, tokens)
     backend = ReferenceBackend()

@@ -1,4 +1,4 @@
-"""Whether the engine changes an answer: requests under a random schedule, against each alone and cold."""
+"""Checking that scheduling changes no answer: requests run under a random schedule, and each is also run alone."""
 
 import random
 from collections import Counter
@@ -122,7 +122,7 @@ class ScheduleDriver:
 
 
 class _OracleProposer:
-    """A random model's own guesses are never right, so most are replaced by the start of the true answer."""
+    """Replaces most proposed tokens by the true answer's, since a random model's own proposals are never right."""
 
     def __init__(
         self, proposer: Proposer, expected: dict[Generation, tuple[list[int], Completion]], count: int, seed: int

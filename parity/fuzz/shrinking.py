@@ -23,21 +23,25 @@ def shrink(space: Space, case: Case, fails: Callable[[Case], bool]) -> Case:
     size = _size(space, case, assume)
     while case != before:
         before = case
-        spent = set[Hashable]()
-        while len(tried) < MAX_TRIALS and (move := next((m for m in _moves(space, case) if m[0] not in spent), None)):
+        rejected = set[Hashable]()
+        while len(tried) < MAX_TRIALS:
+            move = next((move for move in _moves(space, case) if move[0] not in rejected), None)
+            if move is None:
+                break
             name, simpler = move
-            fresh = simpler.to_json() not in tried and _size(space, simpler, assume) <= GROWTH * size < _NEVER
-            if fresh:
+            worth_trying = simpler.to_json() not in tried and _size(space, simpler, assume) <= GROWTH * size < _NEVER
+            if worth_trying:
                 tried.add(simpler.to_json())
-            if fresh and fails(simpler):
+            if worth_trying and fails(simpler):
                 case = simpler
                 size = _size(space, simpler, assume)
             else:
-                spent.add(name)
+                rejected.add(name)
     return case
 
 
 def _size(space: Space, case: Case, assume: bool) -> float:
+    """The number of parameters, or infinity if either side refuses the config."""
     try:
         return space.admit(case.config, MAX_STEERED_PARAMETERS, assume).decoder.weights.num_parameters
     except (Unusable, FuzzRuleError):
@@ -47,7 +51,7 @@ def _size(space: Space, case: Case, assume: bool) -> float:
 
 
 def _moves(space: Space, case: Case) -> Iterator[Move]:
-    """The boldest come first."""
+    """The simplifications to try, the largest first."""
     plain = {
         "served": False,
         "layout": "saved",
@@ -81,8 +85,9 @@ def _moves(space: Space, case: Case) -> Iterator[Move]:
             yield without(key)
         if domain and domain.form == "value" and value in domain.values[1:] and key not in _layer_count(space):
             yield ("simplest", key), with_values({**values, key: domain.values[0]})
-        for inner in value if isinstance(value, dict) else ():
-            yield (key, inner), with_values({**values, key: {k: v for k, v in value.items() if k != inner}})
+        if isinstance(value, dict):
+            for inner in value:
+                yield (key, inner), with_values({**values, key: {k: v for k, v in value.items() if k != inner}})
 
 
 def _layer_count(space: Space) -> tuple[str, ...]:
@@ -90,11 +95,18 @@ def _layer_count(space: Space) -> tuple[str, ...]:
 
 
 def _fewer_layers(space: Space, values: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The config with only its first layer, only its last, all but the last, and all but the first."""
     forms = {name: domain.form for domain in space.domains.values() for name in domain.spellings}
     lists = [key for key, value in values.items() if forms.get(key) == "per_layer" and value]
     counts = [key for key in _layer_count(space) if key in values]
-    count = values[counts[0]] if counts else len(values[lists[0]]) if lists else 1
-    for kept in (slice(0, 1), slice(count - 1, count), slice(0, count - 1), slice(1, count)) if count > 1 else ():
+    count = 1
+    if counts:
+        count = values[counts[0]]
+    elif lists:
+        count = len(values[lists[0]])
+    if count <= 1:
+        return
+    for kept in (slice(0, 1), slice(count - 1, count), slice(0, count - 1), slice(1, count)):
         layers = range(count)[kept]
         fewer = {**values, **dict.fromkeys(counts, len(layers)), **{key: values[key][kept] for key in lists}}
         for key in (key for key, value in values.items() if forms.get(key) == "layers" and value):

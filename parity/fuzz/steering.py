@@ -15,7 +15,7 @@ from specloom.errors import SpecError
 from specloom.parity.configs.branches import Outline, SpecBranch
 from specloom.parity.configs.cases import Case
 from specloom.parity.configs.neighbours import Neighbours
-from specloom.parity.configs.reach import MOST_TOKENS, Reach, reach_of
+from specloom.parity.configs.reach import MAX_TOKENS, Reach, reach_of
 from specloom.parity.configs.space import (
     ASSUMED_OTHERWISE,
     CANNOT_BUILD,
@@ -32,12 +32,12 @@ from specloom.registry.config.scope import ABSENT
 from specloom.registry.language.expressions import is_expression
 from specloom.registry.language.tree import Map
 
-TIMES = 2  # examples for each branch, since one config's sizes can hide a fault
+EXAMPLES_PER_BRANCH = 2  # examples for each branch, since one config's sizes can hide a fault
 WITNESSES = 8  # examples that are kept for each branch
 ATTEMPTS = 12  # examples for one branch that may be set aside
 STARTS = 3  # of a search, at each degree of freedom
 CHANGES = 80  # that are tried from each start
-FURTHER_CHANGES = 12  # that are tried to take in one more branch
+FURTHER_CHANGES = 12  # that are tried to make an example reach one more branch
 TOKENS = 40  # past the windows and original contexts that are drawn
 SHORT = 200  # tokens; a longer sequence is made only for a branch that nothing shorter reaches
 
@@ -73,6 +73,11 @@ class _Point:
     @property
     def cost(self) -> tuple[float, bool]:
         return self.reach.distance, self.refusal is not None
+
+    @property
+    def hits(self) -> bool:
+        """Whether it takes the branch that is aimed at, and both sides accept it."""
+        return self.reach.distance == 0 and self.refusal is None
 
 
 class Steering:
@@ -125,16 +130,20 @@ class Steering:
                 self._abandon(lead, found)
                 continue
             aims = [lead]
-            # Once an example has been set aside, its branches are tried one by one.
-            for name in wanted if found.choices.usual and not self._set_aside[lead] else ():
-                if name != lead and not self._set_aside[name] and (further := self._take_in(found, name, aims)):
-                    found = further
-                    aims.append(name)
+            # One example may serve several branches. Once one has been set aside, its branches are tried one by one.
+            if found.choices.usual and not self._set_aside[lead]:
+                for name in wanted:
+                    if name == lead or self._set_aside[name]:
+                        continue
+                    further = self._extend_to(found, name, aims)
+                    if further:
+                        found = further
+                        aims.append(name)
             return self._example(found, aims)
         return None
 
     def _wanted(self, name: str) -> bool:
-        return self.counts[name] < TIMES and name not in self._abandoned
+        return self.counts[name] < EXAMPLES_PER_BRANCH and name not in self._abandoned
 
     def _abandon(self, name: str, why: Unreached) -> None:
         self._abandoned.add(name)
@@ -145,7 +154,7 @@ class Steering:
         self.unreached[name] = why
 
     def _ruled_out(self, branch: SpecBranch) -> Unreached | None:
-        """Where it takes no search to tell."""
+        """Why no config reaches the branch, if that is clear without a search."""
         if branch.name in self.outline.cut_off_by([name for name, why in self.unreached.items() if why.settled]):
             return Unreached("it lies within a branch that no config reaches", settled=True)
         reason = _never_missing(self.space, branch) if branch.kind == "fallback" else None
@@ -153,10 +162,12 @@ class Steering:
 
     def _search(self, branch: SpecBranch) -> _Point | Unreached:
         nearest: list[_Point] = []
-        for freedom in (freedom for freedom in Freedom if freedom <= self._most_freedom(branch)):
+        for freedom in Freedom:
+            if freedom > self._most_freedom(branch):
+                break
             for start in self._starts(branch.name):
                 point = self._climb(start, branch.name, freedom, CHANGES)
-                if point.cost == (0, False):
+                if point.hits:
                     return point
                 nearest.append(point)
             if all(point.reach.distance < math.inf and not point.reach.keys for point in nearest):
@@ -173,6 +184,7 @@ class Steering:
         return Freedom.UNASSUMED if branch.is_of_model else Freedom.ANY_VALUE
 
     def _reason(self, branch: SpecBranch, nearest: Sequence[_Point]) -> Unreached:
+        """Why a search failed, judged from the points at which it ended."""
         for point in nearest:
             if point.reach.distance or not point.refusal:
                 continue
@@ -186,7 +198,7 @@ class Steering:
             if point.refusal.reason == TOO_LARGE:
                 return Unreached(str(point.refusal), unproved=True)
         if branch.name.endswith(" passed") and any(point.reach.keys for point in nearest):
-            return Unreached(f"no config was found for which a sequence of {MOST_TOKENS:,} tokens is long enough")
+            return Unreached(f"no config was found for which a sequence of {MAX_TOKENS:,} tokens is long enough")
         if keys := sorted(set().union(*(point.reach.keys for point in nearest))):
             return Unreached(f"no values of {', '.join(keys)} were found that lead to it")
         return Unreached("nothing that was reached leads to it")
@@ -200,18 +212,21 @@ class Steering:
             starts.insert(0, self.space.draw_choices(self._random.choice))
         return [self._neighbours.resized(start) for start in starts] if self.counts[name] else starts
 
-    def _take_in(self, point: _Point, name: str, kept: Collection[str]) -> _Point | None:
+    def _extend_to(self, point: _Point, name: str, kept: Collection[str]) -> _Point | None:
+        """A point that also takes the branch `name`, and still takes those in `kept`."""
         if name in point.reach.taken:
             return point
         if name not in point.reach.met:
             return None
         further = self._climb(point.choices, name, Freedom.DRAWN, FURTHER_CHANGES, kept)
-        return further if further.cost == (0, False) else None
+        return further if further.hits else None
 
     def _climb(self, start: Choices, aim: str, freedom: Freedom, changes: int, kept: Collection[str] = ()) -> _Point:
+        """Hill climbing towards the branch `aim`, with at most `changes` tries. No branch in `kept` may be lost."""
         best = self._visit(start, aim, freedom)
         for _ in range(changes):
-            if best.cost == (0, False) or (0 < best.reach.distance < math.inf and not best.reach.keys):
+            decided_by_the_spec = 0 < best.reach.distance < math.inf and not best.reach.keys
+            if best.hits or decided_by_the_spec:
                 break
             if best.refusal:
                 moved = self._neighbours.drawn(best.choices, best.refusal.keys)
@@ -230,7 +245,7 @@ class Steering:
         point = _Point(choices)
         try:
             config = self.space.config_of(choices)
-            point.reach = reach_of(self.outline, config, aim, SHORT if freedom == Freedom.DRAWN else MOST_TOKENS)
+            point.reach = reach_of(self.outline, config, aim, SHORT if freedom == Freedom.DRAWN else MAX_TOKENS)
             if point.reach.distance == 0:
                 most = MAX_PARAMETERS if choices.usual else MAX_STEERED_PARAMETERS
                 self.space.admit(config, most, assume=freedom < Freedom.UNASSUMED and choices.assumed)
@@ -260,18 +275,18 @@ class Steering:
 
 
 def _never_missing(space: Space, fallback: SpecBranch) -> str | None:
-    """Why no example can need a key's rule for when it is left out, or null."""
+    """Why no example can use this rule for a key that is left out or null. None if some example can."""
     _, kind, key = fallback.name.split(".", 2)
     if key not in space.domains:
         return None
     domain = space.domains[key]
-    left_to_it = kind == "defaults" or key not in space.spec.schema.config.defaults
+    applies_when_left_out = kind == "defaults" or key not in space.spec.schema.config.defaults
     default = space.spec.schema.config.defaults.get(key, ABSENT)
-    if domain.optional and (left_to_it or default is None or is_expression(default)):
+    if domain.optional and (applies_when_left_out or default is None or is_expression(default)):
         return None
     if kind != "defaults" and None in domain.values:
         return None
-    if left_to_it:
+    if applies_when_left_out:
         return f"every example gives {key}"
     theirs = next((space.fields.by_key[name] for name in domain.spellings if name in space.fields.by_key), None)
     if theirs and theirs.accepts(None):

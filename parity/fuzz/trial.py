@@ -75,11 +75,8 @@ class Trial:
         options: dict[str, Any] = {"save_original_format": layout != "in_memory"}
         if layout == "sharded":
             options["max_shard_size"] = sum(p.numel() for p in self.module.parameters()) * 3 // 2
-        save(
-            self.module if case.dtype == "float32" else copy.deepcopy(self.module).to(DTYPES[case.dtype]),
-            folder,
-            **options,
-        )
+        module = self.module if case.dtype == "float32" else copy.deepcopy(self.module).to(DTYPES[case.dtype])
+        save(module, folder, **options)
         (folder / "config.json").write_text(json.dumps(case.config, indent=2))
 
     def expected(self, tokens: Sequence[int]) -> Tensor:
@@ -118,9 +115,10 @@ class Trial:
                 raise
             except Exception as error:
                 self.expected([0, 1])  # a config that the reference cannot run either proves nothing
-                known = isinstance(error, SpecloomError)
+                if not isinstance(error, SpecloomError):
+                    return Mismatch("crash", brief(error), backend)
                 text = str(error).replace(f"{self.folder}/", "").replace(str(self.folder), "the checkpoint")
-                return Mismatch("load", text) if known else Mismatch("crash", brief(error), backend)
+                return Mismatch("load", text)
             if mismatch:
                 return mismatch
         return None
@@ -156,7 +154,8 @@ class Trial:
         if ours[0].shape != theirs[0].shape:
             return Mismatch("logits", f"there are {ours[0].shape[1]} logits a token, not {theirs[0].shape[1]}")
         for tokens, our_logits, their_logits in zip(sequences, ours, theirs, strict=True):
-            if (error := largest_error(our_logits, their_logits)) > FLOAT32_BOUND:
+            error = largest_error(our_logits, their_logits)
+            if error > FLOAT32_BOUND:
                 self._raise_if_rounding(spec, tokens, our_logits)
                 return Mismatch("logits", excess(error), model.backend, error / FLOAT32_BOUND)
         tokens = sequences[0]
@@ -214,8 +213,9 @@ class Trial:
         noise = self._noise(tuple(tokens))
         if FLOAT32_BOUND / 4 < noise < float("inf") and largest_error(ours, theirs) < 100 * noise:
             raise Inconclusive(NOISY)
-        # A choice that went the other way cannot change the tokens before it.
-        first = int((~((ours - theirs).abs().amax(1) <= FLOAT32_BOUND * theirs.abs().max())).int().argmax())
+        # Another choice of experts cannot change earlier tokens, so the tie must be at or before the first wrong one.
+        agrees = (ours - theirs).abs().amax(1) <= FLOAT32_BOUND * theirs.abs().max()
+        first = int((~agrees).int().argmax())
         gaps = closest_choices(self.load(spec, "reference", whole=True), tokens)
         if ours.isfinite().all() and gaps[: first + 1].min() < ROUTER_TIE:
             raise Inconclusive(ROUTER_NEAR_TIE)

@@ -28,10 +28,14 @@ def worker_count(examples: int) -> int:
 
 
 def in_order(work: Callable[[bytes], ResultT], items: Iterator[bytes], workers: int) -> Generator[ResultT, None, None]:
-    """torch must be at one thread: a fork does not inherit the others. Close it to end the workers."""
-    yield from map(work, islice(items, 1 if workers > 1 else None))  # the first imports what all will need
+    """`work` for each item, in order. Close the generator to end the workers.
+
+    torch must be set to one thread, since a forked process does not inherit the others.
+    """
     if workers == 1:
+        yield from map(work, items)
         return
+    yield from map(work, islice(items, 1))  # before the fork, so that every worker inherits what it imports
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start, (work,))
     try:
         pending = deque(pool.submit(_run, item) for item in islice(items, 4 * workers))

@@ -47,16 +47,16 @@ class Divergence:
 
 
 def trace(module: Any, tokens: Sequence[int], layers: int, hidden: int) -> Trace:
+    """Run the reference, and record each [tokens, hidden] value that any of its modules takes or gives."""
     seen: list[tuple[Any, bool, Tensor]] = []
 
     def note(is_output: bool, owner: Any, *values: Any) -> None:
         value = values[-1] if is_output else (*values[0], *values[1].values())
-        for x in value if isinstance(value, tuple | list) else [value]:
-            if (
-                isinstance(x, Tensor)
-                and x.is_floating_point()
-                and x.numel() == len(tokens) * hidden == len(tokens) * x.shape[-1]
-            ):
+        items = value if isinstance(value, tuple | list) else [value]
+        for x in items:
+            if not isinstance(x, Tensor) or not x.is_floating_point():
+                continue
+            if x.numel() == len(tokens) * hidden == len(tokens) * x.shape[-1]:
                 seen.append((owner, is_output, x.detach().reshape(-1, hidden).float().cpu().clone()))
 
     hooks = [inner.register_forward_pre_hook(partial(note, False), with_kwargs=True) for inner in module.modules()]
@@ -69,7 +69,8 @@ def trace(module: Any, tokens: Sequence[int], layers: int, hidden: int) -> Trace
 
     ran = {owner for owner, _, _ in seen}
     lists = (inner for inner in module.modules() if isinstance(inner, torch.nn.ModuleList) and len(inner) == layers)
-    stack = found.layers = next((list(inner) for inner in lists if all(layer in ran for layer in inner)), [])
+    stack = next((list(inner) for inner in lists if all(layer in ran for layer in inner)), [])
+    found.layers = stack
     layer_of = {inner: index for index, layer in enumerate(stack) for inner in layer.modules()}
     for owner, is_output, x in seen:
         index = layer_of.get(owner)
@@ -80,7 +81,7 @@ def trace(module: Any, tokens: Sequence[int], layers: int, hidden: int) -> Trace
 
 
 def bound_within(logits_error: float) -> float:
-    """For the values on the way to wrong logits. A fault that only just shows at the end is smaller where it starts."""
+    """The bound for inner values. A small error in the logits is smaller still at its cause, so it is tighter then."""
     return min(FLOAT32_BOUND, max(FLOAT32_BOUND / 10, logits_error / 20))
 
 
@@ -97,35 +98,39 @@ def locate_divergence(
     return Divergence(first.layer, first.part, by_name) if first else Divergence(None, None, by_name)
 
 
-def lines_behind(blueprint: Blueprint, divergence: Divergence) -> list[str]:
+def spec_lines_of(blueprint: Blueprint, divergence: Divergence) -> list[str]:
     """The lines of the spec that define the part that diverges, and name its tensors."""
     if divergence.part is None:
         return []
     tree = blueprint.spec.tree
-    (name, _, norm) = divergence.part.partition(".")
+    name, _, norm = divergence.part.partition(".")
     if divergence.layer is None:
-        nodes = [tree.only([name, *["norm"] * (name == "final_norm")])]
+        nodes = [tree.only([name, "norm"] if name == "final_norm" else [name])]
     elif name == "output":
-        nodes = [
-            step.only(("parallel", "branch_scale", "norm"))
-            for step in blueprint.layers[divergence.layer].values()
-            if step
-        ]
+        sublayers = filter(None, blueprint.layers[divergence.layer].values())
+        nodes = [sublayer.only(("parallel", "branch_scale", "norm")) for sublayer in sublayers]
     else:
-        step = blueprint.layers[divergence.layer][name]
-        nodes = [tree.only(["norm"]), step.only(("norm", "parallel"))] if norm else [step]
-    places = {
-        where for node in nodes for _, inner in walk(node) if isinstance(inner, Map) for where in inner.where.values()
-    }
+        sublayer = blueprint.layers[divergence.layer][name]
+        nodes = [tree.only(["norm"]), sublayer.only(("norm", "parallel"))] if norm else [sublayer]
+    places: set[Where] = set()
+    for _, node in walk(nodes):
+        if isinstance(node, Map):
+            places.update(node.where.values())
     for parameter in blueprint.decoder.weights.parameters:
         place = parameter.place
-        part = parameter.role if place.layer is None else place.path[0] + ("" if place.block else f".{parameter.role}")
+        if place.layer is None:
+            part = parameter.role
+        elif place.block:
+            part = place.path[0]
+        else:
+            part = f"{place.path[0]}.{parameter.role}"
         if (place.layer, part) == (divergence.layer, divergence.part):
             places |= {way.where for way in blueprint.planner.ways(parameter) if isinstance(way.where, Where)}
     return [quoted(where) for where in sorted(places)]
 
 
 def quoted(where: Where) -> str:
+    """A file and line, with the text of that line."""
     try:
         return f"{where}: {where.file.read_text(errors='replace').splitlines()[where.line - 1].strip()}"
     except (OSError, IndexError):

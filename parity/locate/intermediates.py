@@ -10,11 +10,11 @@ from torch.overrides import TorchFunctionMode
 
 from specloom.parity.reference import logits_of
 
-SAME = 4e-5  # the most RMS error between two values that are the same, as a share of their RMS
+SAME = 4e-5  # the most RMS error between two values that are the same, as a fraction of their RMS
 
 
 class Intermediates(TorchFunctionMode):
-    """Only values of the given widths are kept. Each token's are sorted, so that no layout has to be known."""
+    """Records the values of the given widths. Each token's numbers are sorted, so that no layout has to be known."""
 
     def __init__(self, module: Any, layer: torch.nn.Module, tokens: Sequence[int], widths: Collection[int]) -> None:
         super().__init__()
@@ -41,7 +41,8 @@ class Intermediates(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if self._watching:
-            for value in result if isinstance(result, tuple | list) else [result]:
+            values = result if isinstance(result, tuple | list) else [result]
+            for value in values:
                 self._keep(value)
         return result
 

@@ -1,6 +1,6 @@
 """Finding the first value within a layer that differs: a projection, a norm, the rotation, the scores, the router.
 
-Blocks mark their intermediates as a step is recorded. One agrees if the reference's layer computes the same
+Blocks mark their intermediates as they are traced. One agrees if the reference's layer computes the same
 numbers anywhere. The two sides may order their arithmetic differently, so one that has no counterpart is
 blamed only if nothing computed from it agrees either.
 """
@@ -32,7 +32,7 @@ class _Value:
     inner: str | None  # None for the tap itself
     view: Tensor  # of the workspace
     after: int  # as in Mark
-    fused: list[Tensor] = field(default_factory=list)  # itself with its neighbours, which a reference may never part
+    fused: list[Tensor] = field(default_factory=list)  # with its neighbours, which a reference may never split off
 
 
 def pinpoint(
@@ -55,7 +55,7 @@ def pinpoint(
     if layer_agrees(ours):  # the difference needs several steps, or another sequence beside this one
         return found
     agreeing = [value for value in values[:-1] if any(map(reference.include, ours[value]))]
-    # The weight of a lone expert is 1, whatever went before.
+    # A constant value proves nothing: the weight of a single chosen expert is 1, whatever went before.
     telling = [value for value in agreeing if ours[value][0].max() > ours[value][0].min()]
 
     def is_harmless(value: _Value) -> bool:
@@ -76,11 +76,11 @@ class _Layer:
     """One layer of ours, run a few operations at a time."""
 
     def __init__(self, runner: Runner, tokens: list[int], index: int) -> None:
-        self._step = step = trace_sequence(runner, tokens, EveryTap())
-        self.values = list(_values_in(step.marks, index, runner.decoder.weights))
+        self._tracer = trace_sequence(runner, tokens, EveryTap())
+        self.values = list(_values_in(self._tracer.marks, index, runner.decoder.weights))
         ends = sorted({value.after for value in self.values})
         self._programs = {
-            end: Program(step.ops[start:end], runner.backend, ReferenceBackend())
+            end: Program(self._tracer.ops[start:end], runner.backend, ReferenceBackend())
             for start, end in zip([0, *ends], ends, strict=False)
         }
 
@@ -103,15 +103,15 @@ def _values_in(marks: list[Mark], layer: int, weights: WeightSet) -> Iterator[_V
             waiting.append(mark)
             continue
         tap = mark.name
-        for inner in waiting if tap.layer == layer else ():
-            is_step = "." not in tap.part and tap.part != RESIDUAL_SUM
-            if inner.name == RESIDUAL_SUM:
-                yield _Value(RESIDUAL_SUM, None, inner.value, inner.after)
-            elif is_step and isinstance(inner.name, Matrix):
-                yield from _projections(tap.part, inner, inner.name, weights)
-            elif is_step:
-                yield _Value(tap.part, str(inner.name), inner.value, inner.after)
         if tap.layer == layer:
+            is_sublayer = "." not in tap.part and tap.part != RESIDUAL_SUM
+            for inner in waiting:
+                if inner.name == RESIDUAL_SUM:
+                    yield _Value(RESIDUAL_SUM, None, inner.value, inner.after)
+                elif is_sublayer and isinstance(inner.name, Matrix):
+                    yield from _projections(tap.part, inner, inner.name, weights)
+                elif is_sublayer:
+                    yield _Value(tap.part, str(inner.name), inner.value, inner.after)
             yield _Value(tap.part, None, mark.value, mark.after)
         waiting = []
 

@@ -12,7 +12,7 @@ from specloom.kernels.tracer import Tracer
 
 
 def standalone_runner(decoder: Decoder, placement: Placement, tokens: list[int]) -> tuple[Runner, Span]:
-    """The weights are allocated, and still to be filled."""
+    """A runner with a KV cache for just these tokens. The decoder's weights are allocated, but not filled."""
     pages = {group: range(pages_for(len(tokens))) for _, group in decoder.cache_layout.pages}
     bounds = Bounds(decoder.vocabulary, len(tokens), {group: len(own) for group, own in pages.items()}, 1)
     placement.allocate_weights(decoder)
@@ -21,7 +21,10 @@ def standalone_runner(decoder: Decoder, placement: Placement, tokens: list[int])
 
 
 def trace_sequence(runner: Runner, tokens: list[int], taps: Container[Tap] = ()) -> Tracer:
-    """Recorded and ready to run. The runner's model must be idle: this borrows its first pages."""
+    """The operations of one forward pass over `tokens`, ready to run.
+
+    The runner's model must be idle, since they overwrite the first pages of its KV cache.
+    """
     pages = dict.fromkeys(runner.bounds.pages, range(pages_for(len(tokens))))
     span = Span(tokens, 0, len(tokens), pages, outputs=len(tokens))  # or the last layer would run one row alone
     step, _, _ = runner.trace(Shape.of([span]), taps)

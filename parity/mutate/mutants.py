@@ -24,7 +24,7 @@ class Mutant:
     kind: str
     description: str
     tree: Map
-    option: str = ""  # the one that was changed, if it is an option: dotted, from its step or from the top
+    option: str = ""  # the one that was changed, if it is an option: dotted, from its sublayer or from the top
     paths: tuple[KeyPath, ...] = ()  # of what was changed
 
 
@@ -37,14 +37,10 @@ def mutants(spec: Spec, samples: Sequence[Blueprint]) -> Iterator[Mutant]:
         if setting.option == "norm" and setting.path[0] == "layer":
             yield from _placements(spec.tree, setting)
         elif name == "window" and setting.given and setting.value is not None:
-            for shift in ("+ 1", "- 1"):
-                old = setting.value
-                yield _set(
-                    "window",
-                    spec.tree,
-                    setting,
-                    f"({old}) {shift} if {old} else null" if is_expression(old) else old + int(shift.replace(" ", "")),
-                )
+            old = setting.value
+            for sign, shift in (("+", 1), ("-", -1)):
+                new = f"({old}) {sign} 1 if {old} else null" if is_expression(old) else old + shift
+                yield _set("window", spec.tree, setting, new)
         elif name.endswith("bias") and setting.given and setting.value:
             yield _set("bias", spec.tree, setting, False)
         elif _is_real(setting):
@@ -54,7 +50,7 @@ def mutants(spec: Spec, samples: Sequence[Blueprint]) -> Iterator[Mutant]:
 
 
 def _in_effect(spec: Spec) -> Iterator[Setting]:
-    """Those that are set, and those left out where a block or part is spelt out."""
+    """The options that are set, and those that are left at their defaults in a block or part that is written out."""
     every = list(settings(spec))
     given = {(setting.path[:2], setting.option) for setting in every if setting.given}
     for setting in every:
@@ -92,15 +88,21 @@ def _defaults(spec: Spec) -> Iterator[Mutant]:
     used = used_keys(spec)
     for key, old in spec.schema.config.defaults.items():
         if key in used and old is not None and not is_expression(old) and not isinstance(old, list | dict):
-            new = (not old) if isinstance(old, bool) else "relu" if isinstance(old, str) else old * 2 or 1
-            new = "gelu" if new == old else new
-            yield Mutant(
-                "default", f"{key} defaults to {shown(new)}", edited(spec.tree, ("config", "defaults", key), new)
-            )
+            new = _another(old)
+            tree = edited(spec.tree, ("config", "defaults", key), new)
+            yield Mutant("default", f"{key} defaults to {shown(new)}", tree)
+
+
+def _another(old: Any) -> Any:
+    if isinstance(old, bool):
+        return not old
+    if isinstance(old, str):
+        return "gelu" if old == "relu" else "relu"
+    return old * 2 or 1
 
 
 def _placements(tree: Map, setting: Setting) -> Iterator[Mutant]:
-    """The norm keeps its tensor, and moves."""
+    """Mutants in which a sublayer's norm moves to another place, and keeps its tensor."""
     if not isinstance(setting.value, str) or setting.value not in _NORM_ROLES:
         return
     names = (*_NAMES, "layer", setting.path[1])
@@ -111,13 +113,15 @@ def _placements(tree: Map, setting: Setting) -> Iterator[Mutant]:
 
 
 def _swaps(tree: Map, samples: Sequence[Blueprint]) -> Iterator[Mutant]:
+    """Mutants in which two tensors of the same shape change places, within a fused tensor or between two names."""
     shapes: dict[str, dict[int, tuple[int, ...]]] = defaultdict(dict)  # by the role's line, then by sample
     for index, blueprint in enumerate(samples):
         for parameter in blueprint.decoder.weights.parameters:
-            for way in blueprint.planner.ways(parameter) if parameter.kind == "weight" else ():
-                shapes[f"{way.where} {'+'.join(way.roles)} {parameter.role}"][index] = tuple(
-                    axis.size for axis in parameter.axes
-                )
+            if parameter.kind != "weight":
+                continue
+            for way in blueprint.planner.ways(parameter):
+                label = f"{way.where} {'+'.join(way.roles)} {parameter.role}"
+                shapes[label][index] = tuple(axis.size for axis in parameter.axes)
 
     def alike(first: str, second: str) -> bool:
         both = shapes[first].keys() & shapes[second].keys()
@@ -125,13 +129,19 @@ def _swaps(tree: Map, samples: Sequence[Blueprint]) -> Iterator[Mutant]:
 
     single: list[tuple[KeyPath, str]] = []
     for path, group in walk(at(tree, _NAMES), _NAMES):
-        for key in group if isinstance(group, Map) and not group.keys() & set(ENTRY_KEYS) else ():
+        if not isinstance(group, Map) or group.keys() & set(ENTRY_KEYS):
+            continue
+        for key in group:
             roles = key.split("+")
             labels = [f"{group.where[key]} {key} {role}" for role in roles]
-            single += [((*path, key), labels[0])] * (len(roles) == 1)
+            if len(roles) == 1:
+                single.append(((*path, key), labels[0]))
             for i, j in combinations(range(len(roles)), 2):
                 if alike(labels[i], labels[j]):
-                    order = "+".join(roles[{i: j, j: i}.get(n, n)] for n in range(len(roles)))
+                    exchanged = list(roles)
+                    exchanged[i] = roles[j]
+                    exchanged[j] = roles[i]
+                    order = "+".join(exchanged)
                     renamed = edited(edited(tree, (*path, order), group[key]), (*path, key))
                     paths = ((*path, roles[i]), (*path, roles[j]))
                     yield Mutant("swap", f"{dotted((*path[2:], key))} read as {order}", renamed, paths=paths)

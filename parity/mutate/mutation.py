@@ -1,4 +1,4 @@
-"""Testing the fuzzer: the share of planted faults that it catches."""
+"""Testing the fuzzer: the fraction of planted faults that it catches."""
 
 from collections import Counter
 from collections.abc import Iterator
