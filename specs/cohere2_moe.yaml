@@ -11,6 +11,7 @@ config:
              num_shared_experts: 0, shared_expert_combination_strategy: average}
   if_null: {prefix_dense_intermediate_size: $intermediate_size}
   derived:
+    partial_rotary_factor: null  # only the one within the rotary settings counts
     slides: ($layer + 1) % $prefix_dense_sliding_window_pattern if $layer < $first_k_dense_replace
       else ($layer + 1 - $first_k_dense_replace) % $sliding_window_pattern
   per_layer:

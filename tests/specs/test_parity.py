@@ -7,6 +7,9 @@ import pytest
 import transformers
 
 import specloom
+from specloom.parity.configs.cases import Case
+from specloom.parity.fuzz.fuzzing import Fuzzer
+from specloom.parity.fuzz.trial import run_case
 from specloom.registry.discovery import SHIPPED
 
 DEEP = os.environ.get("HYPOTHESIS_PROFILE") == "deep"
@@ -27,3 +30,13 @@ def test_specs_are_short_without_being_crammed():
     texts = [path.read_text().splitlines() for path in SHIPPED.glob("*.yaml")]
     assert statistics.median(map(len, texts)) <= 40
     assert max(len(line) for text in texts for line in text) <= 120
+
+
+@pytest.mark.parametrize("model_type", ["cohere2_moe", "cohere2", "llama"])
+def test_a_rotary_share_outside_the_rotary_settings_counts_where_it_does_in_transformers(model_type):
+    config = {"model_type": model_type, "num_hidden_layers": 1, "vocab_size": 37, "hidden_size": 16}
+    config |= {"num_attention_heads": 2, "head_dim": 8, "intermediate_size": 20, "partial_rotary_factor": 0.5}
+    config |= {"rope_parameters": {"rope_type": "proportional", "rope_theta": 100.0}}
+    space = Fuzzer.of(model_type).space
+    case = Case(config=config, backends=["reference"], lengths=[9], seed=0)
+    assert run_case(space.spec, space.reference, case) is None
