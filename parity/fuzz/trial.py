@@ -5,7 +5,7 @@ import json
 import tempfile
 from collections import Counter
 from collections.abc import Container, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -29,12 +29,13 @@ from specloom.registry.spec import Spec
 
 GENERATED = 2  # tokens at the end of the first sequence that come from `generate`
 MORE_SEQUENCES = 32
+NUDGES = 2
 KEPT_TRIALS = 200  # of at most 6 MB each, unless a branch needs a larger model
 
 # The reasons for which a difference is put down to rounding. A run bounds how often they are given.
 ARGMAX_TIE = "a near-tie in an argmax"
 ROUTER_NEAR_TIE = "a near-tie in a router"
-NOISY = "the reference's float32 and float64 differ"
+NOISY = "rounding moves the reference's own logits"
 ROUNDING_REASONS = (ARGMAX_TIE, ROUTER_NEAR_TIE, NOISY)
 
 MismatchKind = Literal["logits", "tokens", "serving", "load", "crash"]
@@ -198,13 +199,15 @@ class Trial:
         return copy.deepcopy(self.module).to(DTYPES[self.case.dtype])
 
     def _noise(self, tokens: tuple[int, ...]) -> float:
-        """How far the reference's float32 is from its float64."""
+        """How far rounding alone moves the reference's own logits.
+
+        Float64 is only one sample of that, and some references return to float32 inside. Nudges give more samples.
+        """
         if tokens not in self._noises:
-            try:
-                exact = logits_of(copy.deepcopy(self.module).double(), tokens).float()
-                self._noises[tokens] = largest_error(self.expected(tokens), exact)
-            except Exception:  # some references cannot run in float64
-                self._noises[tokens] = 0.0
+            others = [logits_of(_nudged(self.module, seed), tokens) for seed in range(NUDGES)]
+            with suppress(Exception):  # some references cannot run in float64
+                others.append(logits_of(copy.deepcopy(self.module).double(), tokens))
+            self._noises[tokens] = max(largest_error(self.expected(tokens), logits.float()) for logits in others)
         return self._noises[tokens]
 
     def _raise_if_rounding(self, spec: Spec, tokens: list[int], ours: Tensor) -> None:
@@ -247,6 +250,16 @@ class KeptTrials(ExitStack):
         if key not in self._kept and len(self._kept) < KEPT_TRIALS:
             self._kept[key] = self.enter_context(trial_of(reference, case))
         return self._kept[key].check(spec) if key in self._kept else run_case(spec, reference, case, allowed)
+
+
+def _nudged(module: Any, seed: int) -> Any:
+    """A copy in which each weight has moved to one of the two float32 numbers next to it, or not at all."""
+    nudged = copy.deepcopy(module)
+    generator = torch.Generator().manual_seed(seed)
+    for weight in nudged.parameters():
+        direction = torch.randint(-1, 2, weight.shape, generator=generator)
+        weight.data = weight.data.nextafter(weight.data + direction)
+    return nudged
 
 
 @contextmanager
