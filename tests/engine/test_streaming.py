@@ -24,7 +24,7 @@ from specloom.engine.load.options import LoadOptions
 from specloom.engine.model import loaded_of
 from specloom.kernels.batch import PAGE_SIZE
 from specloom.kernels.reference import ReferenceBackend
-from specloom.weights import thread_pool as team
+from specloom.weights import thread_pool
 from specloom.weights.quantize.precision import Precision, choose_storage
 from support import tiny
 from support.streaming import PROMPT, answers, assert_streams, load, stats
@@ -93,7 +93,7 @@ def test_host_memory_may_be_smaller_than_the_cache(folder, expected, monkeypatch
 def test_layers_in_several_pools_read_by_several_threads(folder, expected, monkeypatch):
     monkeypatch.setattr(streaming, "POOL_SLOTS", 7)
     monkeypatch.setattr(expert_files, "WORTH_SHARING", 0)
-    monkeypatch.setattr(team, "thread_count", lambda: 2)
+    monkeypatch.setattr(thread_pool, "thread_count", lambda: 2)
     model = load(folder, expert_cache=4)
     assert [m.source.up.count for m in loaded_of(model).stacks[0].weights.mixtures] == [4, 8, 8]
     assert answers(model) == expected

@@ -14,7 +14,7 @@ from specloom.engine.expert_streaming import streaming
 from specloom.engine.model import engine_of, loaded_of
 from specloom.engine.speculate.proposers import MtpProposer
 from specloom.tools.convert.conversion import convert
-from specloom.weights import thread_pool as team
+from specloom.weights import thread_pool
 from specloom.weights.readers.converted_folder import WEIGHTS
 from support import gguf_files, quantized, tiny
 from support.streaming import PROMPT, answers, assert_streams, load, stats
@@ -79,7 +79,7 @@ def test_a_gguf_whose_layers_differ_in_type(tmp_path):
 def test_a_converted_checkpoint_with_its_draft_head(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(expert_files, "PIECE", 64 * 40)
     monkeypatch.setattr(expert_files, "WORTH_SHARING", 0)
-    monkeypatch.setattr(team, "thread_count", lambda: 2)
+    monkeypatch.setattr(thread_pool, "thread_count", lambda: 2)
     state = tiny.saved(tmp_path / "source", "qwen3_5_moe_text", moe_intermediate_size=70).state_dict()
     head = {name.replace("model.layers.1", "mtp.layers.0"): -state[name] for name in state if ".layers.1." in name}
     head |= {f"mtp.{name}.weight": torch.zeros(36) for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")}
