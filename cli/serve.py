@@ -79,15 +79,19 @@ def serve(
         origins=named_origins(allow_origin or ()),
         hosts=own_hosts(host),
     )
-    if replicas is None and ray_address is None:
-        if replica_cpus is not None:
-            raise RequestError("--replica-cpus needs --replicas.")
+    if ray_address is not None:
+        from specloom.serve.replicas.cluster import cluster_app
+
+        serving = cluster_app(model, loading, settings, replicas or 1, ray_address, replica_cpus)
+    elif replicas is not None:
+        from specloom.serve.replicas.local import local_app
+
+        serving = local_app(model, loading, settings, replicas, replica_cpus)
+    elif replica_cpus is not None:
+        raise RequestError("--replica-cpus needs --replicas.")
+    else:
         from specloom.serve.api.app import loaded_app
 
         serving = loaded_app(model, loading, settings)
-    else:
-        from specloom.serve.replicas.cluster import replicated_app
-
-        serving = replicated_app(model, loading, settings, replicas or 1, ray_address, replica_cpus)
     with bind(host, port) as listener, serving as app:
         Server(app, listener, drain, log_requests).run()

@@ -1,4 +1,4 @@
-"""The HTTP API, and its deployment on Ray Serve."""
+"""The HTTP API: one engine, or replicas on this machine or on Ray Serve."""
 
 from collections.abc import Mapping
 from importlib.util import find_spec
@@ -24,9 +24,10 @@ def require_ray(user: str) -> None:
         raise _lacking(user, "ray")
     try:
         import ray.serve  # noqa: F401
-    except ImportError as error:  # Ray without its own extra
+    except ImportError as error:  # Ray was installed without its serve extra
         raise _lacking(user, error.name or "a part of it") from None
 
 
 def _lacking(user: str, name: str) -> ResourceError:
-    return ResourceError(f"{user} needs Ray Serve, and {name} is not installed. Run: pip install 'specloom[ray]'")
+    remedy = "In a checkout of specloom, run: pip install '.[ray]'"
+    return ResourceError(f"{user} needs Ray Serve, and {name} is not installed. {remedy}")

@@ -1,14 +1,16 @@
-"""Running the app on uvicorn: the socket, and draining at a signal."""
+"""Running the app on uvicorn: the socket, and what a signal does."""
 
 import asyncio
 import errno
 import ipaddress
 import logging
 import resource
+import signal
 import socket
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from types import FrameType
 from typing import Any
 
@@ -54,12 +56,30 @@ def _url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def _raise_open_file_limit() -> None:
+def raise_open_file_limit() -> None:
     """The usual limit allows fewer connections than the queue holds."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
+@contextmanager
+def cleaning_up() -> Iterator[ExitStack]:
+    """A stack whose callbacks run at SIGTERM too, and which no further signal cuts short."""
+    with ExitStack() as handlers, ExitStack() as callbacks:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            handlers.callback(signal.signal, number, signal.getsignal(number))
+        exit_at_sigterm()
+        try:
+            yield callbacks
+        finally:
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, signal.SIG_IGN)
+
+
+def exit_at_sigterm() -> None:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
 
 
 class Server(uvicorn.Server):
@@ -86,7 +106,7 @@ class Server(uvicorn.Server):
         )
 
     def run(self, sockets: list[socket.socket] | None = None) -> None:
-        _raise_open_file_limit()
+        raise_open_file_limit()
         self._listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
         try:
             self._listener.listen()

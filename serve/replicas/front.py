@@ -1,36 +1,45 @@
-"""One app before several replicas: it holds the key, picks a replica, and relays its answer. It imports no torch."""
+"""One app before several replicas: it holds the key, picks a replica, and relays its answer."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
 from contextlib import ExitStack, aclosing, asynccontextmanager, contextmanager
 from typing import Any
 
 from fastapi import FastAPI
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 from prometheus_client.core import Metric
+from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 from starlette.types import Receive, Scope, Send
 
 from specloom.serve.api.bodies import Bodies, parse
 from specloom.serve.api.errors import ApiError, busy
 from specloom.serve.api.routes import response_counter, routed
-from specloom.serve.replicas.affinity import Affinity, Trail
-from specloom.serve.replicas.links import Interruptible, NotTaken, ReplicaLink, ReplicaLost
+from specloom.serve.replicas.affinity import Affinity, PromptKey
+from specloom.serve.replicas.links import Interruptible, NotTaken, ReplicaHandle, ReplicaLink, ReplicaLost
 from specloom.serve.settings import ServerSettings
 
+Supervisor = Callable[[], Coroutine[Any, Any, None]]
 
-def front_app(handles: Sequence[Any], settings: ServerSettings) -> FastAPI:
-    """`handles` are Serve's, one for each replica. Its lifespan begins once any of them answers."""
-    app = routed(front := Front(handles, settings))
+
+def front_app(
+    handles: Sequence[ReplicaHandle], settings: ServerSettings, supervisors: Sequence[Supervisor] = ()
+) -> FastAPI:
+    """The app starts once any replica answers. `supervisors` run as tasks for as long as it does."""
+    front = Front(handles, settings, supervisors)
+    app = routed(front)
     app.state.bridge = front
     return app
 
 
 class Front:
-    def __init__(self, handles: Sequence[Any], settings: ServerSettings) -> None:
+    def __init__(
+        self, handles: Sequence[ReplicaHandle], settings: ServerSettings, supervisors: Sequence[Supervisor]
+    ) -> None:
         self.settings = settings
         self.card: dict[str, Any] = {}
         self._links = [ReplicaLink(index, handle) for index, handle in enumerate(handles)]
+        self._supervisors = supervisors
         self._affinity = Affinity()
         self._bodies = Bodies(settings)
         self._requests = Interruptible()
@@ -45,15 +54,17 @@ class Front:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        watches = [asyncio.create_task(link.watch()) for link in self._links]
+        tasks = [asyncio.create_task(supervise()) for supervise in self._supervisors]
+        tasks += [asyncio.create_task(link.watch()) for link in self._links]
         try:
             while not any(link.card for link in self._links):
                 await asyncio.sleep(0.05)
             self.card = next(link.card for link in self._links if link.card)
             yield
         finally:
-            for watch in watches:
-                watch.cancel()
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
 
     def close(self) -> None:
         """Fail every request, now and later."""
@@ -67,16 +78,17 @@ class Front:
             raise _unavailable("no replica is running. They are being replaced: try again shortly.")
 
     async def figures(self) -> bytes:
-        reports = await asyncio.gather(*(link.figures() for link in self._links))
+        reports = await asyncio.gather(*(link.metrics() for link in self._links))
         for link in self._links:
             self._up.labels(link.index).set(link.up)
         return generate_latest(_Merged(self._registry, reports))
 
     async def generate(self, route: str, scope: Scope, receive: Receive, send: Send) -> None:
-        self._with_room(self._links)
+        self._loads_with_room(self._links)  # refuse before the body is read
         await self._bodies.attend(scope, receive, lambda body, held: self._serve(route, bytes(body), held, send))
 
-    def _with_room(self, links: Sequence[ReplicaLink]) -> dict[int, int]:
+    def _loads_with_room(self, links: Sequence[ReplicaLink]) -> dict[int, int]:
+        """The load of each replica that could take a request. It raises if none could."""
         self.check()
         loads = {link.index: link.load for link in links if link.up and link.load < self.settings.max_queue}
         if not loads:
@@ -84,10 +96,10 @@ class Front:
         return loads
 
     async def _serve(self, route: str, body: bytes, holding: ExitStack, send: Send) -> None:
-        trail = await asyncio.to_thread(lambda: Trail(parse(body)))
+        prompt = await asyncio.to_thread(lambda: PromptKey(parse(body)))
         untried = list(self._links)
         while True:
-            link = self._links[self._affinity.choose(trail, self._with_room(untried))]
+            link = self._links[self._affinity.choose(prompt, self._loads_with_room(untried))]
             untried.remove(link)
             try:
                 return await self._relay(link, route, body, holding, send)
@@ -101,7 +113,7 @@ class Front:
                 async with self._requests.scope(), aclosing(link.answer(route, body)) as parts:
                     async for part in parts:
                         if not begun:
-                            if part.status == 429:  # it counts sequences, where the front counts requests
+                            if part.status == 429:  # the replica counts sequences, and the front only requests
                                 raise NotTaken
                             holding.close()
                             await send({"type": "http.response.start", "status": part.status, "headers": part.headers})
@@ -120,7 +132,7 @@ def _as_api_errors() -> Iterator[None]:
     except TimeoutError:
         raise _unavailable("the server is shutting down.") from None
     except ReplicaLost:
-        # No other replica is given it, since it may be what ended this one.
+        # The request goes to no other replica, since it may be what killed this one.
         raise _unavailable("the replica that had this request has died. Send it again.") from None
 
 
@@ -129,9 +141,9 @@ def _unavailable(reason: str) -> ApiError:
 
 
 class _Merged(Collector):
-    """The front's own figures, and each replica's under its label. Responses are counted by the front alone."""
+    """The front's own metrics, and each replica's under its label. Only the front's count of responses is kept."""
 
-    def __init__(self, own: Collector, reports: Sequence[Sequence[Metric]]) -> None:
+    def __init__(self, own: Collector, reports: Sequence[str]) -> None:
         self._own = own
         self._reports = reports
 
@@ -139,7 +151,12 @@ class _Merged(Collector):
         own = {family.name: family for family in self._own.collect()}
         merged: dict[str, Metric] = {}
         for index, report in enumerate(self._reports):
-            for family in report:
+            for family in text_string_to_metric_families(report):
+                # In the text, the time at which a counter was created is a family of its own.
+                if family.name.removesuffix("_created") in own:
+                    continue
                 whole = merged.setdefault(family.name, Metric(family.name, family.documentation, family.type))
-                whole.samples += [s._replace(labels=s.labels | {"replica": str(index)}) for s in family.samples]
-        yield from (merged | own).values()
+                for sample in family.samples:
+                    whole.add_sample(sample.name, sample.labels | {"replica": str(index)}, sample.value)
+        yield from merged.values()
+        yield from own.values()

@@ -19,14 +19,15 @@ from specloom.errors import RequestError, did_you_mean
 from specloom.messages import dotted, first_of, sentence
 from specloom.registry.language.schema import listed
 from specloom.serve.api.origins import named_origins
+from specloom.serve.replicas.deployment import deployments, machines
 from specloom.serve.replicas.front import front_app
-from specloom.serve.replicas.replica import replicas
+from specloom.serve.replicas.links import ServeHandle
 from specloom.serve.replicas.reservations import share_of
 from specloom.serve.settings import KEY_VARIABLE, MAX_REPLICAS, ServerSettings
 
 
 class Arguments(BaseModel):
-    """The flags of `specloom serve`, but for those that Serve's own options stand for."""
+    """The flags of `specloom serve`, except those that Serve's own options replace."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
@@ -80,22 +81,21 @@ def application(args: Mapping[str, Any]) -> serve.Application:
         raise RequestError(
             "build_app sizes the replicas by the cluster. Name it in a config file, or call ray.init first."
         )
-    # What is reserved counts as free: it may be held by the replicas that these are to replace.
-    machines = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    share = share_of(machines, ray.cluster_resources(), given.replicas, given.load, given.replica_cpus)
+    # Reserved resources count as free, since they may be held by the replicas that these will replace.
+    share = share_of(list(machines().values()), ray.cluster_resources(), given.replicas, given.load, given.replica_cpus)
     front = serve.deployment(
         Ingress,
         name="front",
         ray_actor_options={"num_cpus": 0},
-        max_ongoing_requests=2**30,  # it refuses what is past its own limits, where Serve would make it wait
+        max_ongoing_requests=2**30,  # the front refuses a request past its limits. Serve would make it wait
         graceful_shutdown_timeout_s=given.drain,
     )
-    engines = replicas(given.model, given.load, settings, given.replicas, share, given.drain)
-    return front.bind(settings, given.api_key_env, *engines)
+    replicas = deployments(given.model, given.load, settings, given.replicas, share, given.drain)
+    return front.bind(settings, given.api_key_env, *replicas)
 
 
-def keyed(settings: ServerSettings, variable: str | None) -> ServerSettings:
-    """A variable that is named and not set is an error, lest the server run with no key."""
+def with_key(settings: ServerSettings, variable: str | None) -> ServerSettings:
+    """A variable that is named but not set is an error. Otherwise the server would run with no key."""
     if variable is not None and variable not in os.environ:
         raise RequestError(
             "the variable that api_key_env names is not set here. Set it on each machine before ray start."
@@ -106,7 +106,7 @@ def keyed(settings: ServerSettings, variable: str | None) -> ServerSettings:
 class Ingress:
     async def __init__(self, settings: ServerSettings, key_variable: str | None, *handles: Any) -> None:  # type: ignore[misc]
         self._held = AsyncExitStack()
-        self._app = front_app(handles, keyed(settings, key_variable))
+        self._app = front_app([ServeHandle(handle) for handle in handles], with_key(settings, key_variable))
         await self._held.enter_async_context(self._app.router.lifespan_context(self._app))
 
     async def __call__(self, _: Request) -> Response:

@@ -142,17 +142,12 @@ def test_the_command_refuses_what_no_browser_would_send(refused, llama_folder, t
 
 
 def through_front(settings, origin):
-    async def card():
-        return {"id": "tiny"}
-
     async def answer(route, body):
         yield None
-        yield ResponsePart(200, [], b"fine", False)
+        yield ResponsePart(200, [], b'{"data": [{"id": "tiny"}]}', False)
 
     async def run():
-        handle = SimpleNamespace(card=SimpleNamespace(remote=card), answer=SimpleNamespace(remote=answer))
-        handle.options = lambda stream: handle
-        app = front_app([handle], settings)
+        app = front_app([SimpleNamespace(answer=answer)], settings)
         client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://127.0.0.1:8000")
         async with app.router.lifespan_context(app), client:
             response = await client.post("/v1/completions", json=BODY, headers={"Origin": origin})

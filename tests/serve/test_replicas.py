@@ -1,50 +1,28 @@
-"""Replicas. One test starts a real Ray; the rest put the front before stand-ins for Serve's handles."""
+"""Routing, reservations and the front, with stand-ins for the replicas. No process is started."""
 
 import asyncio
 import json
 import os
-import shutil
-import subprocess
 import sys
-import traceback
 from collections import Counter
-from pathlib import Path
 from types import SimpleNamespace
 
 import httpx
 import pytest
+import torch
 
 from specloom.cli.main import main
 from specloom.errors import RequestError, ResourceError
+from specloom.kernels.cpu import threads
 from specloom.serve.replicas import links
-from specloom.serve.replicas.affinity import SLACK, Affinity, Trail
+from specloom.serve.replicas.affinity import SLACK, Affinity, PromptKey
 from specloom.serve.replicas.front import front_app
-from specloom.serve.replicas.links import ResponsePart
-from specloom.serve.replicas.reservations import share_of
+from specloom.serve.replicas.links import ResponsePart, ServeHandle
+from specloom.serve.replicas.reservations import Reservation, gpus_of, keep_within, share_of
 from specloom.serve.settings import ServerSettings
-from support import chatting
 
 IDLE = {0: 0, 1: 0, 2: 0}
 SYSTEM = "Be brief. " * 100
-
-
-def loopback_only():
-    """The start of a command that runs in a network namespace with no way out."""
-    if shutil.which("unshare") and shutil.which("ip"):
-        for flags in ("-n", "-rn"):
-            prefix = ["unshare", flags, "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-            if subprocess.run([*prefix, "true"], capture_output=True).returncode == 0:
-                return prefix
-    pytest.skip("Ray may probe other machines as it starts, and no network namespace can be made here to stop it")
-
-
-def test_two_replicas_on_a_local_ray(tmp_path):
-    pytest.importorskip("ray")
-    prefix, folder = loopback_only(), chatting.saved(tmp_path / "model")
-    command = [*prefix, sys.executable, "-m", "support.on_ray", folder, tmp_path / "log"]
-    variables = os.environ | {"PYTHONPATH": str(Path(chatting.__file__).parents[1]), "OMP_NUM_THREADS": "1"}
-    done = subprocess.run(command, env=variables, cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
 
 
 def as_chat(*turns):
@@ -62,33 +40,33 @@ def as_ids(*turns):
 @pytest.mark.parametrize("form", [as_chat, as_text, as_ids])
 def test_turns_stay_together_and_a_shared_system_prompt_draws_none(form):
     affinity = Affinity()
-    homes = {name: affinity.choose(Trail(form(str(name))), IDLE) for name in range(30)}
+    homes = {name: affinity.choose(PromptKey(form(str(name))), IDLE) for name in range(30)}
     assert Counter(homes.values()) == {0: 10, 1: 10, 2: 10}
     for later in (["Why?"], ["Why?", "long " * 200], ["An edited turn."]):
         for name in sorted(homes, key=str):
-            assert affinity.choose(Trail(form(str(name), *later)), IDLE) == homes[name]
+            assert affinity.choose(PromptKey(form(str(name), *later)), IDLE) == homes[name]
 
 
 def test_a_conversation_moves_from_a_far_busier_or_absent_replica_and_stays_moved():
     affinity = Affinity()
-    assert affinity.choose(Trail(as_chat("a")), IDLE) == 0
-    assert affinity.choose(Trail(as_chat("a", "b")), {0: 15 + SLACK, 1: 10}) == 0
-    assert affinity.choose(Trail(as_chat("a", "b", "c")), {0: 16 + SLACK, 1: 10}) == 1
-    assert affinity.choose(Trail(as_chat("a", "b", "c", "d")), IDLE) == 1
-    assert affinity.choose(Trail(as_chat("a", "b", "c", "d")), {0: 3, 2: 1}) == 2
+    assert affinity.choose(PromptKey(as_chat("a")), IDLE) == 0
+    assert affinity.choose(PromptKey(as_chat("a", "b")), {0: 15 + SLACK, 1: 10}) == 0
+    assert affinity.choose(PromptKey(as_chat("a", "b", "c")), {0: 16 + SLACK, 1: 10}) == 1
+    assert affinity.choose(PromptKey(as_chat("a", "b", "c", "d")), IDLE) == 1
+    assert affinity.choose(PromptKey(as_chat("a", "b", "c", "d")), {0: 3, 2: 1}) == 2
 
 
 def test_the_least_recent_prompts_are_forgotten():
     affinity = Affinity(remembered=2)
     for name in "abac":
-        affinity.choose(Trail(as_text(name)), {0: 0})
-    assert [affinity.choose(Trail(as_text(name)), {0: 1, 1: 0}) for name in "acb"] == [0, 0, 1]
+        affinity.choose(PromptKey(as_text(name)), {0: 0})
+    assert [affinity.choose(PromptKey(as_text(name)), {0: 1, 1: 0}) for name in "acb"] == [0, 0, 1]
 
 
 @pytest.mark.parametrize("request_", [{}, {"messages": 3}, {"messages": [None]}, {"prompt": []}, {"prompt": ""}])
 def test_a_malformed_request_is_routed_and_draws_no_other(request_):
     affinity = Affinity()
-    assert [affinity.choose(Trail(each), IDLE) for each in (request_, as_text("a"))] == [0, 1]
+    assert [affinity.choose(PromptKey(each), IDLE) for each in (request_, as_text("a"))] == [0, 1]
 
 
 @pytest.mark.parametrize(
@@ -120,41 +98,76 @@ def test_what_cannot_be_placed_is_refused(loading, cpus, kind, words):
         share_of([{"CPU": 8, "GPU": 3}] * 2, {"CPU": 16, "GPU": 6}, 3, loading, cpus)
 
 
-class Handle:
-    """`steps` are what each answer yields or raises. With none it is silent, as Serve is for a dead replica."""
+@pytest.mark.parametrize(
+    "gpus, expected", [(0, [[], [], []]), (0.5, [[0], [1], [0]]), (1, [[0], [1]]), (2, [[0, 1], [2, 3]])]
+)
+def test_local_replicas_get_gpus_in_turn(gpus, expected):
+    present = 2 if gpus < 2 else 4
+    assert [gpus_of(index, Reservation(1, gpus), present) for index in range(len(expected))] == expected
 
-    def __init__(self, *steps):
-        self.steps, self.calls, self.cancelled = steps, 0, 0
-        self.card, self.answer = SimpleNamespace(remote=self._card), SimpleNamespace(remote=self._answer)
+
+@pytest.mark.parametrize(
+    "cpus, loading, thread_count, memory",
+    [
+        (4, {}, 2, 300),
+        (4, {"tensor_parallel": 2}, 2, 150),
+        (4, {"memory": "1GiB"}, 2, "1GiB"),
+        (0.5, {}, 1, 37),
+        (16, {}, 8, None),
+    ],
+)
+def test_a_replica_keeps_to_its_share_of_the_cores_and_memory(cpus, loading, thread_count, memory, monkeypatch):
+    chosen = []
+    monkeypatch.setattr(threads, "usable_cores", lambda: 8)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 16)
+    monkeypatch.setattr(torch, "set_num_threads", chosen.append)
+    limited = keep_within(Reservation(cpus, 0), {"CPU": 16, "memory": 1600}, loading)
+    assert (chosen, limited) == ([thread_count], loading | {"device": "cpu", "memory": memory})
+
+
+class Handle:
+    """Stands in for Ray Serve's. Each answer yields or raises `events`. With none it is silent, as if dead."""
+
+    def __init__(self, *events):
+        self.events = events
+        self.calls = 0
+        self.cancelled = 0
+        self.answer = SimpleNamespace(remote=self._answer)
 
     def options(self, stream):
         return self
 
-    async def _card(self):
-        if self.calls and not self.steps:
-            await asyncio.Event().wait()
-        return {"id": "tiny"}
-
     def _answer(self, route, body):
-        self.calls, self._left = self.calls + 1, list(self.steps)
-        return self
+        if route == "/v1/models":
+            card = ResponsePart(200, [], b'{"data": [{"id": "tiny"}]}', False)
+            silent = self.calls and not self.events
+            return Call([] if silent else [None, card], lambda: None)
+        self.calls += 1
+        return Call(self.events, self._cancel)
+
+    def _cancel(self):
+        self.cancelled += 1
+
+
+class Call:
+    def __init__(self, events, cancel):
+        self._left = list(events)
+        self.cancel = cancel
 
     async def __anext__(self):
         if not self._left:
             await asyncio.Event().wait()
-        if isinstance(step := self._left.pop(0), Exception):
-            raise step
-        return step
-
-    def cancel(self):
-        self.cancelled += 1
+        event = self._left.pop(0)
+        if isinstance(event, Exception):
+            raise event
+        return event
 
 
 def post(*handles):
     """The response to a request, and the status of /health after it."""
 
     async def run():
-        app = front_app(handles, ServerSettings("tiny"))
+        app = front_app(list(map(ServeHandle, handles)), ServerSettings("tiny"))
         client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://front")
         async with app.router.lifespan_context(app), client:
             response = await client.post("/v1/completions", json={"prompt": "a"})
@@ -168,10 +181,12 @@ def answering(status=200):
     return Handle(None, ResponsePart(status, [], b"fine", False))
 
 
-@pytest.mark.parametrize("steps", [(), (RuntimeError(),), answering(429).steps], ids=["silent", "dead engine", "full"])
-def test_a_request_that_one_replica_did_not_take_goes_to_another(steps, monkeypatch):
+@pytest.mark.parametrize(
+    "events", [(), (RuntimeError(),), answering(429).events], ids=["silent", "dead engine", "full"]
+)
+def test_a_request_that_one_replica_did_not_take_goes_to_another(events, monkeypatch):
     monkeypatch.setattr(links, "SILENCE", 0.2)
-    first = Handle(*steps)
+    first = Handle(*events)
     response, health = post(first, answering())
     assert (first.calls, response.status_code, response.text, health) == (1, 200, "fine", 200)
 
@@ -179,7 +194,7 @@ def test_a_request_that_one_replica_did_not_take_goes_to_another(steps, monkeypa
 def test_when_all_are_full_or_dead_the_client_is_told(monkeypatch):
     response, health = post(answering(429), answering(429))
     assert (response.status_code, response.headers["Retry-After"], health) == (429, "1", 200)
-    monkeypatch.setattr(links, "PULSE", 600)
+    monkeypatch.setattr(links, "HEARTBEAT", 600)
     response, health = post(Handle(RuntimeError()), Handle(RuntimeError()))
     assert (response.status_code, response.json()["error"]["code"], health) == (503, "unavailable", 503)
 
@@ -197,13 +212,15 @@ def test_a_request_under_which_a_replica_died_is_given_to_no_other():
 @pytest.mark.parametrize(
     "flags, words",
     [
-        (["--replicas", "2"], "pip install 'specloom[ray]'"),
-        (["--ray-address", "auto"], "pip install 'specloom[ray]'"),
+        (["--replicas", "2", "--ray-address", "auto"], "pip install '.[ray]'"),
+        (["--ray-address", "auto"], "pip install '.[ray]'"),
         (["--ray-address", "ray://head:10001"], "HOST:PORT"),
         (["--replica-cpus", "2"], "needs --replicas"),
+        (["--replicas", "2", "--replica-cpus", "100000"], "fewer CPUs for each"),
+        (["--replicas", "2", "--step-timeout", "0"], "step_timeout must be above 0"),
     ],
 )
-def test_flags_are_refused_before_ray_starts(flags, words, monkeypatch, capsys):
+def test_flags_are_refused_before_a_replica_starts(flags, words, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "ray", None)
     monkeypatch.setattr(os, "environ", os.environ.copy())
     with pytest.raises(SystemExit, match="2"):
@@ -226,6 +243,7 @@ def ingress():
         ({"api_key": "sesame"}, "api_key_env"),
         ({"replica": 2}, 'Did you mean "replicas"'),
         ({"replicas": 0}, "replicas"),
+        ({"step_timeout": 0}, "step_timeout must be"),
         ({"max_body": "vast"}, "max_body must be a size"),
         ({"load": {"dtyp": "float32"}}, 'Did you mean "dtype"'),
         ({"load": {"kv_dtype": "int3"}}, "kv_dtype must be"),
@@ -241,14 +259,6 @@ def test_the_builder_checks_its_args(ingress, args, words):
 def test_a_key_variable_that_is_named_must_be_set(ingress, monkeypatch):
     monkeypatch.delenv("TEAM_KEY", raising=False)
     with pytest.raises(RequestError, match="not set"):
-        ingress.keyed(ServerSettings("tiny"), "TEAM_KEY")
+        ingress.with_key(ServerSettings("tiny"), "TEAM_KEY")
     monkeypatch.setenv("TEAM_KEY", "sesame")
-    assert ingress.keyed(ServerSettings("tiny"), "TEAM_KEY").api_key == "sesame"
-
-
-def test_a_refusal_is_recovered_whole_from_the_text_of_a_traceback(ingress):
-    from specloom.serve.replicas.replica import Refused, refusal
-
-    message = 'there is no folder "mödel".\nGive another.'
-    assert refusal("".join(traceback.format_exception(Refused(json.dumps(message))))) == message
-    assert refusal("".join(traceback.format_exception(OSError(message)))) is None
+    assert ingress.with_key(ServerSettings("tiny"), "TEAM_KEY").api_key == "sesame"

@@ -1,32 +1,73 @@
-"""The life of `specloom serve --replicas 2`, as a program. It starts Ray, so it runs only where loopback is all."""
+"""A server with two replicas, and the checks that it must pass whether they are local or on Ray."""
 
-import ipaddress
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
-from pathlib import Path
 
 import openai
 import psutil
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from support import serving
 from support.serving import Address
 
-PATIENCE = 600  # seconds: each replica imports torch, perhaps on a busy machine
+PATIENCE = 300  # seconds: each replica imports torch, perhaps on a busy machine
 PAGE = "https://chat.example"
 SYSTEM = {"role": "system", "content": "Answer in few words, and say so when you do not know. " * 6}
 
 until = partial(serving.until, patience=PATIENCE, pause=0.25)
 
 
+def saved(folder):
+    """A chat model that two ranks can share."""
+    from support import chatting, tiny  # they import torch, which the checks do without
+
+    chatting.tokenizer().save_pretrained(folder)
+    tiny.saved(folder, "qwen3", max_position_embeddings=4096, num_attention_heads=4, num_key_value_heads=2)
+    return folder
+
+
+def command(folder, *flags):
+    common = "--replicas 2 --port 0 --device cpu --served-name tiny --max-queue 6 --max-body 64KiB --drain 600"
+    endless_context = "--set max_position_embeddings=200000"  # an answer can outlast the test
+    words = [*common.split(), *endless_context.split(), "--allow-origin", PAGE, *flags]
+    return [sys.executable, "-m", "specloom", "serve", str(folder), *words]
+
+
+@contextmanager
+def started(folder, log, *flags, **variables):
+    variables = os.environ | {"SPECLOOM_API_KEY": "sesame", "OMP_NUM_THREADS": "1"} | variables
+    variables.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process compiles its imports anew
+    with log.open("w") as output:
+        process = psutil.Popen(
+            command(folder, *flags), env=variables, stdout=output, stderr=subprocess.STDOUT, start_new_session=True
+        )
+    try:
+        yield process
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+        process.wait()
+        print(log.read_text())
+
+
+def listening(process, log):
+    """The server's address, once it has printed it."""
+    until(lambda: process.poll() is not None or "/v1\n" in log.read_text())
+    assert process.poll() is None, log.read_text()
+    server = Address(int(re.search(r":(\d+)/v1\n", log.read_text())[1]), "sesame")
+    server.process = process
+    server.log = log
+    return server
+
+
 def each(server, name, labels=""):
-    """A figure of both replicas."""
+    """A metric of both replicas."""
     return [server.metric(f'{name}{{replica="{index}"{labels}}}') for index in (0, 1)]
 
 
@@ -42,13 +83,13 @@ def endless(server, text):
     return stream
 
 
-def replica(process, index):
-    def named(child):
-        with suppress(psutil.Error):
-            return re.search(rf"ServeReplica:.*:replica-{index}", " ".join(child.cmdline()))
+def completed(server):
+    return [server.metric(f'requests_total{{outcome="completed",replica="{index}"}}') for index in (0, 1)]
 
-    (found,) = filter(named, psutil.Process(process.pid).children(recursive=True))
-    return found
+
+def alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
 
 
 def keeps_the_key_and_the_limits(server):
@@ -72,12 +113,22 @@ def answers_a_named_page(server):
 def keeps_conversations_where_they_began(server):
     questions = [f"{word} is the question that I have for you today. " * 3 for word in ("One", "Two", "Six", "Ten")]
     firsts = [chat(server, question) for question in questions]
-    assert [server.metric(f'requests_total{{outcome="completed",replica="{n}"}}') for n in (0, 1)] == [2, 2]
+    assert completed(server) == [2, 2]
     for index in (0, 2, 3, 1):  # an order in which taking turns would miss
         second = chat(server, questions[index], "Yes.", "Why?")
         assert second.usage.prompt_tokens_details.cached_tokens > firsts[index].usage.prompt_tokens - 32
     streamed = "".join(chunk.choices[0].delta.content or "" for chunk in chat(server, questions[0], stream=True))
     assert streamed == firsts[0].choices[0].message.content
+
+
+def merges_the_metrics(server):
+    families = list(text_string_to_metric_families(server.http.get("/metrics").text))
+    names = [family.name for family in families]
+    assert len(names) == len(set(names))
+    for family in families:
+        labelled = {"replica" in sample.labels for sample in family.samples}
+        assert labelled <= {not family.name.startswith("specloom_http_responses")}, family.name
+    assert each(server, "request_seconds_count") == completed(server)
 
 
 def fills_the_queues_and_frees_them(server):
@@ -92,10 +143,12 @@ def fills_the_queues_and_frees_them(server):
     until(lambda: each(server, "queue_used") == each(server, "cache_pages", ',state="used"') == [0, 0])
 
 
-def outlives_a_replica(server, process):
+def outlives_a_replica(server, process_of):
+    """`process_of` finds a replica's process by its index."""
     doomed = endless(server, "The first.")
     index = each(server, "queue_used").index(1)
-    spared, victim = endless(server, "The second."), replica(process, index)
+    spared = endless(server, "The second.")
+    victim = process_of(index)
     assert each(server, "queue_used") == [1, 1]
     victim.kill()
     with pytest.raises(openai.APIError, match="replica that had this request has died"):
@@ -107,63 +160,29 @@ def outlives_a_replica(server, process):
     spared.close()
 
     until(lambda: each(server, "replica_up") == [1, 1])
-    assert replica(process, index).pid != victim.pid
+    assert process_of(index).pid != victim.pid
     for text in ("Afterwards.", "Later still."):
         chat(server, text)
-    assert server.metric(f'requests_total{{outcome="completed",replica="{index}"}}') == 1
+    assert completed(server)[index] == 1
 
 
-def listens_on_loopback_alone():
-    listeners = [c for c in psutil.net_connections("tcp") if c.status == psutil.CONN_LISTEN]
-    hosts = {(ipaddress.ip_address(c.laddr.ip), " ".join(psutil.Process(c.pid).cmdline())[:150]) for c in listeners}
-    exposed = [(host, name) for host, name in hosts if not (getattr(host, "ipv4_mapped", None) or host).is_loopback]
-    assert len(hosts) > 3 and not exposed, exposed
-
-
-def drains_and_leaves_nothing(server, process, log):
-    stream, started = endless(server, "The last."), psutil.Process(process.pid).children(recursive=True)
-    os.killpg(process.pid, signal.SIGINT)  # as a terminal sends it: to Ray's processes too
-    until(lambda: "Finishing the requests in hand" in log.read_text())
+def drains_and_leaves_nothing(server, processes):
+    stream = endless(server, "The last.")
+    os.killpg(server.process.pid, signal.SIGINT)  # as a terminal sends it, to the whole group
+    until(lambda: "Finishing the requests in hand" in server.log.read_text())
     assert next(stream).choices[0].finish_reason is None
-    process.terminate()
+    server.process.terminate()
     with pytest.raises(openai.APIError, match="shutting down"):
         list(stream)
-    assert process.wait(PATIENCE) == 0
-    until(lambda: not any(map(alive, started)))
+    assert server.process.wait(PATIENCE) == 0
+    until(lambda: not any(map(alive, processes)))
+    assert "sesame" not in server.log.read_text() and "Traceback" not in server.log.read_text()
 
 
-def alive(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-
-
-def main(folder, log):
-    assert [name for _, name in socket.if_nameindex()] == ["lo"], "Ray may reach other machines from here"
-    flags = "--replicas 2 --port 0 --device cpu --served-name tiny --max-queue 6 --max-body 64KiB --drain 600"
-    command = [sys.executable, "-m", "specloom", "serve", folder, *flags.split(), "--allow-origin", PAGE]
-    command += ["--set", "max_position_embeddings=200000"]  # an answer can outlast the test
-    variables = os.environ | {"SPECLOOM_API_KEY": "sesame"}
-    variables.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of a dozen processes compiles Ray anew
-    with log.open("w") as output:
-        process = subprocess.Popen(command, env=variables, stdout=output, stderr=output, start_new_session=True)
-    try:
-        until(lambda: process.poll() is not None or "/v1\n" in log.read_text())
-        server = Address(int(re.search(r":(\d+)/v1\n", log.read_text())[1]), "sesame")
-        keeps_the_key_and_the_limits(server)
-        answers_a_named_page(server)
-        keeps_conversations_where_they_began(server)
-        fills_the_queues_and_frees_them(server)
-        outlives_a_replica(server, process)
-        listens_on_loopback_alone()
-        drains_and_leaves_nothing(server, process, log)
-        assert "sesame" not in log.read_text() and "Traceback" not in log.read_text()
-    finally:
-        print(log.read_text())
-        with suppress(psutil.NoSuchProcess):
-            for left in [*psutil.Process(process.pid).children(recursive=True), process]:
-                with suppress(psutil.NoSuchProcess):
-                    left.kill()
-
-
-if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]))
+def answers_as_one_server(server):
+    """The server must not have answered anything yet."""
+    keeps_the_key_and_the_limits(server)
+    answers_a_named_page(server)
+    keeps_conversations_where_they_began(server)
+    merges_the_metrics(server)
+    fills_the_queues_and_frees_them(server)
