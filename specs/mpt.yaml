@@ -31,7 +31,10 @@ weights:
       ffn: {norm: norm_2, up: ffn.up_proj, down: ffn.down_proj}
 
 fuzz:
-  # transformers takes the first two values whatever the config says.
-  values: {expansion_ratio: [4], attn_config.alibi_bias_max: [8], attn_config.attn_pdrop: [0]}
+  values:
+    expansion_ratio: [4]  # transformers takes this value and the next, whatever the config says
+    attn_config.alibi_bias_max: [8]
+    attn_config.attn_pdrop: [0]
+    num_attention_heads: [2, 12, 4, 1, 3, 6]  # with up to 8 heads, bfloat16 holds each ALiBi slope exactly
   unreachable:
     layer.mixer.scores.alibi.max_exponent varied: transformers takes 8 whatever the config says

@@ -110,7 +110,8 @@ def _values(spec: Spec, key: str, role: str, form: str, uses: _Uses, theirs: Con
     default = theirs.default if theirs else UNKNOWN
     if default is None or default is UNKNOWN:
         default = rules.defaults.get(key, STANDARD_DEFAULTS.get(key))
-        default = None if is_expression(default) else default
+        if is_expression(default):  # one that only names a standard key shows this key's type
+            default = _STANDARD.get(key_of(parse(default)) or "", (None,))[0]
     fitting = _acceptable(uses.drawn[key], theirs, nullable=False)
     words = [value for value in uses.compared[key] if isinstance(value, str)]
     if any(value is not None for value in fitting):

@@ -16,6 +16,10 @@ def draw_rope(pick: Pick, kinds: Sequence[str], partial: bool, sections: bool) -
     fraction = pick((None, 0.5, 0.25, 1.0, 0.75) if partial else (None,) * 6 + (0.5,))
     if spelling == "absent":
         return {"partial_rotary_factor": fraction} if fraction else {}
+    if spelling == "new" and kinds and fraction and not partial:
+        # The spec would refuse it beside any scaling. Alone, it shows whether the spec is right to ignore it.
+        plain = {"rope_type": "default", "partial_rotary_factor": fraction}
+        return {"rope_parameters": {kind: plain | {"rope_theta": pick(THETAS)} for kind in kinds}}
     if spelling == "new" and kinds:
         return {"rope_parameters": {kind: _new_settings(pick, fraction) for kind in kinds}}
     if spelling == "new":

@@ -13,6 +13,7 @@ from specloom.parity.fuzz.fuzzing import Fuzzer
 from specloom.parity.fuzz.trial import KeptTrials
 from specloom.parity.mutate.mutants import Mutant, mutants
 from specloom.parity.mutate.programs import program_of
+from specloom.parity.reference import ReferenceUnavailable
 from specloom.parity.reports import Report
 from specloom.registry.factory import build
 from specloom.registry.spec import Spec
@@ -113,6 +114,6 @@ def _differs(fuzzer: Fuzzer, examples: int, seed: int) -> bool:
     """A run that fails because it proved too little is no catch."""
     try:
         fuzzer.run(examples, seed, explain=False)
-    except FuzzRuleError:
+    except (FuzzRuleError, ReferenceUnavailable):
         return False
     return fuzzer.failing is not None

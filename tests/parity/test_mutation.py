@@ -1,5 +1,7 @@
 """Planted faults are caught, and only a difference counts as a catch."""
 
+import pytest
+
 from specloom.parity.fuzz.fuzzing import Fuzzer
 from specloom.parity.fuzz.trial import NOISY, Inconclusive, KeptTrials, Trial
 from specloom.parity.mutate.mutation import run_mutants
@@ -7,6 +9,7 @@ from specloom.parity.mutate.programs import program_of
 from specloom.registry.factory import build
 from specloom.registry.language.editing import edited
 from specloom.registry.spec import Spec, load_spec
+from support.specs import relative
 
 
 def test_planted_faults_are_caught():
@@ -43,3 +46,18 @@ def test_a_formula_is_the_same_only_with_the_same_options():
         )
 
     assert program(True) == program(True) != program(False)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "fault", "examples"),
+    [
+        ("lfm2", "head: {tied: not $tie_embedding}", 2),  # a key whose type the reference does not declare
+        ("mimo_v2_flash", "layer:\n  mixer:\n    rope: {partial: false}", 100),
+        ("mpt", "layer:\n  mixer:\n    scores: {alibi: {bfloat16: true}}", 100),
+    ],
+    ids=["undeclared flag", "rotary share by kind of layer", "rounded slopes"],
+)
+def test_a_fault_that_few_configs_show_is_caught(tmp_path, model_type, fault, examples):
+    fuzzer = Fuzzer.of(relative(tmp_path, model_type, fault), backend="reference")
+    fuzzer.run(examples, 0, explain=False)
+    assert fuzzer.failing
