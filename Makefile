@@ -9,7 +9,7 @@ OLD_TRITON := $(abspath $(VENV))/old-triton
 MAKERS ?= $(abspath $(VENV))/makers
 NATIVE := $(shell find kernels/cpu/native -name '*.h' -o -name '*.cpp')
 
-.PHONY: demo install test test-deep test-old-triton test-makers test-arm test-sanitized test-gpu lint docs bench
+.PHONY: demo install test test-quick test-deep test-old-triton test-makers test-arm test-sanitized test-gpu lint docs bench
 
 $(BIN)/specloom: | $(BIN)/pip
 	$(INSTALL) -c constraints.txt -e .
@@ -21,6 +21,10 @@ install: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+# The core tests of each folder: under two minutes on two cores, with no network.
+test-quick: $(INSTALLED)
+	$(BIN)/python -m pytest $(PYTEST_ARGS) @tests/quick.txt
 
 # Many more examples for each property, and fresh ones on every run.
 test-deep: $(INSTALLED)

@@ -22,7 +22,7 @@ SMALL = {"num_attention_heads": 2, "num_key_value_heads": 1, "linear_num_key_hea
 
 
 class KeepingCapturer:
-    aside = nullcontext
+    on_own_stream = nullcontext
 
     def capture(self, launch):
         return launch
@@ -30,7 +30,7 @@ class KeepingCapturer:
 
 class Counted:
     def __init__(self, capturer):
-        self.capturer, self.aside, self.captures, self.replays = capturer, capturer.aside, 0, 0
+        self.capturer, self.on_own_stream, self.captures, self.replays = capturer, capturer.on_own_stream, 0, 0
 
     def capture(self, launch):
         self.captures += 1
@@ -168,7 +168,7 @@ def test_capture_takes_no_memory_and_a_replay_gives_the_same_bits(dtype):
         spans = spans_of(4, 1, position)
         assert torch.equal(runner.run(spans).logits, eager.run(spans).logits)
     launches = runner.run(spans_of(4)).program.launches
-    with runner.capturer.aside():
+    with runner.capturer.on_own_stream():
         before = torch.cuda.memory_stats()["allocation.all.allocated"]
         runner.run(spans_of(4)).program.run()
         assert torch.cuda.memory_stats()["allocation.all.allocated"] == before

@@ -17,9 +17,9 @@ def test_fetches_run_between_graphs(tmp_path, monkeypatch):
     reference, prompt, graphs = tiny.saved(tmp_path, "qwen3_moe", **SMALL), tiny.tokens(2), []
     model = specloom.load(tmp_path, device=DEVICE, backend="triton", memory="64MiB", expert_cache=1)
     runner = engine_of(model).runner
-    capturer = runner.capturer or SimpleNamespace(aside=nullcontext, capture=lambda launch: launch)
+    capturer = runner.capturer or SimpleNamespace(on_own_stream=nullcontext, capture=lambda launch: launch)
     runner.capturer = SimpleNamespace(
-        aside=capturer.aside, capture=lambda launch: graphs.append(launch) or capturer.capture(launch)
+        on_own_stream=capturer.on_own_stream, capture=lambda launch: graphs.append(launch) or capturer.capture(launch)
     )
     assert model.generate(prompt, 3).token_ids == tiny.greedy(reference, prompt, 3)
     tiny.assert_same(
