@@ -39,8 +39,10 @@ class Engine:
 
     def cancel(self, jobs: Sequence[Job]) -> None:
         """Returns at once. Their memory is freed when the step in progress ends."""
+        # A stream that is left open ends here as Python exits, when this module's globals may be gone.
+        thread = self._thread
         if open_jobs := [job for job in jobs if job.active]:
-            self._thread.send(partial(self._thread.drop, open_jobs))
+            thread.send(lambda: thread.drop(open_jobs))
 
     def resume(self, jobs: Sequence[Job]) -> None:
         """Call it after reading their pieces, since a job with too many unread ones is paused."""
@@ -76,6 +78,7 @@ class Engine:
         while job.active and not ready():
             self.resume([job])
             job.sleep()
+        self._thread.halt_again()
         if job.error and not ready():
             raise job.error
 
@@ -96,10 +99,10 @@ class Engine:
     def held(self) -> Iterator[Callable[[], None]]:
         """Within it, a step runs only when the function that it yields is called. The fuzzer and profiler use that."""
         try:
-            self._call(partial(setattr, self._thread, "held", True))
+            self._call(self._thread.hold)
             yield partial(self._call, self._thread.step)
         finally:
-            self._thread.send(partial(setattr, self._thread, "held", False))
+            self._thread.send(self._thread.release)
 
     def _call(self, command: Callable[[], None]) -> None:
         """Returns once the step thread has carried it out, and every command before it."""

@@ -45,6 +45,7 @@ class StepThread:
         self._commands: SimpleQueue[Command] = SimpleQueue()
         self._busy = False  # whether the stepper's state may be half written
         self._stopped = False
+        self._exiting = False
         self._thread: threading.Thread | None = None
         self._starting = threading.Lock()
         self._forks: dict[int, SimpleQueue[None]] = {}  # by forking thread: what this one waits on meanwhile
@@ -89,6 +90,12 @@ class StepThread:
     def resume(self, jobs: Iterable[Job]) -> None:
         for job in jobs:
             self.stepper.resume(job)
+
+    def hold(self) -> None:
+        self.held = True
+
+    def release(self) -> None:
+        self.held = False
 
     def step(self) -> None:
         if self.stepper.scheduler.has_work:
@@ -138,8 +145,14 @@ class StepThread:
 
     def halt(self) -> None:
         """End the step in progress, and run no other until `start` is called again."""
+        self._exiting = True
         self.stepper.halted = True
         self._reach_pause(_nothing)
+
+    def halt_again(self) -> None:
+        """After an exit handler has used the engine, which lifts the halt."""
+        if self._exiting and not threading.current_thread().daemon:
+            self.halt()
 
     def before_fork(self) -> None:
         """The forking thread's own streams go on in the child, so they must not be in the middle of a step."""
