@@ -56,6 +56,7 @@ def answer_turns(folder: str, format: str) -> None:
         "stream": stream,
         "batch": lambda: decode(BATCH),
     }
+    print("loaded", flush=True)
     for line in sys.stdin:
         print(workloads[line.strip()](), flush=True)
 
@@ -66,6 +67,8 @@ def started(checkout: Path, folder: str, format: str) -> Iterator[Callable[[str]
     variables = environ | {"PYTHONPATH": str(checkout.resolve() / "src")}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, env=variables, cwd=Path(__file__).parent, text=True, **pipes) as process:
+        if not process.stdout.readline():  # two that loaded at once would fight for the cores
+            sys.exit(f"{checkout} could not load the model.")
 
         def rate(workload: str) -> float:
             print(workload, file=process.stdin, flush=True)
