@@ -28,6 +28,7 @@ class ProcessGroup:
     def __init__(self, backend: Any, rank: int) -> None:
         self.backend = backend
         self._rank = rank
+        self._latest_broadcast: Any = None
         self._summing = dist.AllreduceOptions()
         self._gathering = dist.GatherOptions()
         self._spreading = dist.BroadcastOptions()
@@ -40,15 +41,20 @@ class ProcessGroup:
         self._do(self.backend.gather, [] if self._rank else [list(every)], [own], self._gathering)
 
     def broadcast(self, x: Tensor) -> None:
-        self._do(self.backend.broadcast, [x], self._spreading)
+        # Every rank's last act is a broadcast. If gloo's own thread were the last to hold it, that thread would need
+        # the GIL to free the tensor, and asking for the GIL while Python exits aborts the process.
+        self._latest_broadcast = self._do(self.backend.broadcast, [x], self._spreading)
 
-    def _do(self, collective: Callable[..., Any], *arguments: Any) -> None:
+    def _do(self, collective: Callable[..., Any], *arguments: Any) -> Any:
+        """Returns torch's handle on the collective, once it has finished."""
         try:
-            collective(*arguments).wait()
+            work = collective(*arguments)
+            work.wait()
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
             raise Lost(f"contact with a rank was lost: {str(error).splitlines()[0]:.200}") from error
+        return work
 
 
 class Link:

@@ -10,11 +10,13 @@ import weakref
 
 import psutil
 import pytest
+import torch
 
 import specloom
 from specloom.engine.execute.runner import Runner
 from specloom.engine.model import engine_of
 from specloom.engine.parallel.leader import Leader
+from specloom.engine.parallel.link import Link
 from specloom.serve.api.app import create_app
 from specloom.serve.settings import ServerSettings
 from support import tiny
@@ -68,6 +70,20 @@ def test_the_thread_that_closes_a_model_destroys_its_link():
     weakref.finalize(followers_of(model).link, lambda: threads.append(threading.current_thread()))
     model.close()
     assert threads == [threading.current_thread()]
+
+
+def test_the_last_broadcast_is_not_left_for_gloos_thread_to_free():
+    """It too would abort the process, if that came as Python exits."""
+    link = Link(torch.distributed.HashStore(), 0, 1, 1)
+    tensor = torch.zeros(8)
+    freed_on = []
+    weakref.finalize(tensor, lambda: freed_on.append(threading.current_thread()))
+    link.host.broadcast(tensor)
+    del tensor
+    time.sleep(0.2)  # gloo's thread lets go of it
+    assert freed_on == []
+    del link
+    until(lambda: freed_on)
 
 
 def test_an_interrupt_leaves_the_ranks_in_step_and_closing_ends_them(expected, monkeypatch):
