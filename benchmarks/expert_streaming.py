@@ -54,6 +54,7 @@ def write_model(folder: Path, config: dict[str, Any]) -> None:
     import torch
 
     from specloom.engine.load.opening import config_source
+    from specloom.tools.convert.receipts import Receipts
     from specloom.tools.convert.writing import Writer
     from specloom.weights.quantize.precision import Precision, choose_storage
     from specloom.weights.quantize.rounding import quantize
@@ -71,7 +72,7 @@ def write_model(folder: Path, config: dict[str, Any]) -> None:
     parameters = decoder.weights.parameters
     if (free := shutil.disk_usage(folder).free) < writer.size:
         sys.exit(f"{folder} has {free / 1e9:.1f} GB free, and the model takes {writer.size / 1e9:.1f} GB. Use --keep.")
-    with writer.into(folder / WEIGHTS):
+    with writer.into(folder / WEIGHTS, Receipts(folder / "receipts")):  # they are never saved
         randomize([parameter for parameter in parameters if not parameter.scheme], 0)  # the routers among them
         for parameter in (parameter for parameter in parameters if parameter.scheme):
             columns = parameter.columns.size
