@@ -46,7 +46,7 @@ class Followers:
         except BaseException:
             processes.stop()
             raise
-        weakref.finalize(followers, processes.close)
+        weakref.finalize(followers, _close, processes, followers.link)
         processes.watch(followers.link.abort)
         return followers
 
@@ -76,6 +76,7 @@ class Followers:
     def dismiss(self) -> None:
         with suppress(ResourceError), self.ordering(do="leave"):
             self._fault = "its ranks have left"
+        self.link.close()
 
     def _leave_to_parent(self) -> None:
         """A forked child must not use the link, nor destroy it: its sockets and its store are the parent's too."""
@@ -88,6 +89,12 @@ class Followers:
         self.link.abort()
         if self.processes:
             self.processes.stop()
+
+
+def _close(processes: Processes, link: Link) -> None:
+    """When the followers are collected, or at exit, where the step thread still holds them."""
+    processes.close()
+    link.close()
 
 
 def launched_size() -> int:

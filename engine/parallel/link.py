@@ -34,6 +34,11 @@ class ProcessGroup:
         self._spreading = dist.BroadcastOptions()
         self._summing.timeout = self._gathering.timeout = self._spreading.timeout = FOREVER
 
+    def close(self) -> None:
+        """Dropping the backend waits for its threads to end."""
+        self._latest_broadcast = None
+        self.backend = None
+
     def all_reduce(self, x: Tensor) -> None:
         self._do(self.backend.allreduce, [x], self._summing)
 
@@ -66,6 +71,7 @@ class Link:
         self.size = size
         self.neighbours = neighbours
         self._store = store
+        self._owner = os.getpid()
         gloo: Any = dist.ProcessGroupGloo
         place = dist.PrefixStore("gloo", store)
         try:
@@ -98,6 +104,12 @@ class Link:
         """NCCL would wait for a dead rank for ever. Any thread may call this."""
         if self._gpus:
             self._gpus.backend.abort()
+
+    def close(self) -> None:
+        """Ends gloo's threads, which must not run on while Python exits. A forked child has none to end."""
+        if os.getpid() == self._owner:
+            self.host.close()
+            self._store = None
 
     def tell(self, order: dict[str, Any]) -> None:
         data = _framed(order)

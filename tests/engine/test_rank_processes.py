@@ -132,6 +132,20 @@ def test_under_torchrun_the_script_speaks_once(script, expected):
     assert json.loads(done.stdout) == expected
 
 
+THREADS_AT_EXIT = """
+import atexit, pathlib
+threads = pathlib.Path("/proc/self/task")
+atexit.register(lambda: print([name for name in map(pathlib.Path.read_text, threads.glob("*/comm")) if "gloo" in name]))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the names of threads from /proc")
+def test_no_thread_of_gloo_is_left_when_python_exits():
+    program = [sys.executable, "-c", THREADS_AT_EXIT + SCRIPT]
+    done = subprocess.run(program, input="", capture_output=True, text=True, timeout=3 * PATIENCE)
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "[]"), done.stderr
+
+
 def test_torchrun_must_have_started_as_many(monkeypatch):
     for name, value in {"RANK": "0", "WORLD_SIZE": "4", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}.items():
         monkeypatch.setenv(name, value)
