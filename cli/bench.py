@@ -43,8 +43,7 @@ def bench(
     """Measure throughput and latency on random prompts."""
     from specloom.cli.profiles import print_profiles, setup_rows
     from specloom.engine.loader import prepare
-    from specloom.engine.model import engine_of
-    from specloom.engine.schedule.cache_manager import longest_sequence
+    from specloom.engine.model import engine_of, inputs_of
     from specloom.kernels.cpu.threads import thread_count
     from specloom.tools.bench import Stopwatch, median_of, under_load
 
@@ -53,7 +52,7 @@ def bench(
         raise RequestError("--profile times the steps of one process, so it cannot take --tensor-parallel.")
     loaded, read_weights = prepare(model, **loading)
     bounds = engine_of(loaded).runner.bounds
-    longest = longest_sequence(bounds)
+    longest = inputs_of(loaded).context
     if max(input_len, DECODE_PROMPT + 1) + output_len > longest:
         limit = "the context is" if longest == bounds.positions else "the memory budget holds"
         raise RequestError(f"{limit} {longest:,} tokens. Lower --input-len or --output-len.")

@@ -40,7 +40,7 @@ class Inspection:
     weight_bytes: int
     storage: dict[str, dict[str, int]]  # bytes, by role and then by format
     notices: list[str]  # what loading would say of that
-    expert_cache: dict[str, Any] | None  # where experts would be streamed, and so are not per_rank the weights
+    expert_cache: dict[str, Any] | None  # where experts would be streamed, and so are not among the weights
     bytes_per_token: int
     bytes_per_sequence: int  # whatever its length
     bytes_at_context: int  # all that one sequence of the whole context holds

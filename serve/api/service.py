@@ -14,7 +14,6 @@ from starlette.types import Receive, Scope, Send
 
 from specloom.engine.jobs import Generation
 from specloom.engine.model import Model, engine_of, inputs_of
-from specloom.engine.schedule.cache_manager import longest_sequence
 from specloom.engine.text.prompts import PromptTooLong
 from specloom.errors import RequestError
 from specloom.serve.api.answers import Answer, ChatAnswer, Prompt, TextAnswer
@@ -50,7 +49,7 @@ class Service:
         self.bodies = Bodies(settings)
         self.responses = response_counter(self.metrics.registry)
         self.card = {"id": settings.name, "object": "model", "created": int(time.time()), "owned_by": "specloom"}
-        self.card["max_model_len"] = longest_sequence(engine_of(model).runner.bounds)
+        self.card["max_model_len"] = inputs_of(model).context
         self.workers = ThreadPoolExecutor(_WORKERS, "specloom-request")
         self._defaults = inputs_of(model).options({"tool_format": settings.tool_format})
         self._vocabulary = Vocabulary(model.tokenizer)

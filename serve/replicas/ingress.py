@@ -1,6 +1,5 @@
 """The application for Serve's own config files. The front is then a deployment too, behind Serve's proxy."""
 
-import inspect
 import os
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
@@ -48,7 +47,6 @@ class Arguments(BaseModel):
 
 def checked(args: Mapping[str, Any]) -> tuple[Arguments, ServerSettings]:
     from specloom.engine.load.options import LoadOptions
-    from specloom.engine.loader import load
     from specloom.engine.sampling.sampler import SamplingOptions
 
     if "api_key" in args:
@@ -58,10 +56,10 @@ def checked(args: Mapping[str, Any]) -> tuple[Arguments, ServerSettings]:
     except ValidationError as invalid:
         path, message = sentence(first_of(invalid.errors()), Arguments, "args", "key")
         raise RequestError(f"{dotted(path)}: {message}" if path else message) from None
-    known = list(inspect.signature(load).parameters)[1:]
+    known = [field.name for field in fields(LoadOptions)]
     for name in given.load.keys() - known:
         raise RequestError(f'load has no option "{name}".{did_you_mean(name, known)}')
-    LoadOptions.of({field.name: given.load.get(field.name) for field in fields(LoadOptions)})
+    LoadOptions.of(given.load)
     SamplingOptions().updated({"tool_format": given.tool_format})
     settings = ServerSettings(
         name=given.model if given.served_name is None else given.served_name,
