@@ -17,9 +17,11 @@ COMMON += ["-fvisibility=hidden", "-fvisibility-inlines-hidden"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 VNNI = [*AVX512, "-mavx512vnni"]
+BF16 = [*VNNI, "-mavx512bf16"]
 TARGETS: dict[str, list[str]] = {"portable": []}
 if sysconfig.get_platform().endswith(("x86_64", "universal2")) and os.uname().machine == "x86_64":
-    TARGETS |= {"avx2": AVX2, "avx512": AVX512, "avx512_vnni": VNNI, "avx512_bf16": [*VNNI, "-mavx512bf16"]}
+    TARGETS |= {"avx2": AVX2, "avx512": AVX512, "avx512_vnni": VNNI, "avx512_bf16": BF16}
+    TARGETS["amx"] = [*BF16, "-mavx512vbmi"]  # the tile instructions are inline assembly
 elif sysconfig.get_platform().endswith(("aarch64", "arm64", "universal2")):
     TARGETS["neon"] = ["-march=armv8.2-a+dotprod"]
 

@@ -7,10 +7,10 @@ import torch
 
 
 class Specloom:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, quantize: str | None = None) -> None:
         import specloom
 
-        self.model = specloom.load(path, device="cpu", backend="cpu")
+        self.model = specloom.load(path, device="cpu", backend="cpu", quantize=quantize)
         self.vocabulary = self.model([[0]]).logits.shape[-1]
 
     def generate(self, prompts: list[list[int]], count: int) -> None:

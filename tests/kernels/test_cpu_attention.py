@@ -1,5 +1,7 @@
 """Native attention over pages against the reference."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import example, given
@@ -7,13 +9,16 @@ from hypothesis import strategies as st
 
 from specloom.kernels import ops
 from specloom.kernels.batch import PAGE_SIZE
+from specloom.kernels.reference import ReferenceBackend
 from support.kernels import (
     Buffers,
     Setting,
     assert_matches,
     each_dtype,
     each_isa,
+    eager_backend,
     paged_batch,
+    run,
     settings,
     sizes,
 )
@@ -82,9 +87,11 @@ def test_write_pages_rounds_as_torch_does(isa, dtype):
 @example(Setting(threads=5), [(300, 1)], (1, 7), (128, 128), None, None, {"sinks"})  # keys are divided
 @example(Setting(threads=5), [(1, 1)], (1, 2), (8, 8), None, None, set())  # some parts get no key
 @example(Setting(threads=3), [(200, 40)], (1, 2), (24, 40), 20, None, {"slopes"})  # nor do some queries
+@example(Setting(threads=2), [(270, 300)], (1, 3), (70, 40), None, None, set())  # several blocks and tasks
 def test_attend(isa, dtype, setting, runs, heads, widths, window, chunk, options):
     batch, count = paged_batch(runs, window)
     (kv_heads, group), (key_width, value_width), table = heads, widths, batch.page_tables[window]
+    rounds = isa == "amx" and dtype in (torch.bfloat16, torch.int8)
 
     def written_pages(make: Buffers, width: int) -> tuple[torch.Tensor, torch.Tensor | None]:
         pages = make.blank(count, kv_heads, PAGE_SIZE, width, dtype=dtype)
@@ -104,10 +111,11 @@ def test_attend(isa, dtype, setting, runs, heads, widths, window, chunk, options
         rows, (keys, key_scales) = batch.shape.tokens, written_pages(make, key_width)
         shared = keys[..., :value_width], key_scales
         values, value_scales = shared if "shared" in options else written_pages(make, value_width)
+        q = make.randn(rows, kv_heads * group, key_width)
         return ops.Attend(
             batch,
             table,
-            make.randn(rows, kv_heads * group, key_width),
+            q.copy_(q.bfloat16()) if rounds else q,
             keys,
             values,
             make.blank(rows, kv_heads * group, values.shape[-1]),
@@ -121,4 +129,24 @@ def test_attend(isa, dtype, setting, runs, heads, widths, window, chunk, options
             value_scales,
         )
 
-    assert_matches(isa, setting, build)
+    if rounds:
+        assert_only_terms_are_rounded(isa, setting, build)
+    else:
+        assert_matches(isa, setting, build)
+
+
+def assert_only_terms_are_rounded(isa, setting, build):
+    """A softmax term in bfloat16 is off by 2^-8 of itself, and its exponential by far less."""
+
+    def on_magnitudes(make: Buffers) -> ops.Op:
+        op = build(make)
+        return replace(op, values=op.values.abs())
+
+    def result(backend, build) -> torch.Tensor:
+        built = []
+        run(backend, setting, lambda make: built.append(build(make)) or built[0])
+        return built[0].out
+
+    error = result(eager_backend(isa), build) - result(ReferenceBackend(), build)
+    assert (error.abs() <= 1.05 * 2**-8 * result(ReferenceBackend(), on_magnitudes) + 2e-5).all()
+    assert_matches(isa, setting, build, tolerance=torch.finfo().max)  # nothing else was written

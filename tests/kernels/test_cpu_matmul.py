@@ -1,5 +1,7 @@
 """Native matmuls, look-ups and experts against the reference."""
 
+import math
+
 import pytest
 import torch
 from hypothesis import example, given
@@ -26,7 +28,11 @@ flags = st.booleans()
 
 
 def rounds_inputs(isa: str, dtype: torch.dtype, tokens: int) -> bool:
-    return isa == "avx512_bf16" and dtype == torch.bfloat16 and tokens >= 4
+    return isa in ("avx512_bf16", "amx") and dtype == torch.bfloat16 and tokens >= 4
+
+
+def splits_inputs(isa: str, dtype: torch.dtype, tokens: int) -> bool:
+    return isa == "amx" and dtype == torch.float16 and tokens > 16
 
 
 @each_dtype
@@ -38,13 +44,39 @@ def test_linear(isa, dtype, setting, tokens, count, rows, columns, biased):
         x, weight = make.randn(tokens, count, columns), make.weight(count, rows, columns, dtype)
         if rounds_inputs(isa, dtype, tokens) and isinstance(make.backend, ReferenceBackend):
             x = x.bfloat16().float()
+        if splits_inputs(isa, dtype, tokens):
+            x.copy_(x.bfloat16())  # the next test has inputs with a second part
         return ops.Linear(x, weight, make.maybe(biased, count, rows), make.blank(tokens, count, rows))
 
     assert_matches(isa, setting, build)
 
 
+@given(settings, sizes(70), sizes(70), sizes(600))
+def test_float16_weights_get_15_bits_of_each_product(isa, setting, tokens, rows, columns):
+    made = []
+
+    def build(make: Buffers) -> ops.Op:
+        x, weight = make.randn(tokens, 1, columns), make.weight(1, rows, columns, torch.float16)
+        made.append(ops.Linear(x, weight, None, make.blank(tokens, 1, rows)))
+        return made[-1]
+
+    run(eager_backend(isa), setting, build)
+    x, weight = made[0].x[:, 0].double(), made[0].weight.matrix().double()
+    assert ((made[0].out[:, 0] - x @ weight.T).abs() <= 2**-15 * x.abs() @ weight.abs().T).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(("tokens", "rows", "columns"), [(570, 530, 1500), (570, 2080, 70)], ids=["deep", "wide"])
+def test_linear_with_an_input_or_an_output_larger_than_the_cache(isa, dtype, tokens, rows, columns):
+    def build(make: Buffers) -> ops.Op:
+        x, weight = make.randn(tokens, 1, columns), make.weight(1, rows, columns, dtype)
+        return ops.Linear(x.copy_(x.bfloat16()), weight, make.randn(1, rows), make.blank(tokens, 1, rows))
+
+    assert_matches(isa, Setting(), build)
+
+
 @each_dtype
-@pytest.mark.parametrize("tokens", range(10))
+@pytest.mark.parametrize("tokens", [*range(10), 16, 17, 32, 33])
 def test_linear_on_every_height_of_tile(isa, dtype, tokens):
     def build(make: Buffers) -> ops.Op:
         x = make.randn(tokens, 1, 37)
@@ -99,7 +131,7 @@ def test_experts(isa, dtype, setting, tokens, hidden, width, activation, data):
             accumulate,
         )
 
-    if not rounds_inputs(isa, dtype, tokens):
+    if not rounds_inputs(isa, dtype, math.ceil(tokens * k / len(slots))):
         return assert_matches(isa, setting, build, tolerance=1e-4)
     # Both matmuls round their inputs to 8 bits, so errors scale with the largest terms of a sum.
     actual, expected = (run(b, setting, build)[-1] for b in (eager_backend(isa), ReferenceBackend()))

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import example, given
+from hypothesis import assume, example, given
 from hypothesis import settings as limits
 from hypothesis import strategies as st
 
@@ -10,13 +10,11 @@ from specloom.kernels import ops
 from specloom.kernels.cpu import CpuBackend
 from specloom.kernels.layouts import Joined
 from specloom.kernels.reference import ReferenceBackend
-from specloom.kernels.schemes import Scheme
 from support.kernels import CPU, Buffers, Setting, assert_matches, each_isa, eager_backend, run, settings, sizes
-from support.packed import SCHEMES, random_rows
+from support.packed import ODD, SCHEMES, random_rows
 
 pytestmark = each_isa
 flags = st.booleans()
-ODD = [Scheme("int4", 16, zeros=True), Scheme("int6", 48, "float32", zeros=True), Scheme("int5", 64, "e8m0")]
 each_scheme = pytest.mark.parametrize("scheme", [*SCHEMES.values(), *ODD], ids=[*SCHEMES, *map(str, ODD)])
 schemes = st.sampled_from([*SCHEMES.values(), *ODD])
 
@@ -26,6 +24,12 @@ def packed(make, scheme, count, rows, columns, dtype=torch.float32):
     for index in range(count):
         layout.write(index, 0, random_rows(scheme, rows, columns, make.generator))
     return layout
+
+
+def rounds_weights(isa, scheme, dtype, tokens):
+    """AMX takes bfloat16 on both sides. The tests of that are in test_cpu_amx.py."""
+    in_bytes = scheme.code != "e4m3" and scheme.group % (16 if scheme.code in ("int6", "e2m1") else 32) == 0
+    return isa == "amx" and dtype == torch.bfloat16 and tokens >= (17 if in_bytes else 4)
 
 
 def unrounded(make, *shape):
@@ -51,7 +55,7 @@ def test_in_float32_nothing_is_rounded(isa, scheme, setting, tokens, count, rows
 def test_every_height_of_tile_multiplies_exactly(isa, scheme, dtype):
     def build(make: Buffers) -> list[ops.Op]:
         weight, bias = packed(make, scheme, 1, 77, 531, dtype), make.randn(1, 77)
-        heights = (*range(10), 16, 45)
+        heights = [n for n in (*range(10), 16, 45) if not rounds_weights(isa, scheme, dtype, n)]
         return [ops.Linear(unrounded(make, n, 1, 531), weight, bias, make.blank(n, 1, 77)) for n in heights]
 
     assert_matches(isa, Setting(sliced=True, threads=2), build)
@@ -73,6 +77,7 @@ def test_extreme_codes_do_not_overflow(isa, scheme, code):
 
 @given(schemes, settings, sizes(20), sizes(70), sizes(300))
 def test_rounding_moves_an_input_by_half_a_step_at_most(isa, scheme, setting, tokens, rows, columns):
+    assume(not rounds_weights(isa, scheme, torch.bfloat16, tokens))
     made = []
 
     def build(make: Buffers) -> ops.Op:
@@ -89,14 +94,15 @@ def test_rounding_moves_an_input_by_half_a_step_at_most(isa, scheme, setting, to
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
-def test_an_input_that_is_not_finite_spoils_its_own_row_alone(isa, value):
+@pytest.mark.parametrize("tokens", [3, 35])
+def test_an_input_that_is_not_finite_spoils_its_own_row_alone(isa, value, tokens):
     def build(make: Buffers) -> ops.Op:
-        x = make.randn(3, 1, 64)
+        x = make.randn(tokens, 1, 64)
         x[1, 0, 37], x[2] = value, 0
-        return ops.Linear(x, packed(make, SCHEMES["q4_0"], 1, 5, 64, torch.bfloat16), None, make.blank(3, 1, 5))
+        return ops.Linear(x, packed(make, SCHEMES["q4_0"], 1, 5, 64, torch.bfloat16), None, make.blank(tokens, 1, 5))
 
     out = run(eager_backend(isa), Setting(), build)[-1][:, 0]
-    assert out.isfinite().sum(1).tolist() == [5, 0, 5]
+    assert out.isfinite().sum(1).tolist() == [5, 0] + [5] * (tokens - 2)
     assert not out[2].any()
 
 

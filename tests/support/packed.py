@@ -19,6 +19,7 @@ SCHEMES = {
     "nvfp4": Scheme("e2m1", 16, "e4m3", outer="row"),
     "mxfp4": Scheme("e2m1", 32, "e8m0"),
 }
+ODD = [Scheme("int4", 16, zeros=True), Scheme("int6", 48, "float32", zeros=True), Scheme("int5", 64, "e8m0")]
 
 
 def random_parts(scheme, rows, columns, generator):

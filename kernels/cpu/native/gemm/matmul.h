@@ -3,29 +3,11 @@
 
 #include "../runtime/thread_pool.h"
 #include "int8_dot.h"
-#include "tuning.h"
+#include "plan.h"
 
-// Some rows of the input, times one matrix of a stack.
-struct Job {
-  i64 matrix;
-  Range rows;  // of the output
-  i64 group;   // the index on the middle axis of the input and the output
-};
-
-struct Matmul {
-  Floats x;  // [T, groups, columns]
-  Weight weight;
-  Floats bias;  // [count, rows]
-  Floats out;   // [R, groups, rows]
-  std::vector<Job> jobs = {};
-  const i64* sources = nullptr;   // [R]: the input row of each output row, if not the same
-  const float* scales = nullptr;  // [R]
-
-  void add(i64 matrix, Range rows, i64 group) {
-    for (i64 row = rows.begin; row < rows.end; row += kJobRows)
-      jobs.push_back({matrix, {row, std::min(rows.end, row + kJobRows)}, group});
-  }
-};
+#ifdef SPECLOOM_AMX
+#include "amx_matmul.h"
+#endif
 
 // Multiplies one job's rows, from input column `first`, by the block of panels that `tile` describes.
 // The first tile of rows reads the block from memory, and the others find it in cache.
@@ -176,11 +158,17 @@ inline void multiply_decoded(const Matmul& matmul, i64 rows, ThreadPool& pool) {
 template <Code C>
 void multiply_packed(Codes<C>, const Matmul& matmul, i64 rows, ThreadPool& pool) {
 #ifdef SPECLOOM_BYTE_DOT
+  const Weight& weight = matmul.weight;
+  const bool bytes =
+      C != Code::kE4m3 && weight.type != Type::kFloat32 && weight.scheme.group % Int8Dot<C>::kRun == 0;
+#ifdef SPECLOOM_AMX
+  // bfloat16 is finer than bytes are, but too coarse for a float16 model that would otherwise be exact.
+  if (bytes ? rows >= kLeastRowsForAmxPacked : weight.type == Type::kBfloat16 && rows >= kLeastRowsForBf16Dot)
+    return multiply_on_amx<PackedTiles<C>>(matmul, pool);
+#endif
   if constexpr (C != Code::kE4m3) {
-    const Weight& weight = matmul.weight;
     const bool gains = !Int8Dot<C>::kNibbles || rows <= kMostRowsForNibbles;
-    if (weight.type != Type::kFloat32 && weight.scheme.group % Int8Dot<C>::kRun == 0 && gains)
-      return multiply_rounded<Int8Dot<C>>(matmul, rows, pool);
+    if (bytes && gains) return multiply_rounded<Int8Dot<C>>(matmul, rows, pool);
   }
 #endif
   multiply_decoded(matmul, rows, pool);
@@ -191,6 +179,12 @@ inline void multiply(const Matmul& matmul, i64 rows, ThreadPool& pool) {
   const Weight& weight = matmul.weight;
   if (is_packed(weight))
     return with_codes(weight.scheme.code, [&](auto codes) { multiply_packed(codes, matmul, rows, pool); });
+#ifdef SPECLOOM_AMX
+  if (weight.type == Type::kBfloat16 && rows >= kLeastRowsForBf16Dot)
+    return multiply_on_amx<Bfloat16Tiles>(matmul, pool);
+  if (weight.type == Type::kFloat16 && rows >= kLeastRowsForAmxFloat16)
+    return multiply_on_amx<Float16Tiles>(matmul, pool);
+#endif
 #ifdef SPECLOOM_PAIR_DOT
   if (weight.type == Type::kBfloat16 && rows >= kLeastRowsForBf16Dot)
     return multiply_rounded<Bf16Dot>(matmul, rows, pool);

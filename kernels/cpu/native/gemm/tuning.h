@@ -6,9 +6,11 @@
 #include "../simd/simd.h"
 
 // Which method a matmul uses, by its count of input rows.
-constexpr i64 kLeastRowsForBf16Dot = 4;  // with fewer, memory is the limit, so rounding gains nothing
-constexpr i64 kMostRowsForNibbles = 16;  // with more, two int8 dots of nibbles are no faster than floats
-constexpr i64 kLeastRowsToDecode = 128;  // with these, widening each 16-bit weight only once pays off
+constexpr i64 kLeastRowsForBf16Dot = 4;      // with fewer, memory is the limit, so rounding gains nothing
+constexpr i64 kMostRowsForNibbles = 16;      // with more, two int8 dots of nibbles are no faster than floats
+constexpr i64 kLeastRowsToDecode = 128;      // with these, widening each 16-bit weight only once pays off
+constexpr i64 kLeastRowsForAmxPacked = 17;   // with fewer, AVX-512's byte dot product is as fast
+constexpr i64 kLeastRowsForAmxFloat16 = 17;  // with fewer, widening to float32 is as fast
 
 // How a matmul is divided among threads.
 constexpr i64 kJobRows = 576;       // every panel reads all of a job's input rows, so they must stay in cache
@@ -19,6 +21,13 @@ constexpr i64 kMostBlockPanels = 16;
 constexpr i64 kFewDecodedRows = 32;
 constexpr i64 kDepthForFewRows = 96;    // fits the first-level cache
 constexpr i64 kDepthForManyRows = 512;  // fits the second-level cache
+
+// The AMX matmul, in steps of 32 columns and in pairs of panels.
+constexpr i64 kAmxPieceSteps = 16;  // a piece of weights then takes 32 KiB of the first-level cache
+// For inputs that the second-level cache cannot hold. It then has a block's sums, and the inputs of two
+// pieces.
+constexpr i64 kAmxBlockPairs = 8;
+constexpr i64 kAmxBlockedPieceSteps = 8;
 
 // How far ahead weights are prefetched, in bytes.
 constexpr i64 kTileAhead = 768;

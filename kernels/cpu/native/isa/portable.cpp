@@ -41,6 +41,19 @@ INLINE Bits look_up(const std::uint8_t (&table)[16], Bits nibbles) {
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+// Linux lets a process use the tile registers only once it has asked, and may refuse.
+static bool amx_granted() {
+#ifdef __linux__
+  constexpr int kRequestPermission = 0x1023;
+  constexpr int kTileData = 18;
+  return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return false;
+#endif
+}
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
@@ -52,6 +65,7 @@ EXPORT const char* specloom_instruction_sets() {
   unsigned a, b, c, d;
   const bool f16c = __get_cpuid(1, &a, &b, &c, &d) && (c >> 29 & 1);
   const bool vnni = __get_cpuid_count(7, 0, &a, &b, &c, &d) && (c >> 11 & 1);
+  const bool amx = __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d >> 22 & 1) && (d >> 24 & 1) && (c >> 1 & 1);
   const bool bf16 = __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 5 & 1);
   // Unlike cpuid, these also ask whether the operating system saves the registers.
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !f16c) return "";
@@ -60,6 +74,9 @@ EXPORT const char* specloom_instruction_sets() {
     return "avx2";
   if (!vnni) return "avx2 avx512";
   if (!bf16) return "avx2 avx512 avx512_vnni";
+  if (amx && amx_granted()) return "avx2 avx512 avx512_bf16 avx512_vnni amx";
+  // Intel's bfloat16 dot product is slower than its float32 one.
+  if (__builtin_cpu_is("intel")) return "avx2 avx512 avx512_bf16 avx512_vnni";
   return "avx2 avx512 avx512_vnni avx512_bf16";
 #elif defined(__aarch64__) && defined(__linux__)
   return getauxval(AT_HWCAP) >> 20 & 1 ? "neon" : "";  // the bit of the dot product

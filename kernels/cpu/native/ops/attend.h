@@ -4,6 +4,10 @@
 #include "attention_decode.h"
 #include "attention_prefill.h"
 
+#ifdef SPECLOOM_AMX
+#include "attention_amx.h"
+#endif
+
 struct Attend : Attention {
   i64 work() const {
     i64 seen = 0;
@@ -12,7 +16,7 @@ struct Attend : Attention {
   }
 
   void run(ThreadPool& pool) const {
-    const std::vector<Queries> tasks = divide();
+    const std::vector<Queries> tasks = divide(pool.threads);
     const i64 count = tasks.size();
     const i64 heads = q.size[1];
     const i64 record = width_of(values) + 2;  // floats in a stored Partial
@@ -39,13 +43,26 @@ struct Attend : Attention {
     });
   }
 
+  // In one task.
+  i64 most_queries([[maybe_unused]] int threads) const {
+    i64 most = kMostQueries;
+#ifdef SPECLOOM_AMX
+    const i64 even = round_up(ceil_div(batch.rows * q.size[1], 4 * threads), kStrip);
+    with_entry_type(keys, [&](auto type) {
+      if (kSuitsAmx<decltype(type)>) most = std::clamp<i64>(even, kMostQueries, kMostAmxQueries);
+    });
+#endif
+    return most;
+  }
+
   // A sequence's last rows see the most keys, so they go first.
-  std::vector<Queries> divide() const {
+  std::vector<Queries> divide(int threads) const {
+    const i64 most = most_queries(threads);
     std::vector<Queries> tasks;
     for (i64 sequence = 0; sequence < batch.sequences; sequence++) {
       const Range rows = rows_of(batch, sequence);
       const i64 first = rows.begin * group();
-      const i64 step = rows.size() * group() < kStrip ? group() : kMostQueries;
+      const i64 step = rows.size() * group() < kStrip ? group() : most;
       for (i64 kv_head = 0; kv_head < heads_of(keys); kv_head++)
         for (i64 end = rows.end * group(); end > first; end -= step)
           tasks.push_back({sequence, kv_head, {std::max(first, end - step), end}});
@@ -63,14 +80,17 @@ struct Attend : Attention {
     const auto drive = [&](auto* kind) {
       using Kernel = std::remove_pointer_t<decltype(kind)>;
       Kernel kernel(*this, queries, pool.own_scratch(Kernel::scratch_size(*this, count)));
-      for (i64 key = seen.begin; key < seen.end; key += kKeyBlock)
-        kernel.add_block({key, std::min(seen.end, key + kKeyBlock)}, seen.end);
+      for (i64 key = seen.begin; key < seen.end; key += Kernel::kBlock)
+        kernel.add_block({key, std::min(seen.end, key + Kernel::kBlock)}, seen.end);
       for (i64 i = 0, query = queries.numbers.begin; i < count; i++, query++)
         deliver(row_of(query), head_of(query, queries.kv_head), kernel.result(i));
     };
     with_entry_type(keys, [&](auto type) {
       using T = decltype(type);
       if (first_row == last_row && count < kStrip) return drive(static_cast<DecodeAttention<T>*>(nullptr));
+#ifdef SPECLOOM_AMX
+      if constexpr (kSuitsAmx<T>) return drive(static_cast<AmxAttention<T>*>(nullptr));
+#endif
       drive(static_cast<PrefillAttention<T>*>(nullptr));
     });
   }

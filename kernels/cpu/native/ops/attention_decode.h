@@ -7,6 +7,8 @@
 template <class T>
 class DecodeAttention {
  public:
+  static constexpr i64 kBlock = kKeyBlock;
+
   static i64 scratch_size(const Attention& op, i64 queries) {
     return queries * (kKeyBlock + width_of(op.values) + 2);
   }

@@ -2,8 +2,7 @@
 // reduction across lanes, and neither keys nor values need transposing.
 #pragma once
 
-#include "../simd/transpose.h"
-#include "attention.h"
+#include "query_strip.h"
 
 constexpr int kMostQueries = 96;  // in one task, which converts each block of keys once for all of them
 
@@ -33,6 +32,8 @@ OUTLINED void multiply_strip(const float* a, RowStride row_stride, KStride k_str
 template <class T>
 class PrefillAttention {
  public:
+  static constexpr i64 kBlock = kKeyBlock;
+
   static i64 scratch_size(const Attention& op, i64 queries) {
     const i64 widths = width_of(op.keys) + width_of(op.values);
     return (round_up(queries, kStrip) + kKeyBlock) * widths + kKeyBlock * kStrip +
@@ -81,51 +82,17 @@ class PrefillAttention {
     }
   }
 
-  // The queries are asked for in order, and turned back into rows a vector's worth at a time.
-  Partial result(i64 query) {
-    const Strip& strip = strips_[query / kStrip];
-    const i64 lane = query % kStrip;
-    if (lane % kLanes == 0) {
-      for_vectors(value_width_, [&](i64 i, auto lanes) INLINED {
-        Bits square[kLanes];
-        UNROLLED_FOR (int j = 0; j < kLanes; j++)
-          square[j] = j < lanes ? read<Bits>(strip.sums + (i + j) * kStrip + lane) : Bits{};
-        transpose(square);
-        UNROLLED_FOR (int j = 0; j < kLanes; j++) write(result_ + j * value_width_ + i, square[j], lanes);
-      });
-    }
-    return {strip.peaks[lane], strip.totals[lane], result_ + lane % kLanes * value_width_};
-  }
+  Partial result(i64 query) { return strips_[query / kStrip].result(query % kStrip, value_width_, result_); }
 
  private:
-  struct Strip {
-    float* q;     // [key_width, kStrip]
-    float* sums;  // [value_width, kStrip]
-    Range keys;   // those that any of its queries sees
-    std::int32_t oldest[kStrip];
-    std::int32_t positions[kStrip];
-    float slopes[kStrip];
-    float peaks[kStrip];
-    float totals[kStrip];
+  struct Strip : QueryStrip {
+    float* q;  // [key_width, kStrip]
   };
 
   void begin(Strip& strip, i64 first) {
     std::fill_n(strip.sums, value_width_ * kStrip, 0.0f);
-    strip.keys = op_.visible(op_.row_of(first));
     const float* q[kStrip];
-    for (int lane = 0; lane < kStrip; lane++) {
-      const i64 query = std::min(first + lane, queries_.numbers.end - 1);  // spare lanes repeat the last
-      const i64 row = op_.row_of(query);
-      const i64 head = op_.head_of(query, queries_.kv_head);
-      q[lane] = op_.q.at(row, head);
-      const Range visible = op_.visible(row);
-      strip.keys.end = visible.end;
-      strip.oldest[lane] = visible.begin;
-      strip.positions[lane] = visible.end - 1;
-      strip.slopes[lane] = op_.slopes ? op_.slopes[head] : 0;
-      strip.peaks[lane] = kLowest;
-      strip.totals[lane] = 0;
-    }
+    strip.begin(op_, queries_, first, q);
     for (int lane = 0; lane < kStrip; lane += kLanes) {
       for_vectors(key_width_, [&](i64 i, auto lanes) INLINED {
         Bits square[kLanes];
@@ -140,17 +107,13 @@ class PrefillAttention {
   // Turns one vector of queries' dot products into terms of their softmax. Returns the factor by which
   // their earlier terms shrink.
   Vec update_softmax(Strip& strip, int lane, Range keys) {
-    const Ints oldest = read<Ints>(strip.oldest + lane);
-    const Ints positions = read<Ints>(strip.positions + lane);
-    const Vec slopes = load(strip.slopes + lane);
+    const auto score = strip.scorer(op_, lane);
     const Vec before = load(strip.peaks + lane);
     float* const terms = terms_ + lane;
     Vec peaks = before;
     Vec total{};
     for (i64 j = 0; j < keys.size(); j++) {
-      const int key = keys.begin + j;
-      Vec scores = op_.score(load(terms + j * kStrip), slopes, positions - key);
-      scores = ((key - oldest) | (positions - key)) < 0 ? splat(-kInfinity) : scores;
+      const Vec scores = score(load(terms + j * kStrip), keys.begin + j);
       store(terms + j * kStrip, scores);
       peaks = at_least(peaks, scores);
     }

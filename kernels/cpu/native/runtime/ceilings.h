@@ -5,6 +5,10 @@
 
 #include "thread_pool.h"
 
+#ifdef SPECLOOM_AMX
+#include "../simd/amx.h"
+#endif
+
 inline double now() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
@@ -66,6 +70,19 @@ EXPORT double specloom_ceiling(int ceiling, int threads, const char* data, i64 b
     if (kind == Ceiling::kBfloat16) {
       repeat<Vec>(kRounds, [any](Vec& sum) INLINED { sum = pair_dot(any, any, sum); });
       done = 4.0 * kRounds * kChains * kLanes;
+    }
+#endif
+#ifdef SPECLOOM_AMX
+    if (kind == Ceiling::kBfloat16) {
+      constexpr int kSteps = 8;
+      constexpr i64 kPasses = kRounds / 64;
+      AmxTile tiles[2 * kSteps];
+      for (AmxTile& tile : tiles) std::fill_n(tile.rows, kAmxRows, any);
+      alignas(kLine) float sums[kAmxSide * kAmxSide];
+      const AmxScope scope;
+      for (i64 pass = 0; pass < kPasses; pass++)
+        amx_matmul({tiles, kSteps}, {tiles, kSteps}, kSteps, kAmxSide, false, sums, [](i64) {});
+      done = 2.0 * kPasses * kSteps * kAmxDepth * kAmxSide * kAmxSide;
     }
 #endif
 #ifdef SPECLOOM_BYTE_DOT

@@ -1,0 +1,3 @@
+// AVX-512 with Intel's Advanced Matrix Extensions, and the byte permutes that all such processors have.
+#define SPECLOOM_AMX
+#include "avx512_vnni.cpp"

@@ -1,0 +1,130 @@
+// Intel's Advanced Matrix Extensions: eight tile registers of 16 rows by 64 bytes, and a bfloat16 matmul on
+// them.
+//
+// A tile holds one of three things:
+//   sums    16 rows of 16 float32
+//   left    16 rows of 32 bfloat16
+//   right   16 rows, each with two consecutive bfloat16 of every output column. A panel is already so.
+// Everything here multiplies two left tiles by two right ones, which takes all eight registers.
+#pragma once
+
+#include "simd.h"
+
+constexpr int kAmxRows = 16;
+constexpr int kAmxDepth = 32;  // the columns that one instruction sums over
+constexpr int kAmxSide = 32;   // the rows, and the columns, of two tiles by two
+
+struct alignas(kLine) AmxTile {
+  Bits rows[kAmxRows];
+};
+constexpr i64 kAmxTileFloats = sizeof(AmxTile) / sizeof(float);
+
+// A thread may use the tiles while it has one of these. torch's oneDNN runs on the same threads with
+// shapes of its own, so a configuration is never kept.
+//
+// The instructions are written out because GCC 12's intrinsics do not say what memory they read.
+class AmxScope {
+ public:
+  AmxScope() { __asm__ volatile("ldtilecfg %0" ::"m"(kConfiguration)); }
+  ~AmxScope() { __asm__ volatile("tilerelease"); }
+  AmxScope(const AmxScope&) = delete;
+
+ private:
+  struct alignas(kLine) Configuration {
+    std::uint8_t palette;
+    std::uint8_t reserved[15];
+    std::uint16_t row_bytes[16];
+    std::uint8_t rows[16];
+  };
+  static constexpr Configuration kConfiguration = {
+      1, {}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
+};
+
+template <int Register>
+INLINE void amx_load(const void* from, i64 stride = kLine) {
+  __asm__ volatile("tileloadd (%0,%1,1), %%tmm%c2" ::"r"(from), "r"(stride), "i"(Register) : "memory");
+}
+
+// For data that is read once, and should not push other data out of the first-level cache.
+template <int Register>
+INLINE void amx_stream(const void* from) {
+  __asm__ volatile("tileloaddt1 (%0,%1,1), %%tmm%c2" ::"r"(from), "r"(i64(kLine)), "i"(Register) : "memory");
+}
+
+template <int Register>
+INLINE void amx_store(void* to, i64 stride) {
+  __asm__ volatile("tilestored %%tmm%c2, (%0,%1,1)" ::"r"(to), "r"(stride), "i"(Register) : "memory");
+}
+
+template <int Register>
+INLINE void amx_zero() {
+  __asm__ volatile("tilezero %%tmm%c0" ::"i"(Register));
+}
+
+template <int Sums, int Left, int Right>
+INLINE void amx_multiply() {
+  __asm__ volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(Sums), "i"(Left), "i"(Right));
+}
+
+// Two rows of tiles: the second is `apart` tiles after the first.
+struct AmxOperand {
+  const AmxTile* tiles;
+  i64 apart;
+};
+
+// sums = (add ? sums : 0) + left * right, over `steps` tiles of depth. `sums` is [kAmxSide, kAmxSide].
+// With 16 `rows` or fewer, the second row of left tiles and the lower half of the sums are not touched.
+// The right side should be in the first-level cache. `each_step(step)` runs while the tiles are busy.
+template <class EachStep>
+INLINE void amx_matmul(AmxOperand left, AmxOperand right, i64 steps, i64 rows, bool add, float* sums,
+                       EachStep each_step) {
+  constexpr i64 kStride = kAmxSide * sizeof(float);
+  const bool tall = rows > kAmxRows;
+  float* const lower = sums + kAmxRows * kAmxSide;
+  add ? amx_load<0>(sums, kStride) : amx_zero<0>();
+  add ? amx_load<1>(sums + kLanes, kStride) : amx_zero<1>();
+  if (tall) {
+    add ? amx_load<2>(lower, kStride) : amx_zero<2>();
+    add ? amx_load<3>(lower + kLanes, kStride) : amx_zero<3>();
+  }
+  for (i64 step = 0; step < steps; step++) {
+    amx_stream<4>(left.tiles + step);
+    amx_load<6>(right.tiles + step);
+    amx_multiply<0, 4, 6>();
+    amx_load<7>(right.tiles + right.apart + step);
+    amx_multiply<1, 4, 7>();
+    if (tall) {
+      amx_stream<5>(left.tiles + left.apart + step);
+      amx_multiply<2, 5, 6>();
+      amx_multiply<3, 5, 7>();
+    }
+    each_step(step);
+  }
+  amx_store<0>(sums, kStride);
+  amx_store<1>(sums + kLanes, kStride);
+  if (tall) {
+    amx_store<2>(lower, kStride);
+    amx_store<3>(lower + kLanes, kStride);
+  }
+}
+
+// 32 bfloat16 in order, rounded to nearest.
+INLINE Bits to_bfloat16(Vec first, Vec second) { return Bits(_mm512_cvtne2ps_pbh(second, first)); }
+
+// What rounding to bfloat16 takes from `x`.
+INLINE Vec rounding_error(Vec x) { return x - Vec(widen(Shorts(_mm512_cvtneps_pbh(x))) << 16); }
+
+// The first kAmxDepth of `count` values. Zeros fill the rest.
+template <class T>
+INLINE std::pair<Vec, Vec> load_two(const T* from, i64 count) {
+  if (count >= kAmxDepth) return {load(from), load(from + kLanes)};
+  if (count <= kLanes) return {load(from, count), Vec{}};
+  return {load(from), load(from + kLanes, count - kLanes)};
+}
+
+// A row of a right tile: each lane gets its value of `even`, and then that of `odd`.
+INLINE Bits right_row(Vec even, Vec odd) {
+  const Ints lanes = lane_numbers();
+  return Bits(
+      _mm512_permutexvar_epi16(__m512i(lanes | (lanes + kLanes) << 16), __m512i(to_bfloat16(even, odd))));
+}

@@ -1,0 +1,66 @@
+"""What only the AMX kernels do: rounding quantised weights to bfloat16, and asking the system for the tiles."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import given
+
+from specloom.kernels import ops
+from specloom.kernels.batch import PAGE_SIZE
+from specloom.kernels.cpu import instruction_sets
+from support.kernels import CPU, Setting, eager_backend, paged_batch, run, settings, sizes
+from support.packed import ODD, SCHEMES, random_rows
+
+pytestmark = pytest.mark.skipif("amx" not in instruction_sets(), reason="this machine has no AMX")
+
+
+@pytest.mark.parametrize("scheme", [*SCHEMES.values(), *ODD], ids=[*SCHEMES, *map(str, ODD)])
+@given(setting=settings, more_tokens=sizes(60), rows=sizes(70), more_columns=sizes(600))
+def test_quantised_weights_are_rounded_to_nearest_and_summed_exactly(scheme, setting, more_tokens, rows, more_columns):
+    tokens, columns = 16 + more_tokens, 16 + more_columns
+    generator = torch.Generator().manual_seed(setting.seed)
+    backend = eager_backend("amx")
+    weight = backend.allocate_packed(1, rows, columns, scheme, torch.bfloat16, CPU)
+    weight.write(0, 0, random_rows(scheme, rows, columns, generator))
+
+    def times(x):
+        made = run(backend, setting, lambda make: ops.Linear(x[:, None], weight, None, make.blank(len(x), 1, rows)))
+        return made[0][~made[0].isnan()].view(len(x), rows)
+
+    exact = weight.matrix().T
+    rounded = times(torch.eye(columns))
+    assert torch.equal(rounded, rounded.bfloat16().float())
+    assert ((rounded - exact).abs() <= (exact.bfloat16() - exact).abs() + 1e-5 * exact.abs().amax(0)).all()
+    x = torch.randn(tokens, columns, generator=generator)
+    torch.testing.assert_close(times(x), x.bfloat16().float() @ rounded, rtol=2e-5, atol=2e-5)
+
+
+@pytest.mark.parametrize("growth", [0.01, 0.5, 50.0, -50.0])
+def test_scores_that_keep_growing_or_falling_do_not_overflow(growth):
+    """A peak is raised only now and then, so terms can be larger than 1."""
+    length = 400
+    batch, count = paged_batch([(0, length)])
+    table = batch.page_tables[None]
+    steps = torch.arange(length) // 2
+    keys, values = torch.zeros(2, count, 1, PAGE_SIZE, 1, dtype=torch.bfloat16)
+    where = table[0, torch.arange(length) // PAGE_SIZE], 0, torch.arange(length) % PAGE_SIZE, 0
+    keys[where], values[where] = steps.bfloat16(), (1 + steps % 7).bfloat16()
+    q, out = torch.full((length, 1, 1), 1.0 if growth > 0 else -1.0), torch.empty(length, 1, 1)
+    run(eager_backend("amx"), Setting(), lambda _: ops.Attend(batch, table, q, keys, values, out, abs(growth)))
+    scores = (growth * steps).expand(length, -1).masked_fill(torch.ones(length, length).triu(1) > 0, -torch.inf)
+    torch.testing.assert_close(out[:, 0, 0], scores.softmax(1) @ (1.0 + steps % 7), rtol=1.05 * 2**-8, atol=0)
+
+
+def test_when_the_system_refuses_the_tiles_the_next_best_kernels_run():
+    """Linux refuses them to a process whose signal stack has no room for them."""
+    script = """
+import ctypes
+stack = ctypes.create_string_buffer(4096)
+assert ctypes.CDLL(None).sigaltstack((ctypes.c_size_t * 3)(ctypes.addressof(stack), 0, len(stack)), None) == 0
+from specloom.kernels.cpu import instruction_sets
+print(instruction_sets()[0])
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert done.stdout.strip() == "avx512_vnni"
