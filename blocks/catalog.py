@@ -4,30 +4,17 @@ from functools import cache
 from importlib.metadata import entry_points
 from typing import Any
 
-from specloom.blocks.attention.grouped_query import Attention
-from specloom.blocks.attention.latent import LatentAttention
+from specloom.blocks.attention import catalog as attention
+from specloom.blocks.compressed import catalog as compressed
 from specloom.blocks.core.block import Block
-from specloom.blocks.ffn.mlp import GatedMlp, Mlp
-from specloom.blocks.ffn.moe import MixtureOfExperts
-from specloom.blocks.ffn.xielu import XieluMlp
-from specloom.blocks.recurrent.gated_delta_net import GatedDeltaNet
-from specloom.blocks.recurrent.short_convolution import ShortConvolution
-from specloom.blocks.recurrent.state_space import StateSpace
-from specloom.blocks.stack.layer_inputs import GatedLayerInput
+from specloom.blocks.ffn import catalog as ffn
+from specloom.blocks.ngram import catalog as ngram
+from specloom.blocks.recurrent import catalog as recurrent
+from specloom.blocks.stack import catalog as stack
 from specloom.errors import SpecError
 
-BUILT_IN: dict[str, type[Block[Any]]] = {
-    "attention": Attention,
-    "gated_delta_net": GatedDeltaNet,
-    "gated_layer_input": GatedLayerInput,
-    "gated_mlp": GatedMlp,
-    "latent_attention": LatentAttention,
-    "mlp": Mlp,
-    "moe": MixtureOfExperts,
-    "short_convolution": ShortConvolution,
-    "state_space": StateSpace,
-    "xielu_mlp": XieluMlp,
-}
+_FOLDERS = (attention, compressed, ffn, ngram, recurrent, stack)
+BUILT_IN = dict(sorted((name, block) for folder in _FOLDERS for name, block in folder.BLOCKS.items()))
 
 
 def block_names() -> list[str]:

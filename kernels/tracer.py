@@ -80,8 +80,13 @@ class Tracer:
     ) -> Tensor:
         """A buffer that outlives every scope, filled by the first to ask for its `key`."""
         if key not in self._kept:
+            self.run(fill(self.named(key, shape, dtype)))
+        return self._kept[key]
+
+    def named(self, key: Hashable, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
+        """An uninitialised buffer that outlives every scope. The same `key` gives the same one."""
+        if key not in self._kept:
             self._kept[key] = self._workspace.view(("kept", len(self._kept)), shape, dtype or self.dtype)
-            self.run(fill(self._kept[key]))
         return self._kept[key]
 
     def kept(self, key: Hashable) -> Tensor:

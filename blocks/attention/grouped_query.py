@@ -1,6 +1,6 @@
 """Grouped-query attention."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field
 from torch import Tensor
@@ -68,6 +68,12 @@ class AttentionOptions(ScorerOptions):
     """A gate on the heads' outputs."""
     out_norm: OptionalNorm = None
     """A norm over all heads, before `out`."""
+
+
+class SharedPages(NamedTuple):
+    sizes: tuple[int, int, int]  # heads, key width and value width
+    keys: Pages
+    values: Pages
 
 
 class Attention(Block[AttentionOptions]):
@@ -145,15 +151,16 @@ class Attention(Block[AttentionOptions]):
     def _pages(self, kv_heads: int, value_dim: int, builder: Builder) -> tuple[Pages, Pages]:
         """For the keys and the values: new ones, which later layers may share, or an earlier layer's."""
         options = self.options
-        shared = builder.shared
-        kind = (Attention, options.window, options.chunk)
+        kind = (options.window, options.chunk)
         sizes = (kv_heads, self.head_dim, value_dim)
         if not options.shared_kv:
-            shared[kind] = sizes, self.scorer.pages(kv_heads, self.head_dim), self.scorer.pages(kv_heads, value_dim)
-        elif kind not in shared or shared[kind][0] != sizes:
+            keys = self.scorer.pages(kv_heads, self.head_dim)
+            values = self.scorer.pages(kv_heads, value_dim)
+            builder.values.put(kind, SharedPages(sizes, keys, values))
+        shared = builder.values.find(kind, SharedPages)
+        if shared is None or shared.sizes != sizes:
             raise OptionError("no earlier layer has keys and values of this kind to share", "shared_kv")
-        _, keys, values = shared[kind]
-        return keys, values
+        return shared.keys, shared.values
 
     def _store(self, tracer: Tracer, k: Tensor, v: Tensor | None) -> None:
         if v is None:

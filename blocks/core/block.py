@@ -1,7 +1,7 @@
 """What a block is."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from torch import Tensor
 
@@ -30,3 +30,6 @@ class Block(ABC, Generic[OptionsT]):
     @abstractmethod
     def forward(self, tracer: Tracer, x: Tensor) -> Tensor:
         """Emit the operations that take [tokens, hidden] to a new [tokens, hidden]. `x` must not change."""
+
+
+Catalog = dict[str, type[Block[Any]]]

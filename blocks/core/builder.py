@@ -8,6 +8,7 @@ from typing import Any, Literal
 from torch import Tensor
 
 from specloom.blocks.core.cache_layout import CacheLayout, Pages
+from specloom.blocks.core.named_values import NamedValues
 from specloom.blocks.core.norm import Norm, NormOptions, NormOverride
 from specloom.blocks.core.parameters import Axis, Band, Parameter, Place, ShardExtent, Split
 from specloom.blocks.core.sharding import hold, shard_of
@@ -28,10 +29,11 @@ class Builder:
     collective: Collective = field(default_factory=SingleRank)
     weights: WeightSet = field(default_factory=WeightSet)
     cache_layout: CacheLayout = field(default_factory=CacheLayout)
-    shared: dict[Hashable, Any] = field(default_factory=dict)  # what a block leaves for later blocks to find
+    values: NamedValues = field(default_factory=NamedValues)  # what a block leaves for later blocks to find
+    shared: dict[Hashable, Any] = field(default_factory=dict)  # the same with no types, which plug-ins may use
 
     def for_new_stack(self) -> "Builder":
-        return replace(self, weights=WeightSet(), cache_layout=CacheLayout(), shared={})
+        return replace(self, weights=WeightSet(), cache_layout=CacheLayout(), values=NamedValues(), shared={})
 
     def within(self, name: str) -> "Builder":
         """The builder for a part whose tensors a weight map groups under `name`."""

@@ -105,9 +105,9 @@ class MixtureOfExperts(Block[MoeOptions]):
         self.mixture = Mixture(routed.place, up, down, self.router.selects)
         builder.weights.mixtures.append(self.mixture)
         self.next_router: Router | None = None
-        if earlier := builder.shared.get(MixtureOfExperts):
+        if earlier := builder.values.find("mixture", MixtureOfExperts):
             earlier.next_router = self.router
-        builder.shared[MixtureOfExperts] = self
+        builder.values.put("mixture", self)
 
         self.shared = self.shared_gate = None
         if shared := options.shared:

@@ -37,7 +37,7 @@ class LayerInputs:
         self.table = builder.matrix({"layer_table": vocabulary}, self.axis)
         self.projection = builder.matrix({"layer_projection": self.axis}, builder.hidden)
         self.norm = options.norm and builder.norm("layer_projection_norm", self.axis, options.norm, shared=True)
-        builder.shared[LayerInputs] = self
+        builder.values.put("per_layer", self)
 
     def forward(self, tracer: Tracer, embedded: Tensor) -> None:
         """Leaves every layer's vectors with the tracer, for `of`."""
@@ -69,9 +69,10 @@ class GatedLayerInput(Block[GatedLayerInputOptions]):
     declares_split = True
 
     def __init__(self, options: GatedLayerInputOptions, builder: Builder) -> None:
-        if LayerInputs not in builder.shared:
+        inputs = builder.values.find("per_layer", LayerInputs)
+        if inputs is None:
             raise OptionError("this block needs embedding.per_layer", "block")
-        self.inputs: LayerInputs = builder.shared[LayerInputs]
+        self.inputs = inputs
         self.layer = builder.place.layer or 0
         self.activation = options.activation.kernel
         width = Axis("width", self.inputs.options.width)

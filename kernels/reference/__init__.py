@@ -1,35 +1,25 @@
 """Every operation in plain PyTorch: the definition that faster backends are tested against."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 
 from specloom.kernels import ops
 from specloom.kernels.backend import LONGEST_CPU_LAUNCH, Backend, Launch
-from specloom.kernels.reference import attention, experts, linear, pointwise, recurrent
+from specloom.kernels.reference import (
+    attention,
+    compressed,
+    experts,
+    linear,
+    ngram,
+    pointwise,
+    recurrent,
+    sparse,
+    streams,
+)
 
-_FUNCTIONS: dict[type[ops.Op], Callable[[Any], None]] = {
-    ops.Activate: pointwise.activate,
-    ops.Add: pointwise.add,
-    ops.Angles: attention.angles,
-    ops.Attend: attention.attend,
-    ops.AttendRounded: attention.attend,
-    ops.Convolve: recurrent.convolve,
-    ops.DeltaRule: recurrent.delta_rule,
-    ops.Embed: linear.embed,
-    ops.Experts: experts.experts,
-    ops.Formula: pointwise.formula,
-    ops.Gather: linear.gather,
-    ops.Limit: pointwise.limit,
-    ops.Linear: linear.linear,
-    ops.Norm: pointwise.norm,
-    ops.Reorder: linear.reorder,
-    ops.Rotate: attention.rotate,
-    ops.Route: experts.route,
-    ops.Scan: recurrent.scan,
-    ops.WritePages: attention.write_pages,
-}
+_FAMILIES = (attention, compressed, experts, linear, ngram, pointwise, recurrent, sparse, streams)
+_FUNCTIONS = {kind: function for family in _FAMILIES for kind, function in family.FUNCTIONS.items()}
 
 
 class ReferenceBackend(Backend):

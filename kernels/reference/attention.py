@@ -81,3 +81,12 @@ def _attend_rows(op: ops.Attend, table: Tensor, q: Tensor, positions: Tensor) ->
         scores = torch.cat([scores, op.sinks[:, None, None].expand(-1, len(q), 1)], dim=-1)
     probabilities = scores.softmax(-1)[..., : len(seen)].unflatten(0, (keys.shape[1], -1))
     return torch.einsum("grqk,kgd->qgrd", probabilities, values).flatten(1, 2).to(op.out.dtype)
+
+
+FUNCTIONS: ops.Table[None] = {
+    ops.Angles: angles,
+    ops.Attend: attend,
+    ops.AttendRounded: attend,
+    ops.Rotate: rotate,
+    ops.WritePages: write_pages,
+}

@@ -51,3 +51,9 @@ def experts(op: ops.Experts) -> None:
         outer = matmul(inner, op.down, op.down_bias, slot).float()
         total.index_add_(0, rows, outer if op.weight_input else outer * weight)
     op.out.copy_(total)
+
+
+FUNCTIONS: ops.Table[None] = {
+    ops.Experts: experts,
+    ops.Route: route,
+}

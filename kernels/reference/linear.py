@@ -30,3 +30,11 @@ def gather(op: ops.Gather) -> None:
 
 def reorder(op: ops.Reorder) -> None:
     op.out.copy_(op.x[:, op.columns.long()])
+
+
+FUNCTIONS: ops.Table[None] = {
+    ops.Embed: embed,
+    ops.Gather: gather,
+    ops.Linear: linear,
+    ops.Reorder: reorder,
+}

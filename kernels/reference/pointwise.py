@@ -68,3 +68,12 @@ def norm(op: ops.Norm) -> None:
 
 def formula(op: ops.Formula) -> None:
     op.out.copy_(op.function(*(x.float() if x.is_floating_point() else x for x in op.inputs)))
+
+
+FUNCTIONS: ops.Table[None] = {
+    ops.Activate: activate,
+    ops.Add: add,
+    ops.Formula: formula,
+    ops.Limit: limit,
+    ops.Norm: norm,
+}

@@ -95,3 +95,10 @@ def _read_and_update(
     """A chunk of `S = decay * S + outer(k, v); out = q @ S`."""
     out = since_start * (q @ state) + (between * (q @ k.mT)) @ v
     return out, since_start[:, -1:] * state + (k * between[:, -1, :, None]).mT @ v
+
+
+FUNCTIONS: ops.Table[None] = {
+    ops.Convolve: convolve,
+    ops.DeltaRule: delta_rule,
+    ops.Scan: scan,
+}

@@ -19,7 +19,7 @@ from specloom.kernels.reference import ReferenceBackend
 from specloom.kernels.tracer import Workspace
 from specloom.kernels.triton import attention, experts, norm, recurrent, routing, self_check
 from specloom.kernels.triton.calls import Calls, Target, interpreting
-from specloom.kernels.triton.fusion import PLANNERS, Group, groups
+from specloom.kernels.triton.fusion import KERNELS, PLANNERS, Group, groups
 from specloom.kernels.triton.tiles import Readable
 
 
@@ -79,7 +79,7 @@ class TritonBackend(Backend):
                 return f"there are over {routing.MOST_EXPERTS:,} experts"
             case ops.DeltaRule() | ops.Scan() if op.state.shape[2] > recurrent.DEEPEST:
                 return f"its state has over {recurrent.DEEPEST} rows"
-        return None
+        return KERNELS[type(op)].declines(op) if type(op) in KERNELS else None
 
     def lower(self, ops: Sequence[ops.Op]) -> Queue:
         device = next(value.device for value in vars(ops[0]).values() if isinstance(value, Tensor))

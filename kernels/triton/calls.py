@@ -74,3 +74,14 @@ def short_runs(shape: Shape) -> bool:
 def activation_constants(activation: Activation) -> dict[str, Any]:
     limit = None if activation.limit is None else float(activation.limit)
     return {"FUNCTION": activation.function, "SLOPE": float(activation.slope), "LIMIT": limit}
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """All that the backend must know to run one kind of operation, and to check it on first use."""
+
+    plan: Callable[[Any, Target], Calls]
+    declines: Callable[[Any], str | None] = lambda op: None
+    per_token: tuple[str, ...] = ()  # fields with a row for each token, besides those that samples.py names
+    memory: tuple[str, ...] = ()  # the same, for fields with a row for each page
+    sample: Callable[[Any, Any], dict[str, Any]] = lambda op, sample: {}  # fields that cannot be random in a `Sample`

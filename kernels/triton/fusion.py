@@ -13,20 +13,27 @@ from typing import Any
 from specloom.kernels import ops
 from specloom.kernels.triton import (
     attention,
+    compressed,
     convolution,
     delta_rule,
     experts,
     heads,
     linear,
+    mixers,
+    ngram,
     norm,
     pointwise,
     recurrent,
     routing,
+    sparse,
+    streams,
 )
 from specloom.kernels.triton.aliasing import apart, same
 from specloom.kernels.triton.calls import Calls, Target
 
-PLANNERS: dict[type[ops.Op], Callable[[Any, Target], Calls]] = {
+KERNELS = compressed.KERNELS | mixers.KERNELS | ngram.KERNELS | sparse.KERNELS | streams.KERNELS
+PLANNERS: ops.Table[Calls] = {
+    **{kind: kernel.plan for kind, kernel in KERNELS.items()},
     ops.Activate: pointwise.activate,
     ops.Add: pointwise.add,
     ops.Angles: heads.angles,

@@ -11,6 +11,7 @@ from specloom.kernels import ops
 from specloom.kernels.batch import NONE, PAGE_SIZE, Batch, Bounds, Shape, Span
 from specloom.kernels.triton.aliasing import row_extent
 from specloom.kernels.triton.experts import SHORT_TILE
+from specloom.kernels.triton.fusion import KERNELS
 from specloom.kernels.triton.linear import MANY_ROWS, by_torch
 from specloom.kernels.triton.stand_ins import SLOTS, stack_like
 
@@ -24,6 +25,8 @@ PER_TOKEN = {"x", "y", "out", "gate", "angles", "q", "k", "v", "decay", "beta", 
 INDICES = {"ids", "rows"}
 PER_PAIR = {"inner", "outer"}
 MEMORY = {"pages", "scales", "keys", "values", "key_scales", "value_scales", "state"}
+PER_TOKEN |= {name for kernel in KERNELS.values() for name in kernel.per_token}
+MEMORY |= {name for kernel in KERNELS.values() for name in kernel.memory}
 
 
 def steps_for(op: ops.Op) -> Sequence[Runs]:
@@ -39,14 +42,14 @@ class Sample:
 
     def __init__(self, listed: Sequence[ops.Op], runs: Runs, device: torch.device) -> None:
         self._device = device
-        self._generator = torch.Generator().manual_seed(0)
-        self._batch = _batch(runs, device)
-        self._rows = self._batch.shape.tokens
+        self.generator = torch.Generator().manual_seed(0)
+        self.batch = _batch(runs, device)
+        self._rows = self.batch.shape.tokens
         self._buffers: dict[int, Tensor] = {}
         self._pitches: dict[int, int] = {}
         for op in listed:
             for name in PER_TOKEN & vars(op).keys():
-                if (x := getattr(op, name)) is not None:
+                if isinstance(x := getattr(op, name), Tensor):
                     key = id(x.untyped_storage())
                     end = _column(x) + row_extent(x)
                     self._pitches[key] = max(self._pitches.get(key, 0), end + -end % 16)
@@ -57,11 +60,11 @@ class Sample:
         changes: dict[str, Any] = {}
         for name, value in vars(op).items():
             if isinstance(value, Batch):
-                changes[name] = self._batch
+                changes[name] = self.batch
             elif not isinstance(value, Tensor):
                 continue
             elif name == "table":
-                changes[name] = self._batch.page_tables[None]
+                changes[name] = self.batch.page_tables[None]
             elif name in PER_TOKEN:
                 changes[name] = self._per_token(value)
             elif name in INDICES:
@@ -69,15 +72,17 @@ class Sample:
             elif name in PER_PAIR:
                 changes[name] = value.new_zeros(self._rows * op.ids.shape[1], value.shape[1])
             elif name in MEMORY:
-                count = self._batch.bounds.slots if name == "state" else self._batch.bounds.pages[None]
-                changes[name] = self._random(value.dtype, count, *value.shape[1:])
+                count = self.batch.bounds.slots if name == "state" else self.batch.bounds.pages[None]
+                changes[name] = self.random(value.dtype, count, *value.shape[1:])
                 if name.endswith("scales"):
                     changes[name].abs_().div_(127)
                 self.results.append(changes[name])
         if isinstance(op, ops.Route):  # 16-bit logits would tie, and a tie may fall either way
-            changes["logits"] = self._random(torch.float32, self._rows, op.logits.shape[1])
+            changes["logits"] = self.random(torch.float32, self._rows, op.logits.shape[1])
         if isinstance(op, ops.Experts):
             changes |= self._experts(op)
+        if type(op) in KERNELS:
+            changes |= KERNELS[type(op)].sample(op, self)
         return replace(op, **changes)
 
     def _experts(self, op: ops.Experts) -> dict[str, Any]:
@@ -85,19 +90,19 @@ class Sample:
         slots = torch.arange(len(op.slots)) % (SLOTS + 1)
         changes: dict[str, Any] = {"slots": slots.where(slots < SLOTS, NONE).to(op.slots)}
         for name, stack, bias in (("up", op.up, op.up_bias), ("down", op.down, op.down_bias)):
-            changes[name] = stack_like(stack, self._generator, self._device)
-            changes[f"{name}_bias"] = None if bias is None else self._random(bias.dtype, SLOTS, stack.rows)
+            changes[name] = stack_like(stack, self.generator, self._device)
+            changes[f"{name}_bias"] = None if bias is None else self.random(bias.dtype, SLOTS, stack.rows)
         return changes
 
-    def _random(self, dtype: torch.dtype, *shape: int) -> Tensor:
-        values = torch.rand(shape, generator=self._generator, dtype=torch.float32) * 2 - 1
+    def random(self, dtype: torch.dtype, *shape: int) -> Tensor:
+        values = torch.rand(shape, generator=self.generator, dtype=torch.float32) * 2 - 1
         return (values if dtype.is_floating_point else values * 127).to(self._device, dtype)
 
     def _per_token(self, x: Tensor) -> Tensor:
         """Views of one buffer stay views of one, so that the operations fuse and overwrite as the model's do."""
         key = id(x.untyped_storage())
         if key not in self._buffers:
-            self._buffers[key] = self._random(x.dtype, self._rows, self._pitches[key])
+            self._buffers[key] = self.random(x.dtype, self._rows, self._pitches[key])
             self.results.append(self._buffers[key])
         return self._buffers[key].as_strided(
             (self._rows, *x.shape[1:]), (self._pitches[key], *x.stride()[1:]), _column(x)
@@ -111,7 +116,7 @@ class Sample:
                 high = len(op.slots)
             case _:
                 high = self._rows
-        return torch.randint(high, (self._rows, *like.shape[1:]), generator=self._generator).to(like)
+        return torch.randint(high, (self._rows, *like.shape[1:]), generator=self.generator).to(like)
 
 
 def _column(x: Tensor) -> int:

@@ -65,7 +65,7 @@ def _noted(note: Path) -> bool:
 
 @cache
 def _versions() -> tuple[str, ...]:
-    source = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    source = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
     return str(torch.__version__), triton.__version__, hashlib.sha256(source).hexdigest()
 
 

@@ -98,5 +98,5 @@ def test_every_path_that_a_page_names_exists():
 
 def test_a_path_that_has_moved_counts_as_missing(tmp_path):
     page = tmp_path / "page.md"
-    page.write_text("See `kernels/ops.py` and `engine/gone.py`, not `org/engine/x`. Run benchmarks/gone.py.\n")
+    page.write_text("See `kernels/tracer.py` and `engine/gone.py`, not `org/engine/x`. Run benchmarks/gone.py.\n")
     assert missing_paths(page) == ["engine/gone.py", "benchmarks/gone.py"]

@@ -1,4 +1,4 @@
-// Restoring and saving recurrent state. ops.py describes the protocol, above Convolve.
+// Restoring and saving recurrent state. kernels/ops/recurrent.py describes the protocol.
 #pragma once
 
 #include "../runtime/operands.h"

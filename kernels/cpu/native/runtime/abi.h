@@ -80,21 +80,6 @@ struct KvPages {
   Floats scales;
 };
 
-struct ActivateFields {
-  Activation activation;
-  Floats x;
-  Floats y;
-  Floats out;
-};
-
-struct AddFields {
-  Floats x;
-  Floats y;
-  Floats out;
-  double x_scale;
-  double y_scale;
-};
-
 struct AnglesFields {
   Batch batch;
   Floats frequencies;
@@ -116,6 +101,112 @@ struct AttendFields {
   double soft_cap;
   Floats slopes;
   Floats sinks;
+};
+
+struct RotateFields {
+  Floats x;
+  Floats angles;
+  i64 interleaved;
+};
+
+struct WritePagesFields {
+  Batch batch;
+  Indices table;
+  Floats x;
+  KvPages pages;
+};
+
+struct ExpertsFields {
+  Floats x;
+  Indices ids;
+  Floats weights;
+  Indices slots;
+  Weight up;
+  Weight more_up;
+  Floats up_bias;
+  Weight down;
+  Floats down_bias;
+  Activation activation;
+  Floats inner;
+  Floats outer;
+  Floats out;
+  i64 weight_input;
+  i64 accumulate;
+};
+
+struct RouteFields {
+  Floats logits;
+  Indices ids;
+  Floats weights;
+  Scoring scoring;
+  Floats bias;
+  i64 groups;
+  i64 top_groups;
+  i64 group_best;
+  i64 renormalize;
+  double eps;
+  double scale;
+};
+
+struct EmbedFields {
+  Weight table;
+  Indices ids;
+  Floats out;
+  double scale;
+  i64 offset;
+  i64 accumulate;
+};
+
+struct GatherFields {
+  Floats x;
+  Indices rows;
+  Floats out;
+};
+
+struct LinearFields {
+  Floats x;
+  Weight weight;
+  Floats bias;
+  Floats out;
+};
+
+struct ReorderFields {
+  Floats x;
+  Indices columns;
+  Floats out;
+};
+
+struct ActivateFields {
+  Activation activation;
+  Floats x;
+  Floats y;
+  Floats out;
+};
+
+struct AddFields {
+  Floats x;
+  Floats y;
+  Floats out;
+  double x_scale;
+  double y_scale;
+};
+
+struct LimitFields {
+  Floats x;
+  double bound;
+  i64 soft;
+};
+
+struct NormFields {
+  Floats x;
+  Floats weight;
+  Floats bias;
+  double eps;
+  Floats out;
+  i64 center;
+  Floats gate;
+  Activation gate_activation;
+  i64 gate_first;
 };
 
 struct ConvolveFields {
@@ -142,90 +233,6 @@ struct DeltaRuleFields {
   double beta_scale;
 };
 
-struct EmbedFields {
-  Weight table;
-  Indices ids;
-  Floats out;
-  double scale;
-  i64 offset;
-  i64 accumulate;
-};
-
-struct ExpertsFields {
-  Floats x;
-  Indices ids;
-  Floats weights;
-  Indices slots;
-  Weight up;
-  Weight more_up;
-  Floats up_bias;
-  Weight down;
-  Floats down_bias;
-  Activation activation;
-  Floats inner;
-  Floats outer;
-  Floats out;
-  i64 weight_input;
-  i64 accumulate;
-};
-
-struct GatherFields {
-  Floats x;
-  Indices rows;
-  Floats out;
-};
-
-struct LimitFields {
-  Floats x;
-  double bound;
-  i64 soft;
-};
-
-struct LinearFields {
-  Floats x;
-  Weight weight;
-  Floats bias;
-  Floats out;
-};
-
-struct NormFields {
-  Floats x;
-  Floats weight;
-  Floats bias;
-  double eps;
-  Floats out;
-  i64 center;
-  Floats gate;
-  Activation gate_activation;
-  i64 gate_first;
-};
-
-struct ReorderFields {
-  Floats x;
-  Indices columns;
-  Floats out;
-};
-
-struct RotateFields {
-  Floats x;
-  Floats angles;
-  i64 interleaved;
-};
-
-struct RouteFields {
-  Floats logits;
-  Indices ids;
-  Floats weights;
-  Scoring scoring;
-  Floats bias;
-  i64 groups;
-  i64 top_groups;
-  i64 group_best;
-  i64 renormalize;
-  double eps;
-  double scale;
-};
-
 struct ScanFields {
   Batch batch;
   Floats x;
@@ -240,34 +247,27 @@ struct ScanFields {
   Pair step_range;
 };
 
-struct WritePagesFields {
-  Batch batch;
-  Indices table;
-  Floats x;
-  KvPages pages;
-};
-
 // An operation's kind is its index in this list. ops/ derives each from its fields.
 template <class... Op>
 struct OperationList {};
 using Operations = OperationList<
-    struct Activate,
-    struct Add,
     struct Angles,
     struct Attend,
+    struct Rotate,
+    struct WritePages,
+    struct Experts,
+    struct Route,
+    struct Embed,
+    struct Gather,
+    struct Linear,
+    struct Reorder,
+    struct Activate,
+    struct Add,
+    struct Limit,
+    struct Norm,
     struct Convolve,
     struct DeltaRule,
-    struct Embed,
-    struct Experts,
-    struct Gather,
-    struct Limit,
-    struct Linear,
-    struct Norm,
-    struct Reorder,
-    struct Rotate,
-    struct Route,
-    struct Scan,
-    struct WritePages>;
+    struct Scan>;
 
 // Tells a library that was built from other declarations than these.
-EXPORT i64 specloom_abi_checksum() { return 1292471182; }
+EXPORT i64 specloom_abi_checksum() { return 4068240509; }

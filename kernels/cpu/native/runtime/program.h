@@ -20,6 +20,10 @@
 #include "../ops/recurrence.h"
 #include "../ops/rotary.h"
 #include "../ops/route.h"
+#include "../ops/compressed.h"
+#include "../ops/ngram.h"
+#include "../ops/sparse.h"
+#include "../ops/streams.h"
 #include "ceilings.h"
 
 struct Kind {

@@ -1,0 +1,13 @@
+"""This folder's blocks, by the names that specs use."""
+
+from specloom.blocks.core.block import Catalog
+from specloom.blocks.ffn.mlp import GatedMlp, Mlp
+from specloom.blocks.ffn.moe import MixtureOfExperts
+from specloom.blocks.ffn.xielu import XieluMlp
+
+BLOCKS: Catalog = {
+    "gated_mlp": GatedMlp,
+    "mlp": Mlp,
+    "moe": MixtureOfExperts,
+    "xielu_mlp": XieluMlp,
+}

@@ -1,0 +1,23 @@
+"""The native fields of the operations in kernels/ops/attention.py."""
+
+from specloom.kernels import ops
+
+FIELDS: dict[type[ops.Op], dict[str, str]] = {
+    ops.Angles: {"batch": "Batch", "frequencies": "Floats", "scales": "Pair", "threshold": "i64", "out": "Floats"},
+    ops.Attend: {
+        "batch": "Batch",
+        "table": "Indices",
+        "q": "Floats",
+        "keys": "KvPages",
+        "values": "KvPages",
+        "out": "Floats",
+        "scale": "double",
+        "window": "i64",
+        "chunk": "i64",
+        "soft_cap": "double",
+        "slopes": "Floats",
+        "sinks": "Floats",
+    },
+    ops.Rotate: {"x": "Floats", "angles": "Floats", "interleaved": "i64"},
+    ops.WritePages: {"batch": "Batch", "table": "Indices", "x": "Floats", "pages": "KvPages"},
+}

@@ -1,0 +1,2 @@
+// Attention over keys that each stand for several tokens.
+#pragma once

@@ -1,0 +1,2 @@
+// Hashed n-gram embeddings.
+#pragma once

@@ -1,0 +1,2 @@
+// Mixing several residual streams.
+#pragma once

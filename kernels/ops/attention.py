@@ -1,0 +1,112 @@
+"""Rotary positions, the KV cache and attention."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from specloom.kernels.batch import PAGE_SIZE, Batch
+from specloom.kernels.ops.base import Op
+
+__all__ = ["Angles", "Attend", "AttendRounded", "Rotate", "WritePages"]
+
+
+@dataclass(eq=False)
+class Angles(Op):
+    """out[t] = scale * (cos, sin) of the float32 product positions[t] * frequencies.
+
+    Rows whose horizon is past `threshold` take the second row of frequencies and the second scale.
+    """
+
+    batch: Batch
+    frequencies: Tensor  # [2, pairs]
+    scales: tuple[float, float]
+    threshold: int
+    out: Tensor  # [T, 2, pairs]
+
+    def __post_init__(self) -> None:
+        self._expect(self.frequencies, 2, self.out.shape[-1])
+        self._expect(self.out, self.batch.shape.tokens, 2, self.frequencies.shape[1])
+
+
+@dataclass(eq=False)
+class Rotate(Op):
+    """In place: (a, b) becomes (a cos - b sin, b cos + a sin).
+
+    Pair i is channels (i, i + pairs), or if interleaved, (2i, 2i + 1).
+    """
+
+    x: Tensor  # [T, heads, 2 * pairs]
+    angles: Tensor  # [T, 2, pairs]
+    interleaved: bool
+
+    def __post_init__(self) -> None:
+        self._expect(self.x, len(self.angles), self.x.shape[1], 2 * self.angles.shape[-1])
+        self._expect(self.angles, len(self.x), 2, self.x.shape[2] // 2)
+
+
+@dataclass(eq=False)
+class WritePages(Op):
+    """Store each row in the KV cache, at its position in its sequence. A row whose page is NONE is not stored.
+
+    int8 pages hold round(x / scale), where a head's scale is its largest |x| / 127, or 1 if that is 0.
+    """
+
+    batch: Batch
+    table: Tensor  # [sequences, table_width]
+    x: Tensor  # [T, heads, width]
+    pages: Tensor  # [pages, heads, PAGE_SIZE, width]
+    scales: Tensor | None = None  # float32 [pages, heads, PAGE_SIZE], for int8 pages
+
+    def __post_init__(self) -> None:
+        _, heads, width = self.x.shape
+        self._expect_scales(self.pages, self.scales)
+        self._expect(self.table, self.batch.shape.sequences, self.batch.shape.table_width)
+        self._expect(self.x, self.batch.shape.tokens, heads, width)
+        self._expect(self.pages, len(self.pages), heads, PAGE_SIZE, width)
+
+
+@dataclass(eq=False)
+class Attend(Op):
+    """Causal attention over KV cache pages that already hold this step's keys and values.
+
+    Query head h reads key head h // (heads / kv_heads). A score is scale * q.k, then soft-capped,
+    then plus slopes[h] * (key position - query position). Pages hold garbage, NaN included,
+    wherever no visible key was written, and table entries wholly behind the window may be NONE.
+    """
+
+    batch: Batch
+    table: Tensor  # [sequences, table_width]
+    q: Tensor  # [T, heads, key_width]
+    keys: Tensor  # [pages, kv_heads, PAGE_SIZE, key_width]
+    values: Tensor  # [pages, kv_heads, PAGE_SIZE, value_width]; may be a view of `keys`
+    out: Tensor  # [T, heads, value_width]
+    scale: float
+    window: int | None = None  # keys visible, the query's own included
+    chunk: int | None = None  # only keys with the query's position // chunk are visible
+    soft_cap: float | None = None
+    slopes: Tensor | None = None  # [heads]
+    sinks: Tensor | None = None  # [heads]: a score that joins the softmax and has no value
+    key_scales: Tensor | None = None  # for int8 pages, as in WritePages
+    value_scales: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        self._expect_scales(self.keys, self.key_scales)
+        self._expect_scales(self.values, self.value_scales)
+        _, heads, key_width = self.q.shape
+        pages, kv_heads, _, value_width = self.values.shape
+        self._require(heads % kv_heads == 0, "the key heads must divide the query heads")
+        self._require(all(n is None or n > 0 for n in (self.window, self.chunk)), "no key is visible")
+        self._expect(self.table, self.batch.shape.sequences, self.batch.shape.table_width)
+        self._expect(self.q, self.batch.shape.tokens, heads, key_width)
+        self._expect(self.keys, pages, kv_heads, PAGE_SIZE, key_width)
+        self._expect(self.values, pages, kv_heads, PAGE_SIZE, value_width)
+        self._expect(self.out, len(self.q), heads, value_width)
+        self._expect(self.slopes, heads)
+        self._expect(self.sinks, heads)
+
+
+@dataclass(eq=False)
+class AttendRounded(Attend):
+    """As Attend, but a score gains slope_scale * (slopes[h] * key position), all in bfloat16 within the brackets."""
+
+    slope_scale: float = 1.0

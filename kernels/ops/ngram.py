@@ -1,0 +1,3 @@
+"""Hashed n-gram embeddings."""
+
+__all__: list[str] = []

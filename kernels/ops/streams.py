@@ -1,0 +1,3 @@
+"""Mixing several residual streams."""
+
+__all__: list[str] = []

@@ -1,0 +1,5 @@
+"""Hashed n-gram embeddings."""
+
+from specloom.kernels import ops
+
+FUNCTIONS: ops.Table[None] = {}

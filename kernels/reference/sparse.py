@@ -1,0 +1,5 @@
+"""Choosing the keys that a query sees, and attention over those."""
+
+from specloom.kernels import ops
+
+FUNCTIONS: ops.Table[None] = {}

@@ -1,0 +1,5 @@
+"""Mixing several residual streams."""
+
+from specloom.kernels import ops
+
+FUNCTIONS: ops.Table[None] = {}

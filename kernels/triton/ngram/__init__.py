@@ -1,0 +1,6 @@
+"""Hashed n-gram embeddings."""
+
+from specloom.kernels import ops
+from specloom.kernels.triton.calls import Kernel
+
+KERNELS: dict[type[ops.Op], Kernel] = {}
