@@ -1,7 +1,7 @@
 """Recording a step: blocks take buffers from the workspace and emit operations on them."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from specloom.kernels.batch import Batch
-from specloom.kernels.layouts import Matrix, Reordered
-from specloom.kernels.ops import Activate, Activation, Formula, Linear, Op, Reorder
+from specloom.kernels.layouts import Array, Matrix, Reordered
+from specloom.kernels.ops import Activate, Activation, Formula, Linear, Op, Recur, Reorder
 
 
 class Workspace:
@@ -117,8 +117,28 @@ class Tracer:
         self.run(Activate(activation, x, y, out))
         return out
 
-    def formula(self, label: str, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-        """function(*inputs) in plain PyTorch, with the shape of the first input."""
-        out = self.new(*inputs[0].shape)
+    def formula(
+        self, label: str, function: Callable[..., Tensor], *inputs: Tensor, shape: Sequence[int] | None = None
+    ) -> Tensor:
+        """function(*inputs) in plain PyTorch. The result has `shape`, or else that of the first input."""
+        out = self.new(*(shape or inputs[0].shape))
         self.run(Formula(label, function, inputs, out))
         return out
+
+    def recur(
+        self,
+        label: str,
+        function: Callable[..., tuple[Tensor, Tensor]],
+        state: Array,
+        *inputs: Tensor,
+        weights: Sequence[Tensor] = (),
+        shape: Sequence[int] | None = None,
+    ) -> Tensor:
+        """A recurrence in plain PyTorch: `out, state = function(state, *inputs, *weights)`.
+
+        `state` comes from `builder.slot`, and starts as zeros. The function gets some consecutive rows of one
+        sequence at a time. The whole result has `shape`, or else that of the first input.
+        """
+        out = self.new(*(shape or inputs[0].shape))
+        self.run(Recur(label, function, self.batch, inputs, weights, state.data, out))
+        return self.mark(label, out)

@@ -11,6 +11,7 @@ Building an operation checks its shapes, so a backend never sees ones that disag
 from specloom.kernels.ops.attention import *
 from specloom.kernels.ops.base import *
 from specloom.kernels.ops.compressed import *
+from specloom.kernels.ops.custom import *
 from specloom.kernels.ops.experts import *
 from specloom.kernels.ops.linear import *
 from specloom.kernels.ops.ngram import *

@@ -18,7 +18,7 @@ from specloom.kernels.reference import (
     streams,
 )
 
-_FAMILIES = (attention, compressed, experts, linear, ngram, pointwise, recurrent, sparse, streams)
+_FAMILIES = (attention, compressed, custom, experts, linear, ngram, pointwise, recurrent, sparse, streams)
 _FUNCTIONS = {kind: function for family in _FAMILIES for kind, function in family.FUNCTIONS.items()}
 
 

@@ -60,7 +60,7 @@ class TritonBackend(Backend):
 
     def declines(self, op: ops.Op) -> str | None:
         if type(op) not in PLANNERS:
-            return "it is plain PyTorch" if isinstance(op, ops.Formula) else "it has no kernel"
+            return "it is plain PyTorch" if isinstance(op, ops.Formula | ops.Recur) else "it has no kernel"
         weights = [value for value in vars(op).values() if isinstance(value, Layout)]
         if isinstance(op, ops.Experts):
             weights = [*experts.halves(op), op.down]

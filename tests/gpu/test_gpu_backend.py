@@ -92,7 +92,7 @@ def wrong_activation(op, target):
 
 
 def test_it_has_a_kernel_for_every_operation_but_formula():
-    assert set(fusion.PLANNERS) == OPERATIONS - {ops.Formula}
+    assert set(fusion.PLANNERS) == OPERATIONS - {ops.Formula, ops.Recur}
 
 
 def failing_launch(op, target):

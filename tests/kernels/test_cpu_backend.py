@@ -108,7 +108,7 @@ def test_threads_default_to_the_physical_cores_that_may_be_used(monkeypatch, tmp
 
 
 def test_it_has_a_kernel_for_every_operation_but_formula_and_rounded_attention():
-    assert set(abi.OPERATIONS) == OPERATIONS - {ops.Formula, ops.AttendRounded}
+    assert set(abi.OPERATIONS) == OPERATIONS - {ops.Formula, ops.Recur, ops.AttendRounded}
 
 
 def test_the_reference_runs_every_operation():
