@@ -9,6 +9,7 @@ from specloom.kernels.backend import LONGEST_CPU_LAUNCH, Backend, Launch
 from specloom.kernels.reference import (
     attention,
     compressed,
+    custom,
     experts,
     linear,
     ngram,
