@@ -2,7 +2,7 @@
 spec_version: 1
 model_type: afmoe
 architectures: [AfmoeForCausalLM]
-extends: [llama, parts/qk_norm, parts/local_rope, parts/balanced_experts]
+extends: [parts/decoder, parts/qk_norm, parts/local_rope, parts/balanced_experts]
 
 config:
   defaults: {head_dim: 128, rms_norm_eps: 1e-5, max_position_embeddings: 16384, mup_enabled: false,
@@ -13,7 +13,6 @@ config:
   per_layer:
     layer_types: sliding_attention if ($layer + 1) % $global_attn_every_n_layers else full_attention
   fixed: {score_func: sigmoid, route_norm: true}
-  constraints: $remove
 
 embedding: {scale: sqrt($hidden_size) if $mup_enabled else 1}
 
@@ -22,6 +21,7 @@ layer:
   ffn:
     norm: [before, after]
     bias: false
+    match: $sparse
     cases:
       true: {router: {choice_bias: parameter, groups: null, renormalize: true, scale: $route_scale}}
 

@@ -2,14 +2,13 @@
 spec_version: 1
 model_type: apertus
 architectures: [ApertusForCausalLM]
-extends: [llama, parts/qk_norm]
+extends: [parts/decoder, parts/qk_norm]
 
 config:
   defaults: {hidden_act: xielu, rms_norm_eps: 1e-5, rope_theta: 12000000.0, max_position_embeddings: 65536}
   if_null:
     rope_parameters: {rope_type: llama3, rope_theta: 12000000.0, factor: 8.0, low_freq_factor: 1.0,
                       high_freq_factor: 4.0, original_max_position_embeddings: 8192}
-  constraints: $remove
 
 layer:
   ffn:

@@ -2,13 +2,12 @@
 spec_version: 1
 model_type: bamba
 architectures: [BambaForCausalLM]
-extends: [llama, parts/state_space]
+extends: [parts/decoder, parts/state_space]
 
 config:
   defaults: {num_key_value_heads: 8, rms_norm_eps: 1e-5, max_position_embeddings: 262144}
   if_null: {attn_layer_indices: []}
   derived: {recurrent: $layer not in $attn_layer_indices, partial_rotary_factor: 0.5}
-  constraints: {$hidden_size % $num_attention_heads == 0: $remove}
 
 layer:
   mixer: {rope: {partial: true}}

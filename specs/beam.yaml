@@ -2,7 +2,7 @@
 spec_version: 1
 model_type: beam
 architectures: [BeamForCausalLM]
-extends: [llama, parts/qk_norm, parts/windows, parts/post_norms, parts/balanced_experts,
+extends: [parts/decoder, parts/qk_norm, parts/windows, parts/post_norms, parts/balanced_experts,
           parts/mlp_layer_types]
 
 config:
@@ -19,7 +19,6 @@ config:
              else $rope_parameters.sliding_attention) != null
     terms: 2 * $layer + 2  # in the stream once this layer's attention has joined it, the embedding included
   fixed: {rope_scaling: null}  # rotary settings go by kind only
-  constraints: $remove
 
 layer:
   mixer:
@@ -36,6 +35,7 @@ layer:
     branch_scale: 1 / sqrt($terms + 1)
     skip_scale: sqrt(1 - 1 / ($terms + 1))
     bias: false
+    match: $sparse
     cases:
       true: {shared: $remove}
 

@@ -2,12 +2,11 @@
 spec_version: 1
 model_type: cohere
 architectures: [CohereForCausalLM]
-extends: [llama, parts/qk_norm]
+extends: [parts/decoder, parts/qk_norm]
 
 config:
   defaults: {layer_norm_eps: 1e-5, logit_scale: 0.0625, use_qk_norm: false, rope_theta: 500000.0,
              max_position_embeddings: 8192, tie_word_embeddings: true}
-  constraints: $remove
 
 norm: {block: layer_norm, eps: $layer_norm_eps, bias: false}
 

@@ -2,7 +2,7 @@
 spec_version: 1
 model_type: cohere2_moe
 architectures: [Cohere2MoeForCausalLM]
-extends: [llama, parts/local_rope, parts/experts, parts/mlp_layer_types]
+extends: [parts/decoder, parts/local_rope, parts/experts, parts/mlp_layer_types]
 
 config:
   defaults: {head_dim: 128, max_position_embeddings: 8192, tie_word_embeddings: true, logit_scale: 0.0625,
@@ -17,7 +17,6 @@ config:
   per_layer:
     layer_types: sliding_attention if $slides else full_attention
   fixed: {rope_scaling: null}  # transformers takes this key, and never applies it
-  constraints: $remove
 
 norm:
   match: $rms_norm_eps == null
@@ -29,11 +28,13 @@ layer:
     rope:
       layout: interleaved
       match: $layer_types[$layer] == full_attention and ($sparse or $prefix_dense_sliding_window_pattern != 1)
+      cases: {true: null}
   ffn:
     norm: shared
     parallel: true
     width: $prefix_dense_intermediate_size
     bias: false
+    match: $sparse
     cases:
       true:
         width: $intermediate_size

@@ -15,6 +15,7 @@ config:
 
 layer:
   ffn:
+    match: $sparse
     cases:
       true:
         router:

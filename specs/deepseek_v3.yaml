@@ -2,13 +2,12 @@
 spec_version: 1
 model_type: deepseek_v3
 architectures: [DeepseekV3ForCausalLM]
-extends: [llama, parts/latent_attention, parts/balanced_experts]
+extends: [parts/decoder, parts/latent_attention, parts/balanced_experts]
 
 config:
   defaults: {max_position_embeddings: 4096, first_k_dense_replace: 3, num_nextn_predict_layers: 1,
              num_experts: 256, num_experts_per_tok: 8, moe_intermediate_size: 2048,
              n_group: 8, topk_group: 4, routed_scaling_factor: 2.5}
-  constraints: $remove
 
 layer:
   ffn: {bias: false}

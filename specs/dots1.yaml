@@ -2,7 +2,7 @@
 spec_version: 1
 model_type: dots1
 architectures: [Dots1ForCausalLM]
-extends: [llama, parts/qk_norm, parts/windows, parts/balanced_experts]
+extends: [parts/decoder, parts/qk_norm, parts/windows, parts/balanced_experts]
 
 config:
   required: [intermediate_size, num_attention_heads, num_experts, num_experts_per_tok, n_shared_experts]
@@ -10,7 +10,6 @@ config:
              num_experts: $remove, num_experts_per_tok: $remove, n_shared_experts: $remove}
   per_layer:
     layer_types: sliding_attention if $sliding_window and $layer >= $max_window_layers else full_attention
-  constraints: $remove
 
 layer:
   ffn: {bias: false}

@@ -2,12 +2,11 @@
 spec_version: 1
 model_type: ernie4_5
 architectures: [Ernie4_5ForCausalLM]
-extends: llama
+extends: parts/decoder
 
 config:
   defaults: {num_key_value_heads: 2, head_dim: 128, use_bias: false, rms_norm_eps: 1e-5,
              tie_word_embeddings: true, rope_theta: 500000.0, max_position_embeddings: 131072}
-  constraints: $remove
 
 layer:
   mixer: {bias: $use_bias, rope: {layout: interleaved}}

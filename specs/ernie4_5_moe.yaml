@@ -2,7 +2,7 @@
 spec_version: 1
 model_type: ernie4_5_moe
 architectures: [Ernie4_5_MoeForCausalLM]
-extends: [llama, parts/experts]
+extends: [parts/decoder, parts/experts]
 
 config:
   defaults: {num_key_value_heads: 4, rms_norm_eps: 1e-5, max_position_embeddings: 131072, use_bias: false,
@@ -14,13 +14,13 @@ config:
     last: $num_hidden_layers if $moe_layer_end_index == -1 else $moe_layer_end_index
     sparse: $moe_layer_start_index <= $layer <= $last and ($layer + 1) % $moe_layer_interval == 0
   constraints:
-    $hidden_size % $num_attention_heads == 0: $remove
     $moe_norm_min <= 1e-10: a floor on the sum of the weights is implemented only as a guard against zero
 
 layer:
   mixer: {bias: $use_bias, rope: {layout: interleaved}}
   ffn:
     bias: $use_bias
+    match: $sparse
     cases:
       true:
         router: {choice_bias: parameter, renormalize: true, eps: $moe_norm_min}

@@ -2,7 +2,7 @@
 spec_version: 1
 model_type: exaone4
 architectures: [Exaone4ForCausalLM]
-extends: [llama, parts/post_norms, parts/qk_norm, parts/windows]
+extends: [parts/decoder, parts/post_norms, parts/qk_norm, parts/windows]
 
 config:
   defaults: {num_key_value_heads: 32, rms_norm_eps: 1e-5, sliding_window_pattern: 4}
@@ -11,7 +11,6 @@ config:
     slides: ($layer + 1) % $pattern if is_number($pattern) else $pattern[$layer % len($pattern)] == L
   per_layer:
     layer_types: sliding_attention if $sliding_window and $slides else full_attention
-  constraints: $remove
 
 layer:
   mixer:

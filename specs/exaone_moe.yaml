@@ -2,7 +2,7 @@
 spec_version: 1
 model_type: exaone_moe
 architectures: [ExaoneMoeForCausalLM]
-extends: [llama, parts/qk_norm, parts/local_rope, parts/balanced_experts, parts/mlp_layer_types]
+extends: [parts/decoder, parts/qk_norm, parts/local_rope, parts/balanced_experts, parts/mlp_layer_types]
 
 config:
   defaults: {num_key_value_heads: 32, rms_norm_eps: 1e-5, sliding_window_pattern: 4, num_experts: 64,
@@ -10,7 +10,6 @@ config:
   aliases: {n_shared_experts: num_shared_experts}
   per_layer:
     layer_types: sliding_attention if ($layer + 1) % $sliding_window_pattern else full_attention
-  constraints: $remove
 
 layer:
   mixer: {bias: false}

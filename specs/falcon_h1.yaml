@@ -17,6 +17,7 @@ embedding: {scale: $embedding_multiplier}
 
 layer:
   mixer:
+    match: $recurrent
     cases:
       true:
         input_scale: $ssm_in_multiplier

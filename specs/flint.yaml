@@ -2,7 +2,7 @@
 spec_version: 1
 model_type: flint
 architectures: [FlintForCausalLM]
-extends: [llama, parts/qk_norm, parts/local_rope, parts/experts]
+extends: [parts/decoder, parts/qk_norm, parts/local_rope, parts/experts]
 
 config:
   defaults: {num_key_value_heads: 4, head_dim: 128, max_position_embeddings: 262144, sliding_window: 513,
@@ -14,12 +14,12 @@ config:
   per_layer:
     layer_types: full_attention if $layer in [0, $num_hidden_layers - 1] or $layer % 4 == 1
       else sliding_attention
-  constraints: $remove
 
 layer:
   mixer: {scores: {sinks: true}}
   ffn:
     bias: false
+    match: $sparse
     cases:
       true: {router: {scoring: sigmoid}, shared: {width: $shared_expert_intermediate_size}}
 

@@ -2,7 +2,7 @@
 spec_version: 1
 model_type: gemma
 architectures: [GemmaForCausalLM]
-extends: llama
+extends: parts/decoder
 
 config:
   defaults: {num_key_value_heads: 16, head_dim: 256, hidden_act: gelu_pytorch_tanh, tie_word_embeddings: true,
@@ -10,7 +10,6 @@ config:
   derived:  # the first configs say gelu, and mean its approximation
     hidden_act: gelu_pytorch_tanh if $hidden_act == gelu else $hidden_act
   fixed: {use_bidirectional_attention: false}
-  constraints: $remove
 
 norm: {zero_centered: true}
 

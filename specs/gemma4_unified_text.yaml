@@ -3,7 +3,7 @@
 spec_version: 1
 model_type: gemma4_unified_text
 architectures: [Gemma4UnifiedForCausalLM]
-extends: [llama, parts/post_norms, parts/qk_norm]
+extends: [parts/decoder, parts/post_norms, parts/qk_norm]
 
 config:
   defaults: {num_key_value_heads: 4, head_dim: 256, global_head_dim: 512, num_global_key_value_heads: null,
@@ -22,7 +22,6 @@ config:
     kind: full_attention if $layer == $num_hidden_layers - 1 else $layer_types[$layer]
     shares: $layer >= $num_hidden_layers - $num_kv_shared_layers
   fixed: {use_bidirectional_attention: [null, vision]}  # among image tokens only
-  constraints: $remove
 
 embedding: {scale: sqrt($hidden_size)}
 

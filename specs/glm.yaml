@@ -2,12 +2,11 @@
 spec_version: 1
 model_type: glm
 architectures: [GlmForCausalLM]
-extends: llama
+extends: parts/decoder
 
 config:
   defaults: {num_key_value_heads: 2, head_dim: 128, attention_bias: true, rms_norm_eps: 1.5625e-7,
              partial_rotary_factor: 0.5, max_position_embeddings: 131072}
-  constraints: $remove
 
 layer:
   mixer: {out_bias: false, rope: {layout: interleaved, partial: true}}

@@ -2,13 +2,12 @@
 spec_version: 1
 model_type: glm4_moe
 architectures: [Glm4MoeForCausalLM]
-extends: [llama, parts/qk_norm, parts/balanced_experts]
+extends: [parts/decoder, parts/qk_norm, parts/balanced_experts]
 
 config:
   defaults: {num_key_value_heads: 8, max_position_embeddings: 131072, rms_norm_eps: 1e-5, use_qk_norm: false,
              partial_rotary_factor: 0.5, num_experts: 128, num_experts_per_tok: 8,
              num_nextn_predict_layers: 1}
-  constraints: $remove
 
 layer:
   mixer: {out_bias: false, qk_norm: $use_qk_norm, rope: {partial: true}}

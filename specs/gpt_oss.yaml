@@ -2,7 +2,7 @@
 spec_version: 1
 model_type: gpt_oss
 architectures: [GptOssForCausalLM]
-extends: [llama, parts/windows]
+extends: [parts/decoder, parts/windows]
 
 config:
   defaults: {num_key_value_heads: 8, head_dim: 64, attention_bias: true, sliding_window: 128,
@@ -13,7 +13,6 @@ config:
   aliases: {num_local_experts: num_experts}
   per_layer:
     layer_types: full_attention if $layer % 2 else sliding_attention
-  constraints: $remove
 
 layer:
   mixer: {scores: {sinks: true}}

@@ -2,12 +2,11 @@
 spec_version: 1
 model_type: granite
 architectures: [GraniteForCausalLM]
-extends: llama
+extends: parts/decoder
 
 config:
   defaults: {embedding_multiplier: 1.0, attention_multiplier: 1.0, residual_multiplier: 1.0,
              logits_scaling: 1.0}
-  constraints: $remove
 
 embedding: {scale: $embedding_multiplier}
 

@@ -2,11 +2,10 @@
 spec_version: 1
 model_type: hunyuan_v1_dense
 architectures: [HunYuanDenseV1ForCausalLM]
-extends: llama
+extends: parts/decoder
 
 config:
   defaults: {rms_norm_eps: 1e-5}
-  constraints: $remove
 
 layer:
   mixer:

@@ -12,6 +12,7 @@ config:
 
 layer:
   ffn:
+    match: $sparse
     cases:
       true:
         width: $intermediate_size

@@ -2,7 +2,7 @@
 spec_version: 1
 model_type: hy_v3
 architectures: [HYV3ForCausalLM]
-extends: [llama, parts/qk_norm, parts/balanced_experts, parts/mlp_layer_types]
+extends: [parts/decoder, parts/qk_norm, parts/balanced_experts, parts/mlp_layer_types]
 
 config:
   defaults: {num_key_value_heads: 8, head_dim: 128, rms_norm_eps: 1e-5, max_position_embeddings: 131072,
@@ -10,10 +10,10 @@ config:
              router_scaling_factor: 2.826}
   aliases: {n_shared_experts: num_shared_experts}
   derived: {first_k_dense_replace: 1}
-  constraints: $remove
 
 layer:
   ffn:
+    match: $sparse
     cases:
       true:
         router: {groups: null, renormalize: true, scale: $router_scaling_factor}

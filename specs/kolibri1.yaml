@@ -2,7 +2,7 @@
 spec_version: 1
 model_type: kolibri1
 architectures: [Kolibri1ForCausalLM]
-extends: [llama, parts/qk_norm, parts/local_rope, parts/experts]
+extends: [parts/decoder, parts/qk_norm, parts/local_rope, parts/experts]
 
 config:
   required: [num_attention_heads]
@@ -12,7 +12,6 @@ config:
   aliases: {num_experts: num_local_experts}
   per_layer:
     layer_types: sliding_attention if ($layer + 1) % 5 else full_attention
-  constraints: $remove
 
 layer:
   mixer:
@@ -20,10 +19,12 @@ layer:
     bias: false
     rope:
       match: $sliding_window and $layer_types[$layer] == full_attention
+      cases: {true: null}
   ffn:
     norm: [before, after]
     width: $moe_intermediate_size
     bias: false
+    match: $sparse
     cases:
       true:
         router: {scoring: sigmoid, choice_bias: buffer, choose_by: logits}

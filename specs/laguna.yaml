@@ -2,7 +2,7 @@
 spec_version: 1
 model_type: laguna
 architectures: [LagunaForCausalLM]
-extends: [llama, parts/qk_norm, parts/windows, parts/rope_by_kind_only, parts/balanced_experts,
+extends: [parts/decoder, parts/qk_norm, parts/windows, parts/rope_by_kind_only, parts/balanced_experts,
           parts/mlp_layer_types]
 
 config:
@@ -15,7 +15,6 @@ config:
   derived: {first_k_dense_replace: 1}
   per_layer: {layer_types: full_attention, num_attention_heads_per_layer: $num_attention_heads}
   fixed: {moe_apply_router_weight_on_input: false}
-  constraints: $remove
 
 layer:
   mixer:
@@ -27,6 +26,7 @@ layer:
       bias: false
   ffn:
     bias: false
+    match: $sparse
     cases:
       true:
         router: {choice_bias: parameter, groups: null, renormalize: true, scale: $moe_routed_scaling_factor,

@@ -20,6 +20,7 @@ norm: {zero_centered: false}
 
 layer:
   mixer:
+    match: $layer_types[$layer]
     cases:
       full_attention: {rope: null, output_gate: null}
       sliding_attention:

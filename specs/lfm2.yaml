@@ -2,7 +2,7 @@
 spec_version: 1
 model_type: lfm2
 architectures: [Lfm2ForCausalLM]
-extends: [llama, parts/qk_norm]
+extends: [parts/decoder, parts/qk_norm]
 
 config:
   defaults: {num_key_value_heads: 8, conv_L_cache: 3, conv_bias: false, full_attn_idxs: null, norm_eps: 1e-5,
@@ -15,7 +15,6 @@ config:
     hidden_act: silu
     adjusted_width: int($block_ffn_dim_multiplier * (2 * $block_ff_dim // 3))
     rounded_width: ceil($adjusted_width / $block_multiple_of) * $block_multiple_of
-  constraints: $remove
 
 norm: {eps: $norm_eps}
 

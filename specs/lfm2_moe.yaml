@@ -14,6 +14,7 @@ config:
 layer:
   ffn:
     width: $intermediate_size
+    match: $sparse
     cases:
       true:
         router:

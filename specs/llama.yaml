@@ -2,17 +2,11 @@
 spec_version: 1
 model_type: llama
 architectures: [LlamaForCausalLM]
-extends: [parts/gguf, parts/decoder]
+extends: parts/decoder
 
 config:
   constraints:
     $hidden_size % $num_attention_heads == 0: the heads must divide the hidden size
 
 weights:
-  gguf:
-    architecture: llama
-    config: {mlp_bias: "$shapes['blk.0.ffn_down.bias'] != null"}
-    names:
-      layer:
-        mixer:
-          permuted: {q | k: {swap: [2, $head_dim // 2]}}  # each rotary pair lies side by side
+  gguf: {architecture: llama}

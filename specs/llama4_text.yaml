@@ -2,7 +2,7 @@
 spec_version: 1
 model_type: llama4_text
 architectures: [Llama4ForCausalLM]
-extends: llama
+extends: parts/decoder
 
 config:
   defaults: {num_key_value_heads: 8, head_dim: 128, rms_norm_eps: 1e-5, max_position_embeddings: 131072,
@@ -15,7 +15,6 @@ config:
     rotates: $no_rope_layers[$layer] if $no_rope_layers else ($layer + 1) % $no_rope_layer_interval
   per_layer:
     layer_types: chunked_attention if $rotates and $attention_chunk_size else full_attention
-  constraints: $remove
 
 layer:
   mixer:

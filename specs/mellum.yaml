@@ -2,7 +2,7 @@
 spec_version: 1
 model_type: mellum
 architectures: [MellumForCausalLM]
-extends: [llama, parts/qk_norm, parts/windows, parts/rope_by_kind_only, parts/experts, parts/mlp_layer_types]
+extends: [parts/decoder, parts/qk_norm, parts/windows, parts/rope_by_kind_only, parts/experts, parts/mlp_layer_types]
 
 config:
   defaults: {num_key_value_heads: 4, head_dim: 128, sliding_window: 1024, max_position_embeddings: 131072,
@@ -10,7 +10,6 @@ config:
   aliases: {num_experts: num_local_experts}
   derived: {first_k_dense_replace: 0}
   per_layer: {layer_types: full_attention}
-  constraints: $remove
 
 layer:
   ffn: {bias: false}

@@ -2,7 +2,7 @@
 spec_version: 1
 model_type: mimo_v2_flash
 architectures: [MiMoV2FlashForCausalLM]
-extends: [llama, parts/windows, parts/rope_by_kind_only, parts/balanced_experts, parts/mlp_layer_types]
+extends: [parts/decoder, parts/windows, parts/rope_by_kind_only, parts/balanced_experts, parts/mlp_layer_types]
 
 config:
   defaults: {num_key_value_heads: 4, head_dim: 192, v_head_dim: 128, attention_value_scale: 0.707,
@@ -16,7 +16,6 @@ config:
   per_layer:
     layer_types: sliding_attention if $layer and ($layer + 1) % 6 else full_attention
   rope_by_kind: {full_attention: {rope_theta: 5000000.0}}
-  constraints: $remove
 
 layer:
   mixer:
@@ -31,6 +30,7 @@ layer:
       true: {kv_heads: 2 * $num_key_value_heads, scores: {sinks: true}}
   ffn:
     bias: false
+    match: $sparse
     cases: {true: {shared: null}}
 
 weights:

@@ -2,7 +2,7 @@
 spec_version: 1
 model_type: ministral3
 architectures: [Ministral3ForCausalLM]
-extends: llama
+extends: parts/decoder
 
 config:
   defaults: {num_key_value_heads: 8, head_dim: 128, rms_norm_eps: 1e-5, sliding_window: null,
@@ -10,7 +10,6 @@ config:
   if_null:
     rope_parameters: {rope_type: yarn, rope_theta: 1000000.0, factor: 16.0, mscale: 1.0, mscale_all_dim: 1.0,
                       original_max_position_embeddings: 16384, llama_4_scaling_beta: 0.1}
-  constraints: $remove
 
 layer:
   mixer:

@@ -2,11 +2,10 @@
 spec_version: 1
 model_type: mistral
 architectures: [MistralForCausalLM]
-extends: [llama, parts/windows]
+extends: [parts/decoder, parts/windows]
 
 config:
   defaults: {num_key_value_heads: 8, max_position_embeddings: 131072}
-  constraints: $remove
 
 layer:
   mixer: {bias: false}

@@ -2,13 +2,12 @@
 spec_version: 1
 model_type: mixtral
 architectures: [MixtralForCausalLM]
-extends: llama
+extends: parts/decoder
 
 config:
   defaults: {num_key_value_heads: 8, sliding_window: null, rms_norm_eps: 1e-5, rope_theta: 1000000.0,
              max_position_embeddings: 131072, num_local_experts: 8, num_experts_per_tok: 2}
   aliases: {num_local_experts: num_experts}
-  constraints: $remove
 
 layer:
   mixer: {bias: false, window: $sliding_window}

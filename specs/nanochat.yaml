@@ -2,11 +2,10 @@
 spec_version: 1
 model_type: nanochat
 architectures: [NanoChatForCausalLM]
-extends: llama
+extends: parts/decoder
 
 config:
   defaults: {hidden_act: relu2, final_logit_softcapping: 15.0}
-  constraints: $remove
 
 norm: {weight: false}
 embedding: {norm: true}

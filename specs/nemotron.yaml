@@ -2,11 +2,10 @@
 spec_version: 1
 model_type: nemotron
 architectures: [NemotronForCausalLM]
-extends: [llama, parts/layer_norm_mlp]
+extends: [parts/decoder, parts/layer_norm_mlp]
 
 config:
   defaults: {hidden_act: relu2, norm_eps: 1e-5, partial_rotary_factor: 0.5, max_position_embeddings: 4096}
-  constraints: $remove
 
 norm: {eps: $norm_eps, zero_centered: true}
 

@@ -2,11 +2,10 @@
 spec_version: 1
 model_type: olmo
 architectures: [OlmoForCausalLM]
-extends: llama
+extends: parts/decoder
 
 config:
   defaults: {clip_qkv: null}
-  constraints: $remove
 
 norm: {block: layer_norm, eps: 1e-5, weight: false}
 

@@ -2,11 +2,10 @@
 spec_version: 1
 model_type: olmo2
 architectures: [Olmo2ForCausalLM]
-extends: [llama, parts/post_norms, parts/qk_norm]
+extends: [parts/decoder, parts/post_norms, parts/qk_norm]
 
 config:
   defaults: {rms_norm_eps: 1e-5}
-  constraints: $remove
 
 layer:
   mixer: {qk_norm: all_heads}

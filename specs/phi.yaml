@@ -2,11 +2,10 @@
 spec_version: 1
 model_type: phi
 architectures: [PhiForCausalLM]
-extends: [llama, parts/layer_norm_mlp, parts/partial_rope]
+extends: [parts/decoder, parts/layer_norm_mlp, parts/partial_rope]
 
 config:
   defaults: {hidden_act: gelu_new, partial_rotary_factor: 0.5, qk_layernorm: false}
-  constraints: $remove
 
 layer:
   mixer: {bias: true, qk_norm: $qk_layernorm}

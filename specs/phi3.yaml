@@ -2,13 +2,12 @@
 spec_version: 1
 model_type: phi3
 architectures: [Phi3ForCausalLM]
-extends: llama
+extends: parts/decoder
 
 config:
   defaults: {rms_norm_eps: 1e-5, sliding_window: null, max_position_embeddings: 4096,
              original_max_position_embeddings: 4096, partial_rotary_factor: 1.0}
   constraints:
-    $hidden_size % $num_attention_heads == 0: $remove
     $rope_parameters.rope_type in [default, longrope]: the only scaling of this model is longrope
 
 layer:

@@ -2,7 +2,7 @@
 spec_version: 1
 model_type: qwen2
 architectures: [Qwen2ForCausalLM]
-extends: [llama, parts/windows]
+extends: [parts/decoder, parts/windows]
 
 config:
   defaults: {num_key_value_heads: 32, max_position_embeddings: 32768, use_sliding_window: false,
@@ -11,7 +11,6 @@ config:
     sliding_window: $sliding_window if $use_sliding_window else null
   per_layer:
     layer_types: sliding_attention if $sliding_window and $layer >= $max_window_layers else full_attention
-  constraints: $remove
 
 layer:
   mixer: {bias: true, out_bias: false}

@@ -2,7 +2,7 @@
 spec_version: 1
 model_type: qwen2_moe
 architectures: [Qwen2MoeForCausalLM]
-extends: [llama, parts/windows, parts/experts, parts/gguf_experts]
+extends: [parts/decoder, parts/windows, parts/experts, parts/gguf_experts]
 
 config:
   defaults: {num_key_value_heads: 16, max_position_embeddings: 32768, qkv_bias: true,
@@ -15,12 +15,12 @@ config:
   derived:
     sliding_window: $sliding_window if $use_sliding_window else null
     sparse: $num_experts > 0 and $layer not in $mlp_only_layers and ($layer + 1) % $decoder_sparse_step == 0
-  constraints: $remove
 
 layer:
   mixer: {bias: $qkv_bias, out_bias: false}
   ffn:
     bias: false
+    match: $sparse
     cases:
       true: {shared: {width: $shared_expert_intermediate_size, output_gate: true}}
 

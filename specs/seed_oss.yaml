@@ -2,12 +2,11 @@
 spec_version: 1
 model_type: seed_oss
 architectures: [SeedOssForCausalLM]
-extends: llama
+extends: parts/decoder
 
 config:
   defaults: {num_key_value_heads: 8, head_dim: 128, attention_bias: true, attention_out_bias: false,
              max_position_embeddings: 524288}
-  constraints: $remove
 
 layer:
   mixer: {out_bias: $attention_out_bias}

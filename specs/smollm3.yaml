@@ -2,7 +2,7 @@
 spec_version: 1
 model_type: smollm3
 architectures: [SmolLM3ForCausalLM]
-extends: [llama, parts/windows]
+extends: [parts/decoder, parts/windows]
 
 config:
   defaults: {num_key_value_heads: 4, tie_word_embeddings: true, no_rope_layer_interval: 4,
@@ -14,7 +14,6 @@ config:
     no_rope_layers: 1 if ($layer + 1) % $no_rope_layer_interval else 0
     layer_types: sliding_attention if $use_sliding_window and $sliding_window and not $rotates
       else full_attention
-  constraints: $remove
 
 layer:
   mixer:

@@ -2,14 +2,13 @@
 spec_version: 1
 model_type: solar_open
 architectures: [SolarOpenForCausalLM]
-extends: [llama, parts/balanced_experts]
+extends: [parts/decoder, parts/balanced_experts]
 
 config:
   required: [num_attention_heads]
   defaults: {num_key_value_heads: 8, head_dim: 128, rms_norm_eps: 1e-5, max_position_embeddings: 131072,
              rope_theta: 1000000.0, num_experts: 128, num_experts_per_tok: 8, moe_intermediate_size: 1280}
   derived: {sparse: true}
-  constraints: $remove
 
 layer:
   mixer: {out_bias: false}

@@ -2,12 +2,11 @@
 spec_version: 1
 model_type: starcoder2
 architectures: [Starcoder2ForCausalLM]
-extends: [llama, parts/layer_norm_mlp]
+extends: [parts/decoder, parts/layer_norm_mlp]
 
 config:
   defaults: {num_key_value_heads: 2, hidden_act: gelu_pytorch_tanh, norm_epsilon: 1e-5, use_bias: true,
              sliding_window: null, max_position_embeddings: 4096, tie_word_embeddings: true}
-  constraints: $remove
 
 norm: {eps: $norm_epsilon}
 

@@ -11,6 +11,7 @@ config:
 
 layer:
   ffn:
+    match: $sparse
     cases:
       true:
         router:

@@ -1,5 +1,6 @@
 # The usual decoder: RMSNorm, grouped-query attention with rotary positions, and a gated MLP, under llama's names.
 spec_version: 1
+extends: gguf
 
 config:
   required: [intermediate_size, num_attention_heads]
@@ -33,3 +34,9 @@ weights:
               out: self_attn.o_proj}
       ffn: {norm: post_attention_layernorm, gate: mlp.gate_proj, up: mlp.up_proj, down: mlp.down_proj}
     skip: ["*.rotary_emb.inv_freq"]
+  gguf:  # used only by a spec that names its GGUF architecture
+    config: {mlp_bias: "$shapes['blk.0.ffn_down.bias'] != null"}
+    names:
+      layer:
+        mixer:
+          permuted: {q | k: {swap: [2, $head_dim // 2]}}  # each rotary pair lies side by side
