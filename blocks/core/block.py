@@ -15,7 +15,7 @@ OptionsT = TypeVar("OptionsT", bound=Options)
 class Block(ABC, Generic[OptionsT]):
     """What a sublayer computes, such as attention. Its docstring is its entry in the reference."""
 
-    options_type: ClassVar[type[Options]]
+    options_type: ClassVar[type[Options]] = Options
     plan_role: ClassVar[str] = "default"  # what a precision plan calls its matrices: "attention" or "mlp"
     gates: ClassVar[tuple[str, ...]] = ()  # matrices that are small and sensitive, which its default leaves exact
     row_wise: ClassVar[bool] = False  # whether each row's output depends on that row alone, and no memory is kept
