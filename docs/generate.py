@@ -5,6 +5,7 @@ import json
 import statistics
 import typing
 from collections.abc import Container, Iterator
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,8 @@ from specloom.messages import models_in
 from specloom.registry.discovery import SHIPPED
 from specloom.registry.export.json_schema import spec_schema
 from specloom.registry.language.ends import Ends
-from specloom.registry.language.files import read_source
-from specloom.registry.language.schema import SpecFile
+from specloom.registry.language.files import SpecSource, read_source
+from specloom.registry.language.schema import Header, SpecFile
 from specloom.registry.language.tree import Map, walk
 from specloom.registry.spec import resolve
 from specloom.weights.mapping.transforms import Permutation
@@ -105,6 +106,38 @@ def reference() -> Iterator[str]:
                 tables.append(model.model_fields)
     for model in sorted(groups, key=title):
         yield from group(model)
+    yield from fragments()
+
+
+def fragments() -> Iterator[str]:
+    yield "\n## Fragments\n\nA spec takes one of these by name, as in `extends: [parts/decoder, parts/qk_norm]`."
+    sources = [read_source(path) for path in sorted(SHIPPED.rglob("*.yaml"))]
+    for path in sorted(SHIPPED.glob("parts/*.yaml")):
+        source = read_source(path)
+        comment = takewhile(lambda line: line.startswith("#"), path.read_text().splitlines())
+        yield f"\n### [`parts/{path.stem}`](../specs/parts/{path.name})\n"
+        yield " ".join(line.lstrip("# ") for line in comment) + "\n"
+        if source.header.extends:
+            yield f"- Extends: {', '.join(f'`parts/{Path(name).name}`' for name in source.header.extends)}"
+        yield f"- Sets: {', '.join(f'`{key}`' for key in keys_set(source.tree.without(*Header.model_fields)))}"
+        users = [user.path for user in sources if path in parents(user)]
+        yield f"- Used by: {', '.join(str(user.relative_to(SHIPPED).with_suffix('')) for user in users)}"
+
+
+def parents(source: SpecSource) -> list[Path]:
+    return [source.path.parent / f"{name}.yaml" for name in source.header.extends]
+
+
+def keys_set(tree: Map) -> Iterator[str]:
+    """Each section's own keys. A derived value is named too, since a spec may override it."""
+    for section, node in tree.items():
+        for key in node if isinstance(node, Map) else ():
+            if key == "derived":
+                yield from (f"{section}.{key}.{name}" for name in node[key])
+            else:
+                yield f"{section}.{key}"
+        if not isinstance(node, Map):
+            yield section
 
 
 def architectures() -> Iterator[str]:

@@ -17,15 +17,22 @@ def architectures() -> list[str]:
 
 
 @public
-def register(path: str | os.PathLike[str]) -> None:
+def register(path: str | os.PathLike[str] | type) -> None:
     """Add a spec file, or a folder of them, ahead of those that are shipped or installed.
 
     A broken file is an error. In a folder it is a warning, and the others still load.
+    Given a block's class, it lets specs name that block: `ValueResidual` is `block: value_residual`.
     """
+    from specloom.blocks.catalog import register_block
     from specloom.registry.validate.validation import validate  # imports torch
 
+    if isinstance(path, type):
+        register_block(path)
+        return
     if not isinstance(path, str | os.PathLike):
-        raise SpecError(f"register takes the path of a spec file or a folder, not a {type(path).__name__}.")
+        raise SpecError(
+            f"register takes the path of a spec file or a folder, or a block's class, not a {type(path).__name__}."
+        )
     root = user_path(path).resolve()
     files = discovery.files_in(root)
     if not files:

@@ -1,6 +1,6 @@
 """What a third party's block needs. Unlike the rest of the public surface, this may change between releases.
 
-A block is offered through the entry-point group `specloom.blocks`, under the name that specs use for it.
+A script offers a block with `specloom.register`, and a package through the entry-point group `specloom.blocks`.
 """
 
 from specloom.blocks.core.activation import ActivationField
@@ -9,6 +9,10 @@ from specloom.blocks.recurrent.convolution import Convolution
 from specloom.blocks.core.options import Count, Draw, Flag, OptionError, Options, Positive, Real, Scale, Width
 from specloom.blocks.core.parameters import Axis
 from specloom.blocks.core.builder import Builder
+from specloom.blocks.attention.grouped_query import Attention, AttentionOptions
+from specloom.blocks.core.named_values import Value
+from specloom.blocks.ffn.mlp import GatedMlp, MlpOptions
+from specloom.blocks.ffn.moe import MixtureOfExperts, MoeOptions
 from specloom.kernels import ops
 from specloom.kernels.tracer import Tracer
 
@@ -17,22 +21,29 @@ Site = Builder
 Step = Tracer
 
 __all__ = [
-    "Site",
-    "Step",
     "ActivationField",
+    "Attention",
+    "AttentionOptions",
     "Axis",
     "Block",
+    "Builder",
     "Convolution",
     "Count",
     "Draw",
     "Flag",
+    "GatedMlp",
+    "MixtureOfExperts",
+    "MlpOptions",
+    "MoeOptions",
     "OptionError",
     "Options",
     "Positive",
     "Real",
     "Scale",
-    "Builder",
+    "Site",
+    "Step",
     "Tracer",
+    "Value",
     "Width",
     "ops",
 ]
