@@ -39,7 +39,7 @@ ENUMS: dict[str, tuple[str, ...]] = {
     "Code": ("none", *get_args(Code)),
     "ScaleType": get_args(ScaleType),
     "Function": get_args(ops.Function),
-    "Scoring": ("sigmoid", "softmax"),
+    "Scoring": ("sigmoid", "softmax", "sqrt_softplus"),
     "Ceiling": ("read", "float32", "bfloat16", "int8"),
     "Status": ("done", "bad_index", "no_resource"),
 }
@@ -84,6 +84,7 @@ OPERANDS: dict[str, Fields] = {
         "slope": "double",
         "limit": "double",  # infinite if there is none
         "offset": "double",
+        "limit_after": "i64",
     },
     "KvPages": {
         "view": "View<void>",  # [pages, heads, PAGE_SIZE, width]

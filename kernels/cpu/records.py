@@ -163,6 +163,7 @@ def _activation(_: Records, activation: ops.Activation) -> bytes:
         slope=activation.slope,
         limit=math.inf if activation.limit is None else activation.limit,
         offset=activation.offset,
+        limit_after=activation.limit_after,
     )
 
 

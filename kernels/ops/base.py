@@ -20,6 +20,7 @@ class Activation:
     slope: float = 1.0  # silu only: x * sigmoid(slope * x)
     limit: float | None = None  # first clamps x from above, and y on both sides
     offset: float = 0.0
+    limit_after: bool = False  # the limit clamps f(x) in place of x
 
 
 class Op:

@@ -72,7 +72,7 @@ def short_runs(shape: Shape) -> bool:
 
 
 def activation_constants(activation: Activation) -> dict[str, Any]:
-    limit = None if activation.limit is None else float(activation.limit)
+    limit = None if activation.limit is None else (float(activation.limit), activation.limit_after)
     return {"FUNCTION": activation.function, "SLOPE": float(activation.slope), "LIMIT": limit}
 
 

@@ -107,8 +107,9 @@ def clamp(x, low, high):
 
 @inline
 def activated(x, FUNCTION: tl.constexpr, SLOPE: tl.constexpr, LIMIT: tl.constexpr):
-    if LIMIT is not None:
-        x = tl.where(x > LIMIT, LIMIT, x)
+    """LIMIT is None, or the bound and whether it comes after the function."""
+    if LIMIT is not None and not LIMIT[1]:
+        x = tl.where(x > LIMIT[0], LIMIT[0], x)
     if FUNCTION == "silu":
         x = x * sigmoid(SLOPE * x)
     elif FUNCTION == "gelu":
@@ -125,13 +126,15 @@ def activated(x, FUNCTION: tl.constexpr, SLOPE: tl.constexpr, LIMIT: tl.constexp
         x = tanh(x)
     else:
         tl.static_assert(FUNCTION == "identity")
+    if LIMIT is not None and LIMIT[1]:
+        x = tl.where(x > LIMIT[0], LIMIT[0], x)
     return x
 
 
 @inline
 def gated(x, y, offset, FUNCTION: tl.constexpr, SLOPE: tl.constexpr, LIMIT: tl.constexpr):
     if LIMIT is not None:
-        y = clamp(y, -LIMIT, LIMIT)
+        y = clamp(y, -LIMIT[0], LIMIT[0])
     return activated(x, FUNCTION, SLOPE, LIMIT) * (y + offset)
 
 

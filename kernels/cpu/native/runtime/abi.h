@@ -23,8 +23,8 @@ constexpr int kScaleTypeCount = 6;
 enum class Function : i64 { kIdentity, kSilu, kGelu, kGeluTanh, kRelu, kRelu2, kSigmoid, kTanh };
 constexpr int kFunctionCount = 8;
 
-enum class Scoring : i64 { kSigmoid, kSoftmax };
-constexpr int kScoringCount = 2;
+enum class Scoring : i64 { kSigmoid, kSoftmax, kSqrtSoftplus };
+constexpr int kScoringCount = 3;
 
 enum class Ceiling : i64 { kRead, kFloat32, kBfloat16, kInt8 };
 constexpr int kCeilingCount = 4;
@@ -72,6 +72,7 @@ struct Activation {
   double slope;
   double limit;
   double offset;
+  i64 limit_after;
 };
 
 struct KvPages {
@@ -270,4 +271,4 @@ using Operations = OperationList<
     struct Scan>;
 
 // Tells a library that was built from other declarations than these.
-EXPORT i64 specloom_abi_checksum() { return 4068240509; }
+EXPORT i64 specloom_abi_checksum() { return 142979014; }
