@@ -180,7 +180,7 @@ _PACKERS: dict[str, Callable[[Records, Any], bytes]] = {
     "double": lambda _, value: _REAL.pack(value or 0.0),
     "Pair": lambda _, values: _PAIR.pack(*values),
     "Scoring": lambda _, name: _INTEGER.pack(abi.ENUMS["Scoring"].index(name)),
-    "Indices": lambda records, tensor: records.view(tensor, torch.int32),
+    "Indices": lambda records, tensor: _ABSENT if tensor is None else records.view(tensor, torch.int32),
     "Floats": _floats,
     "KvPages": _kv_pages,
     "Weight": _weight,
@@ -190,15 +190,20 @@ _PACKERS: dict[str, Callable[[Records, Any], bytes]] = {
 
 # The fields that are not simply the operation's attribute of the same name.
 _SOURCES: dict[tuple[type[ops.Op], str], Callable[[Any], Any]] = {
-    (ops.Attend, "keys"): attrgetter("keys", "key_scales"),
-    (ops.Attend, "values"): attrgetter("values", "value_scales"),
-    (ops.WritePages, "pages"): attrgetter("pages", "scales"),
     (ops.Experts, "up"): lambda op: _up_segments(op)[0],
     (ops.Experts, "more_up"): lambda op: _up_segments(op)[1],
 }
+PAGE_SCALES = {"keys": "key_scales", "values": "value_scales", "pages": "scales"}  # they travel with their pages
+
+
+def _source(kind: type[ops.Op], name: str, c_type: str) -> Callable[[Any], Any]:
+    if c_type == "KvPages" and name in PAGE_SCALES:
+        return attrgetter(name, PAGE_SCALES[name])
+    return _SOURCES.get((kind, name), attrgetter(name))
+
 
 _FIELDS = {
-    kind: [(_SOURCES.get((kind, name), attrgetter(name)), _PACKERS[c_type]) for name, c_type in fields.items()]
+    kind: [(_source(kind, name, c_type), _PACKERS[c_type]) for name, c_type in fields.items()]
     for kind, fields in abi.OPERATIONS.items()
 }
 _KINDS = {kind: number for number, kind in enumerate(abi.OPERATIONS)}

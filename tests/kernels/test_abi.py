@@ -9,6 +9,7 @@ import pytest
 
 from specloom.kernels import ops
 from specloom.kernels.cpu import abi, generate_abi, instruction_sets, library, records
+from specloom.kernels.cpu.records import PAGE_SCALES
 from support.kernels import native
 
 
@@ -27,7 +28,7 @@ def test_the_libraries_were_built_from_this_header():
 
 @pytest.mark.parametrize("kind", abi.OPERATIONS)
 def test_every_field_of_an_operation_reaches_the_kernel(kind):
-    within_pages = {ops.Attend: {"key_scales", "value_scales"}, ops.WritePages: {"scales"}}.get(kind, set())
+    within_pages = {PAGE_SCALES.get(name) for name, c_type in abi.OPERATIONS[kind].items() if c_type == "KvPages"}
     declared = {field.name for field in dataclasses.fields(kind)}
     assert abi.OPERATIONS[kind].keys() - {"more_up"} == declared - within_pages
 
