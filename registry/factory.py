@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
+from specloom.blocks.core.blame import blaming
 from specloom.blocks.core.builder import Builder, whole
 from specloom.blocks.core.options import OptionError
 from specloom.blocks.core.parameters import Axis, Parameter, Place
@@ -14,6 +15,7 @@ from specloom.blocks.stack.decoder import Decoder
 from specloom.blocks.stack.ends import Embedding, Head
 from specloom.blocks.stack.layer import Layer, Sublayer, SublayerOptions
 from specloom.blocks.stack.layer_inputs import LayerInputs
+from specloom.blocks.stack.residual import RESIDUAL, Residual
 from specloom.errors import SpecloomError
 from specloom.kernels.protocols import Collective, SingleRank
 from specloom.messages import dotted, first_of, sentence
@@ -23,7 +25,7 @@ from specloom.registry.language.ends import Ends
 from specloom.registry.language.files import ModelT
 from specloom.registry.language.tree import KeyPath, Map, locate, merge, trail
 from specloom.registry.spec import Spec
-from specloom.registry.validate.validation import block_of, steps_of, validate
+from specloom.registry.validate.validation import block_of, rule_of, steps_of, validate
 from specloom.weights.mapping.names import WeightMap, alternatives
 from specloom.weights.mapping.plan import LoadPlan, Planner
 from specloom.weights.readers.converted import planner_for
@@ -79,7 +81,11 @@ class Blueprint:
         keys: set[str] = set()
         for parameter in parameters:
             place = parameter.place
-            node = self.ends if place.layer is None else self.layers[place.layer][place.path[0]]
+            node = self.ends
+            if RESIDUAL in place.path[-1:] and self.decoder.residual:
+                node = self.ends[RESIDUAL]
+            elif place.layer is not None:
+                node = self.layers[place.layer][place.path[0]]
             for axis in parameter.axes:
                 for option in (axis.name, *axis.options):
                     nested = _keys_behind(self.scope, node, [".".join((*place.path[1:], option))])
@@ -117,7 +123,7 @@ def assemble(
     refuse_unimplemented(scope)
 
     ends = scope.bind(ends_of(spec), locate(spec.tree, ()))
-    options = _options(scope, Ends, ends, ())
+    options = _options(scope, Ends, ends.without(RESIDUAL), ())
     hidden, vocabulary = (Axis(name, scope.size(name)) for name in _SIZES)
     builder = Builder(
         hidden, scope.size("max_position_embeddings"), options.norm, collective=collective or SingleRank()
@@ -127,11 +133,20 @@ def assemble(
     layer_inputs = LayerInputs(per_layer, vocabulary, scope.layer_count(), builder) if per_layer else None
 
     names = spec.names(format)
-    layers, bound_layers, layer_names = build_layers(scope, builder, names)
+    rule, builder = build_residual(scope, ends.get(RESIDUAL), builder)
+    layers, bound_layers, layer_names = build_layers(scope, builder, names, rule)
     final_norm = builder.norm("final_norm", whole(hidden), options.final_norm) if options.final_norm else None
     head = Head(options.head, embedding, builder)
     decoder = Decoder(
-        builder.weights, builder.cache_layout, builder.context, embedding, layers, final_norm, head, layer_inputs
+        builder.weights,
+        builder.cache_layout,
+        builder.context,
+        embedding,
+        layers,
+        final_norm,
+        head,
+        layer_inputs,
+        rule.block if rule else None,
     )
 
     outside = scope.bind(names.without("layer", "draft"), locate(names, ()))
@@ -140,7 +155,35 @@ def assemble(
     return Blueprint(scope, decoder, planner, ends, bound_layers, builder, format)
 
 
-def build_layers(scope: Scope, builder: Builder, names: Map) -> tuple[list[Layer], list[Map], list[Any]]:
+class Rule(NamedTuple):
+    """A stack's residual rule."""
+
+    name: str
+    block: Residual[Any]
+
+
+def build_residual(scope: Scope, node: Map | None, builder: Builder) -> tuple[Rule | None, Builder]:
+    """The rule that the bound `node` gives, if any, and a builder that knows the streams."""
+    if node is None:
+        return None, _with_streams(builder, 1)
+    block = rule_of(scope.spec, node)
+    options = _options(scope, block.options_type, node.without("block"), (RESIDUAL,))
+    builder = _with_streams(builder, options.streams)
+    own = replace(builder, place=Place(None, (RESIDUAL,), node["block"])).alone()
+    try:
+        with blaming(block):
+            return Rule(node["block"], block(options, own)), builder
+    except OptionError as error:
+        raise _fault(scope, node, (RESIDUAL,), f"{error}.", error.options) from None
+
+
+def _with_streams(builder: Builder, count: int) -> Builder:
+    return replace(builder, streams=Axis("streams", count, builder.hidden.size, ("hidden_size",)))
+
+
+def build_layers(
+    scope: Scope, builder: Builder, names: Map, rule: Rule | None
+) -> tuple[list[Layer], list[Map], list[Any]]:
     """The layers, with the spec's `layer` node and that of the weight map `names` as each one binds them."""
     spec = scope.spec
     layers = []
@@ -152,8 +195,7 @@ def build_layers(scope: Scope, builder: Builder, names: Map) -> tuple[list[Layer
         with scope.in_layer(index):
             bound_layers.append(scope.bind(spec.tree["layer"], spec.tree.where["layer"]))
             layer_names.append(scope.bind(names.get("layer"), locate(names, ["layer"])))
-        layer_builder = replace(builder, place=Place(index))
-        layers.append(Layer([_sublayer(scope, *node, layer_builder) for node in steps_of(spec, bound_layers[-1])]))
+        layers.append(_layer(scope, bound_layers[-1], rule, replace(builder, place=Place(index))))
         tensors += sum(p.stack.size if p.stack else 1 for p in builder.weights.parameters[declared:])
         _require_within_limits(scope, builder, tensors)
     return layers, bound_layers, layer_names
@@ -170,7 +212,7 @@ def _require_within_limits(scope: Scope, builder: Builder, tensors: int) -> None
 
 def ends_of(spec: Spec) -> Map:
     """What a spec says outside its layers, with the head tied as the config says unless the spec decides."""
-    ends = spec.tree.only(Ends.model_fields)
+    ends = spec.tree.only((*Ends.model_fields, RESIDUAL))
     head = Map()
     where = locate(ends, ["head"])
     head.put("tied", "$tie_word_embeddings", where)
@@ -178,14 +220,33 @@ def ends_of(spec: Spec) -> Map:
     return ends
 
 
-def _sublayer(scope: Scope, name: str, node: Map, builder: Builder) -> Sublayer:
+def _layer(scope: Scope, node: Map, rule: Rule | None, builder: Builder) -> Layer:
+    residual = rule.block if rule else None
+    sublayers: list[Sublayer] = []
+    for name, step in steps_of(scope.spec, node):
+        sublayer = _sublayer(scope, name, step, residual, builder)
+        if sublayers and sublayer.options.parallel and sublayer.options.direct != sublayers[-1].options.direct:
+            message = "sublayers that run side by side must have the same `direct`."
+            raise _fault(scope, step, ("layer", name), message, ["parallel"])
+        sublayers.append(sublayer)
+    place = replace(builder.place, block=rule.name if rule else None)
+    return Layer.of(sublayers, residual, replace(builder, place=place).alone())
+
+
+def _sublayer(scope: Scope, name: str, node: Map, residual: Residual[Any] | None, builder: Builder) -> Sublayer:
     path = ("layer", name)
     block = block_of(scope.spec, name, node)
     scope.spend(SUBLAYER_WORK, node.where["block"])
     sublayer_options = _options(scope, SublayerOptions, node.only(SublayerOptions.model_fields), path)
     options = _options(scope, block.options_type, node.without(*SublayerOptions.model_fields), path)
+
+    def construct(inner: Builder) -> Any:
+        with blaming(block):
+            return block(options, inner)
+
     try:
-        return Sublayer(name, sublayer_options, lambda inner: block(options, inner), builder)
+        sublayer_options.check_under(residual)
+        return Sublayer(name, sublayer_options, construct, builder)
     except OptionError as error:
         raise _fault(scope, node, path, f"{error}.", error.options) from None
 

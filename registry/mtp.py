@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 from specloom.blocks.core.builder import whole
 from specloom.blocks.stack.mtp import Join, MtpDecoder
+from specloom.blocks.stack.residual import RESIDUAL
 from specloom.errors import CheckpointError, ConfigError, SpecError
 from specloom.registry.config.scope import Scope
-from specloom.registry.factory import Blueprint, build_layers
+from specloom.registry.factory import Blueprint, build_layers, build_residual
 from specloom.registry.language.tree import locate, merge
 from specloom.weights.mapping.names import WeightMap, alternatives
 from specloom.weights.mapping.plan import LoadPlan, Planner
@@ -43,17 +44,27 @@ def build_mtp(main: Blueprint) -> MtpHead | None:
     weights = spec.names(main.format)
     names = merge(weights.only(["layer"]), weights["draft"])
     join = Join(builder)
+    rule, builder = build_residual(scope, main.ends.get(RESIDUAL), builder)
     try:
-        layers, bound_layers, layer_names = build_layers(scope, builder, names)
+        layers, bound_layers, layer_names = build_layers(scope, builder, names, rule)
     except ConfigError:  # the model has no layer of the draft's kind, and its config has no valid sizes for one
         return None
-    final_norm = builder.norm("final_norm", whole(builder.hidden))
+    merge_normalises = rule and not main.decoder.final_norm
+    final_norm = None if merge_normalises else builder.norm("final_norm", whole(builder.hidden))
     if builder.cache_layout.slots or main.decoder.layer_inputs:
         where = spec.tree.where["draft"]
         raise SpecError(f"{where}: draft: its layers can have no recurrent state, and no inputs of their own.")
     ends = main.decoder
     decoder = MtpDecoder(
-        builder.weights, builder.cache_layout, builder.context, ends.embedding, layers, final_norm, ends.head, join=join
+        builder.weights,
+        builder.cache_layout,
+        builder.context,
+        ends.embedding,
+        layers,
+        final_norm,
+        ends.head,
+        residual=rule.block if rule else None,
+        join=join,
     )
 
     outside = scope.bind(names.without("layer"), locate(names, ()))

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from torch import Tensor
 
+from specloom.blocks.core.blame import calling_plug_in
 from specloom.blocks.core.cache_layout import CacheLayout, Pages
 from specloom.blocks.core.named_values import NamedValues
 from specloom.blocks.core.norm import Norm, NormOptions, NormOverride
@@ -31,6 +32,7 @@ class Builder:
     cache_layout: CacheLayout = field(default_factory=CacheLayout)
     values: NamedValues = field(default_factory=NamedValues)  # what a block leaves for later blocks to find
     shared: dict[Hashable, Any] = field(default_factory=dict)  # the same with no types, which plug-ins may use
+    streams: Axis = field(default_factory=lambda: Axis("streams", 1))  # each residual stream is a unit
 
     def for_new_stack(self) -> "Builder":
         return replace(self, weights=WeightSet(), cache_layout=CacheLayout(), values=NamedValues(), shared={})
@@ -109,6 +111,17 @@ class Builder:
         parameter.trained = trained
         return array
 
+    def table(self, role: str, rows: Axis, columns: Axis) -> Array:
+        """A small float32 weight that is kept as it is stored, [rows, columns]."""
+        array = Array((rows.size, columns.size))
+        self.weights.vectors.append(array)
+
+        def write(index: int, first: int, values: Tensor) -> None:
+            array.data[first : first + len(values)] = values
+
+        self.declare(role, "weight", rows, columns, None, write)
+        return array
+
     def declare(
         self,
         role: str,
@@ -119,7 +132,7 @@ class Builder:
         write: Callable[[int, int, Tensor], None],
     ) -> Parameter:
         axes = rows.unsplit, columns and columns.unsplit, stack and stack.unsplit
-        parameter = Parameter(self.place, role, kind, *axes, write)
+        parameter = Parameter(self.place, role, kind, *axes, write, declared_by=calling_plug_in())
         if axes != (rows, columns, stack):
             cut = columns.runs[0] if columns and columns.shard else None
             hold(parameter, ShardExtent(stack.runs[0] if stack else range(1), rows.runs, cut))

@@ -3,25 +3,27 @@
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from specloom.blocks.core.blame import blaming
 from specloom.blocks.core.cache_layout import CacheLayout
 from specloom.blocks.core.norm import Norm
 from specloom.blocks.core.weight_set import WeightSet
 from specloom.blocks.stack.ends import Embedding, Head
-from specloom.blocks.stack.layer import Layer
+from specloom.blocks.stack.layer import Layer, Watch
 from specloom.blocks.stack.layer_inputs import LayerInputs
+from specloom.blocks.stack.residual import RESIDUAL, Residual
 from specloom.kernels import ops
 from specloom.kernels.tracer import Tracer
 
 
 class Tap(NamedTuple):
-    """A named [tokens, hidden] intermediate."""
+    """A named [tokens, hidden] intermediate. The embedding and a layer's output have every stream, side by side."""
 
     layer: int | None
-    part: str  # "embedding" or "final_norm"; in a layer, "output", a sublayer, or a sublayer's norm
+    part: str  # "embedding", "residual" or "final_norm"; in a layer, "output", a sublayer, or a norm or rule of one
 
 
 class EveryTap:
@@ -39,6 +41,7 @@ class Decoder:
     final_norm: Norm | None
     head: Head
     layer_inputs: LayerInputs | None = None
+    residual: Residual[Any] | None = None
 
     @property
     def vocabulary(self) -> int:
@@ -62,27 +65,47 @@ class Decoder:
                 tracer.mark(tap, x)
                 tapped[tap] = tracer.keep(tap, tuple(x.shape), lambda out: ops.Add(x, None, out))
 
-        stream = self.inputs(tracer)
-        watch(None, "embedding", stream)
+        embedded = self.inputs(tracer)
+        streams = self._opened(tracer, embedded)
+        watch(None, "embedding", streams.flatten(1))
         if self.layer_inputs:
-            self.layer_inputs.forward(tracer, stream)
+            self.layer_inputs.forward(tracer, embedded)
         # Unless they are watched, the rows that need no logits stop after the last sublayer that mixes rows.
         whole = taps or tracer.batch.shape.outputs == tracer.batch.shape.tokens
         last, rest = (self.layers[-1], None) if whole else self.layers[-1].split()
         for index, layer in enumerate((*self.layers[:-1], last)):
-            layer.forward(tracer, stream, partial(watch, index))
-            watch(index, "output", stream)
-        if rest is None:
-            watch(None, "final_norm", self._normed(tracer, stream))
+            layer.forward(tracer, streams, partial(watch, index))
+            watch(index, "output", streams.flatten(1))
+        x = self._merged(tracer, streams, partial(watch, None)) if rest is None else streams.flatten(1)
         if not tracer.batch.shape.outputs:
             return None, tapped
-        rows = tracer.new(tracer.batch.shape.outputs, stream.shape[1])
-        tracer.run(ops.Gather(stream, tracer.batch.output_rows, rows))
+        rows = tracer.new(tracer.batch.shape.outputs, x.shape[1])
+        tracer.run(ops.Gather(x, tracer.batch.output_rows, rows))
         if rest is not None:
-            rest.forward(tracer, rows, lambda *_: None)
-            self._normed(tracer, rows)
+            streams = rows.unflatten(1, streams.shape[1:])
+            rest.forward(tracer, streams, _ignore)
+            rows = self._merged(tracer, streams, _ignore)
         return self.head.forward(tracer, rows), tapped
 
-    def _normed(self, tracer: Tracer, x: Tensor) -> Tensor:
-        """In place."""
-        return self.final_norm.forward(tracer, x, out=x) if self.final_norm else x
+    def _opened(self, tracer: Tracer, x: Tensor) -> Tensor:
+        """[tokens, streams, hidden]."""
+        if self.residual is None:
+            return x.unsqueeze(1)
+        with blaming(type(self.residual)):
+            return self.residual.forward(tracer, x).view(len(x), self.residual.options.streams, x.shape[1])
+
+    def _merged(self, tracer: Tracer, streams: Tensor, watch: Watch) -> Tensor:
+        """[tokens, hidden], after the final norm. It may overwrite the streams."""
+        x = streams[:, 0]
+        if self.residual:
+            with blaming(type(self.residual)):
+                x = self.residual.merge(tracer, streams).view(x.shape)
+            watch(RESIDUAL, x)
+        if self.final_norm:
+            self.final_norm.forward(tracer, x, out=x)
+        watch("final_norm", x)
+        return x
+
+
+def _ignore(part: str, x: Tensor) -> None:
+    pass

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from specloom.blocks.stack.decoder import Tap
+from specloom.blocks.stack.residual import RESIDUAL
 from specloom.parity.bounds import FLOAT32_BOUND, largest_error
 from specloom.parity.reference import logits_of
 from specloom.registry.factory import Blueprint
@@ -30,10 +31,12 @@ class Trace:
     exact: dict[Tap, Tensor] = field(default_factory=dict)
     layers: list[torch.nn.Module] = field(default_factory=list)  # the reference's own, if they were found
     within: dict[int | None, list[Tensor]] = field(default_factory=lambda: defaultdict(list))  # by layer
+    streams: dict[Tap, Tensor] = field(default_factory=dict)  # as `exact`, where several streams lie side by side
 
     def error(self, tap: Tap, ours: Tensor) -> float | None:
         """None where the reference shows nothing to compare with."""
-        candidates = [self.exact[tap]] if tap in self.exact else self.within.get(tap.layer, [])
+        exact = [known[tap] for known in (self.streams, self.exact) if tap in known and known[tap].shape == ours.shape]
+        candidates = exact[:1] or [x for x in self.within.get(tap.layer, []) if x.shape == ours.shape]
         return min((largest_error(ours.float(), theirs) for theirs in candidates), default=None)
 
 
@@ -50,6 +53,9 @@ def trace(module: Any, tokens: Sequence[int], layers: int, hidden: int) -> Trace
     """Run the reference, and record each [tokens, hidden] value that any of its modules takes or gives."""
     seen: list[tuple[Any, bool, Tensor]] = []
 
+    lists = [inner for inner in module.modules() if isinstance(inner, torch.nn.ModuleList) and len(inner) == layers]
+    listed = {layer for inner in lists for layer in inner}
+
     def note(is_output: bool, owner: Any, *values: Any) -> None:
         value = values[-1] if is_output else (*values[0], *values[1].values())
         items = value if isinstance(value, tuple | list) else [value]
@@ -58,6 +64,8 @@ def trace(module: Any, tokens: Sequence[int], layers: int, hidden: int) -> Trace
                 continue
             if x.numel() == len(tokens) * hidden == len(tokens) * x.shape[-1]:
                 seen.append((owner, is_output, x.detach().reshape(-1, hidden).float().cpu().clone()))
+            elif owner in listed and x is items[0] and (streams := _side_by_side(x, len(tokens), hidden)) is not None:
+                seen.append((owner, is_output, streams.float().cpu().clone()))
 
     hooks = [inner.register_forward_pre_hook(partial(note, False), with_kwargs=True) for inner in module.modules()]
     hooks += [inner.register_forward_hook(partial(note, True)) for inner in module.modules()]
@@ -68,16 +76,27 @@ def trace(module: Any, tokens: Sequence[int], layers: int, hidden: int) -> Trace
             hook.remove()
 
     ran = {owner for owner, _, _ in seen}
-    lists = (inner for inner in module.modules() if isinstance(inner, torch.nn.ModuleList) and len(inner) == layers)
     stack = next((list(inner) for inner in lists if all(layer in ran for layer in inner)), [])
     found.layers = stack
     layer_of = {inner: index for index, layer in enumerate(stack) for inner in layer.modules()}
     for owner, is_output, x in seen:
         index = layer_of.get(owner)
-        found.within[index].append(x)
+        is_single = x.shape[1] == hidden
+        if is_single:
+            found.within[index].append(x)
         if index is not None and owner is stack[index] and (is_output or index == 0):
-            found.exact.setdefault(Tap(index, "output") if is_output else Tap(None, "embedding"), x)
+            known = found.exact if is_single else found.streams
+            known.setdefault(Tap(index, "output") if is_output else Tap(None, "embedding"), x)
     return found
+
+
+def _side_by_side(x: Tensor, tokens: int, hidden: int) -> Tensor | None:
+    """Several streams as [tokens, streams * hidden]. Their axis may come before or after that of the tokens."""
+    if not x.numel() or x.numel() % (tokens * hidden) or x.shape[-1] % hidden:
+        return None
+    if x.shape[1:] == (1, tokens, hidden):
+        x = x.movedim(0, 2)
+    return x.detach().reshape(tokens, -1)
 
 
 def bound_within(logits_error: float) -> float:
@@ -104,11 +123,14 @@ def spec_lines_of(blueprint: Blueprint, divergence: Divergence) -> list[str]:
         return []
     tree = blueprint.spec.tree
     name, _, norm = divergence.part.partition(".")
-    if divergence.layer is None:
+    rule = tree.only([RESIDUAL])
+    if blueprint.decoder.residual and RESIDUAL in (name, norm):
+        nodes = [rule]
+    elif divergence.layer is None:
         nodes = [tree.only([name, "norm"] if name == "final_norm" else [name])]
     elif name == "output":
         sublayers = filter(None, blueprint.layers[divergence.layer].values())
-        nodes = [sublayer.only(("parallel", "branch_scale", "norm")) for sublayer in sublayers]
+        nodes = [sublayer.only(("parallel", "branch_scale", "norm")) for sublayer in sublayers] + [rule]
     else:
         sublayer = blueprint.layers[divergence.layer][name]
         nodes = [tree.only(["norm"]), sublayer.only(("norm", "parallel"))] if norm else [sublayer]
@@ -118,7 +140,9 @@ def spec_lines_of(blueprint: Blueprint, divergence: Divergence) -> list[str]:
             places.update(node.where.values())
     for parameter in blueprint.decoder.weights.parameters:
         place = parameter.place
-        if place.layer is None:
+        if blueprint.decoder.residual and RESIDUAL in place.path[-1:]:
+            part = ".".join(place.path)
+        elif place.layer is None:
             part = parameter.role
         elif place.block:
             part = place.path[0]

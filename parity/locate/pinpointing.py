@@ -16,6 +16,7 @@ from torch import Tensor
 from specloom.blocks.core.weight_set import WeightSet
 from specloom.blocks.stack.decoder import EveryTap, Tap
 from specloom.blocks.stack.layer import RESIDUAL_SUM
+from specloom.blocks.stack.residual import RESIDUAL
 from specloom.engine.execute.runner import Runner
 from specloom.kernels.backend import Program
 from specloom.kernels.layouts import Matrix
@@ -104,7 +105,7 @@ def _values_in(marks: list[Mark], layer: int, weights: WeightSet) -> Iterator[_V
             continue
         tap = mark.name
         if tap.layer == layer:
-            is_sublayer = "." not in tap.part and tap.part != RESIDUAL_SUM
+            is_sublayer = "." not in tap.part.removesuffix(f".{RESIDUAL}") and tap.part != RESIDUAL_SUM
             for inner in waiting:
                 if inner.name == RESIDUAL_SUM:
                     yield _Value(RESIDUAL_SUM, None, inner.value, inner.after)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from specloom.blocks.catalog import BUILT_IN
+from specloom.blocks.stack.residual import RESIDUAL
 from specloom.registry.config.scope import chosen
 from specloom.registry.language.tree import Map, settled
 from specloom.registry.spec import Spec
@@ -32,7 +33,7 @@ class Node:
 def draw(spec: Spec) -> str:
     tree = spec.tree
     names = spec.tree["weights"]["safetensors"]
-    outside = names.without("layer", "prefix", "skip", "draft", "draft_layers")
+    outside = names.without("layer", "prefix", "skip", "draft", "draft_layers", RESIDUAL)
     last = [role for role in outside if role.startswith("head") or role.endswith("_out")]
     first = [role for role in outside if role not in (*last, "final_norm")]
     layer_names: Any = next(iter(alternatives(names.get("layer"))), {})
@@ -42,6 +43,10 @@ def draw(spec: Spec) -> str:
         Node(f"embedding {_text(tree.get('embedding', ''))}".strip(), list(_tensors(outside.only(first)))),
         layer,
     ]
+    if tree.get(RESIDUAL):
+        children.insert(1, Node(f"the residual rule is {_text(tree[RESIDUAL])}"))
+        layer.children[:0] = _tensors(layer_names.only([RESIDUAL]) if layer_names else {})
+        children.append(Node("merge the streams", list(_tensors(names.only([RESIDUAL])))))
     if tree.get("final_norm", True) is not False:
         children.append(Node(f"final norm{_from(outside.get('final_norm'))}"))
     children.append(Node(f"head {_text(tree.get('head', ''))}".strip(), list(_tensors(outside.only(last)))))
@@ -89,18 +94,19 @@ def _sublayer(sublayer: Any, names: Any) -> Iterator[Node]:
     if isinstance(names.get(block), Map):
         own = names[block]
     else:
-        own = names.without(*_NORMS.values())
+        own = names.without(*_NORMS.values(), RESIDUAL)
         own = own.only(role for role in own if _belongs(role, block))
     options = [Node(f"{key}: {_text(value)}") for key, value in sublayer.without("block", "norm", "parallel").items()]
     if "parallel" in sublayer:
         yield Node(f"beside the step above: {_text(sublayer['parallel'])}")
     if placement == "shared":
         yield Node("reads the same norm as the step above")
+    yield from _tensors(names.only([RESIDUAL]))
     yield from norm("before")
     yield Node(f"{block}{_under(own)}", [*options, *_tensors(own.without("prefix"))])
     yield from norm("after")
     yield from norm("joint")
-    yield Node("add to the residual stream")
+    yield Node("write to the residual streams" if RESIDUAL in names else "add to the residual stream")
     yield from norm("after_sum")
 
 

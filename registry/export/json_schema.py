@@ -5,6 +5,7 @@ allows: any node may be an expression, a `match` or a removal, and may leave key
 """
 
 import inspect
+from collections.abc import Mapping
 from typing import Any
 
 from pydantic import BaseModel
@@ -12,6 +13,7 @@ from pydantic.json_schema import models_json_schema
 
 from specloom.blocks.catalog import BUILT_IN, block_names, find_block
 from specloom.blocks.stack.layer import SublayerOptions
+from specloom.blocks.stack.residual import RESIDUAL, Residual
 from specloom.registry.language.ends import Ends
 from specloom.registry.language.schema import SpecFile
 
@@ -48,18 +50,16 @@ def spec_schema(installed: bool = True) -> dict[str, Any]:
         if "$ref" in option:  # pydantic leaves out a description that repeats that of its type
             option.setdefault("description", definitions[option["$ref"].rpartition("/")[2]].get("description"))
     ends, step = (definitions.pop(model.__name__)["properties"] for model in (Ends, SublayerOptions))
-    step["block"] = {"enum": sorted(blocks), "description": step["block"]["description"]}
-    every = dict(step)
-    by_block = []
-    for name, block in blocks.items():
-        own = definitions[refs[block.options_type, "validation"]["$ref"].rpartition("/")[2]]["properties"]
-        every = {key: {"description": value.get("description", "")} for key, value in own.items()} | every
-        properties = _loose_object({"properties": step | own}, "Step")
-        rule = {"if": {"properties": {"block": {"const": name}}, "required": ["block"]}, "then": properties}
-        by_block.append({"description": inspect.getdoc(block), **rule})
+    options = {
+        name: definitions[refs[block.options_type, "validation"]["$ref"].rpartition("/")[2]]["properties"]
+        for name, block in blocks.items()
+    }
     for name, definition in definitions.items():
         definitions[name] = _loose_object(definition, name)
-    definitions["Step"] = _loose_object({"type": "object", "properties": every}, "Step") | {"allOf": by_block}
+    rules = {name: block for name, block in blocks.items() if issubclass(block, Residual)}
+    branches = {name: block for name, block in blocks.items() if name not in rules}
+    definitions["Step"] = _with_block("Step", branches, options, step)
+    definitions["Rule"] = _with_block("Rule", rules, options, {"block": {"description": "The residual rule."}})
     definitions["Names"] = _loose_object(
         {"type": ["object", "string", "array", "null"], "properties": _TENSOR}, "Names"
     )
@@ -76,6 +76,8 @@ def spec_schema(installed: bool = True) -> dict[str, Any]:
     properties |= {key: _or_expression(properties[key]) for key in ("config", "draft", "chat", "fuzz")}
     for key, value in ends.items():
         properties[key] = _loose(value) | {"description": properties[key]["description"]}
+    rule = {"anyOf": [_ref("Rule"), _EXPRESSION, {"type": "null"}]}
+    properties[RESIDUAL] = rule | {"description": properties[RESIDUAL]["description"]}
     steps = {"anyOf": [_ref("Step"), _EXPRESSION, {"type": "null"}]}
     definitions["Layer"] = _loose_object({"type": "object", "properties": {}}, "Layer") | {
         "additionalProperties": steps
@@ -87,6 +89,21 @@ def spec_schema(installed: bool = True) -> dict[str, Any]:
         | schema
         | {"title": "specloom spec", "required": ["spec_version"], "$defs": schema["$defs"] | definitions}
     )
+
+
+def _with_block(
+    title: str, blocks: Mapping[str, type], options: dict[str, Any], common: dict[str, Any]
+) -> dict[str, Any]:
+    """The schema of a node that names one of `blocks`. It takes that block's `options`, and the `common` ones."""
+    common = common | {"block": {"enum": sorted(blocks), "description": common["block"]["description"]}}
+    every = dict(common)
+    by_block = []
+    for name, block in blocks.items():
+        every = {key: {"description": value.get("description", "")} for key, value in options[name].items()} | every
+        properties = _loose_object({"properties": common | options[name]}, title)
+        rule = {"if": {"properties": {"block": {"const": name}}, "required": ["block"]}, "then": properties}
+        by_block.append({"description": inspect.getdoc(block), **rule})
+    return _loose_object({"type": "object", "properties": every}, title) | {"allOf": by_block}
 
 
 def _ref(name: str) -> dict[str, Any]:

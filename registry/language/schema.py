@@ -135,6 +135,8 @@ class SpecFile(Header):
     """The default norm. Every norm in the model is this one, unless it overrides these options."""
     embedding: dict[str, Any] = {}
     """Turns tokens into the residual stream."""
+    residual: dict[str, Any] | None = None
+    """A residual rule, such as `hyper_connections`: its `block` and options. Left out, there is one stream."""
     layer: Annotated[dict[Identifier, Any], Field(min_length=1)]
     """The sublayers of a layer, in order, under names of your choice. Each adds its result to the residual stream."""
     final_norm: Any = True

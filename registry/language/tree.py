@@ -9,7 +9,16 @@ from specloom.messages import KeyPath
 
 REMOVE = "$remove"
 # These belong to a sublayer and not to its block, so they outlive a change of block.
-SUBLAYER_KEYS = ("norm", "parallel", "input_scale", "branch_scale", "learned_scale", "skip_scale", "skip_from_norm")
+SUBLAYER_KEYS = (
+    "norm",
+    "parallel",
+    "direct",
+    "input_scale",
+    "branch_scale",
+    "learned_scale",
+    "skip_scale",
+    "skip_from_norm",
+)
 
 
 @dataclass(frozen=True, order=True)

@@ -11,6 +11,7 @@ from pydantic.fields import FieldInfo
 from specloom.blocks.catalog import find_block
 from specloom.blocks.core.options import Draw
 from specloom.blocks.stack.layer import SublayerOptions
+from specloom.blocks.stack.residual import RESIDUAL
 from specloom.messages import models_in
 from specloom.registry.language.ends import Ends
 from specloom.registry.language.expressions import is_expression, keys_in, parse
@@ -43,12 +44,14 @@ def drawn_for(field: FieldInfo) -> Draw | None:
 
 def settings(spec: Spec) -> Iterator[Setting]:
     yield from _settings(spec.tree.only(Ends.model_fields), (), (), Ends.model_fields)
+    if isinstance(rule := spec.tree.get(RESIDUAL), Map):
+        yield from _block_settings(rule, (RESIDUAL,), None, {})
     for path, layer in branches(spec.tree["layer"], ("layer",)):
         if not isinstance(layer, Map):
             continue
         for name, sublayer in layer.items():
             if isinstance(sublayer, Map) and name != "cases":
-                yield from _sublayer_settings(sublayer, (*path, name), None)
+                yield from _block_settings(sublayer, (*path, name), None, SublayerOptions.model_fields)
 
 
 def branches(node: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
@@ -93,14 +96,15 @@ def keys_under(node: Any) -> list[str]:
     return [key for _, text in walk(node) if is_expression(text) for key in keys_in(parse(text))]
 
 
-def _sublayer_settings(node: Map, path: KeyPath, block: Any) -> Iterator[Setting]:
+def _block_settings(node: Map, path: KeyPath, block: Any, common: dict[str, FieldInfo]) -> Iterator[Setting]:
+    """`common` are the options that the node takes besides those of its block."""
     block = node.get("block", block)
     found = find_block(block) if isinstance(block, str) and not is_expression(block) else None
-    fields = {**SublayerOptions.model_fields, **(found.options_type.model_fields if found else {})}
+    fields = {**common, **(found.options_type.model_fields if found else {})}
     yield from _settings(node.without("match", "cases"), path, (), fields)
     for name, case in node.get("cases", {}).items():
         if isinstance(case, Map):
-            yield from _sublayer_settings(case, (*path, "cases", name), block)
+            yield from _block_settings(case, (*path, "cases", name), block, common)
 
 
 def _settings(node: Map, path: KeyPath, option: tuple[str, ...], fields: dict[str, FieldInfo]) -> Iterator[Setting]:

@@ -8,8 +8,9 @@ from weakref import WeakSet
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from specloom.blocks.catalog import block_names, find_block
+from specloom.blocks.catalog import BUILT_IN, block_names, find_block
 from specloom.blocks.stack.layer import SublayerOptions
+from specloom.blocks.stack.residual import RESIDUAL, Residual
 from specloom.errors import SpecError, did_you_mean
 from specloom.messages import dotted, first_of, sentence, shown
 from specloom.registry.config.scope import declared_keys
@@ -63,6 +64,10 @@ def variants(spec: Spec, expansion: Expansion) -> Iterator[Variant]:
     """Enough choices of cases that each case appears at least once."""
     for ends in expansion.of(spec.tree.only(Ends.model_fields)):
         yield Variant((), ends, Ends, "a spec")
+    for rule in expansion.of(spec.tree.get(RESIDUAL)):
+        if rule is not None and not (isinstance(rule, Map) and isinstance(rule.get("block"), Unbound)):
+            options = rule_of(spec, rule).options_type
+            yield Variant((RESIDUAL,), rule.without("block"), options, rule["block"])
     for count, layer in enumerate(expansion.of(spec.tree["layer"])):
         if count > MAX_VARIANTS:
             raise SpecError(f"{spec.tree.where['layer']}: there are more than {MAX_VARIANTS} cases.")
@@ -94,7 +99,22 @@ def block_of(spec: Spec, name: str, sublayer: Map) -> Any:
     if block is None:
         advice = did_you_mean(given, block_names()) or f" The blocks are {', '.join(block_names())}."
         raise SpecError(f"{sublayer.where['block']}: layer.{name}: there is no block {shown(given)}.{advice}")
+    if issubclass(block, Residual):
+        raise SpecError(f"{sublayer.where['block']}: layer.{name}: {given} is a residual rule. Put it under residual.")
     return block
+
+
+def rule_of(spec: Spec, node: Any) -> Any:
+    """The class that the spec's `residual` names."""
+    given = node.get("block") if isinstance(node, Map) else None
+    block = find_block(given) if isinstance(given, str) else None
+    if block and issubclass(block, Residual):
+        return block
+    rules = [name for name, own in BUILT_IN.items() if issubclass(own, Residual)]
+    advice = did_you_mean(given or "", rules) or f" The built-in rules are {', '.join(rules)}."
+    if given is None:
+        raise _error(spec, (RESIDUAL,), f"it needs a block.{advice}")
+    raise SpecError(f"{node.where['block']}: residual: there is no residual rule {shown(given)}.{advice}")
 
 
 def _check_expressions(spec: Spec) -> None:
@@ -123,7 +143,7 @@ def _check_expressions(spec: Spec) -> None:
 
 def _check_options(spec: Spec, variant: Variant) -> None:
     if error := _first_error(variant.model, variant.node):
-        also = tuple(SublayerOptions.model_fields) if variant.path else ()
+        also = tuple(SublayerOptions.model_fields) if variant.path[:1] == ("layer",) else ()
         path, message = sentence(error, variant.model, variant.owner, "option", also)
         own = error["loc"] and error["loc"][0] in variant.node
         where = locate(variant.node, error["loc"]) if own else locate(spec.tree, variant.path)
@@ -167,7 +187,7 @@ def _check_weights(spec: Spec, weights: Any, root: KeyPath, sublayers: set[str])
     for group in alternatives(weights.get("layer")):
         if not isinstance(group, Map):
             raise _error(spec, (*root, "layer"), "a map is needed, with a prefix and the names of each step.")
-        for name in group.keys() - sublayers - {"prefix"}:
+        for name in group.keys() - sublayers - {"prefix", RESIDUAL}:
             if advice := did_you_mean(name, sublayers - group.keys()):
                 raise SpecError(f'{group.where[name]}: {dotted(root)}.layer: there is no step "{name}".{advice}')
 
