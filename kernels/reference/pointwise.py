@@ -22,10 +22,12 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 def apply(activation: ops.Activation, x: Tensor, y: Tensor | None = None) -> Tensor:
     x = x.float()
     bound = activation.limit
-    if bound is not None:
+    if bound is not None and not activation.limit_after:
         x = x.clamp(max=bound)
     is_silu = activation.function == "silu"
     x = x * torch.sigmoid(activation.slope * x) if is_silu else _FUNCTIONS[activation.function](x)
+    if bound is not None and activation.limit_after:
+        x = x.clamp(max=bound)
     if y is None:
         return x
     y = y.float() if bound is None else y.float().clamp(-bound, bound)
