@@ -15,6 +15,7 @@ from specloom.engine.load.memory import MemoryPlan, require_memory, weight_bytes
 from specloom.engine.load.options import LoadOptions
 from specloom.engine.load.origins import Matched, Origin, RandomWeights, SharedWeights, StoredWeights
 from specloom.engine.load.sharding import require_splittable, unsplit_notices
+from specloom.engine.load.tables import keep_tables_in_memory, tables_notice
 from specloom.engine.model import Model, engine_of, loaded_of
 from specloom.limits import within_limits
 from specloom.registry.spec import SpecLike
@@ -174,7 +175,11 @@ def _plan_memory(matched: Matched, leader: "Leader | None") -> MemoryPlan:
     if leader:
         placement = leader.with_least_room(placement)
     present = weight_bytes(matched.shared, placement) if matched.shared else 0
+    if matched.loaded.seed is not None:  # random weights are in no file
+        keep_tables_in_memory(matched.loaded.stacks)
     plan = require_memory(matched.loaded.stacks, placement, matched.options, present)
+    if plan.tables:
+        _log.warning("%s", tables_notice(plan.tables))
     if plan.experts and matched.options.expert_cache == "auto":
         _log.warning(
             "The model does not fit in memory, so its experts stay on disk and pass through a cache of %s. "

@@ -15,6 +15,7 @@ from specloom.engine.load.memory import plan_memory, shortfall
 from specloom.engine.load.options import LoadOptions
 from specloom.engine.load.sharding import first_shard, per_rank, require_splittable, unsplit_notices
 from specloom.engine.load.source import Source
+from specloom.engine.load.tables import tables_notice
 from specloom.engine.schedule.cache_manager import longest_sequence, pages_at_once
 from specloom.engine.schedule.scheduler import MAX_SEQUENCES
 from specloom.kernels.backend import HostOp
@@ -95,6 +96,8 @@ def inspect(
     notices += choose_storage(precision, stacks, plans, tensors) + unsplit_notices(stacks, ranks)
     require_splittable(blueprint, stacks, ranks)
     memory = plan_memory(stacks, placement, settings)
+    if memory.tables:
+        notices.append(tables_notice(memory.tables))
     cost = memory.cost
     context = memory.bounds.positions
     return Inspection(

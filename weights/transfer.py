@@ -2,17 +2,21 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import cast
 
 import torch
 from torch import Tensor
 
-from specloom.blocks.core.parameters import Parameter
+from specloom.blocks.core.integers import Integers
+from specloom.blocks.core.parameters import Band, Parameter
 from specloom.errors import CheckpointError
+from specloom.kernels.disk_rows import DiskRows
 from specloom.weights.mapping.plan import Fill, LoadPlan
 from specloom.weights.quantize.rounding import quantize
 from specloom.weights.quantize.storage import packed_as, reorders
+from specloom.weights.stored_rows import StoredRows, fills_of
 from specloom.weights.tensors import PackedTensors, Tensors
 from specloom.weights.thread_pool import run_together
 
@@ -35,10 +39,22 @@ def transfer(plan: LoadPlan, tensors: Tensors, advance: Callable[[int], None], t
                 f"{tensors.stored[copy.name].file}: {copy.name} differs from {original.name}, but the two are tied. "
                 "To use both, pass --set tie_word_embeddings=false."
             )
+    plan = _leave_tables(plan, tensors, advance)
     # Quantising is arithmetic, which torch spreads over every core by itself.
     quantizes = any(part.scheme not in (None, packed_as(fill, tensors)) for fill in plan.fills for part in fill.parts)
     calls = (partial(copy_matrix, fill, index) for fill in plan.fills for index in range(fill.count))
     run_together(calls, 1 if quantizes else threads)
+
+
+def _leave_tables(plan: LoadPlan, tensors: Tensors, advance: Callable[[int], None]) -> LoadPlan:
+    """Tells each table that stays on disk where its rows lie. Returns the plan of what is left to read now."""
+    left = set[Band]()
+    for band in {part.band for fill in plan.fills for part in fill.parts if part.band and part.band.matrix.segments}:
+        if isinstance(layout := band.matrix.segments[0], DiskRows):
+            layout.read = StoredRows(fills_of(band, plan), tensors, layout.dtype)
+            advance(layout.rows * layout.columns)
+            left.add(band)
+    return replace(plan, fills=[fill for fill in plan.fills if fill.parts[0].band not in left])
 
 
 def transfer_matrix(fill: Fill, index: int, tensors: Tensors) -> None:
@@ -165,7 +181,7 @@ def randomize(parameters: Sequence[Parameter], seed: int) -> None:
     """Random values that keep activations near unit size."""
     generator = torch.Generator().manual_seed(seed)
     for parameter in parameters:
-        if parameter.tied_to:
+        if parameter.tied_to or isinstance(parameter, Integers):
             continue
         columns = parameter.columns.size if parameter.columns else 1
         for index in range(parameter.stack.size if parameter.stack else 1):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from specloom.blocks.core.parameters import Band, Parameter, Place
 from specloom.kernels.backend import Backend
+from specloom.kernels.disk_rows import DiskRows
 from specloom.kernels.layouts import Array, Layout, Matrix, Reordered
 from specloom.kernels.protocols import ExpertSource
 from specloom.kernels.schemes import Scheme
@@ -27,6 +28,15 @@ class Mixture:
     prefetch: bool = False  # whether the source is told what the next mixture is likely to choose
 
 
+@dataclass(eq=False)
+class Table:
+    """A matrix of which a step reads only a few rows, so that it need not be in memory."""
+
+    band: Band
+    streamable: bool = True  # whether its rows lie in files, as they are taken to until those are seen
+    on_disk: bool = False
+
+
 @dataclass
 class WeightSet:
     """Every weight that the blocks of one stack have declared."""
@@ -37,6 +47,7 @@ class WeightSet:
     vectors: list[Array] = field(default_factory=list)
     constants: dict[Hashable, tuple[Array, Tensor]] = field(default_factory=dict)
     mixtures: list[Mixture] = field(default_factory=list)
+    tables: list[Table] = field(default_factory=list)
 
     @property
     def num_parameters(self) -> int:
@@ -55,6 +66,9 @@ class WeightSet:
                 band.reordered = other.reordered
         for mixture, loaded in zip(self.mixtures, twin.mixtures, strict=True):
             mixture.source = loaded.source
+        for table, settled in zip(self.tables, twin.tables, strict=True):
+            table.streamable = False
+            table.on_disk = settled.on_disk
 
     def share(self, twin: "WeightSet") -> None:
         """Point every handle at the storage of the same model, built apart."""
@@ -67,13 +81,20 @@ class WeightSet:
             constant.data = placed.data
 
     def resident(self) -> "WeightSet":
-        """Without the matrices of streamed experts."""
+        """Without the matrices of streamed experts, and the tables that stay on disk."""
         streamed = {matrix for m in self.mixtures if m.source for matrix in (m.up, m.down)}
+        streamed |= {table.band.matrix for table in self.tables if table.on_disk}
         return replace(self, matrices={m: bias for m, bias in self.matrices.items() if m not in streamed})
 
     def allocate(self, backend: Backend, dtype: torch.dtype, device: torch.device) -> None:
         """Give every weight handle its storage, for `Parameter.write` to fill."""
+        on_disk = {table.band.matrix: table.band for table in self.tables if table.on_disk}
+        for matrix, band in on_disk.items():
+            held = band.storage if isinstance(band.storage, torch.dtype) else dtype
+            matrix.segments = [DiskRows(1, matrix.rows, matrix.columns, held)]
         for matrix, bias in self.matrices.items():
+            if matrix in on_disk:
+                continue
             runs = groupby(self.bands[matrix], lambda band: band if band.reordered else band.storage or dtype)
             matrix.segments = [_segment(list(run), backend, dtype, device) for _, run in runs]
             if bias:

@@ -15,6 +15,7 @@ from specloom.errors import CheckpointError
 from specloom.kernels.layouts import Joined, Matrix
 from specloom.weights.mapping.plan import Fill
 from specloom.weights.readers.converted import ConvertedFile
+from specloom.weights.stored_rows import file_mark
 from specloom.weights.tensors import Extent, Tensors
 from specloom.weights.thread_pool import run_together
 from specloom.weights.transfer import transfer_matrix
@@ -79,7 +80,7 @@ class StoredExperts:
                     if each := length // fill.count:
                         self.extents[expert].append(Extent(path, start + index * each, each))
         self._sizes = [sum(extent.length for extent in extents) for extents in self.extents]
-        self._marks = {path: _mark(path) for path in {extent.path for each in self.extents for extent in each}}
+        self._marks = {path: file_mark(path) for path in {extent.path for each in self.extents for extent in each}}
         bands = {part.band for fill in fills for part in fill.parts}
         self._reordered = [band for band in bands if band and band.reordered]
 
@@ -119,7 +120,7 @@ class StoredExperts:
 
     def _require_unchanged(self) -> None:
         for path, mark in self._marks.items():
-            if (now := _mark(path)) != mark:
+            if (now := file_mark(path)) != mark:
                 how = "removed" if now is None else "cut short" if mark and now[0] < mark[0] else "changed"
                 raise CheckpointError(
                     f"{path} was {how} after the model was loaded, but its experts are still read from it. "
@@ -140,11 +141,3 @@ def _pieces(fill: Fill, tensors: Tensors) -> Iterator[_Piece]:
         for first in range(0, rows, most):
             shape = min(most, rows - first), width
             yield _Piece(band.matrix, band.first + first, shape, path, start + first * width, rows * width)
-
-
-def _mark(path: Path) -> tuple[int, int, int] | None:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return status.st_size, status.st_mtime_ns, status.st_ino

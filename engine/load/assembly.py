@@ -11,6 +11,7 @@ from specloom.engine.execute.runner import Runner
 from specloom.engine.expert_streaming.streaming import install, set_prefetch
 from specloom.engine.load.memory import MemoryPlan
 from specloom.engine.load.options import LoadOptions
+from specloom.engine.load.tables import leave_tables_on_disk
 from specloom.engine.schedule.scheduler import Policy
 from specloom.engine.speculate.proposers import MtpProposer, NgramProposer, Proposer
 from specloom.engine.stepper import Stepper
@@ -26,6 +27,8 @@ def allocate(
     new_cache: Callable[..., KVCache] = KVCache,
 ) -> Stepper:
     """Gives every handle of the stacks its storage. A stack that has a twin in `shared` takes that one's weights."""
+    if plan.tables:
+        leave_tables_on_disk(stacks)
     if plan.experts:
         install(stacks, plan.experts, placement)
     set_prefetch(stacks, options.expert_prefetch)

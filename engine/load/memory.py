@@ -21,6 +21,7 @@ from specloom.engine.execute.runner import Runner
 from specloom.engine.expert_streaming.sizing import CacheSize, ExpertPlan, chosen_cache, least_cache
 from specloom.engine.expert_streaming.streaming import cache_of, install, set_prefetch
 from specloom.engine.load.options import LoadOptions
+from specloom.engine.load.tables import on_disk, streamable_bytes
 from specloom.engine.schedule.cache_manager import pages_at_once
 from specloom.engine.schedule.prefix_cache import MAX_SNAPSHOTS, pages_for
 from specloom.engine.schedule.scheduler import MAX_OUTPUTS, MAX_SEQUENCES
@@ -35,6 +36,7 @@ STREAMING_CONTEXT = 8192  # tokens that get room before experts do, unless max_c
 SHARE = {"cpu": 0.6, "cuda": 0.85}
 GPU_HEADROOM = 2**30  # bytes, for graphs and the matrix library
 PROCESS_BYTES = 2**30  # the interpreter, its libraries, the tokenizer, scratch and reading: a cache would take it all
+LARGE_TABLES = 2**28  # bytes: larger ones stay on disk even where they would fit, and the system caches their rows
 
 _META = torch.device("meta")
 
@@ -52,6 +54,7 @@ class MemoryPlan:
     bounds: Bounds
     experts: ExpertPlan | None = None  # where they are streamed, and so not among the weights
     reserve: int = 0  # for the rest of the process
+    tables: int = 0  # those that stay on disk, and so are not among the weights
 
     @property
     def resident(self) -> int:
@@ -74,6 +77,18 @@ def weight_bytes(stacks: Sequence[Decoder], placement: Placement) -> int:
 
 def plan_memory(stacks: Sequence[Decoder], placement: Placement, options: LoadOptions, loaded: int = 0) -> MemoryPlan:
     """Where the budget is too small, the least plan that would run. `loaded` bytes of weights are there already."""
+    tables = streamable_bytes(stacks, placement.dtype)
+    if tables <= LARGE_TABLES:
+        plan = _plan_experts(stacks, placement, options, loaded)
+        # A table is the cheapest thing to leave on disk, so it gives way to experts and to the KV cache.
+        roomy = not plan.experts and plan.total <= plan.budget and plan.weights + 3 * tables <= plan.budget
+        if not tables or roomy or placement.device.type == "meta":
+            return plan
+    with on_disk(stacks):
+        return replace(_plan_experts(stacks, placement, options, loaded), tables=tables)
+
+
+def _plan_experts(stacks: Sequence[Decoder], placement: Placement, options: LoadOptions, loaded: int) -> MemoryPlan:
     least = None if options.expert_cache == "off" else least_cache(stacks, placement.dtype)
     if isinstance(options.expert_cache, CacheSize):
         return _plan(stacks, placement, options, loaded, chosen_cache(least, options.expert_cache))

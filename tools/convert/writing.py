@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from specloom.blocks.core.integers import Integers
 from specloom.blocks.core.parameters import Parameter
 from specloom.blocks.stack.decoder import Decoder
 from specloom.errors import CheckpointError
@@ -22,6 +23,7 @@ from specloom.tools.convert.receipts import Receipts
 from specloom.weights.readers.converted import FORMAT_VERSION, name_of
 
 _TYPE_NAMES = {
+    torch.int64: "I64",
     torch.float32: "F32",
     torch.int32: "I32",
     torch.bfloat16: "BF16",
@@ -106,7 +108,9 @@ class Writer:
         if band and band.reordered and parameter.stack:  # each matrix has an order of its own
             names = [name_of(parameter, stack, index) for index in range(shape.pop(0))]
         dtype = exact(parameter) if parameter.columns else torch.float32
-        if scheme:
+        if isinstance(parameter, Integers):
+            dtype = torch.int64
+        elif scheme:
             self._packed |= {name: {"columns": shape[-1], **asdict(scheme)} for name in names}
             dtype = torch.uint8
             shape[-1] = scheme.row_bytes(shape[-1])

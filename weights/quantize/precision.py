@@ -17,6 +17,7 @@ from specloom.weights.mapping.plan import LoadPlan
 from specloom.weights.quantize.rounding import FORMATS
 from specloom.weights.quantize.storage import keep_packed
 from specloom.weights.readers.converted import ConvertedFile
+from specloom.weights.stored_rows import fills_of, readable_by_row
 from specloom.weights.tensors import Tensors
 
 STORAGE: dict[str, Storage] = {
@@ -100,6 +101,10 @@ def choose_storage(
     decoded = {name for plan in plans for name in keep_packed(plan, tensors)} if tensors else set()
     if isinstance(tensors, ConvertedFile):
         tensors.hold(plans)
+    for stack, plan in zip(stacks, plans, strict=False):
+        assert tensors
+        for table in stack.weights.tables:
+            table.streamable = all(readable_by_row(fill, tensors) for fill in fills_of(table.band, plan))
     kept = set[Band]()
     changed = set[Band]()
     for band, storage in (choice for stack in stacks for choice in precision.wanted(stack)):
@@ -130,8 +135,11 @@ def choose_storage(
 def roles_of(stack: Decoder) -> dict[Band, list[str]]:
     """A tied table has two."""
     roles: dict[Band, list[str]] = {}
+    tables = {table.band for table in stack.weights.tables}
     for parameter in stack.weights.parameters:
-        if parameter.band:
+        if parameter.band in tables:
+            roles[parameter.band] = ["embedding"]
+        elif parameter.band:
             roles.setdefault(parameter.band, []).append(_role(parameter))
     return roles
 

@@ -2,4 +2,16 @@
 
 from specloom.kernels import ops
 
-FIELDS: dict[type[ops.Op], dict[str, str]] = {}
+FIELDS: dict[type[ops.Op], dict[str, str]] = {
+    ops.HashNgrams: {
+        "batch": "Batch",
+        "ids": "Indices",
+        "multipliers": "Indices",
+        "sizes": "Indices",
+        "offsets": "Indices",
+        "boundary": "i64",
+        "state": "Floats",
+        "rows": "Indices",
+    },
+    ops.MatchGate: {"q": "Floats", "k": "Floats", "v": "Floats", "floor": "double", "out": "Floats"},
+}

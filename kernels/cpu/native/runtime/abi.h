@@ -177,6 +177,25 @@ struct ReorderFields {
   Floats out;
 };
 
+struct HashNgramsFields {
+  Batch batch;
+  Indices ids;
+  Indices multipliers;
+  Indices sizes;
+  Indices offsets;
+  i64 boundary;
+  Floats state;
+  Indices rows;
+};
+
+struct MatchGateFields {
+  Floats q;
+  Floats k;
+  Floats v;
+  double floor;
+  Floats out;
+};
+
 struct ActivateFields {
   Activation activation;
   Floats x;
@@ -262,6 +281,8 @@ using Operations = OperationList<
     struct Gather,
     struct Linear,
     struct Reorder,
+    struct HashNgrams,
+    struct MatchGate,
     struct Activate,
     struct Add,
     struct Limit,
@@ -271,4 +292,4 @@ using Operations = OperationList<
     struct Scan>;
 
 // Tells a library that was built from other declarations than these.
-EXPORT i64 specloom_abi_checksum() { return 142979014; }
+EXPORT i64 specloom_abi_checksum() { return 1481305919; }
