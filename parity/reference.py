@@ -19,7 +19,7 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.models.auto import modeling_auto
 
 from specloom.errors import ConfigError, SpecloomError, did_you_mean
-from specloom.registry.unknown import out_of_scope
+from specloom.registry.unknown import generating_classes, out_of_scope
 from specloom.weights.readers.checkpoint import Checkpoint
 from specloom.weights.text_files import read_json
 
@@ -62,6 +62,8 @@ class Reference:
         for name, tensor in module.state_dict().items():
             if tensor.is_floating_point() and not name.endswith("inv_freq"):
                 tensor.copy_(_random_like(tensor, generator).to(dtype))
+        for owner in module.modules():
+            _fill_row_tables(owner, generator)
         return module
 
     def runs(self, values: Mapping[str, Any]) -> bool:
@@ -119,15 +121,13 @@ def stock_reference(model_type: str) -> Reference:
         raise ReferenceUnavailable(reason)
     config_class = transformers.CONFIG_MAPPING[model_type]
     # For a wrapper type the causal class may be the text model alone, which saves other names.
-    for names in (
-        modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-        modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
-    ):
+    for name in generating_classes(model_type):
         try:
-            model_class = getattr(transformers, names[model_type]) if model_type in names else None
+            model_class = getattr(transformers, name)
         except Exception as cause:
             raise ReferenceUnavailable(f"the reference for {model_type} cannot be imported: {cause}") from cause
-        if model_class and (model_class.config_class is config_class or not config_class.sub_configs):
+        own = model_class.config_class
+        if own is config_class or not config_class.sub_configs or "text_config" in own.sub_configs:
             return Reference(model_class, config_class)
     raise ReferenceUnavailable(f"transformers has no decoder-only language model of the type {model_type}.")
 
@@ -205,6 +205,14 @@ def quietly() -> Iterator[None]:
 def _refuse_large(module: torch.nn.Module, name: str, parameter: Tensor | None) -> None:
     if parameter is not None and parameter.numel() > MAX_TENSOR:
         raise MemoryError(f"{type(module).__name__}.{name} of {list(parameter.shape)} is too large for a test model")
+
+
+def _fill_row_tables(owner: torch.nn.Module, generator: torch.Generator) -> None:
+    """A blank table of integers beside a weight picks rows of that weight, as a router's table picks experts."""
+    weight = getattr(owner, "weight", None)
+    for table in owner.buffers(recurse=False):
+        if isinstance(weight, Tensor) and table.dim() == 2 and table.dtype == torch.int64 and not table.any():
+            table.copy_(torch.randint(len(weight), table.shape, generator=generator))
 
 
 def _random_like(tensor: Tensor, generator: torch.Generator) -> Tensor:

@@ -7,7 +7,7 @@ from specloom.errors import SpecloomError
 from specloom.registry.language.schema import ConfigRules
 from specloom.registry.language.tree import Where
 
-_OLD_TYPE_NAMES = {"su": "longrope", "deepseek_yarn": "yarn"}
+_OLD_TYPE_NAMES = {"su": "longrope", "deepseek_yarn": "yarn", "mrope": "default"}
 _FROM_ORIGINAL = ("llama3", "yarn", "longrope")  # the types that scale from original_max_position_embeddings
 
 

@@ -1,0 +1,1 @@
+"""Multimodal models, which load as the text model that they wrap."""
