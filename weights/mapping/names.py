@@ -45,7 +45,7 @@ class WeightMap:
 class Candidate:
     """One way in which a parameter may be stored."""
 
-    name: str  # holds {expert} or {head} where those are stored one by one
+    name: str  # holds {expert}, {head} or {shard} where those are stored one by one
     roles: tuple[str, ...]  # all that share the tensor, in order of rows
     transpose: bool = False
     ungroup: str | int | None = None

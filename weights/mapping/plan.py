@@ -1,5 +1,6 @@
 """Matching a checkpoint's tensors to a model's parameters, from names and shapes alone. It fails closed."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -7,6 +8,7 @@ from difflib import get_close_matches
 
 from torch import Tensor
 
+from specloom.blocks.core.integers import Integers
 from specloom.blocks.core.parameters import Parameter, Place
 from specloom.errors import CheckpointError, SpecError
 from specloom.weights.mapping.names import Candidate, WeightMap, candidates, names_key
@@ -83,7 +85,7 @@ class Planner:
         shared = [part for part in parts if part.role in (way.alternating or way.roles)]
         groups = _groups(way, shared, self._siblings[parameter.place, "weight"].values())
         changes = tuple(change_of(part, way.changes, way.where) for part in parts) if way.changes else ()
-        in_pieces = groups > 1 or way.further or "{head}" in way.name
+        in_pieces = groups > 1 or way.further or "{head}" in way.name or "{shard}" in way.name
         if in_pieces and any(change != UNCHANGED for change in changes):
             raise SpecError(f"{way.where}: a tensor that is grouped or in pieces cannot be changed as well.")
         whole = Fill(way.name, parts, None, groups, way.transpose, len(parts) - len(shared), changes)
@@ -147,7 +149,11 @@ def _as_stored(fill: Fill, tensors: Tensors) -> Fill:
 
 
 def _pieces(whole: Fill, way: Candidate, tensors: Tensors) -> list[Fill]:
-    """The tensors through which one parameter's rows run: one for each head, or those of `a + b`."""
+    """The tensors through which one parameter's rows run: one for each head, or those of `a + b` or `{shard}`."""
+    if "{shard}" in way.name:
+        first, *further = _shards(way.name, tensors)
+        way = replace(way, name=first, further=tuple(further))
+        whole = replace(whole, name=first)
     if not way.further and "{head}" not in way.name:
         return [whole]
     parameter, *others = whole.parts
@@ -174,8 +180,14 @@ def _pieces(whole: Fill, way: Candidate, tensors: Tensors) -> list[Fill]:
     return [*fills, piece(way.further[-1], start, rows.count - start)]
 
 
+def _shards(name: str, tensors: Tensors) -> list[str]:
+    """As many as are stored, numbered from 0, so that a gap shows as a missing tensor."""
+    pattern = re.compile("[0-9]+".join(map(re.escape, name.split("{shard}"))))
+    return [_numbered(name, index) for index in range(sum(bool(pattern.fullmatch(own)) for own in tensors.stored))]
+
+
 def _numbered(name: str, index: int) -> str:
-    return name.replace("{expert}", str(index)).replace("{head}", str(index))
+    return name.replace("{expert}", str(index)).replace("{head}", str(index)).replace("{shard}", str(index))
 
 
 def _groups(way: Candidate, parts: Sequence[Parameter], siblings: Iterable[Parameter]) -> int:
@@ -193,7 +205,10 @@ def _check(fill: Fill, tensors: Tensors, explain: Explain) -> None:
     stored = tensors.stored[fill.name]
     if stored.fault:
         raise CheckpointError(f"{stored.file}: {stored.fault}")
-    if stored.dtype not in FLOAT_TYPES and not stored.quantized:
+    if isinstance(fill.parts[0], Integers):
+        if stored.dtype not in ("I64", "torch.int64"):
+            raise CheckpointError(f"{stored.file}: {fill.name} is of type {stored.dtype}, but must be I64.")
+    elif stored.dtype not in FLOAT_TYPES and not stored.quantized:
         raise CheckpointError(
             f"{stored.file}: {fill.name} is of type {stored.dtype}, but the config names no quantisation that "
             "says how to read it. Check that config.json belongs to these weights."
