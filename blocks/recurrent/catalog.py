@@ -1,11 +1,15 @@
 """This folder's blocks, by the names that specs use."""
 
 from specloom.blocks.core.block import Catalog
+from specloom.blocks.recurrent.channel_delta_net import ChannelDeltaNet
+from specloom.blocks.recurrent.channel_state_space import ChannelStateSpace
 from specloom.blocks.recurrent.gated_delta_net import GatedDeltaNet
 from specloom.blocks.recurrent.short_convolution import ShortConvolution
 from specloom.blocks.recurrent.state_space import StateSpace
 
 BLOCKS: Catalog = {
+    "channel_delta_net": ChannelDeltaNet,
+    "channel_state_space": ChannelStateSpace,
     "gated_delta_net": GatedDeltaNet,
     "short_convolution": ShortConvolution,
     "state_space": StateSpace,

@@ -11,7 +11,7 @@ from torch import Tensor
 from specloom.kernels.batch import Batch
 from specloom.kernels.ops.base import Activation, Op
 
-__all__ = ["Convolve", "DeltaRule", "Scan"]
+__all__ = ["ChannelDeltaRule", "ChannelScan", "Convolve", "DeltaRule", "Scan"]
 
 
 @dataclass(eq=False)
@@ -107,3 +107,71 @@ class Scan(Op):
         for tensor in (self.log_rate, self.step_bias, self.skip):
             self._expect(tensor, heads)
         self._expect(self.state, self.batch.bounds.slots, heads, size, width)
+
+
+@dataclass(eq=False)
+class ChannelDeltaRule(Op):
+    """The gated delta rule with a decay for each channel of a key, which is a row of the state.
+
+    q and k are normalised as in `DeltaRule`. For each row, with rate = exp(log_rate) and g = decay + decay_bias:
+        S *= exp(-rate * softplus(g)), or exp(log_decay_floor * sigmoid(rate * g)) if there is a floor
+        S += outer(k, sigmoid(beta) * (v - k @ S))
+        out = q @ S
+    """
+
+    batch: Batch
+    q: Tensor  # [T, heads, key_width]
+    k: Tensor  # as q
+    v: Tensor  # [T, heads, value_width]
+    decay: Tensor  # as q
+    beta: Tensor  # [T, heads]
+    log_rate: Tensor  # [heads]
+    decay_bias: Tensor  # [heads, key_width]
+    state: Tensor  # [slots, heads, key_width, value_width]
+    out: Tensor  # as v
+    log_decay_floor: float | None = None
+
+    def __post_init__(self) -> None:
+        rows = self.batch.shape.tokens
+        _, heads, key_width = self.q.shape
+        width = self.v.shape[2]
+        self._require(self.log_decay_floor is None or self.log_decay_floor < 0, "the floor must be negative")
+        for tensor in (self.q, self.k, self.decay):
+            self._expect(tensor, rows, heads, key_width)
+        for tensor in (self.v, self.out):
+            self._expect(tensor, rows, heads, width)
+        self._expect(self.beta, rows, heads)
+        self._expect(self.log_rate, heads)
+        self._expect(self.decay_bias, heads, key_width)
+        self._expect(self.state, self.batch.bounds.slots, heads, key_width, width)
+
+
+@dataclass(eq=False)
+class ChannelScan(Op):
+    """The selective state-space scan with a step for each channel, and a decay for each entry of the state.
+
+    For each row, with dt = softplus(step):
+        S = S * exp(-exp(log_rate) * dt) + outer(b, dt * x)
+        out = c @ S + skip * x
+    """
+
+    batch: Batch
+    x: Tensor  # [T, channels]
+    b: Tensor  # [T, state_size]
+    c: Tensor  # as b
+    step: Tensor  # as x
+    log_rate: Tensor  # [state_size, channels]
+    skip: Tensor  # [channels]
+    state: Tensor  # [slots, state_size, channels]
+    out: Tensor  # as x
+
+    def __post_init__(self) -> None:
+        rows = self.batch.shape.tokens
+        size, channels = self.log_rate.shape
+        for tensor in (self.x, self.step, self.out):
+            self._expect(tensor, rows, channels)
+        for tensor in (self.b, self.c):
+            self._expect(tensor, rows, size)
+        self._expect(self.log_rate, size, channels)
+        self._expect(self.skip, channels)
+        self._expect(self.state, self.batch.bounds.slots, size, channels)

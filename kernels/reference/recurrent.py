@@ -42,8 +42,7 @@ def convolve(op: ops.Convolve) -> None:
 
 def delta_rule(op: ops.DeltaRule) -> None:
     def unit(x: Tensor) -> Tensor:
-        x = x.float() * torch.rsqrt(x.float().square().sum(-1, keepdim=True) + 1e-6)
-        return x.repeat_interleave(op.v.shape[1] // x.shape[1], dim=1).transpose(0, 1)
+        return _unit_length(x).repeat_interleave(op.v.shape[1] // x.shape[1], dim=1).transpose(0, 1)
 
     # All are [heads, T, ...] from here on.
     q = unit(op.q) * op.q.shape[-1] ** -0.5
@@ -83,6 +82,52 @@ def scan(op: ops.Scan) -> None:
     carry(op.batch, op.state, advance)
 
 
+def channel_delta_rule(op: ops.ChannelDeltaRule) -> None:
+    # All are [T, heads, 1, width], so that each is a row vector to a head's state.
+    q = _unit_length(op.q)[:, :, None] * op.q.shape[-1] ** -0.5
+    k = _unit_length(op.k)[:, :, None]
+    v = op.v.float()[:, :, None]
+    beta = op.beta.float().sigmoid()[:, :, None, None]
+    gate = op.decay.float() + op.decay_bias
+    rate = op.log_rate.exp()[:, None]
+    floor = op.log_decay_floor
+    log_decay = -rate * F.softplus(gate) if floor is None else floor * torch.sigmoid(rate * gate)
+    decay = log_decay.exp()[..., None]
+
+    def advance(rows: slice, state: Tensor) -> Tensor:
+        outs = []
+        for row in range(rows.start, rows.stop):
+            state = state * decay[row]
+            state = state + k[row].mT * (beta[row] * (v[row] - k[row] @ state))
+            outs.append(q[row] @ state)
+        op.out[rows] = torch.stack(outs)[:, :, 0].to(op.out.dtype)
+        return state
+
+    carry(op.batch, op.state, advance)
+
+
+def channel_scan(op: ops.ChannelScan) -> None:
+    x = op.x.float()
+    dt = F.softplus(op.step.float())
+
+    def advance(rows: slice, state: Tensor) -> Tensor:
+        decays = torch.exp(-op.log_rate.exp() * dt[rows, None])
+        updates = op.b[rows, :, None].float() * (dt[rows] * x[rows])[:, None]
+        states = []
+        for decay, update in zip(decays, updates, strict=True):
+            state = state * decay + update
+            states.append(state)
+        read = (op.c[rows, :, None].float() * torch.stack(states)).sum(1)
+        op.out[rows] = (read + op.skip * x[rows]).to(op.out.dtype)
+        return state
+
+    carry(op.batch, op.state, advance)
+
+
+def _unit_length(x: Tensor) -> Tensor:
+    return x.float() * torch.rsqrt(x.float().square().sum(-1, keepdim=True) + 1e-6)
+
+
 def _decays(log_decay: Tensor) -> tuple[Tensor, Tensor]:
     """The decay from the chunk's start to each row, [heads, n, 1], and from row j to row i >= j."""
     total = log_decay.double().cumsum(-1)[..., None]  # differences of float32 sums would cancel
@@ -98,6 +143,8 @@ def _read_and_update(
 
 
 FUNCTIONS: ops.Table[None] = {
+    ops.ChannelDeltaRule: channel_delta_rule,
+    ops.ChannelScan: channel_scan,
     ops.Convolve: convolve,
     ops.DeltaRule: delta_rule,
     ops.Scan: scan,

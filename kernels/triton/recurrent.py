@@ -36,7 +36,7 @@ def inverse_length(square):
 
 
 @inline
-def _times(x, current):
+def times_state(x, current):
     """x @ current. `x` gets its second axis only here, or Triton would force its thread layout on the state."""
     return tl.sum(x[:, None] * current, 0, keep_dims=True)
 
@@ -66,9 +66,9 @@ def _delta_rows(
         key *= inverse_length(tl.sum(key * key, 0))
         current *= tl.exp(-rate * softplus(tl.load(at(decay, row) + head).to(tl.float32) + shift))
         strength = beta_scale * sigmoid(tl.load(at(beta, row) + head).to(tl.float32))
-        correction = strength * (get(at2(v, row, head) + column, column < WIDTH) - _times(key, current))
+        correction = strength * (get(at2(v, row, head) + column, column < WIDTH) - times_state(key, current))
         current += key[:, None] * correction
-        put(at2(out, row, head) + column, _times(query, current), column < WIDTH)
+        put(at2(out, row, head) + column, times_state(query, current), column < WIDTH)
         store_state(state, tl.load(save_slots + row), head, depth, column, inside, current)
         row += 1
     store_state(state, tl.load(target_slots + sequence), head, depth, column, inside, current)
@@ -98,7 +98,7 @@ def _scan(
         values = get(at2(x, row, head) + column, column < WIDTH)
         written = get(at2(b, row, head // GROUP) + along, along < DEPTH)
         current = current * tl.exp(-rate * dt) + written[:, None] * (dt * values)
-        read = _times(get(at2(c, row, head // GROUP) + along, along < DEPTH), current)
+        read = times_state(get(at2(c, row, head // GROUP) + along, along < DEPTH), current)
         put(at2(out, row, head) + column, read + passed * values, column < WIDTH)
         store_state(state, tl.load(save_slots + row), head, depth, column, inside, current)
         row += 1
@@ -109,9 +109,11 @@ def runs_of(batch: Batch) -> tuple[Any, ...]:
     return batch.starts, batch.source_slots, batch.target_slots, batch.save_slots
 
 
-def over_states(function: Any, op: ops.DeltaRule | ops.Scan, *arguments: Any, **constants: Any) -> Call:
+def over_states(
+    function: Any, op: ops.DeltaRule | ops.ChannelDeltaRule | ops.Scan, *arguments: Any, **constants: Any
+) -> Call:
     _, heads, depth, width = op.state.shape
-    keys = op.q if isinstance(op, ops.DeltaRule) else op.b
+    keys = op.b if isinstance(op, ops.Scan) else op.q
     columns = min(COLUMNS, max(16, next_power_of_2(width)))
     padded_depth = max(16, next_power_of_2(depth))
     sizes = {"GROUP": heads // keys.shape[1], "DEPTH": depth, "WIDTH": width, "DEPTHS": padded_depth}

@@ -75,6 +75,18 @@ def scan(make):
     return ops.Scan(batch, x, x, x, by_row, by_head, by_head, by_head, state, make.blank(3, 2, 5)), places
 
 
+def channel_delta_rule(make):
+    batch, places = slotted()
+    x, rates, state = make.randn(3, 2, 5), (make.randn(2), make.randn(2, 5)), make.randn(2, 2, 5, 5)
+    return ops.ChannelDeltaRule(batch, x, x, x, x, make.randn(3, 2), *rates, state, make.blank(3, 2, 5)), places
+
+
+def channel_scan(make):
+    batch, places = slotted()
+    x, b, state = make.randn(3, 5), make.randn(3, 2), make.randn(2, 2, 5)
+    return ops.ChannelScan(batch, x, b, b, x, make.randn(2, 5), make.randn(5), state, make.blank(3, 5)), places
+
+
 # The nearest bad value on either side.
 PAGED = {"position": (-1, 64 * PAGE_SIZE)}
 SLOTS = {"source slot": (-2, 2), "target slot": (-2, 2), "save slot": (-2, 2), "last row": (-1, 4)}
@@ -88,6 +100,8 @@ CASES = {
     convolve: SLOTS,
     delta_rule: SLOTS,
     scan: SLOTS,
+    channel_delta_rule: SLOTS,
+    channel_scan: SLOTS,
 }
 
 

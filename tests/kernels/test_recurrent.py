@@ -12,10 +12,23 @@ from specloom.kernels import ops
 from specloom.kernels.batch import NONE
 from specloom.kernels.reference import ReferenceBackend
 from specloom.kernels.reference.pointwise import apply
-from support.kernels import Buffers, assert_matches, convolutions, delta_rules, each_isa, run, scans, settings
+from support.kernels import (
+    Buffers,
+    assert_matches,
+    channel_delta_rules,
+    channel_scans,
+    convolutions,
+    delta_rules,
+    each_isa,
+    run,
+    scans,
+    settings,
+)
 
 each_operation = pytest.mark.parametrize(
-    "operations", [convolutions(), delta_rules(), scans()], ids=["convolve", "delta_rule", "scan"]
+    "operations",
+    [convolutions(), delta_rules(), scans(), channel_delta_rules(), channel_scans()],
+    ids=["convolve", "delta_rule", "scan", "channel_delta_rule", "channel_scan"],
 )
 
 
@@ -44,8 +57,36 @@ def scan_row(op, row, state):
     return (c @ state)[:, 0] + op.skip[:, None] * op.x[row], state
 
 
+def channel_delta_rule_row(op, row, state):
+    """As a transition matrix: S = (I - beta k k') diag(decay) S + beta k v'."""
+    q, k = (x[row, ..., None].double() for x in (op.q, op.k))
+    q, k = (x / (x.mT @ x + 1e-6).sqrt() for x in (q, k))
+    gate, rate = op.decay[row].double() + op.decay_bias, op.log_rate.exp()[:, None]
+    decay = (-gate).sigmoid() ** rate
+    if op.log_decay_floor is not None:
+        decay = torch.exp(op.log_decay_floor * (rate * gate).sigmoid())
+    beta, depth = op.beta[row].sigmoid()[:, None, None], state.shape[1]
+    state = (torch.eye(depth) - beta * k @ k.mT) @ decay.diag_embed() @ state + beta * k * op.v[row, :, None]
+    return (q.mT @ state)[:, 0] / depth**0.5, state
+
+
+def channel_scan_row(op, row, state):
+    dt = op.step[row].double().exp().log1p()
+    state = state * torch.exp(-op.log_rate.exp() * dt) + torch.outer(op.b[row].double(), dt * op.x[row])
+    return op.c[row].double() @ state + op.skip * op.x[row], state
+
+
+ROWS = {
+    ops.Convolve: convolve_row,
+    ops.DeltaRule: delta_rule_row,
+    ops.Scan: scan_row,
+    ops.ChannelDeltaRule: channel_delta_rule_row,
+    ops.ChannelScan: channel_scan_row,
+}
+
+
 def row_by_row(op):
-    advance = {ops.Convolve: convolve_row, ops.DeltaRule: delta_rule_row, ops.Scan: scan_row}[type(op)]
+    advance = ROWS[type(op)]
     for sequence, (start, end) in enumerate(pairwise(op.batch.starts.tolist())):
         source, target = op.batch.source_slots[sequence], op.batch.target_slots[sequence]
         state = (torch.zeros_like(op.state[0]) if source == NONE else op.state[source]).double()

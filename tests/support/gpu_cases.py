@@ -7,7 +7,17 @@ from specloom.kernels import ops
 from specloom.kernels.batch import NONE, PAGE_SIZE, Span
 from specloom.kernels.layouts import Joined, Packed
 from specloom.kernels.schemes import BITS, SCALE_TYPES, Scheme
-from support.kernels import activations, convolutions, delta_rules, make_batch, paged_batch, scans, sizes
+from support.kernels import (
+    activations,
+    channel_delta_rules,
+    channel_scans,
+    convolutions,
+    delta_rules,
+    make_batch,
+    paged_batch,
+    scans,
+    sizes,
+)
 from support.packed import SCHEMES, random_rows
 
 flags, few, scales = st.booleans(), st.integers(1, 5), st.sampled_from([1.0, -0.3, 2.5])
@@ -358,6 +368,8 @@ OPERATIONS = {
     "convolve": (lambda dtype: convolutions(), 5e-5, 1),
     "delta_rule": (lambda dtype: delta_rules(), 5e-5, 6),
     "scan": (lambda dtype: scans(), 5e-5, 1),
+    "channel_delta_rule": (lambda dtype: channel_delta_rules(longest=5), 5e-5, 1),
+    "channel_scan": (lambda dtype: channel_scans(longest=5), 5e-5, 1),
 }
 # Each has its type, the arguments of `linear`, and its count of launches on four processors.
 LINEAR_EDGES = {

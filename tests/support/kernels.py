@@ -219,3 +219,40 @@ def scans(draw: st.DrawFn) -> Callable[[Buffers], ops.Scan]:
         make.blank(rows, heads, width),
         step_range,
     )
+
+
+@st.composite
+def channel_delta_rules(draw: st.DrawFn, longest: int = 80) -> Callable[[Buffers], ops.ChannelDeltaRule]:
+    batch = draw(slotted_batches(longest))
+    rows, heads, depth, width = batch.shape.tokens, draw(st.integers(1, 3)), draw(sizes(40)), draw(sizes(70))
+    floor = draw(st.sampled_from([None, -0.2, -5.0]))
+    return lambda make: ops.ChannelDeltaRule(
+        batch,
+        make.randn(rows, heads, depth),
+        make.randn(rows, heads, depth),
+        make.randn(rows, heads, width),
+        make.randn(rows, heads, depth, scale=3),
+        make.randn(rows, heads),
+        make.randn(heads).sub_(2),
+        make.randn(heads, depth),
+        _states(make, batch, heads, depth, width),
+        make.blank(rows, heads, width),
+        floor,
+    )
+
+
+@st.composite
+def channel_scans(draw: st.DrawFn, longest: int = 80) -> Callable[[Buffers], ops.ChannelScan]:
+    batch = draw(slotted_batches(longest))
+    rows, size, channels = batch.shape.tokens, draw(sizes(20)), draw(sizes(140))
+    return lambda make: ops.ChannelScan(
+        batch,
+        make.randn(rows, channels),
+        make.randn(rows, size, scale=0.3),
+        make.randn(rows, size, scale=0.3),
+        make.randn(rows, channels, scale=3),
+        make.randn(size, channels).sub_(2),
+        make.randn(channels),
+        _states(make, batch, size, channels),
+        make.blank(rows, channels),
+    )

@@ -3,6 +3,30 @@
 from specloom.kernels import ops
 
 FIELDS: dict[type[ops.Op], dict[str, str]] = {
+    ops.ChannelDeltaRule: {
+        "batch": "Batch",
+        "q": "Floats",
+        "k": "Floats",
+        "v": "Floats",
+        "decay": "Floats",
+        "beta": "Floats",
+        "log_rate": "Floats",
+        "decay_bias": "Floats",
+        "state": "Floats",
+        "out": "Floats",
+        "log_decay_floor": "double",
+    },
+    ops.ChannelScan: {
+        "batch": "Batch",
+        "x": "Floats",
+        "b": "Floats",
+        "c": "Floats",
+        "step": "Floats",
+        "log_rate": "Floats",
+        "skip": "Floats",
+        "state": "Floats",
+        "out": "Floats",
+    },
     ops.Convolve: {
         "batch": "Batch",
         "x": "Floats",

@@ -229,6 +229,32 @@ struct NormFields {
   i64 gate_first;
 };
 
+struct ChannelDeltaRuleFields {
+  Batch batch;
+  Floats q;
+  Floats k;
+  Floats v;
+  Floats decay;
+  Floats beta;
+  Floats log_rate;
+  Floats decay_bias;
+  Floats state;
+  Floats out;
+  double log_decay_floor;
+};
+
+struct ChannelScanFields {
+  Batch batch;
+  Floats x;
+  Floats b;
+  Floats c;
+  Floats step;
+  Floats log_rate;
+  Floats skip;
+  Floats state;
+  Floats out;
+};
+
 struct ConvolveFields {
   Batch batch;
   Floats x;
@@ -287,9 +313,11 @@ using Operations = OperationList<
     struct Add,
     struct Limit,
     struct Norm,
+    struct ChannelDeltaRule,
+    struct ChannelScan,
     struct Convolve,
     struct DeltaRule,
     struct Scan>;
 
 // Tells a library that was built from other declarations than these.
-EXPORT i64 specloom_abi_checksum() { return 1481305919; }
+EXPORT i64 specloom_abi_checksum() { return 543687871; }
