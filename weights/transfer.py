@@ -187,10 +187,7 @@ def randomize(parameters: Sequence[Parameter], seed: int) -> None:
         for index in range(parameter.stack.size if parameter.stack else 1):
             for first, count in _slices(range(parameter.rows.count), parameter.rows.unit, columns):
                 values = torch.rand(count, columns, generator=generator, dtype=torch.float32).sub_(0.5)
-                if parameter.indices_below:
-                    indices = torch.randint(parameter.indices_below, values.shape, generator=generator)
-                    parameter.write(index, first, indices)
-                elif parameter.columns:
+                if parameter.columns:
                     values.mul_(math.sqrt(12 / columns))
                     parameter.write(index, first, quantize(values, parameter.scheme) if parameter.scheme else values)
                 else:

@@ -18,7 +18,6 @@ def declared_dtype(blueprint: Blueprint) -> torch.dtype | None:
 
 def stored_dtype(tensors: Tensors, plan: LoadPlan) -> torch.dtype:
     """That of the largest tensor. A quantised one counts as bfloat16."""
-    weights = (fill for fill in plan.fills if not fill.parts[0].indices_below)
-    largest = max(weights, key=lambda fill: math.prod(fill.shape))
+    largest = max(plan.fills, key=lambda fill: math.prod(fill.shape))
     stored = FLOAT_TYPES.get(tensors.stored[largest.name].dtype, torch.bfloat16)
     return DTYPES.get(dtype_name(stored), torch.float32)

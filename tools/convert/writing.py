@@ -107,8 +107,7 @@ class Writer:
         shape = [axis.size for axis in parameter.axes]
         if band and band.reordered and parameter.stack:  # each matrix has an order of its own
             names = [name_of(parameter, stack, index) for index in range(shape.pop(0))]
-        # A narrower type would round an index.
-        dtype = exact(parameter) if parameter.columns and not parameter.indices_below else torch.float32
+        dtype = exact(parameter) if parameter.columns else torch.float32
         if isinstance(parameter, Integers):
             dtype = torch.int64
         elif scheme:
