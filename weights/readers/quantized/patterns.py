@@ -16,7 +16,7 @@ MAX_SECONDS = 1.0  # for one expression on one name
 
 # A multimodal model's text has one of these in its files, and often another in the config's lists.
 _PREFIXES = ("model.", "model.language_model.", "language_model.model.", "language_model.", "")
-_WRAPPER = re.compile(r"^(?:model\.|language_model\.)+")
+_WRAPPER = re.compile(r"^(?:model\.|language_model\.|text_model\.|llm\.)+")
 
 
 class Patterns:
