@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Annotated, Literal
 
-from specloom.blocks.core.options import Cap, Draw, OptionError, Options, Real, part
+from specloom.blocks.core.options import Cap, Draw, Flag, OptionError, Options, Real, part
 from specloom.kernels.ops import Activation
 
 Name = Literal[
@@ -43,6 +43,8 @@ class ActivationOptions(Options):
     """For silu alone: x * sigmoid(slope * x)."""
     limit: Cap = None
     """Clamps its input from above, and the other half of a gated unit on both sides."""
+    limit_after: Flag = False
+    """The limit clamps the function's output, in place of its input."""
     offset: Annotated[Real, Draw(0.0, 1.0)] = 0.0
     """Added to the other half of a gated unit."""
 
@@ -52,7 +54,7 @@ class ActivationOptions(Options):
         if self.slope is not None and plain.function != "silu":
             raise OptionError(f"{self.function} takes no slope", "activation")
         slope = plain.slope if self.slope is None else self.slope
-        return replace(plain, slope=slope, limit=self.limit, offset=self.offset)
+        return replace(plain, slope=slope, limit=self.limit, offset=self.offset, limit_after=self.limit_after)
 
 
 ActivationField = Annotated[ActivationOptions, part(function=Name), DRAWN_ACTIVATIONS]

@@ -1,6 +1,6 @@
 """A mixture of experts."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import torch
 from pydantic import Field
@@ -10,7 +10,7 @@ from specloom.blocks.core.activation import ActivationField
 from specloom.blocks.core.block import Block
 from specloom.blocks.core.builder import Builder, whole
 from specloom.blocks.core.norm import OptionalNorm
-from specloom.blocks.core.options import Count, Draw, Flag, Options, Width
+from specloom.blocks.core.options import Count, Draw, Flag, Offset, OptionError, Options, Width
 from specloom.blocks.core.parameters import Axis
 from specloom.blocks.core.weight_set import Mixture
 from specloom.blocks.ffn.mlp import GatedMlp, Mlp, MlpOptions
@@ -43,6 +43,15 @@ class LatentOptions(Options):
     """Whether the two projections have biases."""
 
 
+class EmptyExpertOptions(Options):
+    """Experts with no weights, which the router numbers after the others."""
+
+    count: Annotated[Offset, Field(le=2**16), Draw(1, 3, 0)]
+    """How many there are."""
+    output: Annotated[Literal["input", "zero"], Draw("input", "zero")] = "input"
+    """What each returns."""
+
+
 class MoeOptions(Options):
     experts: Annotated[Count, Field(le=2**16), Draw(4, 6, 3, 8, 12)]
     """How many routed experts there are."""
@@ -64,13 +73,16 @@ class MoeOptions(Options):
     """An expert for every token, added to the routed ones."""
     latent: LatentOptions | None = None
     """A narrower space for the routed experts. The router and the shared expert still read the whole input."""
+    empty_experts: EmptyExpertOptions | None = None
+    """Further choices for the router, which cost nothing."""
 
 
 class MixtureOfExperts(Block[MoeOptions]):
     """The weighted sum of the MLPs that a router picks for each token.
 
-    Tensors: `router`, `router_norm`, `choice_bias`, `expert_gains`, `input_norm`, `shared_gate`, `latent_in`,
-    `latent_out`; and `gate`, `up` and `down` within `experts` and `shared`.
+    Tensors: `router`, `router_norm`, `choice_bias`, `expert_gains`, `token_experts`, `input_norm`, `shared_gate`,
+    `latent_in`, `latent_out`; `gate`, `up` and `down` within `experts` and `shared`; and `down`, `carry`, `norm`,
+    `first` and `second` within `router_network`.
     """
 
     options_type = MoeOptions
@@ -85,7 +97,13 @@ class MixtureOfExperts(Block[MoeOptions]):
         experts = Axis("experts", options.experts)
         width = Axis("width", options.width)
         mlp = GatedMlp if options.gated else Mlp
-        self.router = Router(options.router, experts, builder)
+        self.empty = options.empty_experts.count if options.empty_experts else 0
+        choices = Axis("experts", options.experts + self.empty, options=("empty_experts.count",))
+        if self.empty and options.weight_input:
+            raise OptionError("empty experts are weighted only by their output", "empty_experts", "weight_input")
+        self.router = Router(options.router, choices if self.empty else experts, builder)
+        if self.router.table or self.router.carries:  # they read rows that lie outside `x`
+            self.row_wise = False  # type: ignore[misc]
         self.norm = options.input_norm and builder.norm("input_norm", whole(builder.hidden), options.input_norm)
 
         space = builder.hidden
@@ -101,13 +119,18 @@ class MixtureOfExperts(Block[MoeOptions]):
         own = builder.split(experts, "any")
         up = routed.matrix(dict.fromkeys(mlp.inputs, width), space, options.bias, own)
         down = routed.matrix({"down": space}, width, options.bias, own)
-        self.slots = builder.constant(("slots", experts.count), lambda: _slots(own))
+        self.slots = builder.constant(("slots", experts.count, self.empty), lambda: _slots(own, self.empty))
         self.mixture = Mixture(routed.place, up, down, self.router.selects)
         builder.weights.mixtures.append(self.mixture)
         self.next_router: Router | None = None
-        if earlier := builder.values.find("mixture", MixtureOfExperts):
+        earlier = builder.values.find("mixture", MixtureOfExperts)
+        if earlier and not self.router.carries and not self.empty:  # asking it early must be harmless, and name experts
             earlier.next_router = self.router
         builder.values.put("mixture", self)
+
+        # Ranks sum their outputs, so only the first adds what empty experts pass on.
+        passes_input = self.empty and options.empty_experts and options.empty_experts.output == "input"
+        self.passes_input = bool(passes_input) and not (own.shard and builder.collective.rank)
 
         self.shared = self.shared_gate = None
         if shared := options.shared:
@@ -149,6 +172,9 @@ class MixtureOfExperts(Block[MoeOptions]):
         slots = self.slots.data
         up = self.mixture.up
         down = self.mixture.down
+        passed = tracer.formula("EmptyExperts", self._passed_on, x, ids, weights) if self.passes_input else None
+        if source and self.empty:
+            ids, weights = self._without_empty(tracer, ids, weights)
         if source:
             slots = source.slots
             up = source.up
@@ -171,7 +197,23 @@ class MixtureOfExperts(Block[MoeOptions]):
                 accumulate=onto is not None or source is not None,
             )
             tracer.run(StreamedExperts(experts, source, guesses, clear=onto is None) if source else experts)
+        if passed is not None:
+            tracer.run(ops.Add(out, passed, out))
         return tracer.mark("experts", out)
+
+    def _passed_on(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        return x * (weights * (ids >= self.options.experts)).sum(-1, keepdim=True)
+
+    def _without_empty(self, tracer: Tracer, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """For a source of streamed experts, which knows only real ones. An empty one becomes the last, at no weight."""
+        count = self.options.experts
+        real_ids = tracer.new(*ids.shape, dtype=torch.int32)
+        real_weights = tracer.new(*ids.shape, dtype=torch.float32)
+        tracer.run(ops.Formula("RealExperts", lambda ids: ids.clamp(max=count - 1), (ids,), real_ids))
+        tracer.run(
+            ops.Formula("RealWeights", lambda ids, weights: weights * (ids < count), (ids, weights), real_weights)
+        )
+        return real_ids, real_weights
 
     def _shared(self, tracer: Tracer, x: Tensor) -> Tensor:
         assert self.shared
@@ -182,8 +224,8 @@ class MixtureOfExperts(Block[MoeOptions]):
         return out
 
 
-def _slots(own: Axis) -> Tensor:
+def _slots(own: Axis, empty: int) -> Tensor:
     """Where each expert lies in this rank's stacks. Those of other ranks are left to them."""
-    slots = torch.full((own.unsplit.count,), NONE, dtype=torch.int32)
+    slots = torch.full((own.unsplit.count + empty,), NONE, dtype=torch.int32)
     slots[own.runs[0]] = torch.arange(own.count, dtype=torch.int32)
     return slots

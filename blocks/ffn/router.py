@@ -10,7 +10,10 @@ from specloom.blocks.core.builder import Builder, whole
 from specloom.blocks.core.norm import OptionalNorm
 from specloom.blocks.core.options import Cap, Count, Draw, Flag, OptionError, Options, Real, Scale
 from specloom.blocks.core.parameters import Axis
+from specloom.blocks.ffn.router_network import RouterNetwork, RouterNetworkOptions
+from specloom.blocks.ffn.token_table import TokenTable
 from specloom.kernels import ops
+from specloom.kernels.reference.experts import scores_of
 from specloom.kernels.tracer import Tracer
 
 
@@ -30,7 +33,7 @@ class RouterOptions(Options):
 
     top_k: Annotated[Count, Draw(2, 1, 3, 4, out_of="experts")]
     """Experts a token."""
-    scoring: Annotated[Literal["softmax", "sigmoid"], Draw("softmax", "sigmoid")] = "softmax"
+    scoring: Annotated[ops.Scoring, Draw("softmax", "sigmoid", "sqrt_softplus")] = "softmax"
     """How logits become scores."""
     renormalize: Flag = False
     """Divide the chosen scores by their sum."""
@@ -42,6 +45,8 @@ class RouterOptions(Options):
     """A learned factor for each expert, on its final weight."""
     norm: OptionalNorm = None
     """A norm on the router's input alone."""
+    network: RouterNetworkOptions | None = None
+    """A small network that comes after that norm."""
     bias: Flag = False
     """Whether the projection has a bias."""
     logit_scale: Scale = 1.0
@@ -54,6 +59,8 @@ class RouterOptions(Options):
     """What ranks the experts, once that term is added to it."""
     groups: GroupOptions | None = None
     """Limits the choice to the best groups."""
+    table_rows: Count | None = None
+    """The size of the vocabulary, if a stored table names each token's experts. The scores then only weight them."""
     softmax_band: Annotated[Annotated[Real, Field(ge=0)] | None, Draw(None, 0.6, 1.5)] = None
     """Score each chosen expert by a softmax of its own, over the logits at most this far below its own.
 
@@ -65,7 +72,7 @@ class RouterOptions(Options):
         if self.softmax_band is not None:
             chosen = _banded_softmax(logits, ids.long(), self.softmax_band)
         else:
-            chosen = (logits.softmax(-1) if self.scoring == "softmax" else logits.sigmoid()).gather(1, ids.long())
+            chosen = scores_of(logits, self.scoring).gather(1, ids.long())
         if self.renormalize:
             chosen = chosen / (chosen.sum(-1, keepdim=True) + self.eps)
         return chosen * self.scale
@@ -98,24 +105,55 @@ class Router:
             raise OptionError("groups are ranked by scores only", "router.choose_by", "router.groups.count")
         if options.softmax_band is not None and options.scoring != "softmax":
             raise OptionError("a band needs softmax scoring", "router.softmax_band", "router.scoring")
+        if options.table_rows and (options.choice_bias or groups.count > 1):
+            message = "a table leaves no choice to bias or limit"
+            raise OptionError(message, "router.table_rows", "router.choice_bias", "router.groups.count")
         self.selects = options.top_k < experts.count or options.softmax_band is not None
+        self.carries = bool(options.network and options.network.carried)
+        self.table = (
+            TokenTable(options.table_rows, options.top_k, experts.count, builder) if options.table_rows else None
+        )
         self.norm = options.norm and builder.norm("router_norm", whole(builder.hidden), options.norm)
         self.gains = builder.vector("expert_gains", experts) if options.expert_gains else None
-        self.projection = builder.matrix({"router": experts}, builder.hidden, options.bias)
+        self.network = options.network and RouterNetwork(options.network, builder.within("router_network"))
+        source = self.network.width if self.network else builder.hidden
+        self.projection = builder.matrix({"router": experts}, source, options.bias)
         trained = options.choice_bias == "parameter"
         self.choice_bias = builder.vector("choice_bias", experts, trained=trained) if options.choice_bias else None
 
     def forward(self, tracer: Tracer, x: Tensor) -> tuple[Tensor, Tensor]:
         """The ids and weights of each row's experts, both [tokens, top_k]."""
+        logits = self._logits(tracer, x)
+        weights = tracer.new(len(x), self.options.top_k, dtype=torch.float32)
+        if self.table:
+            ids = self.table.forward(tracer)
+            self._weigh(tracer, logits, ids, weights)
+        else:
+            ids = self._choose(tracer, logits, weights)
+        if self.gains:
+            gains = tracer.new(*ids.shape, dtype=torch.float32)
+            tracer.run(ops.Gather(self.gains.data.view(-1, 1), ids.view(-1), gains.view(-1, 1)))
+            tracer.run(ops.Activate(ops.Activation(), gains, weights, weights))
+        return ids, weights
+
+    def _logits(self, tracer: Tracer, x: Tensor) -> Tensor:
         options = self.options
-        groups = self.groups
-        logits = tracer.linear(self.norm.forward(tracer, x) if self.norm else x, self.projection)
+        if self.norm:
+            x = self.norm.forward(tracer, x)
+        if self.network:
+            x = self.network.forward(tracer, x)
+        logits = tracer.linear(x, self.projection)
         if options.logit_scale != 1:
             tracer.run(ops.Add(logits, None, logits, x_scale=options.logit_scale))
         if options.soft_cap is not None:
             tracer.run(ops.Limit(logits, options.soft_cap, soft=True))
-        ids = tracer.new(len(x), options.top_k, dtype=torch.int32)
-        weights = tracer.new(len(x), options.top_k, dtype=torch.float32)
+        return logits
+
+    def _choose(self, tracer: Tracer, logits: Tensor, weights: Tensor) -> Tensor:
+        """Returns the ids, and fills `weights`."""
+        options = self.options
+        groups = self.groups
+        ids = tracer.new(*weights.shape, dtype=torch.int32)
         ranked = logits
         scoring = options.scoring
         bias = self.choice_bias.data if self.choice_bias else None
@@ -138,9 +176,8 @@ class Router:
         )
         tracer.run(route)
         if ranked is not logits or options.softmax_band is not None:
-            tracer.run(ops.Formula("RouterWeights", options.weights, (logits, ids), weights))
-        if self.gains:
-            gains = tracer.new(*ids.shape, dtype=torch.float32)
-            tracer.run(ops.Gather(self.gains.data.view(-1, 1), ids.view(-1), gains.view(-1, 1)))
-            tracer.run(ops.Activate(ops.Activation(), gains, weights, weights))
-        return ids, weights
+            self._weigh(tracer, logits, ids, weights)
+        return ids
+
+    def _weigh(self, tracer: Tracer, logits: Tensor, ids: Tensor, weights: Tensor) -> None:
+        tracer.run(ops.Formula("RouterWeights", self.options.weights, (logits, ids), weights))

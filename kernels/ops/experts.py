@@ -8,7 +8,9 @@ from torch import Tensor
 from specloom.kernels.layouts import Layout
 from specloom.kernels.ops.base import Activation, Op
 
-__all__ = ["Experts", "Route"]
+__all__ = ["Experts", "Route", "Scoring"]
+
+Scoring = Literal["softmax", "sigmoid", "sqrt_softplus"]
 
 
 @dataclass(eq=False)
@@ -23,7 +25,7 @@ class Route(Op):
     logits: Tensor  # [T, experts]
     ids: Tensor  # [T, k]
     weights: Tensor  # [T, k]
-    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    scoring: Scoring = "softmax"
     bias: Tensor | None = None  # [experts]
     groups: int = 1
     top_groups: int = 1

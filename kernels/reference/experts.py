@@ -1,6 +1,7 @@
 """Routing, and the matmuls of the chosen experts."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from specloom.kernels import ops
@@ -9,9 +10,15 @@ from specloom.kernels.reference.linear import matmul
 from specloom.kernels.reference.pointwise import apply
 
 
+def scores_of(logits: Tensor, scoring: ops.Scoring) -> Tensor:
+    if scoring == "sqrt_softplus":
+        return F.softplus(logits).sqrt()
+    return logits.softmax(-1) if scoring == "softmax" else logits.sigmoid()
+
+
 def scores_and_choices(op: ops.Route) -> tuple[Tensor, Tensor]:
     """What weights each expert, and what ranks it."""
-    scores = op.logits.float().softmax(-1) if op.scoring == "softmax" else op.logits.float().sigmoid()
+    scores = scores_of(op.logits.float(), op.scoring)
     return scores, scores if op.bias is None else scores + op.bias
 
 

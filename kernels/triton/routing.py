@@ -5,7 +5,7 @@ from triton import cdiv, next_power_of_2
 
 from specloom.kernels import ops
 from specloom.kernels.triton.calls import Call, Calls, Target, kernel, view
-from specloom.kernels.triton.common import at, get, inline, row_sums, sigmoid
+from specloom.kernels.triton.common import at, get, inline, row_sums, sigmoid, softplus
 
 MOST_EXPERTS = 4096
 
@@ -38,7 +38,7 @@ def _in_best_groups(
 @kernel
 def _route(
     ids, weights, rows, logits, bias, eps, scale,
-    EXPERTS: tl.constexpr, K: tl.constexpr, SOFTMAX: tl.constexpr, RENORMALIZE: tl.constexpr,
+    EXPERTS: tl.constexpr, K: tl.constexpr, SCORING: tl.constexpr, RENORMALIZE: tl.constexpr,
     GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, GROUP_BEST: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, PLACES: tl.constexpr,
 ):  # fmt: skip
@@ -47,10 +47,12 @@ def _route(
     place = tl.arange(0, PLACES)[None, :]
     free = tl.broadcast_to(expert < EXPERTS, (ROWS, COLUMNS))
     scores = get(at(logits, row) + expert, (row < rows) & free)
-    if SOFTMAX:
+    if SCORING == "softmax":
         scores = tl.where(free, scores, -float("inf"))
         scores = tl.exp(scores - tl.max(scores, 1, keep_dims=True))
         scores /= row_sums(scores)
+    elif SCORING == "sqrt_softplus":
+        scores = tl.sqrt_rn(softplus(scores))
     else:
         scores = sigmoid(scores)
     choices = scores
@@ -89,7 +91,7 @@ def route(op: ops.Route, target: Target) -> Calls:
         float(op.scale),
         EXPERTS=experts,
         K=k,
-        SOFTMAX=op.scoring == "softmax",
+        SCORING=op.scoring,
         RENORMALIZE=op.renormalize,
         GROUPS=op.groups,
         TOP_GROUPS=op.top_groups,

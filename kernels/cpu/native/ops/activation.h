@@ -4,8 +4,7 @@
 #include "../runtime/operands.h"
 #include "../simd/elementary.h"
 
-INLINE Vec apply(const Activation& activation, Vec x) {
-  x = at_most(x, splat(activation.limit));
+INLINE Vec apply_unlimited(const Activation& activation, Vec x) {
   switch (activation.function) {
     case Function::kIdentity:
       break;
@@ -25,6 +24,12 @@ INLINE Vec apply(const Activation& activation, Vec x) {
       return tanh(x);
   }
   return x;
+}
+
+INLINE Vec apply(const Activation& activation, Vec x) {
+  const Vec before = splat(activation.limit_after ? kInfinity : activation.limit);
+  const Vec after = splat(activation.limit_after ? activation.limit : kInfinity);
+  return at_most(apply_unlimited(activation, at_most(x, before)), after);
 }
 
 // What multiplies the function in a gated unit.

@@ -38,6 +38,10 @@ struct Route : RouteFields {
       sigmoid.limit = kInfinity;
       return activate(sigmoid, from, nullptr, scores, experts);
     }
+    if (scoring == Scoring::kSqrtSoftplus) {
+      for (i64 i = 0; i < experts; i++) scores[i] = std::sqrt(softplus(from[i]));
+      return;
+    }
     const float peak = *std::max_element(from, from + experts);
     Vec sum{};
     for_vectors(experts, [&](i64 i, auto lanes) INLINED {
