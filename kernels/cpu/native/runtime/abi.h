@@ -117,6 +117,37 @@ struct WritePagesFields {
   KvPages pages;
 };
 
+struct AttendCompressedFields {
+  Batch batch;
+  Indices table;
+  Floats q;
+  KvPages keys;
+  i64 window;
+  Indices block_table;
+  KvPages pages;
+  i64 block;
+  Indices chosen;
+  Floats sinks;
+  double scale;
+  Floats out;
+};
+
+struct CompressFields {
+  Batch batch;
+  Indices table;
+  KvPages pages;
+  Floats bias;
+  Floats out;
+};
+
+struct WriteBlocksFields {
+  Batch batch;
+  Indices table;
+  Floats x;
+  KvPages pages;
+  i64 block;
+};
+
 struct ExpertsFields {
   Floats x;
   Indices ids;
@@ -301,6 +332,9 @@ using Operations = OperationList<
     struct Attend,
     struct Rotate,
     struct WritePages,
+    struct AttendCompressed,
+    struct Compress,
+    struct WriteBlocks,
     struct Experts,
     struct Route,
     struct Embed,
@@ -320,4 +354,4 @@ using Operations = OperationList<
     struct Scan>;
 
 // Tells a library that was built from other declarations than these.
-EXPORT i64 specloom_abi_checksum() { return 543687871; }
+EXPORT i64 specloom_abi_checksum() { return 401646086; }
