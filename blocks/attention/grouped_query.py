@@ -1,5 +1,6 @@
 """Grouped-query attention."""
 
+from collections.abc import Mapping
 from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field
@@ -80,10 +81,13 @@ class Attention(Block[AttentionOptions]):
     """Causal grouped-query attention.
 
     Tensors: `q`, `k`, `v`, `gate`, `gate_bias`, `out`, `q_norm`, `k_norm`, `v_norm`, `out_norm`, `sinks`.
+    With `select`: `index_q`, `index_k`, `index_weights`, `index_q_norm`, `index_k_norm`, `index_gate`,
+    `index_gate_bias`.
     """
 
     options_type = AttentionOptions
     plan_role = "attention"
+    gates = ("index_weights",)
     declares_split = True
 
     def __init__(self, options: AttentionOptions, builder: Builder) -> None:
@@ -131,16 +135,23 @@ class Attention(Block[AttentionOptions]):
                 self.norms[role] = builder.norm(f"{role}_norm", span, norm, shared=norm.over == "per_head")
         self.rope = options.rope and Rope(options.rope, head_dim, builder)
         self.scorer = Scorer(options, each, head_dim**-0.5, builder)
+        self.scorer.declare_selection(builder.hidden, kv, self.rope)
         self.keys, self.values = self._pages(kv.count, v.unit, builder)
 
     def forward(self, tracer: Tracer, x: Tensor) -> Tensor:
-        options = self.options
-        parts = dict(
-            zip(self.widths, tracer.linear(x, self.inputs).split([*self.widths.values()], dim=-1), strict=True)
-        )
-        if not options.shared_kv:
+        return self.attend(tracer, x, self.project(tracer, x))
+
+    def project(self, tracer: Tracer, x: Tensor) -> dict[str, Tensor]:
+        """Those of `q`, `k`, `v` and `gate` that it has, each [tokens, width], before any norm or rotation."""
+        parts = tracer.linear(x, self.inputs).split([*self.widths.values()], dim=-1)
+        return dict(zip(self.widths, parts, strict=True))
+
+    def attend(self, tracer: Tracer, x: Tensor, parts: Mapping[str, Tensor]) -> Tensor:
+        """The rest of `forward`, given what `project` returned or replacements for it. It overwrites `parts`."""
+        if not self.options.shared_kv:
             self._store(tracer, parts["k"], parts.get("v"))
         q = self._positioned(tracer, "q", parts["q"])
+        self.scorer.select(tracer, x, x)
         mixed = self.scorer.attend(tracer, q, self.keys, self.values).flatten(1)
         if self.gate:
             mixed = tracer.mark("output_gate", self.gate.forward(tracer, parts["gate"], mixed))

@@ -5,12 +5,13 @@ from typing import Annotated
 from torch import Tensor
 
 from specloom.blocks.attention.grouped_query import Heads
+from specloom.blocks.attention.output_gate import GateSpan, OutputGate, OutputGateOptions
 from specloom.blocks.attention.rope import Rope, RopeOptions
 from specloom.blocks.attention.scores import Scorer, ScorerOptions
 from specloom.blocks.core.block import Block
 from specloom.blocks.core.builder import Builder
 from specloom.blocks.core.norm import NormOverride
-from specloom.blocks.core.options import Count, Draw, Flag, OptionError
+from specloom.blocks.core.options import Count, Draw, Flag, Offset, OptionError, part
 from specloom.blocks.core.parameters import Axis
 from specloom.kernels import ops
 from specloom.kernels.tracer import Tracer
@@ -25,16 +26,18 @@ class LatentAttentionOptions(ScorerOptions):
     """Width of a latent vector that the queries come from. Left out, they come from the input."""
     key_dim: Annotated[Count, Draw(10, 5, 16)]
     """Channels of a query or key head that carry no position."""
-    rope_dim: Annotated[Count, Draw(8, 4, 12, 16)]
-    """Further channels, which rotate. Those of the key are shared by all heads."""
+    rope_dim: Annotated[Offset, Draw(8, 4, 12, 16)]
+    """Further channels, which `rope` rotates. Those of the key are shared by all heads."""
     value_dim: Annotated[Count, Draw(6, 13, 20)]
     """Width of a value head."""
     bias: Flag = False
     """Whether `q_latent`, `kv_latent`, `k_rope` and `out` have biases."""
     latent_norm: NormOverride = NormOverride()
     """The norm on each latent vector."""
-    rope: RopeOptions
+    rope: RopeOptions | None = None
     """Rotary positions."""
+    output_gate: Annotated[OutputGateOptions | None, part(over=GateSpan), Draw(False, True)] = None
+    """A gate on the heads' outputs. It has no bias unless it says so."""
 
 
 class LatentAttention(Block[LatentAttentionOptions]):
@@ -43,16 +46,18 @@ class LatentAttention(Block[LatentAttentionOptions]):
     Keys and values are never formed: a head's query is taken back through `k` to meet the latent vectors,
     and their weighted sum goes on through `v`. Scores are scaled by 1 / sqrt(key_dim + rope_dim).
 
-    Tensors: `q_latent`, `q_norm`, `q`, `kv_latent`, `k_rope`, `kv_norm`, `k`, `v`, `out`.
+    Tensors: `q_latent`, `q_norm`, `q`, `kv_latent`, `k_rope`, `kv_norm`, `k`, `v`, `gate`, `gate_bias`, `out`, `sinks`.
+    With `select`, those that `attention` has. The indexer's queries come from the same vector as the attention's.
     """
 
     options_type = LatentAttentionOptions
     plan_role = "attention"
+    gates = ("index_weights",)
     declares_split = True
 
     def __init__(self, options: LatentAttentionOptions, builder: Builder) -> None:
         self.options = options
-        if options.rope_dim % 2:
+        if options.rope and options.rope_dim % 2:
             raise OptionError(f"{options.rope_dim} channels cannot be rotated in pairs", "rope_dim")
         self.heads = builder.split(Axis("heads", options.heads))
         keys = builder.split(Axis("heads", options.heads, options.key_dim, ("key_dim",)))
@@ -61,20 +66,29 @@ class LatentAttention(Block[LatentAttentionOptions]):
             Axis("heads", options.heads, options.key_dim + options.rope_dim, ("key_dim", "rope_dim"))
         )
         latent = Axis("kv_rank", 1, options.kv_rank)
-        rows = {"kv_latent": latent, "k_rope": Axis("rope_dim", 1, options.rope_dim)}
+        rows = {"kv_latent": latent}
+        if options.rope_dim:
+            rows["k_rope"] = Axis("rope_dim", 1, options.rope_dim)
         if options.q_rank:
             rows["q_latent"] = Axis("q_rank", 1, options.q_rank)
         self.entry_width = options.kv_rank + options.rope_dim
 
         self.inputs = builder.matrix(rows, builder.hidden, options.bias)
         self.q_norm = builder.norm("q_norm", rows["q_latent"], options.latent_norm) if options.q_rank else None
-        self.q = builder.matrix({"q": queries}, rows.get("q_latent", builder.hidden))
+        source = rows.get("q_latent", builder.hidden)
+        self.q = builder.matrix({"q": queries}, source)
         self.kv_norm = builder.norm("kv_norm", latent, options.latent_norm)
         self.k = builder.per_head("k", keys, latent, transposed=True)
         self.v = builder.per_head("v", values, latent)
+        self.gate = None
+        if gate := options.output_gate:
+            gated = values if gate.over == "per_channel" else self.heads
+            self.gate_inputs = builder.matrix({"gate": gated}, builder.hidden, bool(gate.bias))
+            self.gate = OutputGate(gate, self.heads, builder)
         self.out = builder.matrix({"out": builder.hidden}, values, options.bias)
-        self.rope = Rope(options.rope, options.rope_dim, builder)
+        self.rope = options.rope and Rope(options.rope, options.rope_dim, builder)
         self.scorer = Scorer(options, self.heads, queries.unit**-0.5, builder)
+        self.scorer.declare_selection(source, Axis("kv_heads", 1), self.rope)
         self.entries = self.scorer.pages(1, self.entry_width)
 
     def forward(self, tracer: Tracer, x: Tensor) -> Tensor:
@@ -82,13 +96,17 @@ class LatentAttention(Block[LatentAttentionOptions]):
         projected = tracer.linear(x, self.inputs)
         entry = projected[:, None, : self.entry_width]  # [tokens, 1, latent | rotary key]
         self.kv_norm.forward(tracer, entry[..., :rank], out=entry[..., :rank])
-        self.rope.rotate(tracer, entry[..., rank:])
+        if self.rope:
+            self.rope.rotate(tracer, entry[..., rank:])
         self.scorer.write(tracer, entry, self.entries)
 
         source = self.q_norm.forward(tracer, projected[:, self.entry_width :]) if self.q_norm else x
+        self.scorer.select(tracer, x, source)
         mixed = self.scorer.attend(tracer, self._queries(tracer, source), self.entries, self.entries, rank)
-        values = tracer.mark("v", tracer.linear(mixed, self.v))
-        return tracer.linear(values.flatten(1), self.out)
+        values = tracer.mark("v", tracer.linear(mixed, self.v)).flatten(1)
+        if self.gate:
+            values = tracer.mark("output_gate", self.gate.forward(tracer, tracer.linear(x, self.gate_inputs), values))
+        return tracer.linear(values, self.out)
 
     def _queries(self, tracer: Tracer, source: Tensor) -> Tensor:
         """[tokens, heads, latent | rotary], to match the entries in the pages."""
@@ -96,6 +114,9 @@ class LatentAttention(Block[LatentAttentionOptions]):
         q = tracer.linear(source, self.q).unflatten(1, (self.heads.count, -1))
         queries = tracer.new(len(q), self.heads.count, self.entry_width)
         tracer.linear(q[..., : options.key_dim], self.k, out=queries[..., : options.kv_rank])
-        tracer.run(ops.Add(q.flatten(0, 1)[:, options.key_dim :], None, queries.flatten(0, 1)[:, options.kv_rank :]))
-        self.rope.rotate(tracer, queries[..., options.kv_rank :])
+        if options.rope_dim:
+            rotary = q.flatten(0, 1)[:, options.key_dim :]
+            tracer.run(ops.Add(rotary, None, queries.flatten(0, 1)[:, options.kv_rank :]))
+        if self.rope:
+            self.rope.rotate(tracer, queries[..., options.kv_rank :])
         return queries

@@ -17,13 +17,15 @@ _MAX_WIDTH = 2**16
 
 _regimes = lru_cache(16)(regimes)  # most layers of a model ask for the same
 
+Layout = Annotated[Literal["half", "interleaved"], Draw("half", "interleaved")]
+
 
 class RopeOptions(Options):
     """Rotates pairs of channels of the queries and keys by angles that grow with position."""
 
     settings: RopeSettings
     """The base and the scaling."""
-    layout: Annotated[Literal["half", "interleaved"], Draw("half", "interleaved")] = "half"
+    layout: Layout = "half"
     """Whether a pair is one channel from each half, or two neighbours."""
     partial: Flag = False
     """Rotate only the first `partial_rotary_factor` of each head."""
@@ -42,7 +44,7 @@ class RopeOptions(Options):
 class Rope:
     def __init__(self, options: RopeOptions, head_dim: int, builder: Builder) -> None:
         settings = options.settings
-        self.interleaved = options.layout == "interleaved"
+        self.layout = options.layout
         share = 1.0 if settings.rope_type == "proportional" else settings.partial_rotary_factor or 1.0
         if share != 1 and not options.partial and settings.rope_type != "default":
             raise OptionError("partial_rotary_factor is not implemented for this model", "rope.settings")
@@ -67,13 +69,13 @@ class Rope:
         if threshold:
             builder.cache_layout.thresholds.add(threshold)
 
-    def rotate(self, tracer: Tracer, x: Tensor) -> None:
-        """In place, on the first channels of [tokens, heads, head_dim]."""
+    def rotate(self, tracer: Tracer, x: Tensor, layout: Layout | None = None, block: int = 1) -> None:
+        """In place, on the first channels of [tokens, heads, head_dim]. A row takes its `block`'s first position."""
         angles = tracer.keep(
-            self.key,
+            (self.key, block),
             (len(x), 2, self.width // 2),
-            lambda out: ops.Angles(tracer.batch, self.frequencies.data, self.scales, self.threshold, out),
+            lambda out: ops.Angles(tracer.batch, self.frequencies.data, self.scales, self.threshold, out, block),
             torch.float32,
         )
-        tracer.run(ops.Rotate(x[..., : self.width], angles, self.interleaved))
+        tracer.run(ops.Rotate(x[..., : self.width], angles, (layout or self.layout) == "interleaved"))
         tracer.mark("rope", x[..., : self.width])

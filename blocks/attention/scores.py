@@ -1,13 +1,28 @@
 """The core that every kind of attention shares: which keys are visible, and how they are scored."""
 
+from dataclasses import replace
 from typing import Annotated, Literal
 
 import torch
 from torch import Tensor
 
+from specloom.blocks.attention.rope import Rope
+from specloom.blocks.attention.select import Indexer, Selection, SelectOptions
 from specloom.blocks.core.builder import Builder
 from specloom.blocks.core.cache_layout import Pages
-from specloom.blocks.core.options import Cap, Count, Draw, Flag, Offset, Options, Positive, Real, Scale, part
+from specloom.blocks.core.options import (
+    Cap,
+    Count,
+    Draw,
+    Flag,
+    Offset,
+    OptionError,
+    Options,
+    Positive,
+    Real,
+    Scale,
+    part,
+)
 from specloom.blocks.core.parameters import Axis
 from specloom.kernels import ops
 from specloom.kernels.tracer import Tracer
@@ -70,6 +85,8 @@ class ScorerOptions(Options):
     """How many keys a query sees, its own included. Left out, all before it."""
     chunk: Annotated[Count | None, Draw(None, 4, 7, 16, span=True)] = None
     """A query sees only the keys of its own run of this many positions."""
+    select: SelectOptions | None = None
+    """A query sees only the keys that an indexer picks."""
     scores: ScoreOptions = ScoreOptions()
     """Shapes the scores before the softmax."""
 
@@ -82,6 +99,8 @@ class Scorer:
         self.scale = (scores.scale or scale) * scores.factor
         self.group = min(filter(None, (options.window, options.chunk)), default=None)
         self.sinks = builder.vector("sinks", heads) if scores.sinks else None
+        self.indexer: Indexer | None = None
+        self.selection: Selection | None = None
         self.slopes = None
         if alibi := scores.alibi:
             self.slope_scale = self.scale if alibi.scaled else 1.0
@@ -89,6 +108,26 @@ class Scorer:
             (own,) = heads.runs
             count = heads.unsplit.count
             self.slopes = builder.constant((alibi, count, own, folded), lambda: alibi.slopes(count)[own] * folded)
+
+    def declare_selection(self, source: Axis, kv_heads: Axis, rope: Rope | None) -> None:
+        """Builds the indexer that `select` asks for, or finds the earlier one. Its queries come from `source`."""
+        select = self.options.select
+        if select is None:
+            return
+        if self.group or self.slopes:
+            message = "an indexer cannot be combined with a window, a chunk or alibi"
+            raise OptionError(message, "select", "window", "chunk", "scores.alibi")
+        if not select.reuse:
+            self.indexer = Indexer(select, source, kv_heads, rope, self.builder)
+        self.selection = self.builder.values.get("selection", Selection, "select.reuse")
+        if self.selection.blocks.shape[0] not in (1, kv_heads.count):
+            raise OptionError("the earlier layer chose keys for other key heads", "select.reuse", "kv_heads")
+
+    def select(self, tracer: Tracer, x: Tensor, source: Tensor) -> None:
+        """Comes before `attend`. The indexer's keys come from `x`."""
+        if self.indexer:
+            with tracer.scope():
+                self.indexer.forward(tracer, x, source)
 
     def pages(self, heads: int, width: int) -> Pages:
         return self.builder.pages(heads, width, self.group)
@@ -118,6 +157,8 @@ class Scorer:
             key_scales=keys.scales,
             value_scales=values.scales,
         )
+        if (selection := self.selection) and selection.needed(tracer):
+            attend = replace(attend, chosen=selection.blocks.buffer(tracer), block=selection.block)
         if scores.alibi and scores.alibi.bfloat16:
             attend = ops.AttendRounded(**vars(attend), slope_scale=self.slope_scale)
         tracer.run(attend)

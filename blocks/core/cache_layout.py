@@ -18,6 +18,7 @@ class CacheLayout:
     pages: list[tuple[Pages, PageGroup]] = field(default_factory=list)  # shapes are those of one page
     slots: list[Array] = field(default_factory=list)  # shapes are those of one slot
     thresholds: set[int] = field(default_factory=set)  # a sequence that grows past one of these lengths is recomputed
+    budgets: set[int] = field(default_factory=set)  # past one of these lengths, an indexer leaves some keys unseen
 
     @property
     def arrays(self) -> list[Array]:

@@ -25,12 +25,14 @@ class Draw:
     An option that picks some out of many names, as `out_of`, the block's option that says how many.
     Cases in 16 bits pick them all, since rounding would flip the choice.
     An option that is a `span` of positions has an effect only on sequences that are longer.
+    A budget of keys gives, as `ample`, a value that holds any test sequence. Cases in 16 bits take that value.
     """
 
-    def __init__(self, *values: Any, out_of: str | None = None, span: bool = False) -> None:
+    def __init__(self, *values: Any, out_of: str | None = None, span: bool = False, ample: int | None = None) -> None:
         self.values = values
         self.out_of = out_of
         self.span = span
+        self.ample = ample
 
 
 def _not_a_flag(value: Any) -> Any:

@@ -15,6 +15,7 @@ class Angles(Op):
     """out[t] = scale * (cos, sin) of the float32 product positions[t] * frequencies.
 
     Rows whose horizon is past `threshold` take the second row of frequencies and the second scale.
+    Each position is first rounded down to a multiple of `block`.
     """
 
     batch: Batch
@@ -22,8 +23,10 @@ class Angles(Op):
     scales: tuple[float, float]
     threshold: int
     out: Tensor  # [T, 2, pairs]
+    block: int = 1
 
     def __post_init__(self) -> None:
+        self._require(self.block > 0, "a block must hold a position")
         self._expect(self.frequencies, 2, self.out.shape[-1])
         self._expect(self.out, self.batch.shape.tokens, 2, self.frequencies.shape[1])
 
@@ -72,6 +75,8 @@ class Attend(Op):
     Query head h reads key head h // (heads / kv_heads). A score is scale * q.k, then soft-capped,
     then plus slopes[h] * (key position - query position). Pages hold garbage, NaN included,
     wherever no visible key was written, and table entries wholly behind the window may be NONE.
+
+    With `chosen`, a row sees only the keys of those blocks, of which there must be at least one.
     """
 
     batch: Batch
@@ -88,6 +93,8 @@ class Attend(Op):
     sinks: Tensor | None = None  # [heads]: a score that joins the softmax and has no value
     key_scales: Tensor | None = None  # for int8 pages, as in WritePages
     value_scales: Tensor | None = None
+    chosen: Tensor | None = None  # int32 [T, 1 or kv_heads, most blocks], as TopBlocks writes it
+    block: int = 1  # keys in each of those blocks
 
     def __post_init__(self) -> None:
         self._expect_scales(self.keys, self.key_scales)
@@ -103,6 +110,11 @@ class Attend(Op):
         self._expect(self.out, len(self.q), heads, value_width)
         self._expect(self.slopes, heads)
         self._expect(self.sinks, heads)
+        if self.chosen is not None:
+            _, groups, most = self.chosen.shape
+            self._require(groups in (1, kv_heads) and self.block > 0, "the choice does not fit the keys")
+            self._require(not (self.window or self.chunk) and self.slopes is None, "chosen keys have no distances")
+            self._expect(self.chosen, len(self.q), groups, most)
 
 
 @dataclass(eq=False)

@@ -13,7 +13,8 @@ _QUERY_ROWS = 256  # at a time, which bounds the memory of the scores
 
 def angles(op: ops.Angles) -> None:
     long = (op.batch.horizons > op.threshold)[:, None]
-    angle = op.batch.positions[:, None].float() * torch.where(long, op.frequencies[1], op.frequencies[0])
+    positions = op.batch.positions // op.block * op.block
+    angle = positions[:, None].float() * torch.where(long, op.frequencies[1], op.frequencies[0])
     scale = torch.where(long, op.scales[1], op.scales[0])
     op.out.copy_(torch.stack([angle.cos() * scale, angle.sin() * scale], dim=1))
 
@@ -42,25 +43,30 @@ def write_pages(op: ops.WritePages) -> None:
     op.pages[page, :, offset] = x.to(op.pages.dtype)
 
 
+def read_pages(pages: Tensor, scales: Tensor | None, page: Tensor, positions: Tensor) -> Tensor:
+    """The float32 [..., heads, width] at `positions`, each of which lies in the matching `page`."""
+    place = (page.long(), slice(None), positions % PAGE_SIZE * pages.shape[2] // PAGE_SIZE)
+    entries = pages[place].float()
+    return entries if scales is None else entries * scales[place][..., None]
+
+
 def attend(op: ops.Attend) -> None:
     for table, (start, end) in zip(op.table, pairwise(op.batch.starts.tolist()), strict=True):
         for first in range(start, end, _QUERY_ROWS):
             rows = slice(first, min(end, first + _QUERY_ROWS))
-            op.out[rows] = _attend_rows(op, table, op.q[rows].float(), op.batch.positions[rows].long())
+            op.out[rows] = _attend_rows(op, table, rows)
 
 
-def _attend_rows(op: ops.Attend, table: Tensor, q: Tensor, positions: Tensor) -> Tensor:
+def _attend_rows(op: ops.Attend, table: Tensor, rows: slice) -> Tensor:
+    q = op.q[rows].float()
+    positions = op.batch.positions[rows].long()
     oldest = 0 if op.window is None else max(0, int(positions[0]) - op.window + 1)
     if op.chunk is not None:
         oldest = max(oldest, int(positions[0]) // op.chunk * op.chunk)
     seen = torch.arange(oldest, int(positions[-1]) + 1, device=q.device)
-    page = table[seen // PAGE_SIZE].long()
-    offset = seen % PAGE_SIZE
-    keys = op.keys[page, :, offset].float()
-    values = op.values[page, :, offset].float()
-    if op.key_scales is not None and op.value_scales is not None:
-        keys = keys * op.key_scales[page, :, offset, None]
-        values = values * op.value_scales[page, :, offset, None]
+    page = table[seen // PAGE_SIZE]
+    keys = read_pages(op.keys, op.key_scales, page, seen)
+    values = read_pages(op.values, op.value_scales, page, seen)
 
     grouped = q.unflatten(1, (keys.shape[1], -1))
     scores = op.scale * torch.einsum("qgrd,kgd->grqk", grouped, keys).flatten(0, 1)  # [heads, q, k]
@@ -76,11 +82,20 @@ def _attend_rows(op: ops.Attend, table: Tensor, q: Tensor, positions: Tensor) ->
         visible &= behind < op.window
     if op.chunk is not None:
         visible &= positions[:, None] // op.chunk == seen // op.chunk
+    if op.chosen is not None:
+        picked = _picked(op.chosen[rows], seen // op.block)
+        visible = visible & picked.repeat_interleave(len(scores) // len(picked), dim=0)
     scores = scores.masked_fill(~visible, -torch.inf)
     if op.sinks is not None:
         scores = torch.cat([scores, op.sinks[:, None, None].expand(-1, len(q), 1)], dim=-1)
     probabilities = scores.softmax(-1)[..., : len(seen)].unflatten(0, (keys.shape[1], -1))
     return torch.einsum("grqk,kgd->qgrd", probabilities, values).flatten(1, 2).to(op.out.dtype)
+
+
+def _picked(chosen: Tensor, blocks: Tensor) -> Tensor:
+    """[groups, rows, keys]: whether the block of each key is among the `chosen`."""
+    flags = chosen.new_zeros(*chosen.shape[:2], int(blocks[-1]) + 2, dtype=torch.bool)  # NONE marks the first
+    return flags.scatter(2, chosen.long() - NONE, True)[..., blocks - NONE].transpose(0, 1)
 
 
 FUNCTIONS: ops.Table[None] = {

@@ -2,7 +2,8 @@
 
 A tile's rows are the (token, query head) pairs of one sequence that have the same key head, so one read of the
 cache serves them all. Decoding would leave most of a GPU idle, so its keys are split among several programs.
-A second launch merges their results in a fixed order.
+A second launch merges their results in a fixed order. Where each token has chosen its own keys, a tile holds the
+heads of one token.
 """
 
 import triton.language as tl
@@ -52,14 +53,22 @@ def _normalized(mixed, highest, total, sinks, head):
 @kernel
 def _attend(
     out, parts, weights, q, keys, key_scales, values, value_scales, table, starts, positions, sequences, splits,
-    scale, soft_cap, slopes, slope_scale, sinks,
+    scale, soft_cap, slopes, slope_scale, sinks, chosen, sequence_of,
     GROUP: tl.constexpr, KEY_WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, WINDOW: tl.constexpr, CHUNK: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, KEY_COLUMNS: tl.constexpr, VALUE_COLUMNS: tl.constexpr,
+    BLOCK: tl.constexpr, MOST_KEYS: tl.constexpr,
 ):  # fmt: skip
     tile = tl.num_programs(0) - 1 - tl.program_id(0)  # the last rows have the most keys, so they start first
     kv_head = tl.program_id(1)
     split = tl.program_id(2)
-    sequence, start, end, first_row = find_tile(starts, sequences, tile, ROWS, GROUP)
+    if chosen is None:
+        sequence, start, end, first_row = find_tile(starts, sequences, tile, ROWS, GROUP)
+    else:
+        token_tiles = (GROUP + ROWS - 1) // ROWS
+        start = tile // token_tiles
+        end = start + 1
+        first_row = tile % token_tiles * ROWS
+        sequence = tl.load(sequence_of + start)
     if first_row < (end - start) * GROUP:
         row = first_row + tl.arange(0, ROWS)[:, None]
         token = start + row // GROUP
@@ -74,6 +83,8 @@ def _attend(
         # Every key in this range is seen by some row, so none of them is garbage.
         begin = _oldest_key(origin + first_row // GROUP, WINDOW, CHUNK)
         stop = origin + tl.minimum((first_row + ROWS - 1) // GROUP + 1, end - start)
+        if chosen is not None:  # the range then numbers the keys of the chosen blocks
+            stop = tl.minimum(stop, MOST_KEYS)
         if parts is not None:
             split_keys = (stop - begin + splits * KEYS - 1) // (splits * KEYS) * KEYS
             begin += split * split_keys
@@ -84,7 +95,12 @@ def _attend(
         mixed = tl.full((ROWS, VALUE_COLUMNS), 0.0, tl.float32)
         for first in range(begin, stop, KEYS):
             key = first + tl.arange(0, KEYS)
-            page = tl.load(at(table, sequence) + key // PAGE_SIZE, key < stop, other=NONE)
+            wanted = key < stop
+            if chosen is not None:
+                number = tl.load(at2(chosen, start, kv_head) + key // BLOCK, wanted, other=NONE)
+                key = tl.where(number == NONE, 0, number * BLOCK + key % BLOCK)
+                wanted = (number != NONE) & (key <= origin)
+            page = tl.load(at(table, sequence) + key // PAGE_SIZE, wanted, other=NONE)
             offset = key % PAGE_SIZE
             held = page != NONE
             k = tl.load(
@@ -173,11 +189,18 @@ def attend(op: ops.Attend, target: Target) -> Calls:
     group = heads // kv_heads
     height, keys = _tile(size, op.q.element_size(), split)
     tiles = ragged_tiles(shape, height, group)
+    chosen = None
+    most_keys = None
+    if op.chosen is not None:
+        height = min(height, _padded(group))
+        tiles = tokens * cdiv(group, height)
+        chosen = op.chosen.expand(-1, kv_heads, -1)
+        most_keys = chosen.shape[2] * op.block
     splits = 1
     parts = None
     weights = None
     if split:
-        longest_context = min(op.window or 2**31, shape.table_width * PAGE_TOKENS)
+        longest_context = min(op.window or most_keys or 2**31, shape.table_width * PAGE_TOKENS)
         most = min(MOST_SPLITS, cdiv(longest_context, keys))
         splits = min(most, cdiv(2 * target.processors, tiles * kv_heads))
         parts = view(target.scratch(0, tokens, heads, splits, value_width))
@@ -200,6 +223,8 @@ def attend(op: ops.Attend, target: Target) -> Calls:
             op.slopes,
             float(vars(op)["slope_scale"]) if rounded else None,
             op.sinks,
+            view(chosen),
+            op.batch.sequence_of,
             GROUP=group,
             KEY_WIDTH=key_width,
             VALUE_WIDTH=value_width,
@@ -209,6 +234,8 @@ def attend(op: ops.Attend, target: Target) -> Calls:
             KEYS=keys,
             KEY_COLUMNS=_padded(key_width),
             VALUE_COLUMNS=_padded(value_width),
+            BLOCK=op.block,
+            MOST_KEYS=most_keys,
             num_warps=4 if size <= 512 or split else 8,
             num_stages=3 if size <= 1024 else 1,
             enable_fp_fusion=True,

@@ -18,13 +18,14 @@ TILE = 1024  # elements a program
 @kernel
 def _angles(
     out, rows, positions, horizons, frequencies, short_scale, long_scale, threshold,
-    PAIRS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    PAIRS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     pair = tl.arange(0, COLUMNS)[None, :]
     inside = (row < rows) & (pair < PAIRS)
     long = tl.load(horizons + row, row < rows, other=0) > threshold
-    angle = tl.load(positions + row, row < rows, other=0).to(tl.float32) * get(at(frequencies, long) + pair, inside)
+    position = tl.load(positions + row, row < rows, other=0) // BLOCK * BLOCK
+    angle = position.to(tl.float32) * get(at(frequencies, long) + pair, inside)
     scale = tl.where(long, long_scale, short_scale)
     tl.store(at(out, row) + pair, scale * tl.cos(angle), inside)
     tl.store(at(out, row) + out[2] + pair, scale * tl.sin(angle), inside)
@@ -34,7 +35,7 @@ def angles(op: ops.Angles, target: Target) -> Calls:
     rows, _, pairs = op.out.shape
     height = max(1, 128 // next_power_of_2(pairs))
     inputs = (op.batch.positions, op.batch.horizons, view(op.frequencies), *map(float, op.scales), op.threshold)
-    sizes = {"PAIRS": pairs, "ROWS": height, "COLUMNS": next_power_of_2(pairs)}
+    sizes = {"PAIRS": pairs, "ROWS": height, "COLUMNS": next_power_of_2(pairs), "BLOCK": op.block}
     return [Call(_angles, (cdiv(rows, height),), view(op.out), rows, *inputs, **sizes)]
 
 

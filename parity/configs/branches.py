@@ -142,7 +142,7 @@ class Walk(ABC):
             self._value(node, name, where, field)
         elif "match" in node:
             self._match(node, path, field)
-        elif len(path) == 2 and path[0] == "layer":
+        elif (len(path) == 2 and path[0] == "layer") or path == ("residual",):
             self._sublayer = node
             self._map(node, path, self._sublayer_fields(node, path))
         else:
@@ -194,7 +194,7 @@ class Walk(ABC):
         for word in [bare_word(node) or getattr(node, "value", None) for node in results(subject)]:
             if isinstance(word, str) and (found := find_block(word)):
                 fields |= found.options_type.model_fields
-                branch = SpecBranch(f"layer.{path[1]} block {word}", "block", sublayer.where["block"])
+                branch = SpecBranch(f"{'.'.join(map(str, path))} block {word}", "block", sublayer.where["block"])
                 self.meet(branch, [Guard(subject, _takes([word], word))])
         return fields
 

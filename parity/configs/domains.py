@@ -45,6 +45,7 @@ class Domain:
     form: Literal["value", "per_layer", "layers"] = "value"  # a list with a value for each layer, or of layers
     spellings: tuple[str, ...] = ()
     out_of: tuple[str, ...] = ()  # options that say how many there are to pick from
+    ample: int | None = None  # for a budget of keys, a value that holds any test sequence
 
 
 @dataclass
@@ -55,6 +56,7 @@ class _Uses:
     drawn: dict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))
     compared: dict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))
     out_of: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    ample: dict[str, int] = field(default_factory=dict)
     indexed: set[str] = field(default_factory=set)  # read as `$key[$layer]`
     layer_sets: set[str] = field(default_factory=set)  # read as `$layer in $key`
 
@@ -82,7 +84,8 @@ def domains(spec: Spec, fields: Fields) -> dict[str, Domain]:
             values = [value for value in values if value != theirs.default or value is None] or values
         taken = tuple(name for name in names if name in {*fields.by_key, *fields.spellings, *fields.spellings.values()})
         optional = _optional(spec, key, role, theirs)
-        found[key] = Domain(_unique(values), role, optional, form, taken or (key,), tuple(uses.out_of[key]))
+        out_of = tuple(uses.out_of[key])
+        found[key] = Domain(_unique(values), role, optional, form, taken or (key,), out_of, uses.ample.get(key))
     return found
 
 
@@ -182,6 +185,8 @@ def _uses(spec: Spec) -> _Uses:
             uses.drawn[key] = uses.drawn[key] or list(draw.values)
             if draw.out_of:
                 uses.out_of[key].append(draw.out_of)
+            if draw.ample:
+                uses.ample[key] = draw.ample
     for _, node in walk(spec.without_gguf().tree.without("fuzz")):
         if isinstance(node, Map) and "match" in node:
             cases = [scalar(case_names(name)[0]) for name in node["cases"] if name != "else"]

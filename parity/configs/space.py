@@ -36,6 +36,7 @@ TOO_LARGE = "it is too large"
 
 # Across the edges of windows, pages (16) and recurrent chunks (64).
 _LENGTHS = (5, 18, 1, 9, 2, 16, 17, 23, 33, 40, 64, 65, 70, 131)
+PAST_BUDGET = 4  # where an indexer chooses keys, one sequence is so many times its budget, if a length allows
 
 
 class Unusable(Exception):
@@ -93,6 +94,7 @@ class Space:
         lengths = [pick(_LENGTHS) for _ in range(pick((1, 2, 1, 3)))]
         if not every_expert:
             dtype = "float32"
+            lengths[0] = max(lengths[0], self._past_budgets(config))
         elif dtype != "float32":
             lengths[0] = max(lengths[0], 33)  # a ratio of two errors needs enough values to be steady
         case = Case(
@@ -264,7 +266,7 @@ class Space:
     def _draw_config(
         self, pick: Pick, every_expert: bool, redrawn: Counter[str]
     ) -> tuple[Choices, dict[str, Any], bool]:
-        """A config that both sides accept, and whether its routers pick every expert, as 16-bit examples need."""
+        """A config that both sides accept, and whether it uses every expert and key, as 16-bit examples need."""
         choices = self.draw_choices(pick)
         for repairs in range(REPAIRS):
             try:
@@ -305,10 +307,24 @@ class Space:
                 trails = (trail(sublayer, path) for sublayer in sublayers)
                 totals = (found[-1][0][path[-1]] for found in trails if len(found) == len(path))
                 values[key] = next(totals, values[key])
+            if domain.ample:
+                values[key] = domain.ample
         config = self.config_of(replace(choices, values=values))
-        if any(mixture.selects for mixture in self.admit(config).decoder.weights.mixtures):
+        decoder = self.admit(config).decoder
+        if any(mixture.selects for mixture in decoder.weights.mixtures):
             raise Unusable("some choice of experts remains")
+        if any(budget < max(_LENGTHS) for budget in decoder.cache_layout.budgets):
+            raise Unusable("some choice of keys remains")
         return config
+
+    def _past_budgets(self, config: Mapping[str, Any]) -> int:
+        """A length at which the model's indexers leave most keys unseen, or 0 if it has none that a test can pass."""
+        try:
+            budgets = self.blueprint(config).decoder.cache_layout.budgets
+        except SpecloomError:  # the trial reports it
+            return 0
+        budget = max((budget for budget in budgets if budget < max(_LENGTHS)), default=0)
+        return min(PAST_BUDGET * budget, max(_LENGTHS))
 
     def _check_assumptions(self, scope: Scope) -> None:
         for condition, reason in self.spec.schema.fuzz.assume.items():

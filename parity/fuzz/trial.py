@@ -34,7 +34,7 @@ KEPT_TRIALS = 200  # of at most 6 MB each, unless a branch needs a larger model
 
 # The reasons for which a difference is put down to rounding. A run bounds how often they are given.
 ARGMAX_TIE = "a near-tie in an argmax"
-ROUTER_NEAR_TIE = "a near-tie in a router"
+ROUTER_NEAR_TIE = "a near-tie in a router or an indexer"
 NOISY = "rounding moves the reference's own logits"
 ROUNDING_REASONS = (ARGMAX_TIE, ROUTER_NEAR_TIE, NOISY)
 
@@ -216,7 +216,7 @@ class Trial:
         noise = self._noise(tuple(tokens))
         if FLOAT32_BOUND / 4 < noise < float("inf") and largest_error(ours, theirs) < 100 * noise:
             raise Inconclusive(NOISY)
-        # Another choice of experts cannot change earlier tokens, so the tie must be at or before the first wrong one.
+        # Another choice cannot change earlier tokens, so the tie must be at or before the first wrong one.
         agrees = (ours - theirs).abs().amax(1) <= FLOAT32_BOUND * theirs.abs().max()
         first = int((~agrees).int().argmax())
         gaps = closest_choices(self.load(spec, "reference", whole=True), tokens)

@@ -3,7 +3,14 @@
 from specloom.kernels import ops
 
 FIELDS: dict[type[ops.Op], dict[str, str]] = {
-    ops.Angles: {"batch": "Batch", "frequencies": "Floats", "scales": "Pair", "threshold": "i64", "out": "Floats"},
+    ops.Angles: {
+        "batch": "Batch",
+        "frequencies": "Floats",
+        "scales": "Pair",
+        "threshold": "i64",
+        "out": "Floats",
+        "block": "i64",
+    },
     ops.Attend: {
         "batch": "Batch",
         "table": "Indices",
@@ -17,6 +24,8 @@ FIELDS: dict[type[ops.Op], dict[str, str]] = {
         "soft_cap": "double",
         "slopes": "Floats",
         "sinks": "Floats",
+        "chosen": "Indices",
+        "block": "i64",
     },
     ops.Rotate: {"x": "Floats", "angles": "Floats", "interleaved": "i64"},
     ops.WritePages: {"batch": "Batch", "table": "Indices", "x": "Floats", "pages": "KvPages"},

@@ -11,7 +11,8 @@
 struct Attend : Attention {
   i64 work() const {
     i64 seen = 0;
-    for (i64 row = 0; row < batch.rows; row++) seen += visible(row).size() + 16;
+    for (i64 row = 0; row < batch.rows; row++)
+      seen += (chosen ? chosen.size[2] * block : visible(row, 0).size()) + 16;
     return seen * q.size[1] * (width_of(keys) + width_of(values)) / 8;
   }
 
@@ -62,12 +63,20 @@ struct Attend : Attention {
     for (i64 sequence = 0; sequence < batch.sequences; sequence++) {
       const Range rows = rows_of(batch, sequence);
       const i64 first = rows.begin * group();
-      const i64 step = rows.size() * group() < kStrip ? group() : most;
+      const i64 step = chosen || rows.size() * group() < kStrip ? group() : most;
       for (i64 kv_head = 0; kv_head < heads_of(keys); kv_head++)
         for (i64 end = rows.end * group(); end > first; end -= step)
-          tasks.push_back({sequence, kv_head, {std::max(first, end - step), end}});
+          add_tasks(tasks, {sequence, kv_head, {std::max(first, end - step), end}}, most);
     }
     return tasks;
+  }
+
+  // One row may have more heads than a task takes. They are then divided evenly, in whole strips.
+  static void add_tasks(std::vector<Queries>& tasks, Queries queries, i64 most) {
+    const Range all = queries.numbers;
+    const i64 size = round_up(ceil_div(all.size(), ceil_div(all.size(), most)), kStrip);
+    for (i64 first = all.begin; first < all.end; first += size)
+      tasks.push_back({queries.sequence, queries.kv_head, {first, std::min(all.end, first + size)}});
   }
 
   template <class Deliver>
@@ -75,7 +84,7 @@ struct Attend : Attention {
     const i64 first_row = row_of(queries.numbers.begin);
     const i64 last_row = row_of(queries.numbers.end - 1);
     const i64 count = queries.numbers.size();
-    const Range all{visible(first_row).begin, visible(last_row).end};
+    const Range all{visible(first_row, queries.kv_head).begin, visible(last_row, queries.kv_head).end};
     const Range seen{all.begin + all.size() * part / parts, all.begin + all.size() * (part + 1) / parts};
     const auto drive = [&](auto* kind) {
       using Kernel = std::remove_pointer_t<decltype(kind)>;

@@ -30,10 +30,30 @@ struct Attention : AttendFields {
   i64 row_of(i64 query) const { return query / group(); }
   i64 head_of(i64 query, i64 kv_head) const { return kv_head * group() + query % group(); }
 
-  Range visible(i64 row) const {
+  // The keys that a row sees. They are numbered by position or, if they were chosen, from 0 in rising order.
+  Range visible(i64 row, i64 kv_head) const {
     const i64 position = checked("position", batch.positions[row], 0, table.size[1] * kPageSize);
+    if (chosen) {
+      const std::int32_t* blocks = chosen_by(row, kv_head);
+      const auto used = [](std::int32_t number) { return number != kNone; };
+      const i64 count = std::partition_point(blocks, blocks + chosen.size[2], used) - blocks;
+      checked("count of chosen blocks", count, 1, chosen.size[2] + 1);
+      const i64 last = checked("chosen block", blocks[count - 1], 0, position / block + 1);
+      return {0, (count - 1) * block + std::min(block, position + 1 - last * block)};
+    }
     const i64 oldest = window ? std::max<i64>(0, position - window + 1) : 0;
     return {chunk ? std::max(oldest, position / chunk * chunk) : oldest, position + 1};
+  }
+
+  const std::int32_t* chosen_by(i64 row, i64 kv_head) const {
+    return chosen.at(row, chosen.size[1] > 1 ? kv_head : 0);
+  }
+
+  // Of a key as `visible` numbers it. Queries with chosen keys are all in one row.
+  INLINE i64 position_of(const Queries& queries, i64 key) const {
+    if (!chosen) return key;
+    const std::int32_t* blocks = chosen_by(row_of(queries.numbers.begin), queries.kv_head);
+    return block == 1 ? blocks[key] : blocks[key / block] * block + key % block;
   }
 
   // Scores from dot products, for keys that are `behind` their queries by so many positions.

@@ -124,7 +124,7 @@ class AmxAttention {
   OUTLINED void make_tiles(Range block) {
     const auto entry = [&](const KvPages& pages, i64 j) INLINED {
       return entry_at<T>(pages, op_.table, queries_.sequence, queries_.kv_head,
-                         std::min(block.begin + j, block.end - 1));
+                         op_.position_of(queries_, std::min(block.begin + j, block.end - 1)));
     };
     for (i64 first = 0; first < block.size(); first += kAmxDepth) {
       const T* values[kAmxDepth];

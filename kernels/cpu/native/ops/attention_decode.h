@@ -52,10 +52,12 @@ class DecodeAttention {
 
  private:
   // The table is read once for each page.
-  INLINE void find(const KvPages& pages, Range positions, const T** found, float* scales) const {
-    for (i64 at = positions.begin, j = 0; at < positions.end;) {
-      const Entry<T> first = entry_at<T>(pages, op_.table, queries_.sequence, queries_.kv_head, at);
-      const i64 count = std::min(positions.end - at, kPageSize - at % kPageSize);
+  INLINE void find(const KvPages& pages, Range keys, const T** found, float* scales) const {
+    for (i64 at = keys.begin, j = 0; at < keys.end;) {
+      const i64 position = op_.position_of(queries_, at);
+      const Entry<T> first = entry_at<T>(pages, op_.table, queries_.sequence, queries_.kv_head, position);
+      i64 count = std::min(keys.end - at, kPageSize - position % kPageSize);
+      if (op_.chosen) count = std::min(count, op_.block - at % op_.block);
       for (i64 i = 0; i < count; i++) found[j + i] = first.data + i * pages.view.stride[2];
       if (kScaled<T> && scales) std::copy_n(first.scale, count, scales + j);
       at += count;

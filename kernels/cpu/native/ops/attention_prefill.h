@@ -29,6 +29,18 @@ OUTLINED void multiply_strip(const float* a, RowStride row_stride, KStride k_str
   }
 }
 
+// The same for any number of rows. One of the strides is 1, and passing it as a constant saves registers and
+// address arithmetic.
+template <class RowStride, class KStride>
+void multiply_strips(const float* a, RowStride row_stride, KStride k_stride, const float* b, i64 depth,
+                     const float* rescales, float* out, i64 rows) {
+  for (i64 row = 0; row < rows; row += kTileRows)
+    with_constant<kTileRows>(rows - row, [&](auto count) {
+      multiply_strip<count()>(a + row * row_stride, row_stride, k_stride, b, depth, rescales,
+                              out + row * kStrip);
+    });
+}
+
 template <class T>
 class PrefillAttention {
  public:
@@ -62,7 +74,7 @@ class PrefillAttention {
     for (i64 j = 0; j < block.size(); j++) {
       const i64 sequence = queries_.sequence;
       const i64 head = queries_.kv_head;
-      const i64 position = block.begin + j;
+      const i64 position = op_.position_of(queries_, block.begin + j);
       entry_at<T>(op_.keys, op_.table, sequence, head, position).get(keys_ + j * key_width_, key_width_);
       entry_at<T>(op_.values, op_.table, sequence, head, position)
           .get(values_ + j * value_width_, value_width_);
@@ -73,12 +85,12 @@ class PrefillAttention {
       if (seen.size() <= 0) continue;
       const i64 skipped = seen.begin - block.begin;
       float rescales[kStrip];
-      multiply(keys_ + skipped * key_width_, key_width_, Int<1>(), strip.q, key_width_, nullptr, terms_,
-               seen.size());
+      multiply_strips(keys_ + skipped * key_width_, key_width_, Int<1>(), strip.q, key_width_, nullptr,
+                      terms_, seen.size());
       for (int lane = 0; lane < kStrip; lane += kLanes)
         store(rescales + lane, update_softmax(strip, lane, seen));
-      multiply(values_ + skipped * value_width_, Int<1>(), value_width_, terms_, seen.size(), rescales,
-               strip.sums, value_width_);
+      multiply_strips(values_ + skipped * value_width_, Int<1>(), value_width_, terms_, seen.size(), rescales,
+                      strip.sums, value_width_);
     }
   }
 
@@ -126,17 +138,6 @@ class PrefillAttention {
     store(strip.peaks + lane, peaks);
     store(strip.totals + lane, multiply_add(load(strip.totals + lane), rescale, total));
     return rescale;
-  }
-
-  // One of the strides is 1. Passing it as a constant saves registers and address arithmetic.
-  template <class RowStride, class KStride>
-  static void multiply(const float* a, RowStride row_stride, KStride k_stride, const float* b, i64 depth,
-                       const float* rescales, float* out, i64 rows) {
-    for (i64 row = 0; row < rows; row += kTileRows)
-      with_constant<kTileRows>(rows - row, [&](auto count) {
-        multiply_strip<count()>(a + row * row_stride, row_stride, k_stride, b, depth, rescales,
-                                out + row * kStrip);
-      });
   }
 
   const Attention& op_;

@@ -50,7 +50,7 @@ INLINE Entry<T> entry_at(const KvPages& pages, const Indices& table, i64 sequenc
   const View<void>& view = pages.view;
   checked("position", position, 0, table.size[1] * kPageSize);
   const i64 page = checked("page", table.at(sequence)[position / kPageSize], 0, view.size[0]);
-  const i64 offset = position % kPageSize;
+  const i64 offset = position % kPageSize * view.size[2] / kPageSize;  // a page of pooled keys is shallower
   return {
       static_cast<T*>(view.data) + page * view.stride[0] + head * view.stride[1] + offset * view.stride[2],
       kScaled<T> ? pages.scales.at(page, head, offset) : nullptr};

@@ -15,13 +15,13 @@ struct QueryStrip {
 
   // Takes the queries from number `first`, and fills `q` with their vectors.
   void begin(const Attention& op, const Queries& queries, i64 first, const float* (&q)[kStrip]) {
-    keys = op.visible(op.row_of(first));
+    keys = op.visible(op.row_of(first), queries.kv_head);
     for (int lane = 0; lane < kStrip; lane++) {
       const i64 query = std::min(first + lane, queries.numbers.end - 1);  // spare lanes repeat the last
       const i64 row = op.row_of(query);
       const i64 head = op.head_of(query, queries.kv_head);
       q[lane] = op.q.at(row, head);
-      const Range visible = op.visible(row);
+      const Range visible = op.visible(row, queries.kv_head);
       keys.end = visible.end;
       oldest[lane] = visible.begin;
       positions[lane] = visible.end - 1;

@@ -12,7 +12,7 @@ struct Angles : AnglesFields {
     pool.parallel_for(out.size[0], [&](i64 row) {
       const int regime = batch.horizons[row] > threshold;
       for (i64 pair = 0; pair < out.size[2]; pair++) {
-        const float angle = float(batch.positions[row]) * frequencies.at(regime)[pair];
+        const float angle = float(batch.positions[row] / block * block) * frequencies.at(regime)[pair];
         out.at(row, 0)[pair] = std::cos(angle) * float(scales[regime]);
         out.at(row, 1)[pair] = std::sin(angle) * float(scales[regime]);
       }

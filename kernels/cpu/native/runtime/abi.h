@@ -87,6 +87,7 @@ struct AnglesFields {
   Pair scales;
   i64 threshold;
   Floats out;
+  i64 block;
 };
 
 struct AttendFields {
@@ -102,6 +103,8 @@ struct AttendFields {
   double soft_cap;
   Floats slopes;
   Floats sinks;
+  Indices chosen;
+  i64 block;
 };
 
 struct RotateFields {
@@ -324,6 +327,39 @@ struct ScanFields {
   Pair step_range;
 };
 
+struct PoolPagesFields {
+  Batch batch;
+  Indices table;
+  KvPages pages;
+  Floats out;
+  i64 block;
+  Floats bias;
+};
+
+struct ScorePagesFields {
+  Indices table;
+  Indices sequence_of;
+  Indices positions;
+  Floats q;
+  KvPages keys;
+  Floats out;
+  i64 block;
+  i64 pooled;
+  i64 rectified;
+  Floats weights;
+};
+
+struct TopBlocksFields {
+  Indices positions;
+  Floats scores;
+  Indices out;
+  i64 count;
+  i64 block;
+  i64 pooled;
+  i64 local;
+  i64 tail;
+};
+
 // An operation's kind is its index in this list. ops/ derives each from its fields.
 template <class... Op>
 struct OperationList {};
@@ -351,7 +387,10 @@ using Operations = OperationList<
     struct ChannelScan,
     struct Convolve,
     struct DeltaRule,
-    struct Scan>;
+    struct Scan,
+    struct PoolPages,
+    struct ScorePages,
+    struct TopBlocks>;
 
 // Tells a library that was built from other declarations than these.
-EXPORT i64 specloom_abi_checksum() { return 401646086; }
+EXPORT i64 specloom_abi_checksum() { return 1185818178; }
