@@ -31,6 +31,8 @@ class GatedDeltaNetOptions(Options):
     """Applied after the convolution."""
     beta_scale: Annotated[Positive, Draw(1.0, 2.0)] = 1.0
     """The most that one token corrects the state by. Past 1, a correction can overshoot."""
+    gate_activation: ActivationField = SILU
+    """Applied to `gate`, which then multiplies the normalised output."""
     out_norm: NormOverride = NormOverride()
     """The gated norm on each head's output."""
 
@@ -48,6 +50,7 @@ class GatedDeltaNet(Block[GatedDeltaNetOptions]):
 
     def __init__(self, options: GatedDeltaNetOptions, builder: Builder) -> None:
         self.options = options
+        self.gate_activation = options.gate_activation.kernel
         if options.value_heads % options.key_heads:
             message = f"{options.key_heads} key heads do not divide {options.value_heads} value heads"
             raise OptionError(message, "key_heads", "value_heads")
@@ -78,5 +81,5 @@ class GatedDeltaNet(Block[GatedDeltaNetOptions]):
         beta_scale = self.options.beta_scale
         tracer.run(ops.DeltaRule(tracer.batch, q, k, v, decay, beta, *rates, self.state.data, mixed, beta_scale))
         tracer.mark("recurrence", mixed)
-        self.norm.forward(tracer, mixed, out=mixed, gate=gate)
+        self.norm.forward(tracer, mixed, out=mixed, gate=gate, gate_activation=self.gate_activation)
         return tracer.linear(mixed.flatten(1), self.out)
