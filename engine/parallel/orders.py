@@ -33,15 +33,15 @@ class Recipe:
 def pack_plan(plan: MemoryPlan) -> list[Any]:
     bounds = plan.bounds
     sizes = [bounds.vocabulary, bounds.positions, list(bounds.pages.items()), bounds.slots]
-    return [dtype_name(plan.page_dtype), plan.max_batch_tokens, *sizes]
+    return [dtype_name(plan.page_dtype), plan.max_batch_tokens, plan.tables, *sizes]
 
 
 def unpack_plan(packed: list[Any], stacks: Sequence[Decoder]) -> MemoryPlan:
     """As much of it as an engine is made from."""
-    name, tokens, vocabulary, positions, pages, slots = packed
+    name, tokens, tables, vocabulary, positions, pages, slots = packed
     dtype = getattr(torch, name)
     bounds = Bounds(vocabulary, positions, dict(pages), slots)
-    return MemoryPlan(0, 0, 0, CacheCost.of(stacks, dtype), dtype, tokens, bounds)
+    return MemoryPlan(0, 0, 0, CacheCost.of(stacks, dtype), dtype, tokens, bounds, tables=tables)
 
 
 def pack_span(span: Span) -> list[Any]:
