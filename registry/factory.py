@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from pydantic import ValidationError
@@ -11,11 +11,13 @@ from specloom.blocks.core.blame import blaming
 from specloom.blocks.core.builder import Builder, whole
 from specloom.blocks.core.options import OptionError
 from specloom.blocks.core.parameters import Axis, Parameter, Place
+from specloom.blocks.core.shared_tensors import SharedTensors
 from specloom.blocks.stack.decoder import Decoder
 from specloom.blocks.stack.ends import Embedding, Head
-from specloom.blocks.stack.layer import Layer, Sublayer, SublayerOptions
+from specloom.blocks.stack.layer import Layer
 from specloom.blocks.stack.layer_inputs import LayerInputs
 from specloom.blocks.stack.residual import RESIDUAL, Residual
+from specloom.blocks.stack.sublayer import Sublayer, SublayerOptions
 from specloom.errors import SpecloomError
 from specloom.kernels.protocols import Collective, SingleRank
 from specloom.messages import dotted, first_of, sentence
@@ -24,6 +26,7 @@ from specloom.registry.config.scope import Scope
 from specloom.registry.language.ends import Ends
 from specloom.registry.language.files import ModelT
 from specloom.registry.language.tree import KeyPath, Map, locate, merge, trail
+from specloom.registry.layer_names import renumbered, stored_names
 from specloom.registry.spec import Spec
 from specloom.registry.validate.validation import block_of, rule_of, steps_of, validate
 from specloom.weights.mapping.names import WeightMap, alternatives
@@ -188,13 +191,14 @@ def build_layers(
     spec = scope.spec
     layers = []
     bound_layers = []
-    layer_names = []
+    layer_names: list[Any] = []
+    builder = replace(builder, shared_tensors=SharedTensors(partial(stored_names, layer_names)))
     tensors = 0
     for index in range(scope.layer_count()):
         declared = len(builder.weights.parameters)
         with scope.in_layer(index):
             bound_layers.append(scope.bind(spec.tree["layer"], spec.tree.where["layer"]))
-            layer_names.append(scope.bind(names.get("layer"), locate(names, ["layer"])))
+            layer_names.append(renumbered(scope.bind(names.get("layer"), locate(names, ["layer"]))))
         layers.append(_layer(scope, bound_layers[-1], rule, replace(builder, place=Place(index))))
         tensors += sum(p.stack.size if p.stack else 1 for p in builder.weights.parameters[declared:])
         _require_within_limits(scope, builder, tensors)

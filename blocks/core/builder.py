@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any, Literal
+from functools import partial, wraps
+from typing import Any, Concatenate, Literal, ParamSpec, TypeVar
 
 from torch import Tensor
 
@@ -13,10 +13,30 @@ from specloom.blocks.core.named_values import NamedValues
 from specloom.blocks.core.norm import Norm, NormOptions, NormOverride
 from specloom.blocks.core.parameters import Axis, Band, Parameter, Place, ShardExtent, Split
 from specloom.blocks.core.sharding import hold, shard_of
+from specloom.blocks.core.shared_tensors import SharedTensors
 from specloom.blocks.core.weight_set import WeightSet
 from specloom.kernels.batch import PAGE_SIZE, PageGroup
 from specloom.kernels.layouts import Array, Matrix
 from specloom.kernels.protocols import Collective, SingleRank
+
+P = ParamSpec("P")
+HandleT = TypeVar("HandleT")
+
+
+def _shareable(method: Callable[Concatenate["Builder", P], HandleT]) -> Callable[Concatenate["Builder", P], HandleT]:
+    """For a method whose first argument is a role, or a map from roles. An equal call on the same tensors reuses it."""
+
+    @wraps(method)
+    def declare(builder: "Builder", /, *args: P.args, **kwargs: P.kwargs) -> HandleT:
+        anew = partial(method, builder, *args, **kwargs)
+        if builder.shared_tensors is None:
+            return anew()
+        first: Any = args[0] if args else kwargs.get("role") or kwargs["rows"]
+        roles = [first] if isinstance(first, str) else list(first)
+        form = repr((method.__name__, args, kwargs))
+        return builder.shared_tensors.once(builder.place, roles, form, anew, builder.weights.parameters)
+
+    return declare
 
 
 @dataclass(frozen=True)
@@ -33,6 +53,13 @@ class Builder:
     values: NamedValues = field(default_factory=NamedValues)  # what a block leaves for later blocks to find
     shared: dict[Hashable, Any] = field(default_factory=dict)  # the same with no types, which plug-ins may use
     streams: Axis = field(default_factory=lambda: Axis("streams", 1))  # each residual stream is a unit
+    shared_tensors: SharedTensors | None = None  # within layers
+    wide_input: Axis | None = None
+
+    @property
+    def input(self) -> Axis:
+        """The columns of a block's input: `hidden`, unless its sublayer reads several values side by side."""
+        return self.wide_input or self.hidden
 
     def for_new_stack(self) -> "Builder":
         return replace(self, weights=WeightSet(), cache_layout=CacheLayout(), values=NamedValues(), shared={})
@@ -49,6 +76,7 @@ class Builder:
         """For a block that every rank holds whole: nothing is split here."""
         return _Unsplit(**vars(self))
 
+    @_shareable
     def matrix(
         self,
         rows: Mapping[str, Axis],
@@ -76,6 +104,7 @@ class Builder:
             first += axis.size
         return matrix
 
+    @_shareable
     def per_head(self, role: str, rows: Axis, columns: Axis, transposed: bool = False) -> Matrix:
         """A weight kept as a stack, with a matrix for each unit of its rows. `transposed` maps them to `columns`."""
         height, width = (columns.size, rows.unit) if transposed else (rows.unit, columns.size)
@@ -90,6 +119,7 @@ class Builder:
         self.declare(role, "weight", rows, columns, None, write)
         return matrix
 
+    @_shareable
     def vector(
         self,
         role: str,
@@ -111,6 +141,7 @@ class Builder:
         parameter.trained = trained
         return array
 
+    @_shareable
     def table(self, role: str, rows: Axis, columns: Axis) -> Array:
         """A small float32 weight that is kept as it is stored, [rows, columns]."""
         array = Array((rows.size, columns.size))

@@ -114,7 +114,6 @@ class Parameter:
     tied_to: "Parameter | None" = None
     band: Band | None = None  # only a parameter that has one can stay quantised
     held: ShardExtent | None = None  # None where this rank keeps all of it
-    indices_below: int | None = None  # for a table of indices, which a checkpoint may store as integers
     declared_by: str = ""  # the class and line, if a block of the user's declared it
 
     @property

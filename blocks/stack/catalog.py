@@ -5,10 +5,15 @@ from specloom.blocks.stack.alternating_updates import AlternatingUpdates
 from specloom.blocks.stack.gated_streams import GatedStreams
 from specloom.blocks.stack.hyper_connections import HyperConnections
 from specloom.blocks.stack.layer_inputs import GatedLayerInput
+from specloom.blocks.stack.small_blocks import Identity, LearnedVector, Linear, LowRankResidual
 
 BLOCKS: Catalog = {
     "alternating_updates": AlternatingUpdates,
     "gated_layer_input": GatedLayerInput,
     "gated_streams": GatedStreams,
     "hyper_connections": HyperConnections,
+    "identity": Identity,
+    "learned_vector": LearnedVector,
+    "linear": Linear,
+    "low_rank_residual": LowRankResidual,
 }

@@ -12,9 +12,10 @@ from specloom.blocks.core.cache_layout import CacheLayout
 from specloom.blocks.core.norm import Norm
 from specloom.blocks.core.weight_set import WeightSet
 from specloom.blocks.stack.ends import Embedding, Head
-from specloom.blocks.stack.layer import Layer, Watch
+from specloom.blocks.stack.layer import Layer
 from specloom.blocks.stack.layer_inputs import LayerInputs
 from specloom.blocks.stack.residual import RESIDUAL, Residual
+from specloom.blocks.stack.sublayer import Watch
 from specloom.kernels import ops
 from specloom.kernels.tracer import Tracer
 

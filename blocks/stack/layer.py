@@ -1,149 +1,23 @@
 """A layer: sublayers in order, each a block with its norms, whose output is added to the residual stream."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from functools import partial
 from itertools import groupby
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
-from pydantic import BeforeValidator
 from torch import Tensor
 
-from specloom.blocks.core.blame import blaming, checked_forward
-from specloom.blocks.core.block import Block
-from specloom.blocks.core.builder import Builder, whole
-from specloom.blocks.core.norm import OptionalNorm
-from specloom.blocks.core.options import Draw, Flag, Offset, OptionError, Options, Scale, part
-from specloom.blocks.core.parameters import Axis
+from specloom.blocks.core.blame import blaming
+from specloom.blocks.core.builder import Builder
 from specloom.blocks.stack.residual import RESIDUAL, Connection, Residual
+from specloom.blocks.stack.sublayer import DirectOptions, Sublayer, SublayerOptions, Watch
 from specloom.kernels import ops
 from specloom.kernels.tracer import Tracer
 
-Watch = Callable[[str, Tensor], None]  # is shown each named intermediate while it is still live
+__all__ = ["RESIDUAL_SUM", "Layer", "Sublayer", "SublayerOptions"]
+
 RESIDUAL_SUM = "output"  # the name of its mark, and of the tap at the end of a layer
-
-
-class NormPlacement(Options):
-    """Where a sublayer's norms sit. A name, or a list of names, will do."""
-
-    before: OptionalNorm = None
-    """On the branch's input. Its tensor is `norm`."""
-    shared: Flag = False
-    """The branch reads the same normalised input as the one that it runs beside."""
-    after: OptionalNorm = None
-    """On the branch's output. Its tensor is `post_norm`."""
-    joint: OptionalNorm = None
-    """On the sum of its output and those of the branches above that it runs beside. Its tensor is `joint_norm`."""
-    after_sum: OptionalNorm = None
-    """On the residual stream, once the branch is added. Its tensor is `sum_norm`."""
-
-
-def _placement(value: Any) -> Any:
-    names = [] if value is None else [value] if isinstance(value, str) else value
-    if isinstance(names, list) and all(isinstance(name, str) for name in names):
-        return dict.fromkeys(names, True)
-    return value
-
-
-class DirectOptions(Options):
-    """Which streams a sublayer reads and adds to, with no residual rule between."""
-
-    stream: Offset | None = None
-    """The one that it reads, from 0. Left out, it reads all of them side by side, and adds to all."""
-    onto: Literal["same", "all_but_first"] = "same"
-    """The streams that its output is added to, if it reads one."""
-
-
-class SublayerOptions(Options):
-    """What every sublayer takes, beside the options of its block."""
-
-    block: str
-    """The block that is its branch."""
-    norm: Annotated[NormPlacement, BeforeValidator(_placement)] = NormPlacement()
-    """Where its norms sit."""
-    parallel: Flag = False
-    """Run beside the sublayer above, on the same input, as a further branch of it."""
-    direct: Annotated[DirectOptions | None, part()] = None
-    """Bypass the spec's `residual` rule, and use a plain sum. A `parallel` sublayer must say the same."""
-    input_scale: Scale = 1.0
-    """Multiplies the branch's input, after its norm."""
-    branch_scale: Scale = 1.0
-    """Multiplies the branch's output."""
-    skip_scale: Scale = 1.0
-    """Multiplies the residual stream that the branch is added to."""
-    skip_from_norm: Flag = False
-    """The residual stream goes on from the branch's normalised input."""
-    learned_scale: Annotated[Literal[False, "buffer", "parameter"], Draw(False, "buffer")] = False
-    """A stored number, `learned_scale`, multiplies the stream last. A `buffer` is not counted as a parameter."""
-
-    def check_under(self, residual: Residual[Any] | None) -> None:
-        direct = self.direct
-        if residual is None:
-            if direct:
-                raise OptionError("there is no residual rule to bypass", "direct")
-            return
-        if direct and direct.stream is None and direct.onto != "same":
-            raise OptionError("only a sublayer that reads one stream can add to others", "direct.onto")
-        if direct and (direct.stream or 0) >= residual.options.streams:
-            raise OptionError(f"there are only {residual.options.streams} streams", "direct.stream")
-        has_plain_sum = direct.onto == "same" if direct else residual.wraps == "layer"
-        if has_plain_sum:
-            return
-        used = {"skip_scale": self.skip_scale != 1, "skip_from_norm": self.skip_from_norm, "norm": self.norm.after_sum}
-        for option in filter(used.get, used):
-            what = "a norm after the sum" if option == "norm" else option
-            raise OptionError(f"{what} needs a plain sum onto the stream that the sublayer reads", option)
-
-
-class Sublayer:
-    def __init__(
-        self, name: str, options: SublayerOptions, build: Callable[[Builder], Block[Any]], builder: Builder
-    ) -> None:
-        self.name = name
-        self.options = options
-        self.collective = builder.collective
-        builder = builder.within(name)
-        if options.direct and options.direct.stream is None:
-            builder = replace(builder, hidden=replace(builder.hidden, count=builder.streams.size))
-        norms = options.norm
-        if norms.shared and (norms.before or not options.parallel):
-            raise OptionError("only a parallel sublayer with no norm of its own can share one", "norm", "parallel")
-        self.before = norms.before and builder.norm("norm", whole(builder.hidden), norms.before)
-        before = len(builder.weights.parameters)
-        self.block = build(replace(builder, place=replace(builder.place, block=options.block)))
-        # Whether each rank computes one term of its output.
-        self.partial = any(axis.split for own in builder.weights.parameters[before:] for axis in own.axes)
-        self.after = norms.after and builder.norm("post_norm", whole(builder.hidden), norms.after)
-        self.joint = norms.joint and builder.norm("joint_norm", whole(builder.hidden), norms.joint)
-        self.after_sum = norms.after_sum and builder.norm("sum_norm", whole(builder.hidden), norms.after_sum)
-        self.learned_scale = None
-        if kind := options.learned_scale:
-            self.learned_scale = builder.vector("learned_scale", Axis("number", 1), trained=kind == "parameter")
-
-    def forward(self, tracer: Tracer, x: Tensor, watch: Watch) -> Tensor:
-        if self.options.input_scale != 1:
-            shared = x
-            x = tracer.new(*x.shape)
-            tracer.run(ops.Add(shared, None, x, x_scale=self.options.input_scale))
-            tracer.mark("input_scale", x)
-        out = checked_forward(self.block, tracer, x)
-        if self.partial:
-            out = self.collective.all_reduce(tracer, out)
-        watch(self.name, out)
-        if self.after:
-            self.after.forward(tracer, out, out=out)
-            watch(f"{self.name}.post_norm", out)
-        return out
-
-    def finish(self, tracer: Tracer, stream: Tensor, watch: Watch) -> None:
-        """What follows the sum, in place."""
-        if self.after_sum:
-            self.after_sum.forward(tracer, stream, out=stream)
-            watch(f"{self.name}.sum_norm", stream)
-        if self.learned_scale:
-            tracer.run(ops.Activate(ops.Activation(), self.learned_scale.data.expand(len(stream), 1), stream, stream))
-
 
 Group = list[Sublayer]  # sublayers that run side by side
 
@@ -195,7 +69,7 @@ class Layer:
         """Its sublayers up to the last that mixes rows, and those after."""
         cut = 0
         for index, span in enumerate(self.spans):
-            if not all(sublayer.block.row_wise for group in span.groups for sublayer in group):
+            if not all(sublayer.row_wise for group in span.groups for sublayer in group):
                 cut = index + 1
         return Layer(self.spans[:cut]), Layer(self.spans[cut:])
 
@@ -270,12 +144,15 @@ def _branches(tracer: Tracer, group: Group, stream: Tensor, watch: Watch) -> tup
     skip = stream
     terms = list[_Term]()
     for sublayer in group:
+        if not sublayer.options.norm.shared:
+            x = sublayer.read(tracer, stream)
         if sublayer.before:
-            x = sublayer.before.forward(tracer, stream)
+            x = sublayer.before.forward(tracer, x)
             watch(f"{sublayer.name}.norm", x)
-        elif not sublayer.options.norm.shared:
-            x = stream
         out = sublayer.forward(tracer, x, watch)
+        if sublayer.output:
+            tracer.run(ops.Add(out, None, sublayer.output.buffer(tracer), x_scale=sublayer.options.branch_scale))
+            continue
         terms.append(_Term(out, sublayer.options.branch_scale, sublayer.options.skip_scale))
         if sublayer.options.skip_from_norm:
             skip = x

@@ -4,11 +4,12 @@ No names are matched. A part of ours agrees if any module of the reference's sam
 gives the same values, so this works for any modeling code.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -49,23 +50,30 @@ class Divergence:
     exchanged_with: str | None = None  # another, if the layer agrees once the two are exchanged
 
 
+class _Seen(NamedTuple):
+    owner: torch.nn.Module
+    is_output: bool
+    values: list[Tensor]
+
+
 def trace(module: Any, tokens: Sequence[int], layers: int, hidden: int) -> Trace:
     """Run the reference, and record each [tokens, hidden] value that any of its modules takes or gives."""
-    seen: list[tuple[Any, bool, Tensor]] = []
-
-    lists = [inner for inner in module.modules() if isinstance(inner, torch.nn.ModuleList) and len(inner) == layers]
-    listed = {layer for inner in lists for layer in inner}
+    seen: list[_Seen] = []
+    lists = [inner for inner in module.modules() if isinstance(inner, torch.nn.ModuleList)]
+    listed = {member for inner in lists for member in inner}
 
     def note(is_output: bool, owner: Any, *values: Any) -> None:
         value = values[-1] if is_output else (*values[0], *values[1].values())
         items = value if isinstance(value, tuple | list) else [value]
+        kept = []
         for x in items:
             if not isinstance(x, Tensor) or not x.is_floating_point():
                 continue
             if x.numel() == len(tokens) * hidden == len(tokens) * x.shape[-1]:
-                seen.append((owner, is_output, x.detach().reshape(-1, hidden).float().cpu().clone()))
+                kept.append(x.detach().reshape(-1, hidden))
             elif owner in listed and x is items[0] and (streams := _side_by_side(x, len(tokens), hidden)) is not None:
-                seen.append((owner, is_output, streams.float().cpu().clone()))
+                kept.append(streams)
+        seen.append(_Seen(owner, is_output, [x.float().cpu().clone() for x in kept]))
 
     hooks = [inner.register_forward_pre_hook(partial(note, False), with_kwargs=True) for inner in module.modules()]
     hooks += [inner.register_forward_hook(partial(note, True)) for inner in module.modules()]
@@ -75,19 +83,37 @@ def trace(module: Any, tokens: Sequence[int], layers: int, hidden: int) -> Trace
         for hook in hooks:
             hook.remove()
 
-    ran = {owner for owner, _, _ in seen}
-    stack = next((list(inner) for inner in lists if all(layer in ran for layer in inner)), [])
-    found.layers = stack
-    layer_of = {inner: index for index, layer in enumerate(stack) for inner in layer.modules()}
-    for owner, is_output, x in seen:
-        index = layer_of.get(owner)
-        is_single = x.shape[1] == hidden
-        if is_single:
-            found.within[index].append(x)
-        if index is not None and owner is stack[index] and (is_output or index == 0):
-            known = found.exact if is_single else found.streams
-            known.setdefault(Tap(index, "output") if is_output else Tap(None, "embedding"), x)
+    found.layers = _layers_run(lists, seen, layers)
+    stack = set(found.layers)
+    numbers = itertools.count()
+    index = None
+    for owner, is_output, values in seen:
+        if owner in stack and not is_output:
+            index = next(numbers)
+        for x in values:
+            is_single = x.shape[1] == hidden
+            if is_single:
+                found.within[index].append(x)
+            if owner in stack and (is_output or index == 0):
+                known = found.exact if is_single else found.streams
+                known.setdefault(Tap(index, "output") if is_output else Tap(None, "embedding"), x)
+        if owner in stack and is_output:
+            index = None
     return found
+
+
+def _layers_run(lists: Sequence[torch.nn.ModuleList], seen: Sequence[_Seen], layers: int) -> list[torch.nn.Module]:
+    """The reference's layers as they ran: those of one list, or else of one class. A looped one comes several times."""
+    calls = [call.owner for call in seen if call.is_output]
+    with_values = {call.owner for call in seen if call.values}
+    by_class = defaultdict(list)
+    for member in (member for inner in lists for member in inner):
+        by_class[type(member)].append(member)
+    for members in map(set, (*sorted(lists, key=lambda inner: len(inner) != layers), *by_class.values())):
+        run = [owner for owner in calls if owner in members]
+        if len(run) == layers and members <= with_values:
+            return run
+    return []
 
 
 def _side_by_side(x: Tensor, tokens: int, hidden: int) -> Tensor | None:

@@ -12,8 +12,8 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from specloom.blocks.catalog import BUILT_IN, block_names, find_block
-from specloom.blocks.stack.layer import SublayerOptions
 from specloom.blocks.stack.residual import RESIDUAL, Residual
+from specloom.blocks.stack.sublayer import SublayerOptions
 from specloom.registry.language.ends import Ends
 from specloom.registry.language.schema import SpecFile
 
@@ -34,6 +34,7 @@ _TENSOR = {
     },
     "after_layers": {"type": "boolean", "description": "The draft's layers are numbered on from the model's."},
     "prefix": {"type": ["string", "array"], "description": "Joined before the names within. A list is alternatives."},
+    "layer_number": {"type": "integer", "description": "What {layer} is within. Layers that name a tensor share it."},
     "skip": {"type": ["string", "array"], "description": "Patterns of tensors that the model does not use."},
     "draft_layers": {"type": "integer", "description": "Layers stored after the last, which are skipped."},
 }

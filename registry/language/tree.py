@@ -13,6 +13,8 @@ SUBLAYER_KEYS = (
     "norm",
     "parallel",
     "direct",
+    "input",
+    "output",
     "input_scale",
     "branch_scale",
     "learned_scale",

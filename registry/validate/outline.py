@@ -10,8 +10,8 @@ from pydantic.fields import FieldInfo
 
 from specloom.blocks.catalog import find_block
 from specloom.blocks.core.options import Draw
-from specloom.blocks.stack.layer import SublayerOptions
 from specloom.blocks.stack.residual import RESIDUAL
+from specloom.blocks.stack.sublayer import SublayerOptions
 from specloom.messages import models_in
 from specloom.registry.language.ends import Ends
 from specloom.registry.language.expressions import is_expression, keys_in, parse

@@ -9,14 +9,15 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from specloom.blocks.catalog import BUILT_IN, block_names, find_block
-from specloom.blocks.stack.layer import SublayerOptions
 from specloom.blocks.stack.residual import RESIDUAL, Residual
+from specloom.blocks.stack.sublayer import SublayerOptions
 from specloom.errors import SpecError, did_you_mean
 from specloom.messages import dotted, first_of, sentence, shown
 from specloom.registry.config.scope import declared_keys
 from specloom.registry.language.ends import Ends
 from specloom.registry.language.expressions import ExpressionError, is_expression, keys_in, parse, plain_word_advice
 from specloom.registry.language.tree import KeyPath, Map, locate, walk
+from specloom.registry.layer_names import LAYER_NUMBER
 from specloom.registry.spec import Spec
 from specloom.registry.validate.expansion import MAX_VARIANTS, Expansion, Unbound
 from specloom.registry.validate.words import check_words, expressions_of, reads_gguf_metadata
@@ -187,7 +188,7 @@ def _check_weights(spec: Spec, weights: Any, root: KeyPath, sublayers: set[str])
     for group in alternatives(weights.get("layer")):
         if not isinstance(group, Map):
             raise _error(spec, (*root, "layer"), "a map is needed, with a prefix and the names of each step.")
-        for name in group.keys() - sublayers - {"prefix", RESIDUAL}:
+        for name in group.keys() - sublayers - {"prefix", LAYER_NUMBER, RESIDUAL}:
             if advice := did_you_mean(name, sublayers - group.keys()):
                 raise SpecError(f'{group.where[name]}: {dotted(root)}.layer: there is no step "{name}".{advice}')
 
@@ -205,7 +206,7 @@ def _most_names(node: Any) -> int:
 
 def _check_group(group: Map, path: KeyPath) -> None:
     types: dict[str, Any] = {"name": str, "bias": str, "prefix": str, "transpose": bool, "ungroup": str | int}
-    types |= {"alternating": str, "after_layers": bool}
+    types |= {"alternating": str, "after_layers": bool, LAYER_NUMBER: int}
     is_entry = bool(group.keys() & set(ENTRY_KEYS))
     for key, value in group.items():
         here = f"{group.where[key]}: {dotted((*path, key))}"
