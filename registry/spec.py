@@ -13,6 +13,7 @@ from specloom.registry.language.files import SpecSource, read_source, validated
 from specloom.registry.language.schema import Header, SpecFile
 from specloom.registry.language.tree import Map, merge, settled, trail
 from specloom.registry.unknown import no_spec_for
+from specloom.registry.wrappers import wrapping
 from specloom.weights.text_files import user_path
 
 MAX_EXTENDS_DEPTH = 16
@@ -67,13 +68,17 @@ def load_spec(spec: SpecLike) -> Spec:
         return resolve(read_source(user_path(spec)))
     if source := discovery.find(spec):
         return resolve(source)
+    if rule := wrapping.named(spec):
+        return _wrapped(resolve(rule.text_source()), rule)
     raise discovery.unknown_type(spec)
 
 
 def spec_for(config: Mapping[str, Any], origin: str, spec: SpecLike | None, folder: Path | None) -> Spec:
     """The spec for a config: the one asked for, else the one in its folder, else the one that claims it."""
     if spec is not None:
-        return load_spec(spec)
+        chosen = load_spec(spec)
+        rule = wrapping.around(chosen.schema, config, origin)
+        return _wrapped(chosen, rule) if rule else chosen
     if folder and (folder / LOCAL_SPEC).exists():
         return load_spec(folder / LOCAL_SPEC)
     model_type = config.get("model_type")
@@ -83,12 +88,18 @@ def spec_for(config: Mapping[str, Any], origin: str, spec: SpecLike | None, fold
             raise ConfigError(f"{origin}: model_type must be text.")
         if source := discovery.find(model_type):
             return resolve(source)
+        if rule := wrapping.of_config(config, origin):
+            return _wrapped(resolve(rule.text_source()), rule)
         raise no_spec_for(model_type, config, origin)
     for name in classes if isinstance(classes, list) else []:
         if source := discovery.find(str(name), by="architectures"):
             return resolve(source)
     known = f", and no spec lists its architectures {classes}" if classes else ""
     raise ConfigError(f"{origin} has no model_type{known}. Add the key, or name a spec with --spec.")
+
+
+def _wrapped(text: Spec, rule: wrapping.Wrapping) -> Spec:
+    return Spec.of(text.path, rule.applied_to(text.without_gguf().tree))
 
 
 def resolve(source: SpecSource) -> Spec:

@@ -12,7 +12,7 @@ import specloom
         ({"model_type": "mine", "is_encoder_decoder": True}, '"mine" is an encoder-decoder, which is out of scope'),
         ({"model_type": "vit"}, '"vit" is no causal language model, which is out of scope'),
         ({"model_type": "rwkv"}, 'no spec has the model_type "rwkv"'),
-        ({"model_type": "llava", "text_config": {"model_type": "llama"}}, "Its text model is a llama"),
+        ({"model_type": "mine", "text_config": {"model_type": "weft"}}, "Its text model is a weft"),
     ],
 )
 def test_a_type_with_no_spec_is_told_why(config, words):
