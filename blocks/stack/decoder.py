@@ -10,6 +10,7 @@ from torch import Tensor
 from specloom.blocks.core.blame import blaming
 from specloom.blocks.core.cache_layout import CacheLayout
 from specloom.blocks.core.norm import Norm
+from specloom.blocks.core.parameters import Parameter
 from specloom.blocks.core.weight_set import WeightSet
 from specloom.blocks.stack.ends import Embedding, Head
 from specloom.blocks.stack.layer import Layer
@@ -47,6 +48,12 @@ class Decoder:
     @property
     def vocabulary(self) -> int:
         return self.embedding.vocabulary.size
+
+    @property
+    def repeated(self) -> list[Parameter]:
+        """Each further use, by a sublayer, of one of `weights.parameters`."""
+        sublayers = (sublayer for layer in self.layers for group in layer.groups for sublayer in group)
+        return [parameter for sublayer in sublayers for parameter in sublayer.repeated]
 
     def handles(self) -> list[object]:
         """All that gets its storage only when the model is allocated."""

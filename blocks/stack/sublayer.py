@@ -123,6 +123,8 @@ class Sublayer:
         builder = builder.within(name)
         if options.direct and options.direct.stream is None:
             builder = replace(builder, hidden=replace(builder.hidden, count=builder.streams.size))
+        repeated = builder.shared_tensors.repeated if builder.shared_tensors else []
+        earlier = len(repeated)
         norms = options.norm
         if norms.shared and (norms.before or not options.parallel):
             raise OptionError("only a parallel sublayer with no norm of its own can share one", "norm", "parallel")
@@ -140,12 +142,9 @@ class Sublayer:
         self.width = columns.size
         self.before = norms.before and builder.norm("norm", whole(columns), norms.before)
 
-        shared = builder.shared_tensors
-        repeated = shared.repeated if shared else []
         first = len(builder.weights.parameters)
-        first_repeated = len(repeated)
         self.block = build(replace(builder, place=replace(builder.place, block=options.block), wide_input=columns))
-        parameters = [*builder.weights.parameters[first:], *repeated[first_repeated:]]
+        parameters = [*builder.weights.parameters[first:], *repeated[earlier:]]
         if columns != builder.hidden and not any(own.columns == columns for own in parameters):
             raise OptionError(f"{options.block} cannot read several values side by side", "input.join")
         # Whether each rank computes one term of its output.
@@ -157,6 +156,7 @@ class Sublayer:
         self.learned_scale = None
         if kind := options.learned_scale:
             self.learned_scale = builder.vector("learned_scale", Axis("number", 1), trained=kind == "parameter")
+        self.repeated = repeated[earlier:]  # its parameters that an earlier sublayer holds
 
     @property
     def row_wise(self) -> bool:

@@ -164,7 +164,7 @@ def spec_lines_of(blueprint: Blueprint, divergence: Divergence) -> list[str]:
     for _, node in walk(nodes):
         if isinstance(node, Map):
             places.update(node.where.values())
-    for parameter in blueprint.decoder.weights.parameters:
+    for parameter in (*blueprint.decoder.weights.parameters, *blueprint.decoder.repeated):
         place = parameter.place
         if blueprint.decoder.residual and RESIDUAL in place.path[-1:]:
             part = ".".join(place.path)

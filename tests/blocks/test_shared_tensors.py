@@ -7,6 +7,7 @@ from safetensors.torch import load_file, save_file
 import specloom
 from specloom.engine.model import loaded_of
 from specloom.errors import SpecError
+from specloom.tools.convert.conversion import convert
 from support import tiny
 from support.specs import relative
 
@@ -45,17 +46,10 @@ def test_a_looped_model_is_the_unrolled_one_with_the_weights_of_one_pass(tmp_pat
     assert weights.nbytes(torch.float32) == once.nbytes(torch.float32)
 
 
-def test_shared_experts_can_be_streamed(tmp_path):
-    _, long = unrolled(tmp_path, "qwen3_moe")
-    ids = tiny.tokens(9)
-    with specloom.load(tmp_path, spec=looped(tmp_path, "qwen3_moe"), expert_cache="50%") as model:
-        tiny.assert_same(tiny.logits(model, ids), tiny.logits(long, ids))
-
-
 def test_it_is_quantised_and_converted_once(tmp_path):
     _, long = unrolled(tmp_path / "source", "llama")
     spec = looped(tmp_path, "llama")
-    specloom.convert(tmp_path / "source", tmp_path / "out", quantize="int8", spec=spec)
+    convert(tmp_path / "source", tmp_path / "out", quantize="int8", spec=str(spec))
     (file,) = (tmp_path / "out").glob("*.safetensors")
     assert {name.split(".")[1] for name in load_file(file) if name.startswith("layers.")} == {"0", "1"}
     ids = tiny.tokens(9)

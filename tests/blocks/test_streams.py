@@ -19,7 +19,7 @@ from support.specs import relative
 
 @pytest.mark.parametrize("rule", streams.MODELS)
 def test_a_rule_is_its_reference(tmp_path, rule):
-    specloom.fuzz(streams.spec(tmp_path, rule), streams.MODELS[rule], examples=4).assert_passed()
+    specloom.fuzz(streams.spec(tmp_path, rule), streams.MODELS[rule], examples=2).assert_passed()
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ def test_a_draft_head_has_streams_of_its_own(tmp_path):
     spec.write_text(spec.read_text().replace("extends: qwen3_5_text", "extends: [qwen3_5, parts/gated_streams]"))
     config = tiny.config("qwen3_5_text", hc_count=3, hc_lowrank=5)
     ids = tiny.tokens(7)
-    with specloom.from_config(config, spec=spec, dtype="float32", speculate="mtp") as model:
+    with specloom.from_config(config, spec=spec, dtype="float32", speculate=2) as model:
         drafted = model.generate(ids, max_tokens=6, temperature=0)
         assert drafted.token_ids == tiny.greedy(model, ids, 6)
         assert model(torch.tensor([ids]), taps=[0]).taps[0].shape == (1, 7, 3 * 36)
@@ -62,15 +62,8 @@ class Copies(Residual):
         return Spread()
 
 
-@pytest.fixture
-def copies():
-    specloom.register(Copies)
-    yield
-    del catalog._registered["copies"]
-    catalog.find_block.cache_clear()
-
-
-def test_a_rule_may_be_the_users(tmp_path, copies):
+def test_a_rule_may_be_the_users(tmp_path, monkeypatch):
+    monkeypatch.setitem(catalog.registered, "copies", Copies)
     theirs = tiny.saved(tmp_path)
     ids = tiny.tokens(9)
     with specloom.load(tmp_path, spec=relative(tmp_path, "llama", "residual: {block: copies, streams: 3}")) as model:

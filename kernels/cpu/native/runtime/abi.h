@@ -360,6 +360,40 @@ struct TopBlocksFields {
   i64 tail;
 };
 
+struct MixStreamsFields {
+  Floats streams;
+  i64 keep;
+  Floats matrix;
+  Floats branch;
+  Floats gains;
+};
+
+struct ProjectStreamsFields {
+  Floats x;
+  Floats weight;
+  double eps;
+  Floats out;
+};
+
+struct SumStreamsFields {
+  Floats streams;
+  Floats weights;
+  Floats out;
+  double scale;
+};
+
+struct WeighStreamsFields {
+  Floats logits;
+  Floats scale;
+  Floats offset;
+  Floats out;
+  i64 streams;
+  double eps;
+  double write_scale;
+  double write_eps;
+  i64 iterations;
+};
+
 // An operation's kind is its index in this list. ops/ derives each from its fields.
 template <class... Op>
 struct OperationList {};
@@ -390,7 +424,11 @@ using Operations = OperationList<
     struct Scan,
     struct PoolPages,
     struct ScorePages,
-    struct TopBlocks>;
+    struct TopBlocks,
+    struct MixStreams,
+    struct ProjectStreams,
+    struct SumStreams,
+    struct WeighStreams>;
 
 // Tells a library that was built from other declarations than these.
-EXPORT i64 specloom_abi_checksum() { return 1185818178; }
+EXPORT i64 specloom_abi_checksum() { return 1931784873; }
