@@ -19,8 +19,8 @@ from transformers import CONFIG_MAPPING
 import specloom
 from specloom.parity.reference import quietly, stock_reference
 from specloom.parity.synthesize import SEARCH_SECONDS
+from specloom.parity.synthesize.clock import processor_time
 from specloom.parity.synthesize.library import SpecLibrary
-from specloom.parity.synthesize.search import processor_time
 from specloom.parity.synthesize.synthesis import synthesize_spec
 from specloom.registry.spec import load_spec
 from specloom.registry.validate.outline import used_keys

@@ -52,10 +52,12 @@ def new(
         reference, output, library, examples, seconds, trust_remote_code, lambda text: print(text, file=sys.stderr)
     )
     if json:
-        restrictions = {"refused": result.refused, "assumed": result.assumed}
+        restrictions = {"refused": result.refused, "assumed": result.assumed, "unmatched": result.unmatched}
         options.print_json({"spec": str(output), "base": result.base, **restrictions, **result.report.to_dict()})
     else:
         print(result.report)
+        for sentence in result.unmatched:
+            print(sentence)
         written = "The spec" if result.report.passed else "The best draft"
         print(f"{written} is in {output}.")
     if not result.report.passed:

@@ -4,4 +4,4 @@ A *candidate* is the tree of a spec that is being edited. A *counterexample* is 
 from the reference. The search finds a counterexample, edits the candidate until it agrees, and repeats.
 """
 
-SEARCH_SECONDS = 75  # of processor time
+SEARCH_SECONDS = 120  # of processor time

@@ -2,7 +2,7 @@
 
 import random
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +13,7 @@ from specloom.parity.configs.cases import Case
 from specloom.parity.configs.space import Space, Unusable
 from specloom.parity.fuzz.trial import Inconclusive, run_case
 from specloom.parity.reference import ReferenceUnavailable, brief
+from specloom.parity.synthesize.config.sizes import distinct_sizes, with_small_sizes
 from specloom.parity.synthesize.library import SpecLibrary
 from specloom.parity.synthesize.scoring import TOKENS, Scorer
 
@@ -25,9 +26,9 @@ class Counterexample:
     suspects: dict[str, Any]
 
 
-def first_example(spaces: Iterable[Space]) -> Counterexample:
+def first_example(spaces: Sequence[Space]) -> Counterexample:
     """A config whose sizes all differ, so that shapes tell the tensors apart. Other keys keep their defaults."""
-    problem = "no spec's sizes fit its config"
+    problem = "its config class refuses all the sizes that were tried"
     name = ""
     for space, case in _first_cases(spaces):
         try:
@@ -38,7 +39,7 @@ def first_example(spaces: Iterable[Space]) -> Counterexample:
     raise ReferenceUnavailable(f"{name or 'the reference'} cannot be built at a small size: {problem}")
 
 
-def _first_cases(spaces: Iterable[Space]) -> Iterator[tuple[Space, Case]]:
+def _first_cases(spaces: Sequence[Space]) -> Iterator[tuple[Space, Case]]:
     """Whole random configs come last, since a candidate that is wrong in many ways at once is hard to mend."""
     draw = random.Random(0)
     whole = list[tuple[Space, Case]]()
@@ -47,7 +48,21 @@ def _first_cases(spaces: Iterable[Space]) -> Iterator[tuple[Space, Case]]:
         bare = sorted(map(partial(_sizes_only, space), cases), key=partial(_ambiguity, space))
         yield from ((space, case) for case in bare[:6])
         whole += [(space, case) for case in cases]
+    for space in spaces[:1]:
+        choices = space.draw_choices(draw.choice)
+        values = {choices.names[key]: value for key, value in choices.values.items() if type(value) is int}
+        unchecked = Case(config=space.assemble(values), backends=("auto",), lengths=(1,))
+        yield from ((space, each) for each in with_small_sizes(space, _sizes_only(space, unchecked), draw))
     yield from whole
+
+
+def with_distinct_sizes(space: Space, example: Counterexample) -> Counterexample:
+    """The example with sizes that the candidate does not read made small and unlike, so that shapes tell them apart."""
+    values = distinct_sizes(space, example.given, example.scorer.filled)
+    if values == example.given:
+        return example
+    scorer = _scorer(space, example.scorer.case.changed(config=space.assemble(values)))
+    return Counterexample(scorer, values, example.suspects)
 
 
 def find_counterexample(space: Space, library: SpecLibrary, draw: random.Random, count: int) -> Counterexample | None:

@@ -9,21 +9,22 @@ from typing import Any
 
 from specloom.errors import SpecError
 from specloom.messages import models_in, shown
-from specloom.parity.synthesize.config.fitting import ConfigFitter, as_spec, declare_keys_of
+from specloom.parity.synthesize.config.fitting import BOOKKEEPING, ConfigFitter, as_spec, declare_keys_of
 from specloom.parity.synthesize.counterexamples import Counterexample
 from specloom.parity.synthesize.library import Snippet
+from specloom.parity.synthesize.modules.guesses import Guesser
 from specloom.parity.synthesize.placing import NAMES
 from specloom.parity.synthesize.scoring import MISPLACED, Score
 from specloom.parity.synthesize.similarity import CodeDiff
 from specloom.parity.synthesize.sites import option_sites, sublayer_of
 from specloom.parity.synthesize.values import constants, formulas, samples, variants
+from specloom.parity.synthesize.wording import likeness
 from specloom.registry.config.scope import ABSENT
 from specloom.registry.language.editing import at, edited
 from specloom.registry.language.tree import REMOVE, SUBLAYER_KEYS, KeyPath, Map, merge, plain, walk
 from specloom.registry.validate.outline import Setting, keys_under, used_keys
 from specloom.weights.mapping.names import ENTRY_KEYS
 
-_BOOKKEEPING = re.compile("token_(id|index)|drop|initializer|init_std|use_cache|output_router|loss_coef|jitter")
 _SHAPING = re.compile("bias|norm|gate|shared|sinks|tied|dim|width|heads|experts|positions|rows")
 _OLDER_NAMES = {"rope_theta": "(rope|rotary).*(base|theta)", "partial_rotary_factor": "(rope|rotary).*(pct|perc|fac)"}
 _PLACEMENTS = ("before", "after", "after_sum", ["before", "after"])
@@ -57,8 +58,10 @@ class Editor:
         self.structural = score.cost >= MISPLACED  # its tensors do not fit, so its numbers could not be compared
         self.part = score.part if self.structural or score.cost % 1 > _SMALL_ERROR else None
         self.unmatched_words = score.unmatched_words
-        unread = {k: v for k, v in fitter.unread(self.tree).items() if not _BOOKKEEPING.search(k)}
-        self.unread = {key: example.given.get(key, default) for key, default in unread.items()}
+        unread = {k: v for k, v in fitter.unread(self.tree).items() if not BOOKKEEPING.search(k)}
+        filled = example.scorer.filled
+        self.unread = {key: example.given.get(key, filled.get(key, default)) for key, default in unread.items()}
+        self.guesser = Guesser.of(fitter, self.tree, filled)
         # A flag that is left out explains nothing that a constant would not.
         self.readable = {k: value for k, value in self.unread.items() if type(value) is not bool or k in example.given}
         self.code_diff = code_diff
@@ -121,6 +124,10 @@ class Editor:
         """A part that the candidate lacks, with one of its numbers read from an unread key."""
         snippets = self.library.options.get((sublayer_of(setting.path), setting.option), {}).values()
         simple = [snippet for snippet in snippets if isinstance(snippet.node, Map) and "match" not in snippet.text]
+        for guess in self.guesser.parts(setting.option, setting.field):
+            keys = keys_under(guess.node)
+            if self.unread.keys() & keys:
+                yield Edit(distance + 0.6, self._declarations(keys) | {setting.path: guess.node})
         for model in models_in(setting.field.annotation):
             for name, field in model.model_fields.items():
                 sizes = [v for v in samples(field) if type(v) is int or (type(v) is float and self.suspects)]
@@ -166,6 +173,8 @@ class Editor:
             other = _OTHER_MLP.get(at(node, ("block",))) if self.structural else None
             if other:
                 yield Edit(0.5, {(*path, "block"): other})
+            if self.structural and len(self.tree["layer"]) > 1:
+                yield Edit(0.8 if self.part == sublayer else 1.2, {path: REMOVE, (*NAMES, *path): REMOVE})
             norm = self._distance(sublayer, "norm") + 1
             yield from (Edit(norm, {(*path, "norm"): each}) for each in _PLACEMENTS if each != at(node, ("norm",)))
             if sublayer != next(iter(self.tree["layer"])):
@@ -259,15 +268,21 @@ class Editor:
 
     def _reading(self, distance: float, path: KeyPath, key: str, node: Any, like: str = "") -> Edit:
         """An edit that declares `key` and sets `path` to `node`. It is likelier if their names are alike."""
-        default = self.fitter.fields.by_key[key].default
         alike = any(word[:4] in key for word in re.split(r"[_.]", f"{path[-1]}.{like}") if len(word) > 2)
+        alike = alike or likeness(str(path[-1]), key) >= 0.5
         penalty = distance + 1.6
         if key in self.suspects:
             penalty -= 1.3
         if alike:
             penalty -= 0.9
-        declared = default if isinstance(default, int | float | str) else None
-        return Edit(penalty, {("config", "defaults", key): declared, path: node})
+        return Edit(penalty, self._declarations([key]) | {path: node})
+
+    def _declarations(self, keys: Iterable[str]) -> dict[KeyPath, Any]:
+        defaults = {key: self.fitter.fields.by_key[key].default for key in keys if key in self.unread}
+        return {
+            ("config", "defaults", key): default if isinstance(default, int | float | str) else None
+            for key, default in defaults.items()
+        }
 
     def _suspect(self, keys: Iterable[str]) -> bool:
         """Whether one of these keys is a suspect, or is derived from one."""

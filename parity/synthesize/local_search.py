@@ -1,14 +1,17 @@
 """Editing a candidate until it agrees with one more counterexample, and still with the earlier ones."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 
 from specloom.errors import SpecError, SpecloomError
+from specloom.parity.synthesize.clock import Clock
 from specloom.parity.synthesize.conditions import conditional, on_keys, on_layer
 from specloom.parity.synthesize.config.fitting import ConfigFitter, as_spec
 from specloom.parity.synthesize.counterexamples import Counterexample
 from specloom.parity.synthesize.edits import Editor
+from specloom.parity.synthesize.modules.grafting import Grafter
 from specloom.parity.synthesize.scoring import MISPLACED, Score, Scorer
 from specloom.parity.synthesize.similarity import CodeDiff
 from specloom.registry.language.editing import at, differences, edited
@@ -42,7 +45,8 @@ class LocalSearch:
     code_diff: CodeDiff
     example: Counterexample
     earlier: Sequence[Scorer]
-    expired: Callable[[], bool]
+    clock: Clock
+    grafter: Grafter
 
     def run(self, tree: Map, hurried: bool) -> Score:
         """The best candidate found. A `hurried` search gives up early."""
@@ -61,6 +65,7 @@ class LocalSearch:
                 break
             if int(best.score.cost) < int(point.score.cost):
                 slow_edits = 0
+                self.clock.note_progress()
             else:
                 slow_edits += 1
             point = best
@@ -75,9 +80,10 @@ class LocalSearch:
         count = 0
         filled = self.example.scorer.filled
         layer_tests = on_layer(self.fitter, score.tree, filled, score.layer) if score.layer else []
-        for candidate in Editor(self.fitter, self.code_diff, score, self.example).candidates():
+        grafts = self.grafter.candidates(score.tree, score.unplaced_names)
+        for candidate in chain(grafts, Editor(self.fitter, self.code_diff, score, self.example).candidates()):
             solved = best.rank[:2] == (0, False)
-            if solved or count >= max_edits or self.expired():
+            if solved or count >= max_edits or self.clock.expired:
                 break
             text = repr(candidate)
             if text in seen:

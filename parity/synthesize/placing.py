@@ -9,10 +9,12 @@ from dataclasses import dataclass
 from difflib import SequenceMatcher
 from fnmatch import fnmatchcase
 from functools import lru_cache
+from itertools import combinations
 from typing import Any
 
 from specloom.blocks.core.parameters import Parameter
 from specloom.errors import SpecError
+from specloom.parity.synthesize import wording
 from specloom.parity.synthesize.library import SpecLibrary
 from specloom.parity.synthesize.name_patterns import NamePattern, name_patterns, split
 from specloom.registry.factory import Blueprint
@@ -86,6 +88,8 @@ def measure_fit(blueprint: Blueprint, shapes: Mapping[str, tuple[int, ...]]) -> 
                 if "{head}" in way.name:
                     rows = parameter.rows
                     wanted = {way.name.replace("{head}", str(head)): (rows.unit,) for head in range(rows.count)}
+                if way.further:
+                    wanted = _in_pieces([way.name, *way.further], fills[0].shape, shapes)
                 if not wanted.keys() <= shapes.keys():
                     continue
                 fits = all(_fits(shapes[name], shape, bool(parameter.columns)) for name, shape in wanted.items())
@@ -98,6 +102,14 @@ def measure_fit(blueprint: Blueprint, shapes: Mapping[str, tuple[int, ...]]) -> 
     unfilled = [p for p in planner.parameters if p not in filled and not p.tied_to]
     left = (name for name in shapes if name not in used)
     return Fit(unfilled, [name for name in left if not any(fnmatchcase(name, rule) for rule in planner.weights.skip)])
+
+
+def _in_pieces(
+    names: Sequence[str], shape: tuple[int, ...], shapes: Mapping[str, tuple[int, ...]]
+) -> dict[str, tuple[int, ...]]:
+    """The shape that each piece of a tensor must have. The last has the rows that the others leave."""
+    rows = [shapes.get(name, (0,))[0] for name in names[:-1]]
+    return {name: (count, *shape[1:]) for name, count in zip(names, [*rows, shape[0] - sum(rows)], strict=True)}
 
 
 def place(
@@ -128,7 +140,27 @@ def place(
             del free[pattern.name]
             for role in roles:
                 del unfilled_roles[(*where, role)]
+    for key, parameters in unfilled_roles.items():
+        if key[1] and (pieces := _pieces(parameters, list(free.values()))):
+            tree = _with_entry(tree, *key, " + ".join(pieces), False, prefix)
+            for name in pieces:
+                del free[name]
     return tree
+
+
+def _pieces(parameters: Sequence[Parameter], free: Sequence[NamePattern]) -> list[str]:
+    """Tensors of one module that hold a role's rows end to end, such as a convolution for each of q, k and v."""
+    first = parameters[0]
+    layer = first.place.layer
+    if not first.columns or first.stack:
+        return []
+    alike = [each for each in free if each.shapes.keys() == {parameter.place.layer for parameter in parameters}]
+    alike = [each for each in alike if math.prod(each.shapes[layer][1:]) == first.columns.size]
+    for start, end in combinations(range(len(alike) + 1), 2):
+        run = alike[start:end]
+        if len(run) > 1 and sum(each.shapes[layer][0] for each in run) == first.rows.size:
+            return [each.name for each in run]
+    return []
 
 
 def _stem(name: str, prefix: str) -> str:
@@ -222,12 +254,13 @@ def _likeness(name: str, path: KeyPath, role: str, library: SpecLibrary) -> floa
     sublayer = path[1] if role.endswith("norm") and len(path) > 1 else ""
     known = library.names.get(f"{sublayer}.{role}", Counter[str]())
     last = name.rpartition(".")[2]
+    in_its_group = bool(path) and (str(path[-1]) in name or wording.likeness(str(path[-1]), name) > 0)
     if last in known:
-        likeness = 0.9 + 0.1 * known[last] / max(known.values())
-        names_its_group = str(path[-1:]).strip("(',)") in name
-        return likeness + 0.05 if names_its_group else likeness
+        return 0.9 + 0.1 * known[last] / max(known.values()) + 0.05 * in_its_group
     best = max((_ratio(last, other) for other in (*known, role)), default=0.0)
-    return 0.8 * best if best >= 0.75 else 0.0
+    by_words = max(wording.likeness(last, other) for other in (*known, role))
+    score = max(0.8 * best if best >= 0.75 else 0.0, 0.7 * by_words if by_words >= 0.6 else 0.0)
+    return score + 0.05 * in_its_group
 
 
 @lru_cache(50_000)
@@ -239,20 +272,24 @@ def _with_entry(tree: Map, path: KeyPath, block: str | None, key: str, name: str
     """The tree with `name` as the tensor of the roles in `key`, in place of any entry that had one of those roles."""
     if block and at(tree, (*NAMES, *path[:2], block)) is not None:
         path = (*path[:2], block, *path[2:])
+    root = prefix.removesuffix(".").rpartition(".")[0]
+    outer = f"{root}." if root else ""
+    if path[:1] == ("layer",):
+        outer = f"{prefix}{{layer}}."
     for depth in range(2, len(path) + 1):  # a list of alternatives, or a prefix, that did not fit gives way
         node = at(tree, (*NAMES, *path[:depth]))
-        if node is not None and (not isinstance(node, Map) or "match" in node or ("prefix" in node and depth > 2)):
+        inner = at(node, ("prefix",))
+        fits = isinstance(inner, str) and name.startswith(f"{outer}{inner}.")
+        if node is not None and (not isinstance(node, Map) or "match" in node or (inner and not fits and depth > 2)):
             tree = edited(tree, (*NAMES, *path[:depth]))
-    root = prefix.removesuffix(".").rpartition(".")[0]
-    inner = at(tree, (*NAMES, *path, "prefix")) if len(path) > 1 else None
-    if path[:1] != ("layer",):
-        outer = f"{root}." if root else ""
-    elif inner:
-        outer = f"{prefix}{{layer}}.{inner}."
-    else:
-        outer = f"{prefix}{{layer}}."
-    name = name.removeprefix(outer) if name.startswith(outer) else f"/{name}"
-    entry = {"name": name, "transpose": True} if transposed else name
+        elif inner:
+            outer = f"{outer}{inner}."
+    pieces = [piece.removeprefix(outer) if piece.startswith(outer) else f"/{piece}" for piece in name.split(" + ")]
+    entry: Any = {"name": " + ".join(pieces), "transpose": transposed}
+    entry["ungroup"] = at(tree, (*NAMES, *path, key, "ungroup"))  # the order of rows is likelier to stay than the name
+    entry = {option: value for option, value in entry.items() if value}
+    if len(entry) == 1:
+        entry = entry["name"]
     for old in at(tree, (*NAMES, *path), ()):
         if old != key and set(old.split("+")) & set(key.split("+")):
             tree = edited(tree, (*NAMES, *path, old))

@@ -1,6 +1,7 @@
 """Restrictions: where no edit mends a counterexample, the candidate refuses such configs, or assumes them away."""
 
 import re
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ from specloom.registry.config.scope import Scope
 from specloom.registry.language.editing import at
 from specloom.registry.language.expressions import is_expression
 from specloom.registry.language.tree import KeyPath, Map, locate, walk
+from specloom.registry.spec import Spec
 from specloom.registry.validate.outline import ROPE_KEYS, keys_under
 
 
@@ -27,15 +29,30 @@ class Restriction:
 
 
 def restriction_for(
-    fitter: ConfigFitter, tree: Map, example: Counterexample, earlier: list[Counterexample]
+    fitter: ConfigFitter, tree: Map, example: Counterexample, earlier: list[Counterexample], kin: Sequence[Spec]
 ) -> Restriction | None:
     """A restriction that rules out `example`, and that the candidate does not have yet."""
-    found = _assumption(fitter, tree, example, earlier)
+    found = next(_inherited(fitter, tree, example, earlier, kin), None)
+    found = found or _assumption(fitter, tree, example, earlier)
     found = found or _constraint(tree, example, earlier)
-    found = found or _refusal(fitter, example)
+    found = found or _refusal(fitter, example, kin)
     if found is None or at(tree, found.path, UNKNOWN) is not UNKNOWN:
         return None
     return found
+
+
+def _inherited(
+    fitter: ConfigFitter, tree: Map, example: Counterexample, earlier: list[Counterexample], kin: Sequence[Spec]
+) -> Iterator[Restriction]:
+    """The assumptions and constraints of specs for much the same code, if only this example breaks them."""
+    for spec in kin if earlier else ():
+        for path, verb in ((("fuzz", "assume"), "assuming"), (("config", "constraints"), "requiring")):
+            for text, reason in at(spec.tree, path, {}).items():
+                keys = {fitter.spelling(key, tree) or key.partition(".")[0] for key in keys_under(text)}
+                related = keys & {*example.suspects, "rope_parameters"} or not example.suspects
+                with suppress(SpecloomError):  # it reads keys that the candidate lacks
+                    if related and not _holds(text, tree, example) and all(_holds(text, tree, e) for e in earlier):
+                        yield Restriction((*path, text), reason, f"{verb} {text}", usual=True)
 
 
 def _assumption(
@@ -84,7 +101,7 @@ def _holds(text: str, tree: Map, example: Counterexample) -> bool:
     return True
 
 
-def _refusal(fitter: ConfigFitter, example: Counterexample) -> Restriction | None:
+def _refusal(fitter: ConfigFitter, example: Counterexample, kin: Sequence[Spec]) -> Restriction | None:
     """Allow a suspect key only its default. If there are several suspects, it must be a flag that no spec obeys."""
     keys = list(example.suspects)
     if len(keys) > 1:
@@ -100,4 +117,5 @@ def _refusal(fitter: ConfigFitter, example: Counterexample) -> Restriction | Non
     if key == "rope_parameters" or not isinstance(default, bool | int | float | str | None):
         return None
     usual = bool(fixed_elsewhere) and not (library.obeys(key) and fitter.fields.by_key[key].declared)
+    usual = usual or any(key in spec.schema.config.fixed for spec in kin)
     return Restriction(("config", "fixed", key), default, f"refusing other values of {key}", usual)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from specloom.blocks.stack.decoder import EveryTap, Tap
 from specloom.engine.execute.placement import Placement, choose_backend
+from specloom.errors import ResourceError
 from specloom.parity.bounds import FLOAT32_BOUND, largest_error
 from specloom.parity.configs.cases import Case
 from specloom.parity.locate.divergence import HEAD, Trace, trace
@@ -16,6 +18,7 @@ from specloom.parity.locate.single_step import standalone_runner
 from specloom.parity.reference import Reference, logits_of
 from specloom.parity.synthesize.config.fitting import as_spec
 from specloom.parity.synthesize.library import SpecLibrary
+from specloom.parity.synthesize.modules.stored import StoredModule, stored_modules
 from specloom.parity.synthesize.name_patterns import layer_prefix, split
 from specloom.parity.synthesize.placing import measure_fit, place
 from specloom.registry.factory import Blueprint, assemble
@@ -39,12 +42,14 @@ class Score:
     unplaced: list[str] = field(default_factory=list)
     layer: int | None = None  # of that part
     unmatched_words: frozenset[str] = frozenset()  # from the names of unfilled parameters and unplaced tensors
+    unplaced_names: frozenset[str] = frozenset()  # whole, where `unplaced` has patterns
 
 
 class Scorer:
     """The reference's model for one case, against which any number of candidates are scored."""
 
     def __init__(self, reference: Reference, case: Case, wrapped: bool) -> None:
+        self.reference = reference
         self.config = case.config
         self.case = case.changed(lengths=(max(TOKENS, *case.lengths),))
         self.module = reference.build(case.config, case.seed)
@@ -61,6 +66,10 @@ class Scorer:
         config: Any = getattr(self.module, "config", None)
         config = config.get_text_config() if hasattr(config, "get_text_config") else config
         return dict(getattr(config, "__dict__", self.config))
+
+    @cached_property
+    def modules(self) -> list[StoredModule]:
+        return stored_modules(self.module, self.tensors, self.prefix)
 
     def score(self, tree: Map, library: SpecLibrary) -> Score:
         """Place any tensors that the candidate does not name yet. If all then fit, run it and compare."""
@@ -81,8 +90,11 @@ class Scorer:
             unplaced = sorted({split(name, self.prefix)[0] for name in fit.unplaced})
             problems = fit.problems(self.prefix)
             part = next((str(p.place.path[0]) for p in fit.unfilled if p.place.block and p.place.path), None)
-            misplaced = Score(MISPLACED + problems, placed, part, unplaced, unmatched_words=fit.words(self.prefix))
+            words = fit.words(self.prefix)
+            misplaced = Score(MISPLACED + problems, placed, part, unplaced, None, words, frozenset(fit.unplaced))
             score = misplaced if problems else self._run(blueprint, placed)
+        except ResourceError:  # no candidate would run
+            raise
         except Exception:  # edits are blind and are not validated, so some make nonsense
             return Score(UNBUILT, tree)
         if placed is tree:
@@ -163,5 +175,7 @@ def _as_stored(module: Any, calls: list[str]) -> dict[str, Tensor]:
     state = dict(by_address.values())
     saved = as_saved(module, state) if hasattr(module, "save_pretrained") else state
     order = {name: index for index, name in reversed(list(enumerate(calls)))}
-    names = sorted(saved, key=lambda name: order.get(name.rpartition(".")[0], len(calls)))
+    live = {tensor.data_ptr(): name for name, tensor in state.items()}  # saving may rename a tensor
+    owners = {name: live.get(tensor.data_ptr(), name).rpartition(".")[0] for name, tensor in saved.items()}
+    names = sorted(saved, key=lambda name: order.get(owners[name], len(calls)))
     return {name: saved[name].contiguous() for name in names}

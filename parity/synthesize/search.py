@@ -1,11 +1,9 @@
 """The search: a case is found that a candidate gets wrong, and edits are tried until it is right."""
 
-import os
 import random
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -15,11 +13,21 @@ from specloom.parity.configs.fields import Fields, read_fields
 from specloom.parity.configs.space import Space
 from specloom.parity.reference import Reference, ReferenceUnavailable, brief
 from specloom.parity.reports import FuzzReport
+from specloom.parity.synthesize.clock import Clock
 from specloom.parity.synthesize.config.fitting import ConfigFitter, as_spec
 from specloom.parity.synthesize.config.key_roles import key_roles, synonyms
-from specloom.parity.synthesize.counterexamples import Counterexample, find_counterexample, first_example, minimized
+from specloom.parity.synthesize.config.ties import find_ties, with_ties
+from specloom.parity.synthesize.counterexamples import (
+    Counterexample,
+    find_counterexample,
+    first_example,
+    minimized,
+    with_distinct_sizes,
+)
 from specloom.parity.synthesize.library import SpecLibrary
 from specloom.parity.synthesize.local_search import LocalSearch
+from specloom.parity.synthesize.modules.grafting import Grafter
+from specloom.parity.synthesize.modules.unmatched import Unmatched, unmatched_modules
 from specloom.parity.synthesize.placing import with_prefixes
 from specloom.parity.synthesize.restrictions import Restriction, restriction_for
 from specloom.parity.synthesize.scoring import MISPLACED, UNBUILT, Score
@@ -32,7 +40,7 @@ from specloom.registry.spec import Spec
 NEAREST = 12  # specs that are scored as starting points
 STARTS = 4  # of which this many are searched from
 QUICK_CHECKS = 16  # configs that a candidate must agree on before it is fuzzed in full
-CASE_FRACTION = 0.35  # of the time, for any one case, so that a poor start leaves some for the next
+DESCENT_WEIGHT = 10  # and deriving every class from one model counts for it as much as this many
 CODE_WEIGHT = 15  # wholly different modeling code counts as much as this many config keys
 TEXT_SECTION = "text_config"
 
@@ -45,6 +53,7 @@ class CandidateSpec:
     restrictions: list[tuple[Restriction, Counterexample]] = field(default_factory=list)
     wrong: Case | None = None  # one that it still gets wrong
     last: Score | None = None  # on that case
+    unmatched: list[Unmatched] = field(default_factory=list)  # the modules at fault in that case
     report: FuzzReport | None = None  # of the fuzzer, on this very tree
 
     @property
@@ -92,10 +101,10 @@ class Search:
         self.library = library
         self.judge = judge
         self.say = say
-        self._seconds = seconds
-        self._deadline = processor_time() + seconds
+        self._clock = Clock(seconds)
         self._draw = random.Random(1)
         self.similarity = CodeSimilarity(reference, library.specs)
+        self._kin = sorted(filter(self.similarity.is_kin, library.specs), key=self.similarity.distance)[:STARTS]
         try:
             fields = read_fields(reference, TEXT_SECTION)
             roles = key_roles(reference, fields, library)
@@ -106,7 +115,13 @@ class Search:
 
     def run(self) -> CandidateSpec:
         nearest = dict(self._nearest())
-        first = first_example(self._space(tree) for tree in islice(nearest.values(), STARTS))
+        spaces = [self._space(tree) for tree in islice(nearest.values(), STARTS)]
+        first = first_example(spaces)
+        if ties := find_ties(spaces[0], first.given):
+            nearest = {base: with_ties(self.fitter, tree, ties) for base, tree in nearest.items()}
+            spaces = [self._space(tree) for tree in islice(nearest.values(), STARTS)]
+            first = first_example(spaces)
+        first = with_distinct_sizes(spaces[0], first)
         scorer = first.scorer
         wrapped = bool(self.fitter.fields.section)
         scores = {
@@ -117,7 +132,7 @@ class Search:
         for base in sorted(scores, key=lambda base: self._distance(base) + _edits_to_go(scores[base]))[:STARTS]:
             self.say(f"starting from {base.model_type}")
             candidates.append(self._improve(CandidateSpec(base, scores[base].tree), first))
-            if (candidates[-1].passed and not candidates[-1].given_up) or _past(self._deadline):
+            if (candidates[-1].passed and not candidates[-1].given_up) or self._clock.spent or _hopeless(candidates):
                 break
         return max(candidates, key=lambda candidate: candidate.rank)
 
@@ -127,10 +142,11 @@ class Search:
             with suppress(SpecloomError):
                 name = self.reference.model_class.__name__
                 same_code = self.similarity.shares_code(base)
-                yield base, starting_tree(self.fitter, base, self.model_type, name, same_code)
+                yield base, starting_tree(self.fitter, base, self.model_type, name, same_code, base in self._kin)
 
     def _distance(self, base: Spec) -> float:
-        return key_distance(self.fitter, base) + CODE_WEIGHT * self.similarity.distance(base)
+        by_code = CODE_WEIGHT * self.similarity.distance(base) - DESCENT_WEIGHT * self.similarity.descent(base)
+        return key_distance(self.fitter, base) + by_code
 
     def _improve(self, candidate: CandidateSpec, first: Counterexample) -> CandidateSpec:
         """Edit the candidate until the fuzzer finds no difference, or finds one that no edit mends."""
@@ -138,17 +154,20 @@ class Search:
         code_diff = self.similarity.code_diff(candidate.base)
         example: Counterexample | None = first
         while example:
-            restriction = restriction_for(self.fitter, candidate.tree, example, earlier)
-            deadline = min(self._deadline, processor_time() + self._seconds * CASE_FRACTION)
+            if earlier and example.scorer.score(candidate.tree, self.library).unplaced:
+                example = with_distinct_sizes(self._space(candidate.tree), example)
+            restriction = restriction_for(self.fitter, candidate.tree, example, earlier, self._kin)
             scorers = [each.scorer for each in earlier]
-            local_search = LocalSearch(self.fitter, code_diff, example, scorers, partial(_past, deadline))
+            grafter = Grafter(self.fitter, example.scorer)
+            self._clock.note_progress()
+            local_search = LocalSearch(self.fitter, code_diff, example, scorers, self._clock, grafter)
             score = local_search.run(candidate.tree, hurried=bool(restriction and restriction.usual))
             if not score.cost:
                 candidate.tree = score.tree
                 candidate.solved += 1
                 earlier.append(example)
                 earlier += self._withdraw(candidate)
-            elif restriction and not _past(self._deadline):
+            elif restriction and not self._clock.spent:
                 self.say(restriction.words)
                 candidate.tree = edited(candidate.tree, restriction.path, restriction.value)
                 candidate.restrictions.append((restriction, example))
@@ -157,6 +176,9 @@ class Search:
                     candidate.tree = score.tree
                 candidate.wrong = example.scorer.case
                 candidate.last = score
+                candidate.unmatched = unmatched_modules(grafter, score)
+                for module in candidate.unmatched:
+                    self.say(str(module))
                 break
             example = self._next_counterexample(candidate)
             if example:
@@ -191,13 +213,11 @@ def _filled(fields: Fields) -> dict[str, Any]:
     return {}
 
 
-def processor_time() -> float:
-    """Seconds used by this process and the fuzzer's workers. Wall time would cut the search short on a busy machine."""
-    return sum(os.times()[:4])
-
-
-def _past(deadline: float) -> bool:
-    return processor_time() > deadline
+def _hopeless(candidates: list[CandidateSpec]) -> bool:
+    """Whether another start would stop at the same module: no block has its tensors, or two starts failed on it."""
+    *others, last = candidates
+    failed_before = {module.name for other in others for module in other.unmatched}
+    return any(module.lacks_a_block or module.name in failed_before for module in last.unmatched)
 
 
 def _edits_to_go(score: Score) -> float:

@@ -23,15 +23,20 @@ def key_distance(fitter: ConfigFitter, base: Spec) -> float:
     return 0.8 * lacking - len(theirs - {None})
 
 
-def starting_tree(fitter: ConfigFitter, base: Spec, model_type: str, class_name: str, same_code: bool) -> Map:
-    """`base`, made over for the reference. Its refusals and assumptions stay only if the two have the same code."""
+def starting_tree(
+    fitter: ConfigFitter, base: Spec, model_type: str, class_name: str, same_code: bool, kin: bool = False
+) -> Map:
+    """`base`, made over for the reference. Its refusals and assumptions stay only if the two have the same code.
+
+    The values that it tells the fuzzer to draw stay if the two are `kin`.
+    """
     own = fitter.fields.by_key
     section = fitter.fields.section
     tree = edited(edited(base.tree, ("model_type",), model_type), ("architectures",), [class_name])
     for path in (("draft",), ("chat",), (*NAMES, "draft")):
         tree = edited(tree, path, REMOVE)
     if not same_code:
-        tree = edited(tree, ("fuzz",), REMOVE)
+        tree = fitter.with_related_draws(edited(tree, ("fuzz",), REMOVE), base, every=kin)
         tree = edited(tree, ("config", "constraints"), REMOVE)
         for key in base.schema.config.fixed:
             if key not in own or fitter.library.obeys(key):

@@ -24,6 +24,7 @@ class Synthesized:
     base: str  # the spec that it started from
     refused: list[str]  # keys that may have only their defaults, since no way was found to obey them
     assumed: list[str]  # conditions outside which it was not fuzzed
+    unmatched: list[str]  # a sentence for each module of the reference that no block was found for
 
 
 def model_type_of(reference: Reference) -> str:
@@ -52,7 +53,8 @@ def synthesize_spec(
         report.failure = replace(failure, message=message, spec_lines=[], replay=replay)
         notes += _unfinished(candidate, report.failure)
     _write(target, spec_text(candidate.tree, candidate.base, notes))
-    return Synthesized(report, candidate.base.model_type, candidate.refused, candidate.assumed)
+    unmatched = [str(module) for module in candidate.unmatched]
+    return Synthesized(report, candidate.base.model_type, candidate.refused, candidate.assumed, unmatched)
 
 
 @dataclass
@@ -98,7 +100,8 @@ def _notes(candidate: CandidateSpec, reference: Reference) -> list[str]:
 
 def _unfinished(candidate: CandidateSpec, failure: Failure) -> list[str]:
     unplaced = candidate.last.unplaced if candidate.last else []
-    lines = ["", "UNFINISHED: this draft does not pass.", *replace(failure, replay=None).lines()]
+    lines = ["", "UNFINISHED: this draft does not pass.", *map(str, candidate.unmatched)]
+    lines += replace(failure, replay=None).lines()
     if not unplaced:
         return [*lines, "unplaced tensors: none"]
     return [*lines, "unplaced tensors:", *(f"  {name}" for name in unplaced)]

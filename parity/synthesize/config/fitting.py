@@ -1,11 +1,13 @@
 """Fitting a spec's config section to a reference: its spellings, its defaults, and the keys that it lacks."""
 
 import dataclasses
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeGuard
 
 from specloom.parity.configs.fields import UNKNOWN, Fields
+from specloom.parity.synthesize.config.formulas import learn_formula
 from specloom.parity.synthesize.config.layer_rules import learn_rule
 from specloom.parity.synthesize.library import RULE_KINDS, Snippet, SpecLibrary
 from specloom.registry.config.scope import STANDARD_DEFAULTS, STANDARD_REQUIRED, declared_keys
@@ -17,6 +19,7 @@ from specloom.registry.validate.outline import ROPE_KEYS, keys_under, used_keys
 from specloom.weights.mapping.names import alternatives
 
 CANDIDATE_PATH = Path("draft.yaml")
+BOOKKEEPING = re.compile("token_(id|index)|drop|initializer|init_std|use_cache|output_router|loss_coef|jitter")
 _SIZES = {"hidden_size", "num_attention_heads"}
 _NEVER_CONSTANT = {*STANDARD_REQUIRED, *ROPE_KEYS, "max_position_embeddings", "original_max_position_embeddings"}
 
@@ -57,6 +60,7 @@ class ConfigFitter:
     filled: Mapping[str, Any]  # the reference's config, when no key is given
     synonyms: Mapping[str, str]  # the reference's keys that only set another key, with that key
     _rules: dict[str, str | None] = dataclasses.field(default_factory=dict)
+    _formulas: dict[str, str | int | None] = dataclasses.field(default_factory=dict)
 
     @property
     def rope(self) -> Mapping[str, Any]:
@@ -114,6 +118,19 @@ class ConfigFitter:
         default = self.fields.by_key[key].default
         return with_default(edited(tree, ("config", "derived", key)), key, None if default is UNKNOWN else default)
 
+    def with_related_draws(self, tree: Map, source: Spec, every: bool = False) -> Map:
+        """Copy the `fuzz.values` of another spec that tie one of the reference's keys to others, or `every` one."""
+        rules = source.tree.get("fuzz", {})
+        for key, values in rules.get("values", {}).items():
+            related = keys_under(values)
+            if (every or related) and all(self.spelling(name, source.tree) for name in (key, *related)):
+                tree = edited(tree, ("fuzz", "values", key), values)
+        always = [key for key in alternatives(rules.get("always")) if self.spelling(key, source.tree)]
+        always = [key for key in always if every or at(tree, ("fuzz", "values", key))]
+        if always:
+            tree = edited(tree, ("fuzz", "always"), sorted({*at(tree, ("fuzz", "always"), ()), *always}))
+        return tree
+
     def _has_keys_of(self, tree: Map, key: str) -> bool:
         return all(self.spelling(read, tree) for read in keys_under(at(tree, ("config", "defaults", key))))
 
@@ -125,11 +142,31 @@ class ConfigFitter:
         filled = self.filled.get(self.spelling(key, tree) or "")
         if isinstance(filled, list) and not self._is_per_layer_list(filled, tree):  # that needs a rule
             return edited(tree, ("config", "if_null", key), filled)
+        if key not in at(tree, ("config", "if_null"), ()) and (learned := self._with_formula(tree, key, "if_null")):
+            return learned
         snippets = (snippet for kind, snippet in self.library.rules.get(key, {}).values() if kind == "if_null")
         snippet = next((snippet for snippet in snippets if snippet.keys and snippet.keys <= _SIZES), None)
         if snippet is None or key in at(tree, ("config", "if_null"), ()):
             return tree
         return edited(tree, ("config", "if_null", key), snippet.node)
+
+    def _with_formula(self, tree: Map, key: str, kind: str, form: str = "{}") -> Map | None:
+        """Add a rule of this `kind`: the formula by which the reference fills in a size. None if none was found."""
+        name = self.spelling(key, tree)
+        if name is None:
+            return None
+        if name not in self._formulas:
+            self._formulas[name] = learn_formula(self.fields, name, self.filled)
+        formula = self._formulas[name]
+        if formula is None:
+            return None
+        own = {self.spelling(each, tree): each for each in used_keys(as_spec(tree))}
+        for read in keys_under(formula):
+            if read in own:
+                formula = re.sub(rf"\${read}\b", f"${own[read]}", str(formula))
+            else:
+                tree = with_default(tree, read, self.fields.by_key[read].default)
+        return edited(tree, ("config", kind, key), formula if form == "{}" else form.format(formula))
 
     def _with_their_rule(self, tree: Map, key: str) -> Map:
         name = self.spelling(key, tree)
@@ -151,6 +188,9 @@ class ConfigFitter:
         if set(names) - set(alternatives(at(tree, ("config", "aliases", key)))):
             tree = edited(tree, ("config", "aliases", key), names if len(names) > 1 else names[0])
         field = self.fields.by_key[name]
+        stands_for_a_size = isinstance(field.default, str) and type(self.filled.get(name)) is int  # such as "auto"
+        if stands_for_a_size and key not in at(tree, ("config", "derived"), ()):
+            tree = self._with_formula(tree, key, "derived", f"${key} if is_number(${key}) else {{}}") or tree
         required = key in (*STANDARD_REQUIRED, *at(tree, ("config", "required"), ()))
         lacks_default = field.default is None or field.default is UNKNOWN
         if lacks_default and not required:

@@ -20,6 +20,7 @@ from specloom.parity.synthesize.name_patterns import NamePattern, layer_prefix, 
 
 _SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
 _UNUSUAL = 1_680  # a size that no config class has as its default, and most counts of heads divide
+_OF_OTHER_BLOCKS = re.compile("conv|state|expand|rank|kernel|chunk|groups")  # sizes that attention and MLPs lack
 _BY_NAME = {
     "num_attention_heads": "head",
     "max_position_embeddings": "pos|ctx|context|seq|len",
@@ -60,7 +61,9 @@ def key_roles(reference: Reference, fields: Fields, library: SpecLibrary) -> dic
     assign("hidden_act", [key for key, value in free.items() if value in typing.get_args(Name)])
     if "rope_parameters" not in own:
         assign("rope_theta", [key for key, value in free.items() if _may_be_theta(key, value)])
-    sizes = [key for key, value in free.items() if type(value) is int and value > 0]
+    sizes = [
+        key for key, value in free.items() if type(value) is int and value > 0 and not _OF_OTHER_BLOCKS.search(key)
+    ]
     if any(key not in {*own, *roles} for key in _SIZES) and not fields.section:
         sample = {k: v for k, v in values.items() if v is not UNKNOWN and not isinstance(v, list)}
         probed = [*sizes, *(key for key in ("num_key_value_heads", "head_dim") if type(values.get(key)) is int)]

@@ -9,6 +9,7 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import permutations
 from typing import Any
 
 from specloom.messages import shown
@@ -27,7 +28,7 @@ def learn_rule(fields: Fields, key: str, layer_count: str, filled: Mapping[str, 
     `filled` is its config when no key is given.
     """
     own = {name: field for name, field in fields.by_key.items() if "." not in name and name != layer_count}
-    counts = [name for name, field in own.items() if type(field.default) is int and _COUNTS.search(name)]
+    counts = [name for name in layer_counts(fields) if name != layer_count]
     flags = [name for name, field in own.items() if type(field.default) is bool]
     windows = [
         name for name, field in own.items() if name.endswith("window") and field.accepts(None) and field.accepts(4)
@@ -39,6 +40,7 @@ def learn_rule(fields: Fields, key: str, layer_count: str, filled: Mapping[str, 
         values: dict[str, Any] = {name: draw.randint(1, 6) for name in counts}
         values |= {name: draw.random() < 0.7 for name in flags}
         values |= {name: draw.choice((4, 4, 4, None)) for name in windows}
+        values |= {name: draw.randrange(min(values[each] for each in counts)) for name in counts if "offset" in name}
         values[layer_count] = draw.randint(5, 13)
         values |= {name: [draw.randint(0, 1) for _ in range(values[layer_count])] for name in marks}
         with suppress(Exception):  # it refuses these settings
@@ -55,6 +57,22 @@ def learn_rule(fields: Fields, key: str, layer_count: str, filled: Mapping[str, 
         if (found := _conjunction(tests, observations, kind))
     ]
     return min(rules, key=len, default=None)
+
+
+def layer_counts(fields: Fields) -> list[str]:
+    """The keys that may count layers."""
+    own = {name: field for name, field in fields.by_key.items() if "." not in name}
+    return [name for name, field in own.items() if type(field.default) is int and _COUNTS.search(name)]
+
+
+def condition_for(observations: Sequence[Observation], counts: Sequence[str], further: Sequence[str]) -> str | None:
+    """A test that holds just where the observed entry is true. `further` are tests to try besides the usual ones."""
+    tests = [*further, *_tests(counts, [])]
+    if found := _conjunction(tests, observations, True):
+        return " and ".join(found)
+    if found := _conjunction(tests, observations, False):
+        return f"not ({' and '.join(found)})"
+    return None
 
 
 def first_holding_at(layer: int, values: Mapping[str, Any]) -> list[str]:
@@ -79,6 +97,8 @@ def _tests(counts: Sequence[str], flags: Sequence[str]) -> list[str]:
         for index in ("$layer", "($layer + 1)"):
             tests += [f"{index} % {count} == 0", f"{index} % {count} != 0"]
         tests += [f"$layer >= {count}", f"$layer < {count}"]
+    for period, offset in permutations(counts, 2):
+        tests += [f"$layer % ${period} {test} ${offset}" for test in ("==", "!=") if "offset" in offset]
     tests += [
         f"$layer % {count} {test} {rest}" for count in range(4, 7) for rest in range(1, 3) for test in ("==", "!=")
     ]
