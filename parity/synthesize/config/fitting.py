@@ -145,7 +145,8 @@ class ConfigFitter:
         if key not in at(tree, ("config", "if_null"), ()) and (learned := self._with_formula(tree, key, "if_null")):
             return learned
         snippets = (snippet for kind, snippet in self.library.rules.get(key, {}).values() if kind == "if_null")
-        snippet = next((snippet for snippet in snippets if snippet.keys and snippet.keys <= _SIZES), None)
+        sizes = _SIZES.intersection(declared_keys(as_spec(tree).schema.config))
+        snippet = next((snippet for snippet in snippets if snippet.keys and snippet.keys <= sizes), None)
         if snippet is None or key in at(tree, ("config", "if_null"), ()):
             return tree
         return edited(tree, ("config", "if_null", key), snippet.node)
@@ -218,4 +219,8 @@ def _as_constant(tree: Map, key: str) -> Map:
     if key in rules.get("per_layer", ()) or key in rules.get("derived", ()):
         return tree
     known = {**STANDARD_DEFAULTS, **rules.get("defaults", {}), **rules.get("if_null", {})}
+    required = alternatives(rules.get("required"))
+    if key in required:  # no config will give it, so it has a value until an edit finds what stands for it
+        tree = edited(tree, ("config", "required"), [other for other in required if other != key])
+        tree = edited(tree, ("config", "defaults", key), known.setdefault(key, 1))
     return edited(tree, ("config", "derived", key), known[key]) if key in known else tree
