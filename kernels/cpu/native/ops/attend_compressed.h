@@ -3,7 +3,6 @@
 #pragma once
 
 #include "attention_prefill.h"
-#include "compress.h"
 
 struct AttendCompressed : AttendCompressedFields {
   // The online softmax of a strip of heads over some of a row's keys.
@@ -106,7 +105,7 @@ struct AttendCompressed : AttendCompressedFields {
       }
       const i64 number = chosen ? chosen.at(row)[i - tokens] : i - tokens;
       if (number < 0 || number >= end / block) continue;
-      found[count] = block_at<T>(pages, block_table, sequence, (number + 1) * block - 1);
+      found[count] = entry_at<T>(pages, block_table, sequence, 0, (number + 1) * block - 1);
       prefetch(found[count++].data, 0);  // they are scattered, so the hardware cannot foresee them
     }
     for (i64 j = 0; j < count; j++) found[j].get(gathered + j * width(), width());

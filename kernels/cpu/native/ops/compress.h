@@ -3,14 +3,6 @@
 
 #include "attention.h"
 
-// That of the block whose last position is `last`.
-template <class T>
-INLINE Entry<T> block_at(const KvPages& pages, const Indices& table, i64 sequence, i64 last) {
-  checked("position", last, 0, table.size[1] * kPageSize);
-  const i64 offset = last % kPageSize;
-  return entry_at<T>(pages, table, sequence, 0, last - offset + offset * pages.view.size[2] / kPageSize);
-}
-
 struct Compress : CompressFields {
   i64 block() const { return bias.size[0]; }
   i64 series() const { return bias.size[1]; }
@@ -76,7 +68,7 @@ struct WriteBlocks : WriteBlocksFields {
       if ((position + 1) % block) return;
       const i64 sequence = checked("sequence", batch.sequence_of[row], 0, batch.sequences);
       with_entry_type(pages, [&](auto type) {
-        block_at<decltype(type)>(pages, table, sequence, position).set(x.at(row), x.size[1]);
+        entry_at<decltype(type)>(pages, table, sequence, 0, position).set(x.at(row), x.size[1]);
       });
     });
   }
