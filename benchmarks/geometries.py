@@ -56,12 +56,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def save_random(name: str, layers: int | None, folder: Path) -> None:
+    save_sizes(GEOMETRIES[name] | ({"num_hidden_layers": layers} if layers else {}), folder)
+
+
+def save_sizes(sizes: dict[str, Any], folder: Path) -> None:
     """Writes a bfloat16 checkpoint, from which every engine then loads the same weights."""
     import torch
     import transformers
 
     transformers.logging.disable_progress_bar()
-    sizes = GEOMETRIES[name] | ({"num_hidden_layers": layers} if layers else {})
     with torch.device("meta"):
         config = transformers.AutoConfig.for_model(**sizes)
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
@@ -72,6 +75,9 @@ def save_random(name: str, layers: int | None, folder: Path) -> None:
             parameter.uniform_(0.5, 1)
         else:
             parameter.uniform_(-0.035, 0.035)  # the spread of transformers' own initialisation
+    for name, buffer in model.named_buffers():
+        if name in model.state_dict():  # such as a router's bias
+            buffer.zero_()
     # A large table keeps tokens distinct through the layers, so that they spread over the experts.
     model.get_input_embeddings().weight.mul_(50)
     model.save_pretrained(folder)

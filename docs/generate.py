@@ -14,7 +14,8 @@ from pydantic.fields import FieldInfo
 
 from specloom.blocks.catalog import BUILT_IN
 from specloom.blocks.core.norm import NormOptions, NormOverride
-from specloom.blocks.stack.layer import SublayerOptions
+from specloom.blocks.stack.residual import Residual
+from specloom.blocks.stack.sublayer import SublayerOptions
 from specloom.messages import models_in
 from specloom.registry.discovery import SHIPPED
 from specloom.registry.export.json_schema import spec_schema
@@ -92,10 +93,12 @@ def reference() -> Iterator[str]:
     yield from table(top)
     yield f"\n## Every sublayer\n\n{inspect.getdoc(SublayerOptions)}"
     yield from table(SublayerOptions.model_fields)
-    yield "\n## Blocks"
-    for name, block in BUILT_IN.items():
-        yield f"\n### `{name}`\n\n{inspect.getdoc(block)}"
-        yield from table(block.options_type.model_fields)
+    for heading, rules in (("Blocks", False), ("Residual rules", True)):
+        yield f"\n## {heading}"
+        for name, block in BUILT_IN.items():
+            if issubclass(block, Residual) == rules:
+                yield f"\n### `{name}`\n\n{inspect.getdoc(block)}"
+                yield from table(block.options_type.model_fields)
     yield "\n## Groups of keys"
     tables = [top, SublayerOptions.model_fields, *(block.options_type.model_fields for block in BUILT_IN.values())]
     groups: list[type[BaseModel]] = [Permutation]  # within a map of names, which has no model of its own

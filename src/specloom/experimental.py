@@ -13,6 +13,7 @@ from specloom.blocks.attention.grouped_query import Attention, AttentionOptions
 from specloom.blocks.core.named_values import Value
 from specloom.blocks.ffn.mlp import GatedMlp, MlpOptions
 from specloom.blocks.ffn.moe import MixtureOfExperts, MoeOptions
+from specloom.blocks.stack.residual import Connection, Residual, ResidualOptions
 from specloom.kernels import ops
 from specloom.kernels.tracer import Tracer
 
@@ -27,6 +28,7 @@ __all__ = [
     "Axis",
     "Block",
     "Builder",
+    "Connection",
     "Convolution",
     "Count",
     "Draw",
@@ -39,6 +41,8 @@ __all__ = [
     "Options",
     "Positive",
     "Real",
+    "Residual",
+    "ResidualOptions",
     "Scale",
     "Site",
     "Step",
