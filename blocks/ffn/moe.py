@@ -120,13 +120,18 @@ class MixtureOfExperts(Block[MoeOptions]):
         up = routed.matrix(dict.fromkeys(mlp.inputs, width), space, options.bias, own)
         down = routed.matrix({"down": space}, width, options.bias, own)
         self.slots = builder.constant(("slots", experts.count, self.empty), lambda: _slots(own, self.empty))
-        self.mixture = Mixture(routed.place, up, down, self.router.selects)
-        builder.weights.mixtures.append(self.mixture)
         self.next_router: Router | None = None
-        earlier = builder.values.find("mixture", MixtureOfExperts)
-        if earlier and not self.router.carries and not self.empty:  # asking it early must be harmless, and name experts
-            earlier.next_router = self.router
-        builder.values.put("mixture", self)
+        repeated = [mixture for mixture in builder.weights.mixtures if mixture.up is up and mixture.down is down]
+        if repeated:  # an earlier layer names the same experts
+            self.mixture = repeated[0]
+        else:
+            self.mixture = Mixture(routed.place, up, down, self.router.selects)
+            builder.weights.mixtures.append(self.mixture)
+            earlier = builder.values.find("mixture", MixtureOfExperts)
+            # Asking a router early must be harmless, and must name real experts.
+            if earlier and not self.router.carries and not self.empty:
+                earlier.next_router = self.router
+            builder.values.put("mixture", self)
 
         # Ranks sum their outputs, so only the first adds what empty experts pass on.
         passes_input = self.empty and options.empty_experts and options.empty_experts.output == "input"

@@ -46,6 +46,13 @@ def test_a_looped_model_is_the_unrolled_one_with_the_weights_of_one_pass(tmp_pat
     assert weights.nbytes(torch.float32) == once.nbytes(torch.float32)
 
 
+def test_shared_experts_can_be_streamed(tmp_path):
+    _, long = unrolled(tmp_path, "qwen3_moe")
+    ids = tiny.tokens(9)
+    with specloom.load(tmp_path, spec=looped(tmp_path, "qwen3_moe"), expert_cache=3) as model:
+        tiny.assert_same(tiny.logits(model, ids), tiny.logits(long, ids))
+
+
 def test_it_is_quantised_and_converted_once(tmp_path):
     _, long = unrolled(tmp_path / "source", "llama")
     spec = looped(tmp_path, "llama")
