@@ -5,7 +5,7 @@ from specloom.blocks.stack.alternating_updates import AlternatingUpdates
 from specloom.blocks.stack.gated_streams import GatedStreams
 from specloom.blocks.stack.hyper_connections import HyperConnections
 from specloom.blocks.stack.layer_inputs import GatedLayerInput
-from specloom.blocks.stack.small_blocks import Identity, LearnedVector, Linear, LowRankResidual
+from specloom.blocks.stack.small_blocks import Identity, Linear, LowRankResidual
 
 BLOCKS: Catalog = {
     "alternating_updates": AlternatingUpdates,
@@ -13,7 +13,6 @@ BLOCKS: Catalog = {
     "gated_streams": GatedStreams,
     "hyper_connections": HyperConnections,
     "identity": Identity,
-    "learned_vector": LearnedVector,
     "linear": Linear,
     "low_rank_residual": LowRankResidual,
 }

@@ -46,7 +46,7 @@ class SinusoidOptions(Options):
 class EmbeddingOptions(Options):
     """Turns tokens into the residual stream, with the options applied in this order.
 
-    Tensors: `embedding`, `embedding_projection`, `positions`, `embedding_norm`.
+    Tensors: `embedding`, `embedding_projection`, `positions`, `embedding_norm`, `embedding_shift`, `embedding_gain`.
     """
 
     scale: Scale = 1.0
@@ -59,6 +59,12 @@ class EmbeddingOptions(Options):
     """Adds a fixed vector for the position."""
     norm: OptionalNorm = None
     """A norm on the result."""
+    output: str | None = None
+    """The result so far is also kept under this name, for a sublayer's `input`."""
+    shift: Flag = False
+    """Adds a learned vector."""
+    gain: Flag = False
+    """Multiplies by a learned vector."""
     per_layer: LayerInputsOptions | None = None
     """A further input for each layer, which a `gated_layer_input` sublayer takes in."""
 
@@ -106,6 +112,9 @@ class Embedding:
             rows = Axis("max_position_embeddings", builder.context + learned.offset)
             self.positions = builder.matrix({"positions": rows}, builder.hidden)
         self.norm = options.norm and builder.norm("embedding_norm", whole(builder.hidden), options.norm)
+        self.output = builder.values.declare(options.output, builder.hidden.size) if options.output else None
+        self.shift = builder.vector("embedding_shift", builder.hidden) if options.shift else None
+        self.gain = builder.vector("embedding_gain", builder.hidden) if options.gain else None
 
     def forward(self, tracer: Tracer) -> Tensor:
         options = self.options
@@ -121,6 +130,12 @@ class Embedding:
             stream = tracer.formula("Sinusoids", sinusoids.added, stream, batch.positions)
         if self.norm:
             self.norm.forward(tracer, stream, out=stream)
+        if self.output:
+            self.output.write(tracer, stream)
+        if self.shift:
+            tracer.run(ops.Add(stream, self.shift.data.expand(stream.shape), stream))
+        if self.gain:
+            tracer.run(ops.Activate(ops.Activation(), self.gain.data.expand(stream.shape), stream, stream))
         return stream
 
     def _look_up(self, tracer: Tracer) -> Tensor:

@@ -31,26 +31,6 @@ class Identity(Block[IdentityOptions]):
         return out
 
 
-class LearnedVectorOptions(Options):
-    pass
-
-
-class LearnedVector(Block[LearnedVectorOptions]):
-    """The same vector for every token. Tensors: `vector`."""
-
-    options_type = LearnedVectorOptions
-    row_wise = True
-    declares_split = True
-
-    def __init__(self, options: LearnedVectorOptions, builder: Builder) -> None:
-        self.vector = builder.vector("vector", builder.hidden)
-
-    def forward(self, tracer: Tracer, x: Tensor) -> Tensor:
-        out = tracer.new(*x.shape)
-        tracer.run(ops.Add(self.vector.data.expand(x.shape), None, out))
-        return out
-
-
 class LinearOptions(Options):
     pass
 

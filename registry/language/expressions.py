@@ -40,12 +40,14 @@ _COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
 }
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "ceil": math.ceil,
+    "index": lambda items, item: list(items).index(item),
     "int": int,
     "is_number": lambda value: isinstance(value, int | float) and not isinstance(value, bool),
     "len": len,
     "log": math.log,
     "max": max,
     "min": min,
+    "positions": lambda items, item: [place for place, other in enumerate(items) if other == item],
     "sqrt": math.sqrt,
 }
 _NODES = (
