@@ -1,0 +1,149 @@
+# DeepSeek-V4: attention over a window and compressed blocks of tokens, hyper-connections, and experts in every layer.
+# Where a tensor has several names, the first is DeepSeek's own.
+spec_version: 1
+model_type: deepseek_v4
+architectures: [DeepseekV4ForCausalLM]
+extends: parts/hyper_connections
+
+config:
+  required: [num_attention_heads]
+  defaults: {head_dim: 512, q_lora_rank: 1024, o_groups: 8, o_lora_rank: 1024, sliding_window: 128,
+             index_n_heads: 64, index_head_dim: 128, index_topk: 512, compress_ratios: null,
+             compress_rates.compressed_sparse_attention: 4, compress_rates.heavily_compressed_attention: 128,
+             compress_rate_csa: null, compress_rate_hca: null,
+             qk_rope_head_dim: null, compress_rope_theta: 160000.0, max_position_embeddings: 1048576,
+             n_routed_experts: 256, num_experts_per_tok: 6, moe_intermediate_size: 2048, num_hash_layers: null,
+             scoring_func: sqrtsoftplus, routed_scaling_factor: 1.5, hidden_act: silu, swiglu_limit: 10.0,
+             mlp_bias: false, rms_norm_eps: 1e-6}
+  aliases: {n_routed_experts: num_local_experts, moe_intermediate_size: intermediate_size}
+  fixed: {num_key_value_heads: 1, n_shared_experts: 1, norm_topk_prob: true, attention_bias: false}
+  per_layer:
+    layer_types:
+      match: $compress_ratios[$layer] if $compress_ratios else 4 if $layer > 2 and $layer % 2 else 128
+      cases: {0: sliding_attention, 4: compressed_sparse_attention, 128: heavily_compressed_attention}
+    mlp_layer_types: hash_moe if $layer < (3 if $num_hash_layers == null else $num_hash_layers) else moe
+  rope_by_kind:  # sliding layers have `main`, and the others `compress`
+    main: {rope_type: default}
+    compress: {rope_scaling: $rope_scaling, attention_factor: 1.0 if $rope_scaling else null}
+  derived:
+    sliding: $layer_types[$layer] == sliding_attention
+    sparse_block: $compress_rate_csa or $compress_rates.compressed_sparse_attention
+    heavy_block: $compress_rate_hca or $compress_rates.heavily_compressed_attention
+    rope_share: $partial_rotary_factor or ($qk_rope_head_dim / $head_dim if $qk_rope_head_dim else 0.125)
+    rope: $rope_parameters.main if $sliding else $rope_parameters.compress
+    rope_by_kind: $rope_parameters.main.rope_theta != null
+  constraints:
+    not $rope_by_kind or not $rope_scaling: rope_scaling cannot be given beside rope_parameters
+    not $rope_by_kind or ($rope_parameters.main.partial_rotary_factor and $rope_parameters.compress.partial_rotary_factor):
+      main and compress in rope_parameters each need their partial_rotary_factor
+    $rope_parameters.main.rope_type != proportional and $rope_parameters.compress.rope_type not in [proportional, longrope]:
+      this rotary scaling is not implemented for this model
+
+norm: {block: rms_norm, eps: $rms_norm_eps}
+
+layer:
+  mixer:
+    norm: before
+    block: compressed_attention
+    heads: $num_attention_heads
+    head_dim: $head_dim
+    q_rank: $q_lora_rank
+    head_norm: {weight: false}
+    window: $sliding_window
+    sinks: true
+    out_groups: $o_groups
+    out_rank: $o_lora_rank
+    rope:
+      settings: $rope
+      layout: interleaved
+      partial: true
+      match: $rope_by_kind
+      cases:
+        false: {width: int($head_dim * $rope_share), base: $rope_theta if $sliding else $compress_rope_theta}
+    match: $layer_types[$layer]
+    cases:
+      sliding_attention: {}
+      heavily_compressed_attention:
+        compress: {size: $heavy_block}
+      compressed_sparse_attention:
+        compress: {size: $sparse_block, overlap: true}
+        indexer: {blocks: $index_topk, heads: $index_n_heads, head_dim: $index_head_dim}
+  ffn:
+    norm: before
+    block: moe
+    experts: $n_routed_experts
+    width: $moe_intermediate_size
+    activation: {function: $hidden_act, limit: $swiglu_limit}
+    shared: {width: $moe_intermediate_size, bias: $mlp_bias}
+    router:
+      top_k: $num_experts_per_tok
+      scoring:
+        match: $scoring_func
+        cases: {sqrtsoftplus: sqrt_softplus, sigmoid: sigmoid}
+      renormalize: true
+      scale: $routed_scaling_factor
+      match: $mlp_layer_types[$layer]
+      cases:
+        hash_moe: {table_rows: $vocab_size}
+        moe: {choice_bias: buffer}
+
+weights:
+  safetensors:
+    prefix: ["", model]
+    embedding: [embed, embed_tokens]
+    final_norm: norm
+    head: [/head, /lm_head]
+    layer:
+      prefix: layers.{layer}
+      mixer:
+        norm: [attn_norm, input_layernorm]
+        compressed_attention:
+          prefix: [attn, self_attn]
+          q_latent: [wq_a, q_a_proj]
+          q_norm: [q_norm, q_a_norm]
+          q: [wq_b, q_b_proj]
+          kv: [wkv, kv_proj]
+          kv_norm: [kv_norm, norm]
+          sinks: [attn_sink, sinks]
+          group_out: [wo_a, o_a_proj]
+          out: [wo_b, o_b_proj]
+          compressor:
+            prefix: compressor
+            kv: [wkv, kv_proj]
+            pool_gate: [wgate, gate_proj]
+            pool_bias: [ape, position_bias]
+            norm: [norm, kv_norm]
+          indexer:
+            q: [indexer.wq_b, compressor.indexer.q_b_proj]
+            weights: [indexer.weights_proj, compressor.indexer.scorer.weights_proj]
+            kv: [indexer.compressor.wkv, compressor.indexer.kv_proj]
+            pool_gate: [indexer.compressor.wgate, compressor.indexer.gate_proj]
+            pool_bias: [indexer.compressor.ape, compressor.indexer.position_bias]
+            norm: [indexer.compressor.norm, compressor.indexer.kv_norm]
+      ffn:
+        norm: [ffn_norm, post_attention_layernorm]
+        moe:
+          prefix: [ffn, mlp]
+          router: gate
+          choice_bias: [gate.bias, gate.e_score_correction_bias]
+          token_experts: gate.tid2eid
+          experts:  # one by one, or stacked
+            - {prefix: "experts.{expert}", gate: w1, up: w3, down: w2}
+            - {prefix: experts, gate+up: gate_up_proj, down: down_proj}
+          shared: {prefix: shared_experts, gate: [w1, gate_proj], up: [w3, up_proj], down: [w2, down_proj]}
+    skip: [mtp.*, model.mtp.*]  # the draft head
+
+fuzz:
+  values:
+    compress_rates.compressed_sparse_attention: [4, 2, 3]
+    compress_rates.heavily_compressed_attention: [20, 7, 32, 128]
+    compress_rate_csa: [4, 2, 3, 9]
+    compress_rate_hca: [5, 16, 24]
+    compress_ratios: [4, 128, 0]
+    compress_rope_theta: [50.0, 160000.0]
+    qk_rope_head_dim: [4, 8, 6]
+    num_hash_layers: [1, 0, 2]
+  always: [compress_rates.compressed_sparse_attention, compress_rates.heavily_compressed_attention]  # it needs both
+  assume:
+    $rope_parameters.main.truncate != false and $rope_parameters.compress.truncate != false:
+      transformers does not look for it under a kind
