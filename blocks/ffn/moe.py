@@ -9,7 +9,7 @@ from torch import Tensor
 from specloom.blocks.core.activation import ActivationField
 from specloom.blocks.core.block import Block
 from specloom.blocks.core.builder import Builder, whole
-from specloom.blocks.core.norm import OptionalNorm
+from specloom.blocks.core.norm import NormOverride, OptionalNorm
 from specloom.blocks.core.options import Count, Draw, Flag, Offset, OptionError, Options, Width
 from specloom.blocks.core.parameters import Axis
 from specloom.blocks.core.weight_set import Mixture
@@ -69,6 +69,8 @@ class MoeOptions(Options):
     """The router's weight multiplies an expert's input, not its output."""
     input_norm: OptionalNorm = None
     """A norm on what the experts read, which the router does not see."""
+    expert_norm: Flag = False
+    """Normalise each routed expert's output before it is weighted, with gains of that expert's own."""
     shared: SharedExpertOptions | None = None
     """An expert for every token, added to the routed ones."""
     latent: LatentOptions | None = None
@@ -80,9 +82,9 @@ class MoeOptions(Options):
 class MixtureOfExperts(Block[MoeOptions]):
     """The weighted sum of the MLPs that a router picks for each token.
 
-    Tensors: `router`, `router_norm`, `choice_bias`, `expert_gains`, `token_experts`, `input_norm`, `shared_gate`,
-    `latent_in`, `latent_out`; `gate`, `up` and `down` within `experts` and `shared`; and `down`, `carry`, `norm`,
-    `first` and `second` within `router_network`.
+    Tensors: `router`, `router_norm`, `choice_bias`, `expert_gains`, `token_experts`, `input_norm`, `expert_norm`,
+    `shared_gate`, `latent_in`, `latent_out`; `gate`, `up` and `down` within `experts` and `shared`; and `down`,
+    `carry`, `norm`, `first` and `second` within `router_network`.
     """
 
     options_type = MoeOptions
@@ -101,6 +103,9 @@ class MixtureOfExperts(Block[MoeOptions]):
         choices = Axis("experts", options.experts + self.empty, options=("empty_experts.count",))
         if self.empty and options.weight_input:
             raise OptionError("empty experts are weighted only by their output", "empty_experts", "weight_input")
+        if options.expert_norm and (self.empty or options.weight_input):
+            message = "normalised experts are all real, and weighted by their output"
+            raise OptionError(message, "expert_norm", "empty_experts", "weight_input")
         self.router = Router(options.router, choices if self.empty else experts, builder)
         if self.router.table or self.router.carries:  # they read rows that lie outside `x`
             self.row_wise = False  # type: ignore[misc]
@@ -114,6 +119,12 @@ class MixtureOfExperts(Block[MoeOptions]):
                 builder.matrix({"latent_in": space}, builder.hidden, latent.bias),
                 builder.matrix({"latent_out": builder.hidden}, space, latent.bias, summed=True),
             )
+
+        self.expert_norm = None
+        if options.expert_norm:
+            self.expert_norm = builder.norm("expert_norm", whole(space), NormOverride(weight=False, bias=False))
+            self.norm_gains = builder.vector("expert_norm", Axis("experts", options.experts, space.size))
+            self.one = builder.constant("one", lambda: torch.ones(1, 1))
 
         routed = builder.within("experts")
         own = builder.split(experts, "any")
@@ -155,10 +166,12 @@ class MixtureOfExperts(Block[MoeOptions]):
         if self.norm:
             x = self.norm.forward(tracer, x)
         shared = self._shared(tracer, x) if self.shared else None
+        routed = self._routed_and_normed if self.expert_norm else self._routed
         if not self.latent:
-            return self._routed(tracer, x, ids, weights, guesses, onto=shared)
+            return tracer.mark("experts", routed(tracer, x, ids, weights, guesses, onto=shared))
         inward, outward = self.latent
-        out = tracer.linear(self._routed(tracer, tracer.linear(x, inward), ids, weights, guesses), outward)
+        mixed = tracer.mark("experts", routed(tracer, tracer.linear(x, inward), ids, weights, guesses))
+        out = tracer.linear(mixed, outward)
         if shared is not None:
             tracer.run(ops.Add(out, shared, out))
         return out
@@ -204,7 +217,31 @@ class MixtureOfExperts(Block[MoeOptions]):
             tracer.run(StreamedExperts(experts, source, guesses, clear=onto is None) if source else experts)
         if passed is not None:
             tracer.run(ops.Add(out, passed, out))
-        return tracer.mark("experts", out)
+        return out
+
+    def _routed_and_normed(
+        self,
+        tracer: Tracer,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        guesses: Tensor | None,
+        onto: Tensor | None = None,
+    ) -> Tensor:
+        """Each choice runs as a row of its own. That of another rank's expert is zero, and stays so."""
+        assert self.expert_norm
+        copies = tracer.new(*ids.shape, x.shape[1])
+        for copy in copies.unbind(1):
+            tracer.run(ops.Add(x, None, copy))
+        ones = self.one.data.expand(ids.numel(), 1)
+        each = self._routed(tracer, copies.flatten(0, 1), ids.view(-1, 1), ones, guesses).view(copies.shape)
+        self.expert_norm.forward(tracer, each, out=each)
+        out = tracer.new(*x.shape)
+        gains = self.norm_gains.data.view(self.options.experts, -1)
+        tracer.run(ops.Formula("SumNormedExperts", _sum_with_gains, (each, ids, weights, gains), out))
+        if onto is not None:
+            tracer.run(ops.Add(out, onto, out))
+        return out
 
     def _passed_on(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         return x * (weights * (ids >= self.options.experts)).sum(-1, keepdim=True)
@@ -227,6 +264,10 @@ class MixtureOfExperts(Block[MoeOptions]):
             out = tracer.activate(ops.Activation("sigmoid"), tracer.linear(x, self.shared_gate), out)
             tracer.mark("shared.output_gate", out)
         return out
+
+
+def _sum_with_gains(each: Tensor, ids: Tensor, weights: Tensor, gains: Tensor) -> Tensor:
+    return (each * gains[ids] * weights[..., None]).sum(1)
 
 
 def _slots(own: Axis, empty: int) -> Tensor:
