@@ -40,10 +40,13 @@ class Shape:
     @staticmethod
     def of(spans: Sequence[Span]) -> "Shape":
         longest = max(span.position + len(span.tokens) for span in spans)
-        # A power of two, and at least 64 pages, so that a growing context seldom needs a new recording.
-        width = 1 << max(6, ((longest - 1) // PAGE_SIZE).bit_length())
         tokens = sum(len(span.tokens) for span in spans)
-        return Shape(tokens, len(spans), sum(span.outputs for span in spans), width)
+        return Shape(tokens, len(spans), sum(span.outputs for span in spans), Shape.width_for(longest))
+
+    @staticmethod
+    def width_for(length: int) -> int:
+        """A power of two, and at least 64 pages, so that a growing context seldom needs a new recording."""
+        return 1 << max(6, ((length - 1) // PAGE_SIZE).bit_length())
 
     def padded(self, sequences: int) -> "Shape":
         """Room for `sequences` runs, where this shape's runs are all alike."""

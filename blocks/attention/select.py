@@ -125,6 +125,7 @@ class Indexer:
         reach = self.count * blocks.size + (blocks.size - 1 if self.pooled else 0)
         self.selection = builder.values.put("selection", Selection(chosen, blocks.size, reach))
         builder.cache_layout.budgets.add(reach)
+        builder.cache_layout.long_steps = True
 
     def forward(self, tracer: Tracer, x: Tensor, source: Tensor) -> None:
         """Stores this step's keys, and writes the selection if the step needs one."""

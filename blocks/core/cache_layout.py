@@ -19,6 +19,7 @@ class CacheLayout:
     slots: list[Array] = field(default_factory=list)  # shapes are those of one slot
     thresholds: set[int] = field(default_factory=set)  # a sequence that grows past one of these lengths is recomputed
     budgets: set[int] = field(default_factory=set)  # past one of these lengths, an indexer leaves some keys unseen
+    long_steps: bool = False  # whether a step's workspace grows with the context
 
     @property
     def arrays(self) -> list[Array]:
