@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial, wraps
 from typing import Any, Concatenate, Literal, ParamSpec, TypeVar
 
+import torch
 from torch import Tensor
 
 from specloom.blocks.core.blame import calling_plug_in
@@ -128,13 +129,14 @@ class Builder:
         kind: Literal["weight", "bias"] = "weight",
         plus: float = 0.0,
         trained: bool = True,
+        times: float = 1.0,
     ) -> Array:
-        """A small float32 weight, with `plus` added at load. With columns it is kept as [columns, rows]."""
+        """A small float32 weight, loaded as (stored + plus) * times. With columns it is kept as [columns, rows]."""
         array = Array((rows.size,) if columns is None else (columns.size, rows.size))
         self.weights.vectors.append(array)
 
         def write(index: int, first: int, values: Tensor) -> None:
-            array.data[..., first : first + len(values)] = values.float().t() + plus
+            array.data[..., first : first + len(values)] = (values.float().t() + plus) * times
 
         parameter = self.declare(role, kind, rows, columns, None, write)
         parameter.plus = plus
@@ -142,15 +144,17 @@ class Builder:
         return array
 
     @_shareable
-    def table(self, role: str, rows: Axis, columns: Axis) -> Array:
-        """A small float32 weight that is kept as it is stored, [rows, columns]."""
-        array = Array((rows.size, columns.size))
+    def table(self, role: str, rows: Axis, columns: Axis, stack: Axis | None = None, transposed: bool = False) -> Array:
+        """A small float32 weight, or a stack of them. Each is kept as [rows, columns], unless `transposed`."""
+        shape = (columns.size, rows.size) if transposed else (rows.size, columns.size)
+        array = Array((stack.size, *shape) if stack else shape)
         self.weights.vectors.append(array)
 
         def write(index: int, first: int, values: Tensor) -> None:
-            array.data[first : first + len(values)] = values
+            own = array.data[index] if stack else array.data
+            (own.T if transposed else own)[first : first + len(values)] = values
 
-        self.declare(role, "weight", rows, columns, None, write)
+        self.declare(role, "weight", rows, columns, stack, write)
         return array
 
     def declare(
@@ -174,7 +178,11 @@ class Builder:
         """The spec's norm over each unit of `axis`; if `shared`, one unit's weights serve them all."""
         options = self.default_norm.with_override(override)
         stored = replace(axis, count=1, split=None, shard=None) if shared else axis
-        weight = self.vector(role, stored, plus=float(options.zero_centered)) if options.weight else None
+        # An L2 norm is an RMS norm whose gain is smaller by the root of its width.
+        times = axis.unit**-0.5 if options.block == "l2_norm" else 1.0
+        weight = self.vector(role, stored, plus=float(options.zero_centered), times=times) if options.weight else None
+        if weight is None and times != 1:
+            weight = self.constant(("l2_norm", axis.unit), lambda: torch.full((axis.unit,), times))
         bias = self.vector(role, stored, kind="bias") if options.has_bias else None
         return Norm(options, axis.unit, weight, bias, self.place.name_of(role))
 

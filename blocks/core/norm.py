@@ -14,13 +14,14 @@ from specloom.kernels.tracer import Tracer
 # Near 1e-2, since at 1e-6 a wrong epsilon is invisible.
 DRAWN_EPSILONS = Draw(0.01, 0.004, 0.03)
 Epsilon = Annotated[Real, Field(ge=0), DRAWN_EPSILONS]
+NormKind = Literal["rms_norm", "layer_norm", "l2_norm"]
 
 
 class NormOverride(Options):
     """How one norm differs from the spec's default."""
 
-    block: Literal["rms_norm", "layer_norm"] = "rms_norm"
-    """`layer_norm` removes the mean first."""
+    block: NormKind = "rms_norm"
+    """`layer_norm` removes the mean first. `l2_norm` takes the sum of the squares, and not their mean."""
     eps: Epsilon = 1e-6
     """Added to the mean square."""
     weight: Flag = True
@@ -34,8 +35,8 @@ class NormOverride(Options):
 class NormOptions(NormOverride):
     """The norm used at every site that does not say otherwise."""
 
-    block: Literal["rms_norm", "layer_norm"]
-    """`layer_norm` removes the mean first."""
+    block: NormKind
+    """`layer_norm` removes the mean first. `l2_norm` takes the sum of the squares, and not their mean."""
     eps: Epsilon
     """Added to the mean square."""
 
@@ -78,7 +79,7 @@ class Norm:
         )
         center = self.options.block == "layer_norm"
         gate = None if gate is None else self._runs(gate)
-        eps = self.options.eps
+        eps = self.options.eps / self.width if self.options.block == "l2_norm" else self.options.eps
         tracer.run(ops.Norm(runs, weight, bias, eps, self._runs(out), center, gate, gate_activation, gate_first))
         return tracer.mark(self.name, out)
 

@@ -6,13 +6,16 @@ from specloom.blocks.stack.gated_streams import GatedStreams
 from specloom.blocks.stack.hyper_connections import HyperConnections
 from specloom.blocks.stack.layer_inputs import GatedLayerInput
 from specloom.blocks.stack.small_blocks import Identity, Linear, LowRankResidual
+from specloom.blocks.stack.weighted_sums import AffineSum, Interpolation
 
 BLOCKS: Catalog = {
+    "affine_sum": AffineSum,
     "alternating_updates": AlternatingUpdates,
     "gated_layer_input": GatedLayerInput,
     "gated_streams": GatedStreams,
     "hyper_connections": HyperConnections,
     "identity": Identity,
+    "interpolation": Interpolation,
     "linear": Linear,
     "low_rank_residual": LowRankResidual,
 }

@@ -91,6 +91,8 @@ class HeadOptions(Options):
     """Only this many tokens, the first of the vocabulary, have logits. Left out, all."""
     bias: Flag = False
     """Whether there is a bias."""
+    gain: Flag = False
+    """A learned factor for each token, `head_gain`, multiplies its logit."""
     scale: Scale = 1.0
     """Multiplies the logits."""
     soft_cap: Cap = None
@@ -186,6 +188,7 @@ class Head:
         ranks = builder.collective.size
         self.widths = [len(run_of(own.unsplit, rank, ranks)) for rank in range(ranks)]
         self.bias = builder.vector("head", self.rows, kind="bias") if options.bias else None
+        self.gain = builder.vector("head_gain", self.rows) if options.gain else None
 
     def forward(self, tracer: Tracer, x: Tensor) -> Tensor:
         if self.transform:
@@ -196,6 +199,8 @@ class Head:
         logits = logits[:, : self.rows.size]  # a tied table may have more
         if self.bias:
             tracer.run(ops.Add(logits, self.bias.data.expand(logits.shape), logits))
+        if self.gain:
+            tracer.run(ops.Activate(ops.Activation(), self.gain.data.expand(logits.shape), logits, logits))
         if self.options.scale != 1:
             tracer.run(ops.Add(logits, None, logits, x_scale=self.options.scale))
         if self.options.soft_cap is not None:
