@@ -5,8 +5,9 @@ from specloom.blocks.stack.alternating_updates import AlternatingUpdates
 from specloom.blocks.stack.gated_streams import GatedStreams
 from specloom.blocks.stack.hyper_connections import HyperConnections
 from specloom.blocks.stack.layer_inputs import GatedLayerInput
+from specloom.blocks.stack.one_stream import AffineSum, Interpolation
 from specloom.blocks.stack.small_blocks import Identity, Linear, LowRankResidual
-from specloom.blocks.stack.weighted_sums import AffineSum, Interpolation
+from specloom.blocks.stack.weighted_sum import WeightedSum
 
 BLOCKS: Catalog = {
     "affine_sum": AffineSum,
@@ -18,4 +19,5 @@ BLOCKS: Catalog = {
     "interpolation": Interpolation,
     "linear": Linear,
     "low_rank_residual": LowRankResidual,
+    "weighted_sum": WeightedSum,
 }
