@@ -120,7 +120,7 @@ class Attention(Block[AttentionOptions]):
             rows["gate"] = mixed if gate.over == "per_channel" else each
             biased += ["gate"] * (options.bias if gate.bias is None else gate.bias)
         self.widths = {role: axis.size for role, axis in rows.items()}
-        self.inputs = builder.matrix(rows, builder.hidden, biased)
+        self.inputs = builder.matrix(rows, builder.input, biased)
         self.gate = gate and OutputGate(gate, each, builder)
         value_norm = None if options.shared_kv else options.values.norm
         self.value_norm = value_norm and builder.norm("v_norm", v, value_norm, shared=True)
@@ -135,7 +135,7 @@ class Attention(Block[AttentionOptions]):
                 self.norms[role] = builder.norm(f"{role}_norm", span, norm, shared=norm.over == "per_head")
         self.rope = options.rope and Rope(options.rope, head_dim, builder)
         self.scorer = Scorer(options, each, head_dim**-0.5, builder)
-        self.scorer.declare_selection(builder.hidden, kv, self.rope)
+        self.scorer.declare_selection(builder.input, kv, self.rope)
         self.keys, self.values = self._pages(kv.count, v.unit, builder)
 
     def forward(self, tracer: Tracer, x: Tensor) -> Tensor:

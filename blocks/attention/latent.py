@@ -10,8 +10,8 @@ from specloom.blocks.attention.rope import Rope, RopeOptions
 from specloom.blocks.attention.scores import Scorer, ScorerOptions
 from specloom.blocks.core.block import Block
 from specloom.blocks.core.builder import Builder
-from specloom.blocks.core.norm import NormOverride
-from specloom.blocks.core.options import Count, Draw, Flag, Offset, OptionError, part
+from specloom.blocks.core.norm import NormOverride, OptionalNorm
+from specloom.blocks.core.options import Count, Draw, Flag, Offset, OptionError, Scale, part
 from specloom.blocks.core.parameters import Axis
 from specloom.kernels import ops
 from specloom.kernels.tracer import Tracer
@@ -34,6 +34,12 @@ class LatentAttentionOptions(ScorerOptions):
     """Whether `q_latent`, `kv_latent`, `k_rope` and `out` have biases."""
     latent_norm: NormOverride = NormOverride()
     """The norm on each latent vector."""
+    q_scale: Scale = 1.0
+    """Multiplies the queries."""
+    kv_scale: Scale = 1.0
+    """Multiplies the latent vector of the keys and values, after its norm."""
+    k_rope_norm: OptionalNorm = None
+    """A norm on the key's shared channels, before they rotate."""
     rope: RopeOptions | None = None
     """Rotary positions."""
     output_gate: Annotated[OutputGateOptions | None, part(over=GateSpan), Draw(False, True)] = None
@@ -46,7 +52,8 @@ class LatentAttention(Block[LatentAttentionOptions]):
     Keys and values are never formed: a head's query is taken back through `k` to meet the latent vectors,
     and their weighted sum goes on through `v`. Scores are scaled by 1 / sqrt(key_dim + rope_dim).
 
-    Tensors: `q_latent`, `q_norm`, `q`, `kv_latent`, `k_rope`, `kv_norm`, `k`, `v`, `gate`, `gate_bias`, `out`, `sinks`.
+    Tensors: `q_latent`, `q_norm`, `q`, `kv_latent`, `k_rope`, `kv_norm`, `k_rope_norm`, `k`, `v`, `gate`,
+    `gate_bias`, `out`, `sinks`.
     With `select`, those that `attention` has. The indexer's queries come from the same vector as the attention's.
     """
 
@@ -78,6 +85,9 @@ class LatentAttention(Block[LatentAttentionOptions]):
         source = rows.get("q_latent", builder.hidden)
         self.q = builder.matrix({"q": queries}, source)
         self.kv_norm = builder.norm("kv_norm", latent, options.latent_norm)
+        self.k_rope_norm = None
+        if options.k_rope_norm and options.rope_dim:
+            self.k_rope_norm = builder.norm("k_rope_norm", rows["k_rope"], options.k_rope_norm)
         self.k = builder.per_head("k", keys, latent, transposed=True)
         self.v = builder.per_head("v", values, latent)
         self.gate = None
@@ -89,6 +99,7 @@ class LatentAttention(Block[LatentAttentionOptions]):
         self.rope = options.rope and Rope(options.rope, options.rope_dim, builder)
         self.scorer = Scorer(options, self.heads, queries.unit**-0.5, builder)
         self.scorer.declare_selection(source, Axis("kv_heads", 1), self.rope)
+        self.scorer.scale *= options.q_scale
         self.entries = self.scorer.pages(1, self.entry_width)
 
     def forward(self, tracer: Tracer, x: Tensor) -> Tensor:
@@ -96,6 +107,12 @@ class LatentAttention(Block[LatentAttentionOptions]):
         projected = tracer.linear(x, self.inputs)
         entry = projected[:, None, : self.entry_width]  # [tokens, 1, latent | rotary key]
         self.kv_norm.forward(tracer, entry[..., :rank], out=entry[..., :rank])
+        if self.options.kv_scale != 1:
+            latent = projected[:, :rank]
+            tracer.run(ops.Add(latent, None, latent, x_scale=self.options.kv_scale))
+            tracer.mark("kv_scale", latent)
+        if self.k_rope_norm:
+            self.k_rope_norm.forward(tracer, entry[..., rank:], out=entry[..., rank:])
         if self.rope:
             self.rope.rotate(tracer, entry[..., rank:])
         self.scorer.write(tracer, entry, self.entries)

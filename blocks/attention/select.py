@@ -111,7 +111,7 @@ class Indexer:
         if options.scoring == "weighted":
             rows["index_weights"] = Axis("select.heads", options.heads)
         self.q = builder.matrix({"index_q": queries}, source)
-        self.inputs = builder.matrix(rows, builder.hidden)
+        self.inputs = builder.matrix(rows, builder.input)
         self.q_norm = options.q_norm and builder.norm("index_q_norm", queries, options.q_norm, shared=True)
         self.k_norm = options.k_norm and builder.norm("index_k_norm", key, options.k_norm)
         self.gate_bias = None
