@@ -1,5 +1,8 @@
 """This folder's blocks, by the names that specs use."""
 
+from specloom.blocks.attention.adapted import AdaptedAttention
+from specloom.blocks.attention.channel_scaled import ChannelScaledAttention
+from specloom.blocks.attention.convolved import ConvolvedAttention
 from specloom.blocks.attention.expert_queries import ExpertAttention
 from specloom.blocks.attention.grouped_query import Attention
 from specloom.blocks.attention.key_importance import ImportanceAttention
@@ -7,7 +10,10 @@ from specloom.blocks.attention.latent import LatentAttention
 from specloom.blocks.core.block import Catalog
 
 BLOCKS: Catalog = {
+    "adapted_attention": AdaptedAttention,
     "attention": Attention,
+    "channel_scaled_attention": ChannelScaledAttention,
+    "convolved_attention": ConvolvedAttention,
     "expert_attention": ExpertAttention,
     "importance_attention": ImportanceAttention,
     "latent_attention": LatentAttention,
