@@ -1,4 +1,4 @@
-"""A tiny model with every kind of compressed attention, whose config has the keys that DeepSeek-V4 is published with."""
+"""A tiny model with every kind of compressed attention, under the keys of DeepSeek-V4's published configs."""
 
 from specloom.parity.reference import save, stock_reference
 from support import tiny
