@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from specloom.engine.chat.media import refuse_media
 from specloom.engine.chat.request import Request, Requests
 from specloom.engine.chat.spellings import Spellings
 from specloom.engine.jobs import Generation
@@ -42,6 +43,7 @@ class InputProcessor:
 
     def options(self, given: Mapping[str, Any]) -> SamplingOptions:
         """Checks them, and fills in the checkpoint's defaults."""
+        refuse_media(given)
         return self.defaults.updated(given)
 
     def generation(self, prompt: Prompt, options: SamplingOptions) -> Generation:

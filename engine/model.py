@@ -7,6 +7,7 @@ import torch
 
 from specloom.arguments import blameless, public
 from specloom.blocks.stack.decoder import Tap
+from specloom.engine.chat.media import medium_in, refuse_media
 from specloom.engine.config import ModelConfig
 from specloom.engine.core import Engine
 from specloom.engine.inputs import InputProcessor
@@ -62,11 +63,16 @@ class Model:
         attention_mask: Any = None,
         output_hidden_states: bool = False,
         taps: Sequence[int] | None = None,
+        **inputs: Any,
     ) -> Output:
         """Logits at every position of [batch, length] ids, padded on the left or the right.
 
         `taps` names layers, from 0, whose outputs are returned in the same order.
+        Other inputs, such as a processor's `pixel_values`, are refused unless they are None.
         """
+        refuse_media(inputs)
+        if unknown := [name for name, value in inputs.items() if value is not None and not medium_in(name)]:
+            raise RequestError(f"{unknown[0]} is not an input of this model. It takes input_ids and attention_mask.")
         engine = engine_of(self)
         layers = range(len(engine.runner.decoder.layers))
         if taps is not None and not (isinstance(taps, Sequence) and all(type(i) is int and i in layers for i in taps)):

@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from specloom.engine.chat.media import medium_in, refusal, refuse_media
 from specloom.engine.chat.values import Allowance, plain, value_allowance, without_objects
 from specloom.errors import RequestError
 
@@ -12,7 +13,6 @@ Message = dict[str, Any]
 MAX_MESSAGES = 2**15
 
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # and their keys
-_MEDIA = ("image", "video", "audio", "file")
 
 
 def normalized(messages: Sequence[Any], knows_developer: bool) -> list[Message]:
@@ -43,6 +43,7 @@ def _message(given: Any, name: str, values: Allowance) -> Message:
         and given.keys() & {"content", "tool_calls", "reasoning_content"}
     ):
         raise RequestError(f'{name}: a chat message needs a "role" and a "content", unlike {given!r:.60}.')
+    refuse_media(given, f"{name}.")
     message = {key: value for key, value in plain(given, name, values=values).items() if value is not None}
     message["content"] = _content(message.get("content", ""), message["role"], f"{name}.content")
     reasoning = message.get("reasoning_content", message.get("reasoning"))
@@ -77,12 +78,12 @@ def _part(part: Any, name: str) -> str:
         return part
     if isinstance(part, dict):
         kind = str(part.get("type", next(iter(part), "")))
+        if medium := "file" if "file" in kind else medium_in(kind):
+            raise refusal(name, medium)
+        refuse_media(part, f"{name}.")
         text = part.get(_TEXT_PARTS.get(kind))
         if isinstance(text, str):
             return text
-        for medium in _MEDIA:
-            if medium in kind:
-                raise RequestError(f'{name}: {medium} input ("{kind:.40}") is not implemented. Send only text.')
     raise RequestError(f'{name} must be {{"type": "text", "text": "..."}}, not {part!r:.60}.')
 
 

@@ -119,7 +119,7 @@ class StoredWeights(_FromSource):
             stacks.append(mtp.decoder)
             plans.append(mtp_plan)
         notices += choose_storage(options.precision, stacks, plans, tensors)
-        if blueprint.scope.inner is not blueprint.scope.outer:
+        if blueprint.scope.inner is not blueprint.scope.outer or blueprint.scope.outer.get("vision_config"):
             notices.append(f"{source.name} is multimodal: only its text model is loaded.")
         placement = resolved.placement
         if not resolved.dtype_known:

@@ -72,7 +72,9 @@ class Planner:
         for parameter in self.parameters:
             if parameter.tied_to is None and next(self.ways(parameter), None) is None:
                 place = ".".join(filter(None, (names_key(self.weights.format), str(parameter.place))))
-                raise SpecError(f'{spec}: {place} gives no name for the tensor "{parameter.role}". Add one.')
+                raise SpecError(
+                    f'{spec}: {place} gives no name for the tensor "{parameter.role}". Add one.{_declarer([parameter])}'
+                )
 
     def fills(self, parameter: Parameter, way: Candidate) -> list[Fill]:
         """The tensors that hold `parameter` if it is stored in this way."""
@@ -111,10 +113,11 @@ class Planner:
 
         copies = [(found[p.tied_to][0], found[p][0]) for p in found if p.tied_to in found and p.tied_to]
         filled = found.keys() | {p.tied_to for p in found}
-        missing = [fill.name for fill in fills if fill.name not in tensors.stored]
-        missing += [self._likeliest(p, used) for p in self.parameters if p not in filled and not p.tied_to]
+        missing = {fill.name: fill.parts[0] for fill in fills if fill.name not in tensors.stored}
+        missing |= {self._likeliest(p, used): p for p in self.parameters if p not in filled and not p.tied_to}
         if missing:
-            raise CheckpointError(_missing_message(tensors, list(dict.fromkeys(missing)), extra, self._belongs))
+            message = _missing_message(tensors, list(missing), extra, self._belongs)
+            raise CheckpointError(message + _declarer(list(missing.values())[:1]))
         for fill in fills:
             _check(fill, tensors, explain)
         if extra:
@@ -133,8 +136,16 @@ class Planner:
         # Either of the first two experts shows the layout, so that a missing first one is named as such.
         for way in self.ways(parameter):
             if any(_numbered(way.name, index) in tensors.stored for index in (0, 1)):
-                return way
+                return self._turned_to_fit(parameter, way, tensors) if parameter.stack else way
         return None
+
+    def _turned_to_fit(self, parameter: Parameter, way: Candidate, tensors: Tensors) -> Candidate:
+        """A map may give a stack one name twice, once transposed. The stored shape chooses, and else the first."""
+        stored = tensors.stored.get(way.name)
+        if stored is None or stored.shape == self.fills(parameter, way)[0].shape:
+            return way
+        twins = (other for other in self.ways(parameter) if other.name == way.name)
+        return next((twin for twin in twins if self.fills(parameter, twin)[0].shape == stored.shape), way)
 
     def _likeliest(self, parameter: Parameter, used: set[str]) -> str:
         """The name of a missing tensor, under the prefix that the others have."""
@@ -220,7 +231,13 @@ def _check(fill: Fill, tensors: Tensors, explain: Explain) -> None:
     if actual != needed and not by_unit and not end_to_end:
         raise CheckpointError(
             f"{stored.file}: {fill.name} is {list(stored.shape)}, but {explain(fill.parts)} needs {list(fill.shape)}."
+            f"{_declarer(fill.parts)}"
         )
+
+
+def _declarer(parameters: Sequence[Parameter]) -> str:
+    """A sentence for an error, if a block of the user's declared one of these."""
+    return next((f" It is declared by {p.declared_by}." for p in parameters if p.declared_by), "")
 
 
 def _some(names: Sequence[str]) -> str:

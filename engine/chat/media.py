@@ -1,0 +1,25 @@
+"""Refusing images, video and sound, which a text model would otherwise go without in silence."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from specloom.errors import RequestError
+
+# By a word of the name under which clients and transformers' processors send it. `pixel_values_videos` is video.
+_MEDIA = {"video": "video", "image": "image", "pixel": "image", "audio": "audio", "input_features": "audio"}
+
+
+def medium_in(name: object) -> str | None:
+    return next((medium for word, medium in _MEDIA.items() if word in str(name)), None)
+
+
+def refusal(where: str, medium: str) -> RequestError:
+    return RequestError(f"{where}: {medium} input is not implemented: only a text model is loaded. Send only text.")
+
+
+def refuse_media(given: Mapping[Any, Any], prefix: str = "") -> None:
+    """Raises if any key is named for a medium and holds something."""
+    for name, value in given.items():
+        is_empty = value is None or (isinstance(value, list | tuple) and not value)
+        if not is_empty and (medium := medium_in(name)):
+            raise refusal(f"{prefix}{name!s:.40}", medium)
