@@ -40,6 +40,8 @@ def name_of(parameter: Parameter, stack: Decoder, index: int | str | None = None
 class _ConvertedNames(Planner):
     def __init__(self, stack: Decoder) -> None:
         others = ["*"] if isinstance(stack, MtpDecoder) else ["draft.*"]
+        # Earlier releases stored a copy of a shared tensor for each layer.
+        others += [name_of(copy, stack, index) for copy in stack.repeated for index in (None, "[0-9]*")]
         super().__init__(stack.weights.parameters, WeightMap({}, [], others))
         self._stack = stack
 
