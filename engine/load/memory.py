@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from specloom.blocks.core.blame import is_plug_in
 from specloom.blocks.stack.decoder import Decoder
 from specloom.blocks.stack.mtp import MtpDecoder
 from specloom.engine.execute.kv_cache import CacheCost, KVCache
@@ -113,6 +114,7 @@ def _plan(
     least = Bounds(stacks[0].vocabulary, context, dict.fromkeys(cost.pages, 1), 1)
     plan = MemoryPlan(0, weights, 0, cost, dtype, options.max_batch_tokens or BATCH_TOKENS[0], least, experts)
     if placement.device.type == "meta":
+        _check_plug_ins(stacks, placement, plan, options.expert_prefetch)
         return plan
 
     budget = options.memory or _default_budget(plan.resident, placement, loaded)
@@ -139,6 +141,14 @@ def _plan(
     slots = _slots(cost, spare, options)
     bounds = replace(least, pages=_pages(cost, spare - slots * cost.slot, context, tokens), slots=slots)
     return MemoryPlan(budget, weights, workspace, cost, dtype, tokens, bounds, experts, reserve)
+
+
+def _check_plug_ins(stacks: Sequence[Decoder], meta: Placement, plan: MemoryPlan, prefetch: bool) -> None:
+    """Tracing a step on the meta device reports the faults of a user's block."""
+    groups = (group for stack in stacks for layer in stack.layers for group in layer.groups)
+    if any(is_plug_in(type(sublayer.block)) for group in groups for sublayer in group):
+        with _allocated_on_meta(stacks, meta, plan, prefetch):
+            _workspace(stacks, meta, plan.bounds, tokens=2)
 
 
 @contextmanager
