@@ -26,6 +26,9 @@ from specloom.weights.text_files import read_json
 MAX_TENSOR = 2**23  # elements of one tensor of a test model
 CANNOT_RUN = "the reference cannot run it"
 
+# Tables that follow from the config, though a model may save them. Random ones would contradict each other.
+_COMPUTED = ("inv_freq", "slope_rate", "query_decay", "key_decay", "diagonal_decay")
+
 
 class ReferenceUnavailable(SpecloomError):
     """There is nothing to compare with. That is never a pass."""
@@ -60,7 +63,7 @@ class Reference:
             module = self.model_class(config).float().eval()
         generator = torch.Generator().manual_seed(seed)
         for name, tensor in module.state_dict().items():
-            if tensor.is_floating_point() and not name.endswith("inv_freq"):
+            if tensor.is_floating_point() and not name.endswith(_COMPUTED):
                 tensor.copy_(_random_like(tensor, generator).to(dtype))
         for owner in module.modules():
             _fill_row_tables(owner, generator)
