@@ -85,7 +85,8 @@ class QuantizedTensors:
         module = module_of(name)
         find = self._quantization.encoding
         some = raw[name if name in own else own[0]]
-        if list(own) == [name] and some.dtype in FLOAT_TYPES:
+        is_table = some.dtype in ("I32", "I64") and not name.endswith(".weight")  # of whole numbers, not of codes
+        if list(own) == [name] and (some.dtype in FLOAT_TYPES or is_table):
             return some
         try:
             # Few makers have a way to say that a table is quantised.
@@ -150,6 +151,9 @@ def _owner(name: str, stored: Mapping[str, Stored]) -> str:
         packed = found[2] != "scales" or f"{found[1]}.qweight" in stored or f"{found[1]}.qzeros" in stored
         return f"{found[1]}.weight" if packed else name
     module, dot, last = name.rpartition(".")
+    weight = stored.get(f"{module}.weight")
+    if last == "scale" and weight and weight.dtype not in FLOAT_TYPES:  # a model may have a scale of its own
+        return f"{module}.weight"
     if found := _BESIDE_WEIGHT.fullmatch(last):
         # A model may have a scale of its own, so the ending alone proves nothing.
         owner = module + dot + found[1]

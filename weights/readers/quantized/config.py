@@ -34,6 +34,8 @@ def read_quantization(config: Mapping[str, Any], origin: str) -> Quantization | 
     key, values = found
     if not isinstance(values, Mapping):
         raise QuantizationSettings({}, origin, key, str(values)).unsupported()
+    if config.get("expert_dtype"):  # it was beside the settings before it was among them
+        values = {"expert_dtype": config["expert_dtype"], **values}
     if is_modelopt(values.get("quantization")):  # the whole of hf_quant_config.json
         values = {**values, **values["quantization"]}
     if is_modelopt(values):
@@ -56,7 +58,7 @@ def _e4m3(*blocks: ScaleBlock) -> Encoding:
 
 
 def _fp8(settings: QuantizationSettings) -> Quantization:
-    settings.choice("expert_dtype", ["fp8"], "fp8")
+    fp4_experts = settings.choice("expert_dtype", ["fp8", "fp4"], "fp8") == "fp4"
     if is_gptqmodel_fp8(settings.values):
         return gptqmodel_fp8(settings)
     settings.choice("fmt", ["e4m3"], "e4m3")
@@ -65,7 +67,8 @@ def _fp8(settings: QuantizationSettings) -> Quantization:
     else:  # with no such key, transformers means blocks and other makers do not
         encoding = _e4m3(TENSOR, CHANNEL, *[(128, 128)] * ("weight_block_size" not in settings.values))
     table = _e4m3(TENSOR, *encoding.blocks) if settings.names("modules_to_convert") else None
-    return Quantization("", encoding, table, ignored=settings.ignored("free"))
+    experts = settings.patterns(["*.experts.*"], "glob"), Encoding("plain", "e2m1", 4, ((1, 32),), "e8m0")
+    return Quantization("", encoding, table, [experts] if fp4_experts else (), settings.ignored("free"))
 
 
 def _fbgemm(settings: QuantizationSettings) -> Quantization:

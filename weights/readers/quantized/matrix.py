@@ -94,8 +94,9 @@ class QuantizedMatrix:
         bits = self.encoding.bits
         stored = raw.stored[names["codes"]].shape
         data = raw.rows(names["codes"], first, count, stored[-1] * (stored[-2] if len(stored) > len(self.shape) else 1))
+        signed = data.dtype == torch.int8 and self.encoding.kind == "int"
         parts = {
-            "codes": self._unsigned("codes", data) if data.dtype == torch.int8 else fields(data, bits),
+            "codes": self._unsigned("codes", data) if signed else fields(data, bits),
             "scales": self._shared("scales", first, count, self.block),
         }
         if self.encoding.divides:

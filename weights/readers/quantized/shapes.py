@@ -74,6 +74,7 @@ def _names(name: str, stored: Collection[str], encoding: Encoding) -> dict[str, 
     usual = _spelling(name, encoding)
     # A name does not say whether a scale multiplies. The tensors of a stack have no `.weight` of their own to extend.
     others = {"scales": [f"{name}_scale_inv", f"{name}_weight_scale"], "outer": [f"{name}_weight_scale_2"]}
+    others["scales"].append(f"{name.removesuffix('.weight')}.scale")
     names = {}
     for part in usual:
         known = [usual[part], *(others.get(part, []) if encoding.layout == "plain" else [])]
@@ -93,8 +94,8 @@ def _shape(raw: RawTensors, names: Mapping[str, str], encoding: Encoding) -> tup
     """That of the weights."""
     name = names["codes"]
     layout = encoding.layout
-    dtype = {"e4m3": "F8_E4M3", "e2m1": "U8", "int": "I8" if layout == "plain" else "I32"}[encoding.kind]
-    _require_type(raw, name, [dtype], encoding)
+    dtypes = {"e4m3": ["F8_E4M3"], "e2m1": ["U8", "I8"], "int": ["I8" if layout == "plain" else "I32"]}
+    _require_type(raw, name, dtypes[encoding.kind], encoding)
     stored = raw.stored[name].shape
     ranks = {"blocks": (3, 4), "awq": (2,), "gptq": (2,)}.get(layout, (2, 3))
     if len(stored) not in ranks or 0 in stored or (layout == "blocks" and stored[-1] != 16):
