@@ -83,7 +83,7 @@ class LocalSearch:
         grafts = self.grafter.candidates(score.tree, score.unplaced_names)
         for candidate in chain(grafts, Editor(self.fitter, self.code_diff, score, self.example).candidates()):
             solved = best.rank[:2] == (0, False)
-            if solved or count >= max_edits or self.clock.expired:
+            if solved or count >= max_edits or (count and self.clock.expired):
                 break
             text = repr(candidate)
             if text in seen:

@@ -133,6 +133,7 @@ def _progress(theirs: Trace, taps: Mapping[Tap, Tensor], logits: Tensor) -> tupl
     errors = dict[Tap, float]()
     for layer, values in theirs.within.items():
         own = [tap for tap in taps if tap.layer == layer or (layer is not None and tap.part in ("embedding", "output"))]
+        own = [tap for tap in own if values and taps[tap].shape == values[0].shape]
         if own:
             stacked = torch.stack(values)
             ours = torch.stack([taps[tap] for tap in own])
@@ -141,7 +142,10 @@ def _progress(theirs: Trace, taps: Mapping[Tap, Tensor], logits: Tensor) -> tupl
             if layer is not None:  # a bare embedding would count against its own scale
                 unmatched += sum(int((each.min(0).values > FLOAT32_BOUND).sum()) for each in (distance, first_token))
             errors |= {tap: float(row.min()) for tap, row in zip(own, distance, strict=True) if tap.layer == layer}
-    errors |= {tap: largest_error(x, theirs.exact[tap]) for tap, x in taps.items() if tap in theirs.exact}
+    for known in (theirs.exact, theirs.streams):
+        errors |= {
+            tap: largest_error(taps[tap], x) for tap, x in known.items() if tap in taps and taps[tap].shape == x.shape
+        }
     wrong = [tap for tap in taps if errors.get(tap, 0.0) > FLOAT32_BOUND]
     unmatched += sum(tap.layer is None or tap.part == "output" for tap in wrong)
     if not wrong:

@@ -1,9 +1,13 @@
 """Which specs a search starts from, and how each is made over for the reference."""
 
+import re
+
 from specloom.parity.configs.fields import UNKNOWN
 from specloom.parity.synthesize.config.fitting import ConfigFitter, with_default
 from specloom.parity.synthesize.config.rotary_keys import with_rotary_keys
 from specloom.parity.synthesize.placing import NAMES
+from specloom.parity.synthesize.wording import likeness
+from specloom.registry.config.scope import case_names
 from specloom.registry.language.editing import at, edited
 from specloom.registry.language.expressions import is_expression
 from specloom.registry.language.tree import REMOVE, Map, walk
@@ -55,4 +59,19 @@ def starting_tree(
         tree = edited(tree, ("head", "tied"), "$outer.tie_word_embeddings")
     elif "outer." in str(at(tree, ("head", "tied"))):
         tree = edited(tree, ("head", "tied"))
-    return with_rotary_keys(fitter, tree)
+    return _with_their_kinds(fitter, with_rotary_keys(fitter, tree))
+
+
+def _with_their_kinds(fitter: ConfigFitter, tree: Map) -> Map:
+    """Give each kind of layer that the reference lists a case. It starts as a copy of the one with the likest name."""
+    for path, node in list(walk(tree["layer"], ("layer",))):
+        listed = re.fullmatch(r"\$(\w+)\[\$layer]", str(node.get("match"))) if isinstance(node, Map) else None
+        kinds = fitter.filled.get(fitter.spelling(listed[1], tree) or "") if listed else None
+        if not isinstance(kinds, list):
+            continue
+        cases = {name: case for key, case in node["cases"].items() for name in case_names(key)}
+        for kind in dict.fromkeys(kinds):
+            if isinstance(kind, str) and not cases.keys() & {kind, "else"}:
+                nearest = max(cases, key=lambda name: (likeness(name, kind), name not in kinds, "full" in name))
+                tree = edited(tree, (*path, "cases", kind), cases[nearest])
+    return tree

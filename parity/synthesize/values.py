@@ -44,7 +44,14 @@ def variants(setting: Setting) -> Iterator[dict[str, Any]]:
             found = _combinations(model)
             if setting.given:
                 found = [each for each in found if len(each) == 1 and "over" not in each]
-            yield from (short | each for each in found if setting.given or len(found) < _MAX_VARIANTS)
+            elif len(found) >= _MAX_VARIANTS:
+                found = [each for each in found if len(each) == 1]
+            yield from (short | each for each in found)
+
+
+def single_changes(field: FieldInfo) -> list[dict[str, Any]]:
+    """A group of options in each form that differs from its defaults in one flag or word."""
+    return [each for model in models_in(field.annotation) for each in _combinations(model) if len(each) == 1]
 
 
 def samples(field: FieldInfo) -> Sequence[Any]:

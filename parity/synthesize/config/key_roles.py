@@ -104,7 +104,10 @@ def _core_words(key: str) -> list[str]:
 
 
 def _roles_by_shape(reference: Reference, sample: Mapping[str, Any], sizes: list[str]) -> dict[str, list[str]]:
-    before = _tensors(reference, sample)
+    try:
+        before = _tensors(reference, sample)
+    except Exception:  # some classes cannot be built from their own defaults
+        return {}
     layer_count = []
     effects = {}
     for key in sizes:

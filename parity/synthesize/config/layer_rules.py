@@ -1,7 +1,7 @@
 """Learning the rule by which a reference fills in a per-layer list that a config leaves out.
 
 The reference's config class is asked for the list under many settings, and the rule is the
-shortest conjunction of simple tests that gives them all.
+shortest chain of conjunctions of simple tests that gives them all.
 """
 
 import random
@@ -17,6 +17,7 @@ from specloom.parity.configs.fields import Fields
 from specloom.registry.language.expressions import ExpressionError, evaluate
 
 SETTINGS = 80
+MAX_KINDS = 3
 _COUNTS = re.compile("layer|pattern|interval|every|step|dense|period|freq")
 
 Observation = tuple[dict[str, Any], Any]  # the values that a rule may read, with the entry that it must give
@@ -48,14 +49,23 @@ def learn_rule(fields: Fields, key: str, layer_count: str, filled: Mapping[str, 
             values["num_hidden_layers"] = values[layer_count]
             observations += [({**values, "layer": layer}, entry) for layer, entry in enumerate(entries)]
     kinds = list(dict.fromkeys(entry for _, entry in observations))
-    if len(kinds) != 2:
-        return kinds[0] if len(kinds) == 1 and isinstance(kinds[0], str) else None
-    tests = _tests(counts, [*flags, *windows, *(f"{name}[$layer]" for name in marks)])
-    rules = [
-        f"{_word(kind)} if {' and '.join(found)} else {_word(other)}"
-        for kind, other in (kinds, kinds[::-1])
-        if (found := _conjunction(tests, observations, kind))
-    ]
+    if len(kinds) == 1:
+        return kinds[0] if isinstance(kinds[0], str) else None
+    if len(kinds) > MAX_KINDS:
+        return None
+    return _rule(_tests(counts, [*flags, *windows, *(f"{name}[$layer]" for name in marks)]), observations)
+
+
+def _rule(tests: Sequence[str], observations: Sequence[Observation]) -> str | None:
+    """The shortest chain of `a if test else ...` that gives every entry."""
+    kinds = list(dict.fromkeys(entry for _, entry in observations))
+    if len(kinds) == 1:
+        return _word(kinds[0])
+    rules = []
+    for kind in kinds:
+        found = _conjunction(tests, observations, kind)
+        if found and (rest := _rule(tests, [each for each in observations if each[1] != kind])):
+            rules.append(f"{_word(kind)} if {' and '.join(found)} else {rest}")
     return min(rules, key=len, default=None)
 
 

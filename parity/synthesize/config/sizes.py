@@ -48,8 +48,12 @@ def with_small_sizes(space: Space, case: Case, draw: random.Random) -> Iterator[
     defaults = {key: field.default for key, field in space.fields.by_key.items()}
     given = [key for key, value in values.items() if type(value) is int and not BOOKKEEPING.search(key)]
     keys = [key for key in {*given, *_unread_sizes(space, defaults)} if not re.search("vocab|position|layer", key)]
+    # A size whose default is null may be one that the reference works out, or one that it cannot do without.
+    nullable = [key for key, field in space.fields.by_key.items() if field.default is None and field.accepts(4)]
+    nullable = [key for key in nullable if key not in keys and not BOOKKEEPING.search(key) and "layer" not in key]
     for _ in range(SMALL_CONFIGS):
-        sizes = {key: draw.choice((2, 4, 1, 2) if _IS_A_COUNT.search(key) else (8, 16, 32)) for key in sorted(keys)}
+        chosen = [*sorted(keys), *draw.choice(([], nullable))]
+        sizes = {key: draw.choice((2, 4, 1, 2) if _IS_A_COUNT.search(key) else (8, 16, 32)) for key in chosen}
         with suppress(Exception):  # it refuses these sizes
             config = space.assemble(values | sizes)
             space.reference.config(config)

@@ -19,7 +19,7 @@ from specloom.messages import models_in
 from specloom.parity.synthesize.modules.guesses import Guess, Guesser, model_of
 from specloom.parity.synthesize.modules.shapes import mismatch
 from specloom.parity.synthesize.modules.stored import StoredModule
-from specloom.parity.synthesize.values import samples
+from specloom.parity.synthesize.values import samples, single_changes
 from specloom.registry.language.editing import at
 
 INVALID = 1e3  # the cost of options that the block refuses
@@ -77,11 +77,10 @@ class BlockFitter:
     def _with_other_part(self, fitted: Fitted, path: OptionPath, field: FieldInfo, value: Any) -> Iterator[Fitted]:
         if value and not field.is_required():
             yield self._with(fitted, path, Guess(None, None))
+        if not isinstance(value, dict):  # the options of a group that is written out are reached one by one
+            yield from (self._with(fitted, path, Guess(each, each)) for each in single_changes(field))
         if value and not isinstance(value, BaseModel) and len(models_in(field.annotation)) == 1:
             return
-        if not value:
-            words = (sample for sample in samples(field) if isinstance(sample, str))
-            yield from (self._with(fitted, path, Guess(word, word)) for word in words)
         for guess in self.guesser.parts(".".join(path), field):
             added = self._with(fitted, path, guess)
             # A part with tensors of its own may help only once its sizes are right.

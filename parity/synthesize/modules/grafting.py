@@ -7,12 +7,14 @@ from itertools import islice
 from typing import Any
 
 from specloom.blocks.catalog import block_names, find_block
+from specloom.blocks.stack.residual import Residual
 from specloom.errors import SpecloomError
 from specloom.parity.synthesize.config.fitting import ConfigFitter, as_spec, declare_keys_of
 from specloom.parity.synthesize.library import BlockUse
 from specloom.parity.synthesize.modules.block_fitting import BlockFitter, Fitted
 from specloom.parity.synthesize.modules.guesses import Guess, Guesser
 from specloom.parity.synthesize.modules.layer_kinds import layer_condition, listed_kinds
+from specloom.parity.synthesize.modules.residuals import with_residual_rules
 from specloom.parity.synthesize.modules.stored import StoredModule
 from specloom.parity.synthesize.placing import NAMES
 from specloom.parity.synthesize.scoring import Scorer
@@ -24,7 +26,7 @@ from specloom.registry.language.tree import REMOVE, SUBLAYER_KEYS, KeyPath, Map,
 from specloom.registry.validate.outline import keys_under
 
 USES_OF_A_BLOCK = 2  # in other specs, that are tried as starting points
-CLIMBS = 6  # starting points whose options are then improved
+CLIMBS = 20  # starting points whose options are then improved
 GRAFTS = 3  # of those, for one module
 
 
@@ -46,8 +48,11 @@ class Grafter:
 
     def candidates(self, tree: Map, unplaced: frozenset[str]) -> Iterator[Map]:
         """For each module that has weights with no place, the candidate with a block that fits it better."""
+        yield from with_residual_rules(self.fitter, self.scorer, tree, unplaced)
         for module in self.scorer.modules:
-            if any(not name.endswith(".bias") for name in module.stored & unplaced):
+            left = module.stored & unplaced
+            # A projection's bias is one edit away. A norm's is not, since it takes another kind of norm.
+            if any(not name.endswith(".bias") or "norm" in name for name in left):
                 with suppress(SpecloomError):
                     blueprint = assemble(as_spec(tree), self.scorer.config, "config.json")
                     for match in self._best_matches(module, tree, blueprint):
@@ -63,6 +68,7 @@ class Grafter:
             guesser = Guesser.of(self.fitter, tree, self.scorer.filled, module.source)
             block_fitter = BlockFitter(module, guesser, blueprint.builder)
             starts = sorted(self._starts(block_fitter, tree, blueprint), key=lambda match: match.fitted.cost)
+            starts = _best_of_each_block_first(starts)
             found = []
             for start in starts[:CLIMBS]:
                 found.append(_Match(block_fitter.improved(start.fitted), start.use, start.own))
@@ -210,6 +216,13 @@ class Grafter:
         return self._conditions[module]
 
 
+def _best_of_each_block_first(starts: list[_Match]) -> list[_Match]:
+    """A block whose sizes were guessed wrong starts far behind one that has few tensors, so each gets its turn."""
+    best = {match.fitted.block: match for match in reversed(starts)}
+    near = starts[0].fitted.cost + 1
+    return sorted(starts, key=lambda match: match.fitted.cost > near and best[match.fitted.block] is not match)
+
+
 def _carried_over(options: Guess, block: str) -> Guess:
     """The groups of one block's options that another requires too, such as `rope`."""
     found = find_block(block)
@@ -224,7 +237,8 @@ def _options_of(sublayer: Map) -> Map:
 
 def _is_a_branch(block: str) -> bool:
     with suppress(SpecloomError):  # a package's block may fail to import
-        return find_block(block) is not None
+        found = find_block(block)
+        return bool(found and not issubclass(found, Residual))
     return False
 
 

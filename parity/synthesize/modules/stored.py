@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
@@ -24,7 +25,7 @@ class StoredModule:
     stored: frozenset[str]  # the whole names of its tensors in that layer
     code: type | None  # the reference's class for it, if that was found
 
-    @property
+    @cached_property
     def source(self) -> str:
         """The text of its class, or nothing."""
         with suppress(OSError, TypeError):
