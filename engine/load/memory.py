@@ -262,6 +262,8 @@ def _workspace(stacks: Sequence[Decoder], meta: Placement, bounds: Bounds, token
             total += stack.join.allocate(tokens, meta.activation_dtype, _META).nbytes
         runner = Runner(stack, meta, bounds)
         runner.trace(shape, [HIDDEN] if len(stacks) > 1 else ())
+        if stack.cache_layout.long_steps:  # a long context takes buffers that a short one does not
+            runner.trace(Shape(tokens, 1, 1, table_width=Shape.width_for(bounds.positions)))
         total += runner.workspace.nbytes
     return total
 
