@@ -45,6 +45,7 @@ wrappers:
     default_text: lfm2
     ties: by_default
     changes: {config: {aliases: {outer.tie_word_embeddings: outer.tie_embedding}}}
+  lfm3_vl: {default_text: lfm3, ties: by_default}
   lighton_ocr: {default_text: qwen3, ties: by_default}
   llava | llava_next_video: {default_text: llama, ties: either}
   llava_next:
