@@ -18,7 +18,7 @@ class AdaptedAttentionOptions(AttentionOptions):
 class AdaptedAttention(Attention):
     """`attention`, with up(down(x)) added to each projection, so that layers which share the rest can still differ.
 
-    Tensors: those of `attention`, and `q_down`, `q_up`, and likewise for `k`, `v` and `gate`.
+    Tensors: those of `attention`, and within `adapter`: `q_down`, `q_up`, and likewise for `k`, `v` and `gate`.
     """
 
     options_type = AdaptedAttentionOptions
@@ -27,6 +27,7 @@ class AdaptedAttention(Attention):
         builder = builder.alone()
         super().__init__(options, builder)
         rank = Axis("adapter_rank", options.adapter_rank)
+        builder = builder.within("adapter")
         self.down = builder.matrix({f"{role}_down": rank for role in self.widths}, builder.input)
         self.ups = [builder.matrix({f"{role}_up": Axis("heads", width)}, rank) for role, width in self.widths.items()]
 

@@ -29,7 +29,7 @@ class AdaptedMlpOptions(_GatedOptions):
 class AdaptedGatedMlp(Block[AdaptedMlpOptions]):
     """`gated_mlp`, with a low-rank term added to `gate` and `up`, so that layers which share the rest can still differ.
 
-    Tensors: `gate`, `up`, `down`, and `adapter`, whose result `adapter_gate` and `adapter_up` widen.
+    Tensors: `gate`, `up`, `down`, and within `adapter`: `down`, whose result its `gate` and `up` widen.
     """
 
     options_type = AdaptedMlpOptions
@@ -42,8 +42,9 @@ class AdaptedGatedMlp(Block[AdaptedMlpOptions]):
         rank = Axis("adapter_rank", options.adapter_rank)
         self.activation = options.activation.kernel
         self.up = builder.matrix({"gate": width, "up": width}, builder.hidden, options.bias)
-        self.adapter = builder.matrix({"adapter": rank}, builder.hidden)
-        self.adapter_up = builder.matrix({"adapter_gate": width, "adapter_up": width}, rank)
+        adapter = builder.within("adapter")
+        self.adapter = adapter.matrix({"down": rank}, builder.hidden)
+        self.adapter_up = adapter.matrix({"gate": width, "up": width}, rank)
         self.down = builder.matrix({"down": builder.hidden}, width, options.bias)
 
     def forward(self, tracer: Tracer, x: Tensor) -> Tensor:
