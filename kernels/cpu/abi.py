@@ -85,6 +85,8 @@ OPERANDS: dict[str, Fields] = {
         "limit": "double",  # infinite if there is none
         "offset": "double",
         "limit_after": "i64",
+        "silu_cap": "double",  # 0 if there is none
+        "up_cap": "double",  # the same
     },
     "KvPages": {
         "view": "View<void>",  # [pages, heads, PAGE_SIZE, width]

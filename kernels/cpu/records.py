@@ -164,6 +164,8 @@ def _activation(_: Records, activation: ops.Activation) -> bytes:
         limit=math.inf if activation.limit is None else activation.limit,
         offset=activation.offset,
         limit_after=activation.limit_after,
+        silu_cap=activation.silu_cap or 0.0,
+        up_cap=activation.up_cap or 0.0,
     )
 
 

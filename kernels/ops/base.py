@@ -21,6 +21,8 @@ class Activation:
     limit: float | None = None  # first clamps x from above, and y on both sides
     offset: float = 0.0
     limit_after: bool = False  # the limit clamps f(x) in place of x
+    silu_cap: float | None = None  # silu only: its factor x becomes cap * tanh(x / cap)
+    up_cap: float | None = None  # so does y, first
 
 
 class Op:

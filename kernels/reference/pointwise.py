@@ -24,14 +24,22 @@ def apply(activation: ops.Activation, x: Tensor, y: Tensor | None = None) -> Ten
     bound = activation.limit
     if bound is not None and not activation.limit_after:
         x = x.clamp(max=bound)
-    is_silu = activation.function == "silu"
-    x = x * torch.sigmoid(activation.slope * x) if is_silu else _FUNCTIONS[activation.function](x)
+    if activation.function == "silu":
+        x = _soft_capped(x, activation.silu_cap) * torch.sigmoid(activation.slope * x)
+    else:
+        x = _FUNCTIONS[activation.function](x)
     if bound is not None and activation.limit_after:
         x = x.clamp(max=bound)
     if y is None:
         return x
-    y = y.float() if bound is None else y.float().clamp(-bound, bound)
+    y = _soft_capped(y.float(), activation.up_cap)
+    if bound is not None:
+        y = y.clamp(-bound, bound)
     return x * (y + activation.offset)
+
+
+def _soft_capped(x: Tensor, cap: float | None) -> Tensor:
+    return cap * torch.tanh(x / cap) if cap else x
 
 
 def activate(op: ops.Activate) -> None:

@@ -72,7 +72,9 @@ def short_runs(shape: Shape) -> bool:
 
 
 def activation_constants(activation: Activation) -> dict[str, Any]:
-    limit = None if activation.limit is None else (float(activation.limit), activation.limit_after)
+    bounds = (activation.limit, activation.silu_cap, activation.up_cap)
+    bound, silu_cap, up_cap = (float(value or 0) for value in bounds)
+    limit = (bound, activation.limit_after, silu_cap, up_cap) if any(bounds) else None
     return {"FUNCTION": activation.function, "SLOPE": float(activation.slope), "LIMIT": limit}
 
 

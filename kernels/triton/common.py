@@ -107,10 +107,12 @@ def clamp(x, low, high):
 
 @inline
 def activated(x, FUNCTION: tl.constexpr, SLOPE: tl.constexpr, LIMIT: tl.constexpr):
-    """LIMIT is None, or the bound and whether it comes after the function."""
-    if LIMIT is not None and not LIMIT[1]:
+    """LIMIT is None, or (bound, whether it comes after the function, silu's cap, y's cap), with 0 for none."""
+    if LIMIT is not None and LIMIT[0] > 0 and not LIMIT[1]:
         x = tl.where(x > LIMIT[0], LIMIT[0], x)
-    if FUNCTION == "silu":
+    if LIMIT is not None and LIMIT[2] > 0:
+        x = LIMIT[2] * tanh(x / LIMIT[2]) * sigmoid(SLOPE * x)
+    elif FUNCTION == "silu":
         x = x * sigmoid(SLOPE * x)
     elif FUNCTION == "gelu":
         x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
@@ -126,14 +128,16 @@ def activated(x, FUNCTION: tl.constexpr, SLOPE: tl.constexpr, LIMIT: tl.constexp
         x = tanh(x)
     else:
         tl.static_assert(FUNCTION == "identity")
-    if LIMIT is not None and LIMIT[1]:
+    if LIMIT is not None and LIMIT[0] > 0 and LIMIT[1]:
         x = tl.where(x > LIMIT[0], LIMIT[0], x)
     return x
 
 
 @inline
 def gated(x, y, offset, FUNCTION: tl.constexpr, SLOPE: tl.constexpr, LIMIT: tl.constexpr):
-    if LIMIT is not None:
+    if LIMIT is not None and LIMIT[3] > 0:
+        y = LIMIT[3] * tanh(y / LIMIT[3])
+    if LIMIT is not None and LIMIT[0] > 0:
         y = clamp(y, -LIMIT[0], LIMIT[0])
     return activated(x, FUNCTION, SLOPE, LIMIT) * (y + offset)
 

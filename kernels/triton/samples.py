@@ -22,6 +22,7 @@ STEPS: tuple[Runs, ...] = ([(150, 1)], [(70, 3), (0, 1), (17, 3)], [(0, 70), (45
 
 # The fields that have a row for each token. Other tensors are weights, or the memory that follows.
 PER_TOKEN = {"x", "y", "out", "gate", "angles", "q", "k", "v", "decay", "beta", "b", "c", "step", "logits", "weights"}
+PER_TOKEN |= {"distance_bias", "row_sinks"}
 INDICES = {"ids", "rows"}
 PER_PAIR = {"inner", "outer"}
 MEMORY = {"pages", "scales", "keys", "values", "key_scales", "value_scales", "state"}

@@ -73,6 +73,8 @@ struct Activation {
   double limit;
   double offset;
   i64 limit_after;
+  double silu_cap;
+  double up_cap;
 };
 
 struct KvPages {
@@ -431,4 +433,4 @@ using Operations = OperationList<
     struct WeighStreams>;
 
 // Tells a library that was built from other declarations than these.
-EXPORT i64 specloom_abi_checksum() { return 1931784873; }
+EXPORT i64 specloom_abi_checksum() { return 3856183339; }
