@@ -8,7 +8,7 @@ from torch import Tensor
 
 from specloom.blocks.attention.output_gate import GateSpan, OutputGate, OutputGateOptions
 from specloom.blocks.attention.rope import Rope, RopeOptions
-from specloom.blocks.attention.scores import Scorer, ScorerOptions
+from specloom.blocks.attention.scores import Scorer, SparseScorerOptions
 from specloom.blocks.core.block import Block
 from specloom.blocks.core.builder import Builder, whole
 from specloom.blocks.core.cache_layout import Pages
@@ -44,7 +44,7 @@ class ValueOptions(Options):
     """A norm on each value head."""
 
 
-class AttentionOptions(ScorerOptions):
+class AttentionOptions(SparseScorerOptions):
     heads: Heads
     """Query heads."""
     kv_heads: Annotated[Count | None, Draw(1, 2, 3, 4, 6)] = None
@@ -135,7 +135,7 @@ class Attention(Block[AttentionOptions]):
                 self.norms[role] = builder.norm(f"{role}_norm", span, norm, shared=norm.over == "per_head")
         self.rope = options.rope and Rope(options.rope, head_dim, builder)
         self.scorer = Scorer(options, each, head_dim**-0.5, builder)
-        self.scorer.declare_selection(builder.input, kv, self.rope)
+        self.scorer.declare_selection(options.select, builder.input, kv, self.rope)
         self.keys, self.values = self._pages(kv.count, v.unit, builder)
 
     def forward(self, tracer: Tracer, x: Tensor) -> Tensor:

@@ -2,22 +2,28 @@
 
 from typing import Annotated
 
+import torch
 from torch import Tensor
 
 from specloom.blocks.attention.grouped_query import Heads
 from specloom.blocks.attention.output_gate import GateSpan, OutputGate, OutputGateOptions
 from specloom.blocks.attention.rope import Rope, RopeOptions
-from specloom.blocks.attention.scores import Scorer, ScorerOptions
+from specloom.blocks.attention.scores import Scorer, SparseScorerOptions
 from specloom.blocks.core.block import Block
 from specloom.blocks.core.builder import Builder
+from specloom.blocks.core.cache_layout import Pages
 from specloom.blocks.core.norm import NormOverride, OptionalNorm
 from specloom.blocks.core.options import Count, Draw, Flag, Offset, OptionError, Scale, part
 from specloom.blocks.core.parameters import Axis
 from specloom.kernels import ops
+from specloom.kernels.batch import PAGE_SIZE
 from specloom.kernels.tracer import Tracer
 
+MOST_EXPANDED = 2**27  # bytes of keys and values that the plain form holds at once
+PLAIN_GAIN = 1.25  # how many times fewer multiply-adds it must have, since it also moves more memory
 
-class LatentAttentionOptions(ScorerOptions):
+
+class LatentAttentionOptions(SparseScorerOptions):
     heads: Heads
     """Heads of queries, keys and values alike."""
     kv_rank: Annotated[Count, Draw(14, 9, 32, 21)]
@@ -49,8 +55,9 @@ class LatentAttentionOptions(ScorerOptions):
 class LatentAttention(Block[LatentAttentionOptions]):
     """Multi-head latent attention. A token's memory is its latent vector and its rotary key, and no more.
 
-    Keys and values are never formed: a head's query is taken back through `k` to meet the latent vectors,
-    and their weighted sum goes on through `v`. Scores are scaled by 1 / sqrt(key_dim + rope_dim).
+    Decoding forms no keys or values: a head's query is taken back through `k` to meet the latent vectors, and their
+    weighted sum goes on through `v`. A long run of one prompt forms them, a few heads at a time, which costs less.
+    Scores are scaled by 1 / sqrt(key_dim + rope_dim).
 
     Tensors: `q_latent`, `q_norm`, `q`, `kv_latent`, `k_rope`, `kv_norm`, `k_rope_norm`, `k`, `v`, `gate`,
     `gate_bias`, `out`, `sinks`.
@@ -98,42 +105,94 @@ class LatentAttention(Block[LatentAttentionOptions]):
         self.out = builder.matrix({"out": builder.hidden}, values, options.bias)
         self.rope = options.rope and Rope(options.rope, options.rope_dim, builder)
         self.scorer = Scorer(options, self.heads, queries.unit**-0.5, builder)
-        self.scorer.declare_selection(source, Axis("kv_heads", 1), self.rope)
+        self.scorer.declare_selection(options.select, source, Axis("kv_heads", 1), self.rope)
         self.scorer.scale *= options.q_scale
         self.entries = self.scorer.pages(1, self.entry_width)
+        builder.cache_layout.long_steps = True
 
     def forward(self, tracer: Tracer, x: Tensor) -> Tensor:
-        rank = self.options.kv_rank
         projected = tracer.linear(x, self.inputs)
-        entry = projected[:, None, : self.entry_width]  # [tokens, 1, latent | rotary key]
-        self.kv_norm.forward(tracer, entry[..., :rank], out=entry[..., :rank])
-        if self.options.kv_scale != 1:
-            latent = projected[:, :rank]
-            tracer.run(ops.Add(latent, None, latent, x_scale=self.options.kv_scale))
-            tracer.mark("kv_scale", latent)
-        if self.k_rope_norm:
-            self.k_rope_norm.forward(tracer, entry[..., rank:], out=entry[..., rank:])
-        if self.rope:
-            self.rope.rotate(tracer, entry[..., rank:])
-        self.scorer.write(tracer, entry, self.entries)
-
+        self._store(tracer, projected[:, None, : self.entry_width])
         source = self.q_norm.forward(tracer, projected[:, self.entry_width :]) if self.q_norm else x
         self.scorer.select(tracer, x, source)
-        mixed = self.scorer.attend(tracer, self._queries(tracer, source), self.entries, self.entries, rank)
-        values = tracer.mark("v", tracer.linear(mixed, self.v)).flatten(1)
+        q = tracer.linear(source, self.q).unflatten(1, (self.heads.count, -1))
+        at_once = self._heads_to_expand(tracer)
+        mixed = self._plain(tracer, q, at_once) if at_once else self._absorbed(tracer, q)
+        values = tracer.mark("v", mixed).flatten(1)
         if self.gate:
             values = tracer.mark("output_gate", self.gate.forward(tracer, tracer.linear(x, self.gate_inputs), values))
         return tracer.linear(values, self.out)
 
-    def _queries(self, tracer: Tracer, source: Tensor) -> Tensor:
-        """[tokens, heads, latent | rotary], to match the entries in the pages."""
+    def _store(self, tracer: Tracer, entry: Tensor) -> None:
+        """`entry` is [tokens, 1, latent | rotary key]."""
+        latent = entry[..., : self.options.kv_rank]
+        rotary = entry[..., self.options.kv_rank :]
+        self.kv_norm.forward(tracer, latent, out=latent)
+        if self.options.kv_scale != 1:
+            tracer.run(ops.Add(latent[:, 0], None, latent[:, 0], x_scale=self.options.kv_scale))
+            tracer.mark("kv_scale", latent)
+        if self.k_rope_norm:
+            self.k_rope_norm.forward(tracer, rotary, out=rotary)
+        if self.rope:
+            self.rope.rotate(tracer, rotary)
+        self.scorer.write(tracer, entry, self.entries)
+
+    def _absorbed(self, tracer: Tracer, q: Tensor) -> Tensor:
         options = self.options
-        q = tracer.linear(source, self.q).unflatten(1, (self.heads.count, -1))
-        queries = tracer.new(len(q), self.heads.count, self.entry_width)
+        queries = tracer.new(len(q), self.heads.count, self.entry_width)  # to match the entries in the pages
         tracer.linear(q[..., : options.key_dim], self.k, out=queries[..., : options.kv_rank])
         if options.rope_dim:
             rotary = q.flatten(0, 1)[:, options.key_dim :]
             tracer.run(ops.Add(rotary, None, queries.flatten(0, 1)[:, options.kv_rank :]))
         if self.rope:
             self.rope.rotate(tracer, queries[..., options.kv_rank :])
-        return queries
+        mixed = self.scorer.attend(tracer, queries, self.entries, self.entries, options.kv_rank)
+        return tracer.linear(mixed, self.v)
+
+    def _plain(self, tracer: Tracer, q: Tensor, at_once: int) -> Tensor:
+        batch = tracer.batch
+        if self.rope:
+            self.rope.rotate(tracer, q[..., self.options.key_dim :])
+        out = tracer.new(*q.shape[:2], self.options.value_dim)
+        in_order = torch.arange(batch.shape.table_width, dtype=torch.int32, device=q.device)[None]
+        for first in range(0, self.heads.count, at_once):
+            count = min(at_once, self.heads.count - first)
+            with tracer.scope():
+                keys = self._temporary_pages(tracer, count, q.shape[2])
+                values = self._temporary_pages(tracer, count, out.shape[2])
+                expand = ops.ExpandPages(
+                    batch,
+                    batch.page_tables[None],
+                    self.entries.data,
+                    self.k.layout,
+                    self.v.layout,
+                    first,
+                    keys.data,
+                    values.data,
+                    self.entries.scales,
+                )
+                tracer.run(expand)
+                self.scorer.attend_heads(tracer, q, in_order, keys, values, out, slice(first, first + count))
+        return out
+
+    def _temporary_pages(self, tracer: Tracer, heads: int, width: int) -> Pages:
+        pages = Pages((heads, PAGE_SIZE, width))
+        pages.data = tracer.new(tracer.batch.shape.table_width, *pages.shape, dtype=self.k.layout.dtype)
+        return pages
+
+    def _heads_to_expand(self, tracer: Tracer) -> int:
+        """How many at a time the plain form takes, or 0 where the absorbed form is to be used.
+
+        A step's shape does not say how its rows are divided. Among several sequences, one might have a single row.
+        """
+        options = self.options
+        shape = tracer.batch.shape
+        if shape.sequences > 1 or not self.scorer.sees_all(tracer):
+            return 0
+        # Multiply-adds for each head and each key.
+        width = options.key_dim + options.rope_dim + options.value_dim
+        plain = shape.tokens * width + options.kv_rank * (options.key_dim + options.value_dim)
+        absorbed = shape.tokens * (self.entry_width + options.kv_rank)
+        if PLAIN_GAIN * plain > absorbed:
+            return 0
+        return MOST_EXPANDED // (shape.table_width * PAGE_SIZE * width * self.k.layout.dtype.itemsize)

@@ -85,10 +85,13 @@ class ScorerOptions(Options):
     """How many keys a query sees, its own included. Left out, all before it."""
     chunk: Annotated[Count | None, Draw(None, 4, 7, 16, span=True)] = None
     """A query sees only the keys of its own run of this many positions."""
-    select: SelectOptions | None = None
-    """A query sees only the keys that an indexer picks."""
     scores: ScoreOptions = ScoreOptions()
     """Shapes the scores before the softmax."""
+
+
+class SparseScorerOptions(ScorerOptions):
+    select: SelectOptions | None = None
+    """A query sees only the keys that an indexer picks."""
 
 
 class Scorer:
@@ -109,9 +112,8 @@ class Scorer:
             count = heads.unsplit.count
             self.slopes = builder.constant((alibi, count, own, folded), lambda: alibi.slopes(count)[own] * folded)
 
-    def declare_selection(self, source: Axis, kv_heads: Axis, rope: Rope | None) -> None:
+    def declare_selection(self, select: SelectOptions | None, source: Axis, kv_heads: Axis, rope: Rope | None) -> None:
         """Builds the indexer that `select` asks for, or finds the earlier one. Its queries come from `source`."""
-        select = self.options.select
         if select is None:
             return
         if self.group or self.slopes:
@@ -129,6 +131,10 @@ class Scorer:
             with tracer.scope():
                 self.indexer.forward(tracer, x, source)
 
+    def sees_all(self, tracer: Tracer) -> bool:
+        """Whether each query of this step sees every key up to its own."""
+        return self.group is None and not (self.selection and self.selection.needed(tracer))
+
     def pages(self, heads: int, width: int) -> Pages:
         return self.builder.pages(heads, width, self.group)
 
@@ -137,23 +143,38 @@ class Scorer:
 
     def attend(self, tracer: Tracer, q: Tensor, keys: Pages, values: Pages, width: int | None = None) -> Tensor:
         """With a `width`, only so many channels of each value count."""
+        out = tracer.new(*q.shape[:2], width or values.shape[-1])
+        self.attend_heads(tracer, q, tracer.batch.page_tables[self.group], keys, values, out)
+        return tracer.mark("scores", out)
+
+    def attend_heads(
+        self,
+        tracer: Tracer,
+        q: Tensor,
+        table: Tensor,
+        keys: Pages,
+        values: Pages,
+        out: Tensor,
+        heads: slice = slice(None),
+    ) -> None:
+        """For those `heads` of `q` and `out` alone, over pages that `table` lists."""
         scores = self.options.scores
+        q = q[:, heads]
         if scores.temperature:
             q = tracer.formula("Temperature", scores.temperature.applied, q, tracer.batch.positions)
-        out = tracer.new(*q.shape[:2], width or values.shape[-1])
         attend = ops.Attend(
             tracer.batch,
-            tracer.batch.page_tables[self.group],
+            table,
             q,
             keys.data,
-            values.data[..., :width],
-            out,
+            values.data[..., : out.shape[2]],
+            out[:, heads],
             self.scale,
             window=self.options.window,
             chunk=self.options.chunk,
             soft_cap=scores.soft_cap,
-            slopes=self.slopes.data if self.slopes else None,
-            sinks=self.sinks.data if self.sinks else None,
+            slopes=self.slopes.data[heads] if self.slopes else None,
+            sinks=self.sinks.data[heads] if self.sinks else None,
             key_scales=keys.scales,
             value_scales=values.scales,
         )
@@ -162,4 +183,3 @@ class Scorer:
         if scores.alibi and scores.alibi.bfloat16:
             attend = ops.AttendRounded(**vars(attend), slope_scale=self.slope_scale)
         tracer.run(attend)
-        return tracer.mark("scores", out)

@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from specloom.kernels.batch import PAGE_SIZE, Batch
+from specloom.kernels.layouts import Layout
 from specloom.kernels.ops.base import Op
 
-__all__ = ["Angles", "Attend", "AttendRounded", "Rotate", "WritePages"]
+__all__ = ["Angles", "Attend", "AttendRounded", "ExpandPages", "Rotate", "WritePages"]
 
 
 @dataclass(eq=False)
@@ -66,6 +68,41 @@ class WritePages(Op):
         self._expect(self.table, self.batch.shape.sequences, self.batch.shape.table_width)
         self._expect(self.x, self.batch.shape.tokens, heads, width)
         self._expect(self.pages, len(self.pages), heads, PAGE_SIZE, width)
+
+
+@dataclass(eq=False)
+class ExpandPages(Op):
+    """Forms some heads' keys and values from a cache of latent vectors, for all of the batch's first sequence.
+
+    An entry is a latent vector, then channels that all keys share. Head h's key is latent @ k[h], then those channels.
+    Its value is v[h] @ latent. The results go to pages in order from the first.
+    """
+
+    batch: Batch
+    table: Tensor  # [sequences, table_width]
+    pages: Tensor  # [pages, 1, PAGE_SIZE, rank + shared]
+    k: Layout  # a [rank, key_dim] for every head
+    v: Layout  # a [value_dim, rank] for every head
+    first_head: int
+    keys: Tensor  # [enough pages, heads, PAGE_SIZE, key_dim + shared], of the weights' type
+    values: Tensor  # [enough pages, heads, PAGE_SIZE, value_dim]
+    scales: Tensor | None = None  # if `pages` are int8, as in WritePages
+
+    key_scales = None  # the results are never int8
+    value_scales = None
+
+    def __post_init__(self) -> None:
+        count, heads, _, key_width = self.keys.shape
+        shared = key_width - self.k.columns
+        self._require(self.k.scheme is None and self.v.scheme is None, "its weights must not be quantised")
+        self._require(self.k.count == self.v.count and self.k.rows == self.v.columns, "its weights do not match")
+        self._require(shared >= 0 and 0 <= self.first_head <= self.k.count - heads, "its results do not fit")
+        self._require(self.keys.dtype == self.values.dtype != torch.int8, "its results must be of one float type")
+        self._expect_scales(self.pages, self.scales)
+        self._expect(self.table, self.batch.shape.sequences, self.batch.shape.table_width)
+        self._expect(self.pages, len(self.pages), 1, PAGE_SIZE, self.k.rows + shared)
+        self._expect(self.keys, count, heads, PAGE_SIZE, key_width)
+        self._expect(self.values, count, heads, PAGE_SIZE, self.v.rows)
 
 
 @dataclass(eq=False)

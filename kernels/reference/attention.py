@@ -50,6 +50,21 @@ def read_pages(pages: Tensor, scales: Tensor | None, page: Tensor, positions: Te
     return entries if scales is None else entries * scales[place][..., None]
 
 
+def expand_pages(op: ops.ExpandPages) -> None:
+    length = int(op.batch.positions[int(op.batch.starts[1]) - 1]) + 1
+    positions = torch.arange(length, device=op.pages.device)
+    page = positions // PAGE_SIZE
+    offset = positions % PAGE_SIZE
+    entries = read_pages(op.pages, op.scales, op.table[0, page], positions)[:, 0]
+    latent = entries[:, : op.k.rows]
+    shared = entries[:, op.k.rows :]
+    for head in range(op.keys.shape[1]):
+        k = op.k.matrix(op.first_head + head).float()
+        v = op.v.matrix(op.first_head + head).float()
+        op.keys[page, head, offset] = torch.cat([latent @ k, shared], dim=1).to(op.keys.dtype)
+        op.values[page, head, offset] = (latent @ v.T).to(op.values.dtype)
+
+
 def attend(op: ops.Attend) -> None:
     for table, (start, end) in zip(op.table, pairwise(op.batch.starts.tolist()), strict=True):
         for first in range(start, end, _QUERY_ROWS):
@@ -102,6 +117,7 @@ FUNCTIONS: ops.Table[None] = {
     ops.Angles: angles,
     ops.Attend: attend,
     ops.AttendRounded: attend,
+    ops.ExpandPages: expand_pages,
     ops.Rotate: rotate,
     ops.WritePages: write_pages,
 }

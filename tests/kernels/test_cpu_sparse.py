@@ -20,6 +20,7 @@ page_types = st.sampled_from([torch.float32, torch.bfloat16, torch.float16, torc
 def test_a_kernel_is_the_reference(isa, name, setting, pages, data):
     build = data.draw(CASES[name](torch.float32, pages, context=700, rows=40))
     rounds = isa == "amx" and name == "attend" and pages in (torch.bfloat16, torch.int8)
+    rounds |= isa == "amx" and name == "expand" and pages == torch.float16
     assert_matches(isa, setting, build, 3e-2 if rounds else 2e-5)
 
 

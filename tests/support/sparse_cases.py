@@ -1,4 +1,4 @@
-"""Cases for the operations that choose keys, and for attention over the chosen. Every backend's tests draw them."""
+"""Cases for the operations of sparse and latent attention. Every backend's tests draw them."""
 
 import torch
 from hypothesis import strategies as st
@@ -146,4 +146,30 @@ def chosen_attentions(draw, dtype, pages_dtype, context, rows):
     return build
 
 
-CASES = {"pool": poolings, "score": scorings, "top": top_choices, "attend": chosen_attentions}
+@st.composite
+def expansions(draw, dtype, pages_dtype, context, rows):
+    batch, count = paged_batch(draw(runs(context, rows)))
+    rank, key_dim, value_dim = (draw(sizes(70)) for _ in range(3))
+    shared = draw(st.sampled_from([0, 3, 16]))
+    heads = draw(st.integers(1, 2))
+    first = draw(st.integers(0, 1))
+    stored = dtype if pages_dtype == torch.int8 else pages_dtype
+
+    def build(make):
+        pages, scales = written(make, batch, count, 1, rank + shared, pages_dtype)
+        return ops.ExpandPages(
+            batch,
+            batch.page_tables[None],
+            pages,
+            make.weight(3, rank, key_dim, stored),
+            make.weight(3, value_dim, rank, stored),
+            first,
+            make.blank(count, heads, PAGE_SIZE, key_dim + shared, dtype=dtype),
+            make.blank(count, heads, PAGE_SIZE, value_dim, dtype=dtype),
+            scales,
+        )
+
+    return build
+
+
+CASES = {"expand": expansions, "pool": poolings, "score": scorings, "top": top_choices, "attend": chosen_attentions}

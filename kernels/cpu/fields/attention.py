@@ -27,6 +27,16 @@ FIELDS: dict[type[ops.Op], dict[str, str]] = {
         "chosen": "Indices",
         "block": "i64",
     },
+    ops.ExpandPages: {
+        "batch": "Batch",
+        "table": "Indices",
+        "pages": "KvPages",
+        "k": "Weight",
+        "v": "Weight",
+        "first_head": "i64",
+        "keys": "KvPages",
+        "values": "KvPages",
+    },
     ops.Rotate: {"x": "Floats", "angles": "Floats", "interleaved": "i64"},
     ops.WritePages: {"batch": "Batch", "table": "Indices", "x": "Floats", "pages": "KvPages"},
 }

@@ -3,6 +3,7 @@
 
 #include "attention_decode.h"
 #include "attention_prefill.h"
+#include "expand_pages.h"
 
 #ifdef SPECLOOM_AMX
 #include "attention_amx.h"
