@@ -30,6 +30,8 @@ class LatentAttentionOptions(SparseScorerOptions):
     """Width of the latent vector that the keys and values come from."""
     q_rank: Annotated[Count | None, Draw(18, None, 11, 34)] = None
     """Width of a latent vector that the queries come from. Left out, they come from the input."""
+    q_from_both: Flag = False
+    """The queries, and any gate, come from that vector after its norm and before it, side by side."""
     key_dim: Annotated[Count, Draw(10, 5, 16)]
     """Channels of a query or key head that carry no position."""
     rope_dim: Annotated[Offset, Draw(8, 4, 12, 16)]
@@ -90,7 +92,12 @@ class LatentAttention(Block[LatentAttentionOptions]):
         self.inputs = builder.matrix(rows, builder.hidden, options.bias)
         self.q_norm = builder.norm("q_norm", rows["q_latent"], options.latent_norm) if options.q_rank else None
         source = rows.get("q_latent", builder.hidden)
-        self.q = builder.matrix({"q": queries}, source)
+        both = None
+        if options.q_from_both:
+            if not options.q_rank:
+                raise OptionError("the queries have no latent vector", "q_from_both", "q_rank")
+            both = Axis("q_rank", 2, options.q_rank)
+        self.q = builder.matrix({"q": queries}, both or source)
         self.kv_norm = builder.norm("kv_norm", latent, options.latent_norm)
         self.k_rope_norm = None
         if options.k_rope_norm and options.rope_dim:
@@ -100,7 +107,7 @@ class LatentAttention(Block[LatentAttentionOptions]):
         self.gate = None
         if gate := options.output_gate:
             gated = values if gate.over == "per_channel" else self.heads
-            self.gate_inputs = builder.matrix({"gate": gated}, builder.hidden, bool(gate.bias))
+            self.gate_inputs = builder.matrix({"gate": gated}, both or builder.hidden, bool(gate.bias))
             self.gate = OutputGate(gate, self.heads, builder)
         self.out = builder.matrix({"out": builder.hidden}, values, options.bias)
         self.rope = options.rope and Rope(options.rope, options.rope_dim, builder)
@@ -115,12 +122,16 @@ class LatentAttention(Block[LatentAttentionOptions]):
         self._store(tracer, projected[:, None, : self.entry_width])
         source = self.q_norm.forward(tracer, projected[:, self.entry_width :]) if self.q_norm else x
         self.scorer.select(tracer, x, source)
+        gate_source = x
+        if self.options.q_from_both:
+            source = gate_source = _side_by_side(tracer, source, projected[:, self.entry_width :])
         q = tracer.linear(source, self.q).unflatten(1, (self.heads.count, -1))
         at_once = self._heads_to_expand(tracer)
         mixed = self._plain(tracer, q, at_once) if at_once else self._absorbed(tracer, q)
         values = tracer.mark("v", mixed).flatten(1)
         if self.gate:
-            values = tracer.mark("output_gate", self.gate.forward(tracer, tracer.linear(x, self.gate_inputs), values))
+            gate = tracer.linear(gate_source, self.gate_inputs)
+            values = tracer.mark("output_gate", self.gate.forward(tracer, gate, values))
         return tracer.linear(values, self.out)
 
     def _store(self, tracer: Tracer, entry: Tensor) -> None:
@@ -196,3 +207,10 @@ class LatentAttention(Block[LatentAttentionOptions]):
         if PLAIN_GAIN * plain > absorbed:
             return 0
         return MOST_EXPANDED // (shape.table_width * PAGE_SIZE * width * self.k.layout.dtype.itemsize)
+
+
+def _side_by_side(tracer: Tracer, first: Tensor, second: Tensor) -> Tensor:
+    both = tracer.new(len(first), 2 * first.shape[1])
+    for own, columns in zip((first, second), both.chunk(2, dim=1), strict=True):
+        tracer.run(ops.Add(own, None, columns))
+    return both
