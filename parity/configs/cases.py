@@ -17,7 +17,7 @@ class Case(BaseModel):
 
     config: dict[str, Any]
     backends: Annotated[tuple[str, ...], Field(min_length=1)]
-    lengths: Annotated[tuple[Annotated[int, Field(ge=1, le=4096)], ...], Field(min_length=1, max_length=16)] = (5,)
+    lengths: Annotated[tuple[Annotated[int, Field(ge=1, le=8192)], ...], Field(min_length=1, max_length=16)] = (5,)
     decoded: Annotated[int, Field(ge=0)] = 0  # how many of each sequence's last tokens go in one at a time
     batch_tokens: Annotated[int, Field(ge=1)] = 512  # the most in one step
     dtype: Literal["float32", "bfloat16", "float16"] = "float32"

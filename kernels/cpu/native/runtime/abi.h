@@ -109,6 +109,17 @@ struct AttendFields {
   i64 block;
 };
 
+struct ExpandPagesFields {
+  Batch batch;
+  Indices table;
+  KvPages pages;
+  Weight k;
+  Weight v;
+  i64 first_head;
+  KvPages keys;
+  KvPages values;
+};
+
 struct RotateFields {
   Floats x;
   Floats angles;
@@ -402,6 +413,7 @@ struct OperationList {};
 using Operations = OperationList<
     struct Angles,
     struct Attend,
+    struct ExpandPages,
     struct Rotate,
     struct WritePages,
     struct AttendCompressed,
@@ -433,4 +445,4 @@ using Operations = OperationList<
     struct WeighStreams>;
 
 // Tells a library that was built from other declarations than these.
-EXPORT i64 specloom_abi_checksum() { return 3856183339; }
+EXPORT i64 specloom_abi_checksum() { return 2968851869; }
