@@ -1,4 +1,4 @@
-# Manifold-constrained hyper-connections around the mixer and the FFN. Each tensor has transformers' name, and its maker's.
+# Manifold-constrained hyper-connections around the mixer and the FFN, under two names for each tensor.
 spec_version: 1
 
 config:
