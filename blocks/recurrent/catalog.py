@@ -6,6 +6,7 @@ from specloom.blocks.recurrent.channel_state_space import ChannelStateSpace
 from specloom.blocks.recurrent.gated_delta_net import GatedDeltaNet
 from specloom.blocks.recurrent.multi_head_state_space import MultiHeadStateSpace
 from specloom.blocks.recurrent.short_convolution import ShortConvolution
+from specloom.blocks.recurrent.skip_convolution import SkipConvolution
 from specloom.blocks.recurrent.state_space import StateSpace
 
 BLOCKS: Catalog = {
@@ -14,5 +15,6 @@ BLOCKS: Catalog = {
     "gated_delta_net": GatedDeltaNet,
     "multi_head_state_space": MultiHeadStateSpace,
     "short_convolution": ShortConvolution,
+    "skip_convolution": SkipConvolution,
     "state_space": StateSpace,
 }
