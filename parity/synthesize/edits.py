@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Any
 
+from specloom.blocks.catalog import BUILT_IN
 from specloom.errors import SpecError
 from specloom.messages import models_in, shown
 from specloom.parity.synthesize.config.fitting import BOOKKEEPING, ConfigFitter, as_spec, declare_keys_of
@@ -57,6 +58,8 @@ class Editor:
         self.tree = score.tree
         self.structural = score.cost >= MISPLACED  # its tensors do not fit, so its numbers could not be compared
         self.part = score.part if self.structural or score.cost % 1 > _SMALL_ERROR else None
+        self.block = score.block if self.part else None
+        self.shapes = example.scorer.shapes
         self.unmatched_words = score.unmatched_words
         unread = {k: v for k, v in fitter.unread(self.tree).items() if not BOOKKEEPING.search(k)}
         filled = example.scorer.filled
@@ -110,6 +113,8 @@ class Editor:
         sublayer = sublayer_of(setting.path)
         site = sublayer, setting.option
         distance = self._distance(sublayer or str(setting.path[0]), setting.option)
+        if self._is_of_another_block(setting):
+            distance += _FAR
         if self.structural:
             words = set(re.split("[._]", f"{sublayer}.{setting.option}"))
             changes_no_shape = 0 if _SHAPING.search(setting.option) else 0.6
@@ -119,6 +124,13 @@ class Editor:
         if self._suspect(keys_under(setting.value)):
             distance -= 0.6
         return distance - self._outdated(site, setting.value)
+
+    def _is_of_another_block(self, setting: Setting) -> bool:
+        """Whether an option is in the sublayer that diverges, but in a case for another kind of layer."""
+        if not self.block or sublayer_of(setting.path) != self.part or setting.option.startswith(SUBLAYER_KEYS):
+            return False
+        blocks = (at(self.tree, (*setting.path[:depth], "block")) for depth in range(len(setting.path) - 1, 1, -1))
+        return next((block for block in blocks if block in BUILT_IN), self.block) != self.block
 
     def _groups(self, distance: float, setting: Setting) -> Iterator[Edit]:
         """A part that the candidate lacks, with one of its numbers read from an unread key."""
@@ -202,8 +214,9 @@ class Editor:
         ]
         for (first, a), (second, b) in combinations(entries, 2):
             norms = all(str(path[-1]).endswith("norm") and len(path) in (3, 5) for path in (first, second))
-            if norms or first[:-1] == second[:-1]:
-                yield Edit(1.3 + self._tensor_distance(first, second), {first: b, second: a})
+            if (norms or first[:-1] == second[:-1]) and self._shapes_of(a) & self._shapes_of(b):
+                penalty = 1.3 if norms else 0.5  # shapes could not tell these apart when they were placed
+                yield Edit(penalty + self._tensor_distance(first, second), {first: b, second: a})
         for path, node in entries:
             entry = plain(node) if isinstance(node, Map) else {"name": node}
             if str(path[-1]).endswith("norm"):
@@ -218,6 +231,12 @@ class Editor:
                     yield Edit(1.3 + distance, {path: REMOVE, other: node})
                     yield from (Edit(1.7 + distance, {path: REMOVE, other: _set(entry, each)}) for each in changes[2:])
             yield from (Edit(0.9 + distance, {path: _set(entry, change)}) for change in changes)
+
+    def _shapes_of(self, entry: Any) -> set[tuple[int, ...]]:
+        """Of the stored tensors whose names end as an entry of the weight map does."""
+        name = str(entry["name"] if isinstance(entry, Map) else entry).rpartition("}")[2].strip("/.")
+        endings = (name, f"{name}.weight")
+        return {shape for stored, shape in self.shapes.items() if stored.endswith(endings)}
 
     def _favoured(self, site: tuple[str, str], text: str = "") -> float:
         """A bonus, if the reference's code resembles that of the specs with this value. With no `text`, any value."""

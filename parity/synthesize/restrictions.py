@@ -36,6 +36,8 @@ def restriction_for(
     found = found or _assumption(fitter, tree, example, earlier)
     found = found or _constraint(tree, example, earlier)
     found = found or _refusal(fitter, example, kin)
+    if found and found.path[-1] in keys_under(at(tree, ("config", "per_layer"))):
+        return None  # that key only brought a kind of layer into view, and the defaults would too
     if found is None or at(tree, found.path, UNKNOWN) is not UNKNOWN:
         return None
     return found

@@ -22,6 +22,7 @@ from specloom.parity.synthesize.modules.stored import StoredModule, stored_modul
 from specloom.parity.synthesize.name_patterns import layer_prefix, split
 from specloom.parity.synthesize.placing import measure_fit, place
 from specloom.registry.factory import Blueprint, assemble
+from specloom.registry.language.editing import at
 from specloom.registry.language.tree import Map
 from specloom.weights.readers.live import as_saved
 from specloom.weights.tensors import TensorDict
@@ -43,6 +44,7 @@ class Score:
     layer: int | None = None  # of that part
     unmatched_words: frozenset[str] = frozenset()  # from the names of unfilled parameters and unplaced tensors
     unplaced_names: frozenset[str] = frozenset()  # whole, where `unplaced` has patterns
+    block: str | None = None  # of the part that first diverges
 
 
 class Scorer:
@@ -120,7 +122,8 @@ class Scorer:
         if largest_error(ours.logits, theirs.logits) <= FLOAT32_BOUND:
             return Score(0.0, tree)
         unmatched, first, error = _progress(theirs, ours.taps, ours.logits)
-        return Score(1 + unmatched + error / (1 + error), tree, first.part, layer=first.layer)
+        block = None if first.layer is None else at(blueprint.layers[first.layer], (first.part, "block"))
+        return Score(1 + unmatched + error / (1 + error), tree, first.part, layer=first.layer, block=block)
 
 
 def _progress(theirs: Trace, taps: Mapping[Tap, Tensor], logits: Tensor) -> tuple[int, Tap, float]:
@@ -143,9 +146,8 @@ def _progress(theirs: Trace, taps: Mapping[Tap, Tensor], logits: Tensor) -> tupl
                 unmatched += sum(int((each.min(0).values > FLOAT32_BOUND).sum()) for each in (distance, first_token))
             errors |= {tap: float(row.min()) for tap, row in zip(own, distance, strict=True) if tap.layer == layer}
     for known in (theirs.exact, theirs.streams):
-        errors |= {
-            tap: largest_error(taps[tap], x) for tap, x in known.items() if tap in taps and taps[tap].shape == x.shape
-        }
+        alike = [tap for tap in taps if tap in known and taps[tap].shape == known[tap].shape]
+        errors |= {tap: largest_error(taps[tap], known[tap]) for tap in alike}
     wrong = [tap for tap in taps if errors.get(tap, 0.0) > FLOAT32_BOUND]
     unmatched += sum(tap.layer is None or tap.part == "output" for tap in wrong)
     if not wrong:

@@ -177,8 +177,8 @@ class Search:
                 candidate.wrong = example.scorer.case
                 candidate.last = score
                 candidate.unmatched = unmatched_modules(grafter, score)
-                for module in candidate.unmatched:
-                    self.say(str(module))
+                if candidate.unmatched:
+                    self.say(f"it stops at {', '.join(each.module.name for each in candidate.unmatched)}")
                 break
             example = self._next_counterexample(candidate)
             if example:
@@ -216,8 +216,8 @@ def _filled(fields: Fields) -> dict[str, Any]:
 def _hopeless(candidates: list[CandidateSpec]) -> bool:
     """Whether another start would stop at the same module: no block has its tensors, or two starts failed on it."""
     *others, last = candidates
-    failed_before = {module.name for other in others for module in other.unmatched}
-    return any(module.lacks_a_block or module.name in failed_before for module in last.unmatched)
+    failed_before = {each.module.code for other in others for each in other.unmatched}
+    return any(each.lacks_a_block or each.module.code in failed_before for each in last.unmatched)
 
 
 def _edits_to_go(score: Score) -> float:

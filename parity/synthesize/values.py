@@ -1,10 +1,11 @@
 """Values that an option might have, from its declaration alone."""
 
 import re
+import typing
 from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import product
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
@@ -62,8 +63,14 @@ def samples(field: FieldInfo) -> Sequence[Any]:
 
 
 def _choices(name: str, field: FieldInfo) -> list[Any]:
-    draw = drawn_for(field)
-    return [value for value in (draw.values if draw else ()) if isinstance(value, bool | str) or "offset" in name]
+    values = samples(field) if drawn_for(field) else _literals(field.annotation)
+    return [value for value in values if isinstance(value, bool | str) or "offset" in name]
+
+
+def _literals(annotation: Any) -> list[Any]:
+    if typing.get_origin(annotation) is Literal:
+        return list(typing.get_args(annotation))
+    return [value for inner in typing.get_args(annotation) for value in _literals(inner)]
 
 
 @cache

@@ -72,7 +72,7 @@ def key_roles(reference: Reference, fields: Fields, library: SpecLibrary) -> dic
     for role, pattern in _BY_NAME.items():
         assign(role, [key for key in sizes if re.search(pattern, key)])
     for role in sorted({key for keys in library.keys.values() for key in keys} - {*own, *roles}):
-        if alike := [key for key in free if _core_words(key) == _core_words(role)]:
+        if "." not in role and (alike := [key for key in free if _core_words(key) == _core_words(role)]):
             roles[role] = alike[0]
     return roles
 

@@ -20,6 +20,7 @@ from specloom.parity.synthesize.modules.guesses import Guess, Guesser, model_of
 from specloom.parity.synthesize.modules.shapes import mismatch
 from specloom.parity.synthesize.modules.stored import StoredModule
 from specloom.parity.synthesize.values import samples, single_changes
+from specloom.parity.synthesize.wording import likeness
 from specloom.registry.language.editing import at
 
 INVALID = 1e3  # the cost of options that the block refuses
@@ -35,6 +36,7 @@ class Fitted:
     block: str
     options: Guess
     cost: float
+    strangeness: float = 0.0  # how unlike the module's names its roles are, which tells apart two of one shape
 
 
 @dataclass
@@ -49,7 +51,7 @@ class BlockFitter:
     def improved(self, fitted: Fitted, within: OptionPath = ()) -> Fitted:
         """The best that changing one option at a time leads to. Only the options `within` a group are changed."""
         while fitted.cost:
-            best = min(self._neighbours(fitted, within), key=lambda each: each.cost, default=fitted)
+            best = min(self._neighbours(fitted, within), key=lambda each: (each.cost, each.strangeness), default=fitted)
             if best.cost >= fitted.cost:
                 break
             fitted = best
@@ -77,14 +79,13 @@ class BlockFitter:
     def _with_other_part(self, fitted: Fitted, path: OptionPath, field: FieldInfo, value: Any) -> Iterator[Fitted]:
         if value and not field.is_required():
             yield self._with(fitted, path, Guess(None, None))
+        if not value or isinstance(value, BaseModel) or len(models_in(field.annotation)) > 1:
+            for guess in self.guesser.parts(".".join(path), field):
+                added = self._with(fitted, path, _like_its_block(guess, field, fitted.options))
+                # A part with tensors of its own may help only once its sizes are right.
+                yield added if added.cost == fitted.cost else self.improved(added, path)
         if not isinstance(value, dict):  # the options of a group that is written out are reached one by one
             yield from (self._with(fitted, path, Guess(each, each)) for each in single_changes(field))
-        if value and not isinstance(value, BaseModel) and len(models_in(field.annotation)) == 1:
-            return
-        for guess in self.guesser.parts(".".join(path), field):
-            added = self._with(fitted, path, guess)
-            # A part with tensors of its own may help only once its sizes are right.
-            yield added if added.cost == fitted.cost else self.improved(added, path)
 
     def _sets_a_shape(self, fitted: Fitted, path: OptionPath, value: Any) -> bool:
         if fitted.cost >= INVALID:
@@ -134,7 +135,14 @@ class BlockFitter:
 
     def _tried(self, block: str, options: Guess) -> Fitted:
         builder = self._built(block, options)
-        return Fitted(block, options, mismatch(builder.weights.parameters, self.module.shapes) if builder else INVALID)
+        if builder is None:
+            return Fitted(block, options, INVALID)
+        parameters = builder.weights.parameters
+        strangeness = sum(self._strangeness(role) for role in {parameter.role for parameter in parameters})
+        return Fitted(block, options, mismatch(parameters, self.module.shapes), round(strangeness, 3))
+
+    def _strangeness(self, role: str) -> float:
+        return 1 - max(likeness(role, name) for name in self.module.shapes)
 
     def _parameters(self, block: str, options: Guess) -> list[int] | None:
         builder = self._built(block, options)
@@ -148,6 +156,16 @@ class BlockFitter:
         except Exception:  # the options are guesses
             return None
         return builder
+
+
+def _like_its_block(part: Guess, field: FieldInfo, block: Guess) -> Guess:
+    """A new part, with each group turned on that its block has under the same name, such as `rope`."""
+    if not isinstance(part.node, dict):
+        return part
+    for name, inner in model_of(field, part.value).model_fields.items():
+        if name not in part.node and isinstance(block.node.get(name), dict) and True in samples(inner):
+            part = _set(part, (name,), Guess(True, True))
+    return part
 
 
 def _options_type(block: str) -> type[BaseModel]:

@@ -1,8 +1,9 @@
 """Putting the block that fits a module into a candidate, in just the layers that have that module."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -13,7 +14,7 @@ from specloom.parity.synthesize.config.fitting import ConfigFitter, as_spec, dec
 from specloom.parity.synthesize.library import BlockUse
 from specloom.parity.synthesize.modules.block_fitting import BlockFitter, Fitted
 from specloom.parity.synthesize.modules.guesses import Guess, Guesser
-from specloom.parity.synthesize.modules.layer_kinds import layer_condition, listed_kinds
+from specloom.parity.synthesize.modules.layer_kinds import LayerKinds
 from specloom.parity.synthesize.modules.residuals import with_residual_rules
 from specloom.parity.synthesize.modules.stored import StoredModule
 from specloom.parity.synthesize.placing import NAMES
@@ -22,7 +23,7 @@ from specloom.parity.synthesize.similarity import class_likeness
 from specloom.registry.config.scope import Scope, case_names, case_word
 from specloom.registry.factory import Blueprint, assemble
 from specloom.registry.language.editing import at, edited
-from specloom.registry.language.tree import REMOVE, SUBLAYER_KEYS, KeyPath, Map, locate, plain, walk
+from specloom.registry.language.tree import REMOVE, SUBLAYER_KEYS, KeyPath, Map, locate, plain
 from specloom.registry.validate.outline import keys_under
 
 USES_OF_A_BLOCK = 2  # in other specs, that are tried as starting points
@@ -44,7 +45,6 @@ class Grafter:
     fitter: ConfigFitter
     scorer: Scorer
     _matches: dict[StoredModule, list[_Match]] = field(default_factory=dict)
-    _conditions: dict[StoredModule, str | None] = field(default_factory=dict)
 
     def candidates(self, tree: Map, unplaced: frozenset[str]) -> Iterator[Map]:
         """For each module that has weights with no place, the candidate with a block that fits it better."""
@@ -62,6 +62,11 @@ class Grafter:
     def has_no_block(self, module: StoredModule) -> bool:
         """Whether every block was tried on the module, and none has its tensors."""
         return module in self._matches and all(match.fitted.cost for match in self._matches[module])
+
+    @cached_property
+    def _kinds(self) -> LayerKinds:
+        layers_key = self.fitter.spelling("num_hidden_layers", Map()) or "num_hidden_layers"
+        return LayerKinds(self.scorer.reference, self.fitter.fields, self.scorer.config, layers_key)
 
     def _best_matches(self, module: StoredModule, tree: Map, blueprint: Blueprint) -> list[_Match]:
         if module not in self._matches:
@@ -180,6 +185,9 @@ class Grafter:
         old = at(tree, path) or Map()
         shared_with_others = any(each == path and layer not in module.layers for layer, each in enumerate(paths))
         flat = _flattened(scope, tree["layer"][sublayer], module.layers[0])
+        if flat["block"] != node["block"] and not _chooses_a_block(tree["layer"][sublayer]):
+            # The old block may suit layers of a kind that this example is too short to have.
+            shared_with_others = shared_with_others or self._kinds.is_in_some_only(module)
         if not shared_with_others and own and flat["block"] == node["block"]:
             for name, option in node.items():
                 if option != plain(flat.get(name)):
@@ -195,25 +203,15 @@ class Grafter:
             return edited(tree, path, {**old.only(SUBLAYER_KEYS), **node})
 
         rest = old.only(("match", "cases"))
-        filled = self.scorer.filled
-        if listed := listed_kinds(module, self.fitter.fields, filled, len(paths)):
-            key, kind = listed
-            others = dict.fromkeys([*filled[key], *(self.fitter.filled.get(key) or ())])
-            test = f"${key}[$layer]"
-            cases: Mapping[str, Any] = {kind: node, " | ".join(each for each in others if each != kind): rest}
+        if listed := self._kinds.listed(module):
+            test = f"${listed.key}[$layer]"
+            cases = dict.fromkeys(listed.with_module, node) | dict.fromkeys(listed.without, rest)
         else:
-            test = self._condition(module, tree) or f"$layer in {list(module.layers)}"
+            test = self._kinds.condition(module) or f"$layer in {list(module.layers)}"
             cases = {"true": node, "false": rest}
         for key in keys_under(test):
             tree = self.fitter.declaring(tree, key)
         return edited(tree, path, {**old.without("match", "cases"), "match": test, "cases": cases})
-
-    def _condition(self, module: StoredModule, tree: Map) -> str | None:
-        if module not in self._conditions:
-            layers_key = self.fitter.spelling("num_hidden_layers", tree) or "num_hidden_layers"
-            found = layer_condition(module, self.scorer.reference, self.fitter.fields, self.scorer.config, layers_key)
-            self._conditions[module] = found
-        return self._conditions[module]
 
 
 def _best_of_each_block_first(starts: list[_Match]) -> list[_Match]:
@@ -255,11 +253,16 @@ def _flattened(scope: Scope, node: Map, layer: int) -> Map:
     return node
 
 
+def _chooses_a_block(node: Map) -> bool:
+    cases = node.get("cases", {}).values()
+    return any(isinstance(case, Map) and ("block" in case or _chooses_a_block(case)) for case in cases)
+
+
 def _case_of_block(scope: Scope, tree: Map, sublayer: str, layer: int) -> KeyPath:
     """The path of the node that decides one layer's block. Cases that only vary its options lie below that."""
     path: KeyPath = ("layer", sublayer)
     node = at(tree, path)
-    while "match" in node and any(inner[-1:] == ("block",) for inner, _ in walk(node["cases"])):
+    while _chooses_a_block(node):
         with scope.in_layer(layer):
             value = scope.bind(node["match"], locate(tree, ()))
         keys = {name: key for key in node["cases"] for name in case_names(key)}

@@ -10,6 +10,7 @@ from specloom.errors import SpecloomError
 from specloom.parity.synthesize.config.fitting import ConfigFitter
 from specloom.parity.synthesize.modules.guesses import Guess, Guesser
 from specloom.parity.synthesize.scoring import Scorer
+from specloom.parity.synthesize.wording import likeness
 from specloom.registry.language.editing import edited
 from specloom.registry.language.tree import Map
 from specloom.registry.validate.outline import keys_under
@@ -23,10 +24,9 @@ def with_residual_rules(fitter: ConfigFitter, scorer: Scorer, tree: Map, unplace
     hidden = guesser.values.get("hidden_size", 0)
     lengths = {size for name in unplaced for size in scorer.shapes[name]}
     counts = [key for key in sorted(guesser.unread) if type(guesser.values.get(key)) is int and guesser.values[key] > 1]
-    counts = [
-        key for key in counts if guesser.values[key] * hidden in lengths or guesser.affinity("streams", key) > 0.5
-    ]
     for key in counts:
+        if guesser.values[key] * hidden not in lengths and likeness("streams", key) < 0.5:
+            continue
         streams = Guess({"streams": f"${key}"}, {"streams": guesser.values[key]})
         for name, rule in _rules():
             node = guesser.completed(rule.options_type, streams, eager=True).node

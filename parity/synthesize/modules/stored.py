@@ -1,6 +1,7 @@
 """The modules of the reference's layers, such as `self_attn`, as its checkpoint shows them."""
 
 import inspect
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
@@ -13,6 +14,7 @@ from torch import Tensor
 from specloom.parity.synthesize.name_patterns import name_patterns, split
 
 Shapes = Mapping[str, tuple[int, ...]]
+Signature = tuple[type, frozenset[str]]  # a live module's class, and the names of its weights without their numbers
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,7 +25,11 @@ class StoredModule:
     layers: tuple[int, ...]
     shapes: Shapes  # in the first of them, by name within the module; experts make a first axis
     stored: frozenset[str]  # the whole names of its tensors in that layer
-    code: type | None  # the reference's class for it, if that was found
+    signature: Signature | None  # of the live module, if that was found
+
+    @property
+    def code(self) -> type | None:
+        return self.signature[0] if self.signature else None
 
     @cached_property
     def source(self) -> str:
@@ -60,16 +66,22 @@ def stored_modules(model: Any, tensors: Mapping[str, Tensor], prefix: str) -> li
         stem = f"{prefix}{{layer}}.{child}."
         shapes = {name.removeprefix(stem): pattern.shapes[first] for name, pattern in patterns.items()}
         addresses = (tensors[name].data_ptr() for name in names)
-        code = next((owners[address] for address in addresses if address in owners), None)
-        found.append(StoredModule(child, tuple(sorted(layers)), shapes, frozenset(names), code))
+        signature = next((owners[address] for address in addresses if address in owners), None)
+        found.append(StoredModule(child, tuple(sorted(layers)), shapes, frozenset(names), signature))
     return found
 
 
-def _owners(model: Any) -> dict[int, type]:
-    """By a tensor's address, the class of the layer's child that holds it. Names may change when a model is saved."""
-    owners: dict[int, type] = {}
+def signature_of(module: Any) -> Signature:
+    names = (name for name, _ in module.named_parameters() if not name.endswith("bias"))
+    return type(module), frozenset(re.sub(r"\.\d+\.", ".", name) for name in names)
+
+
+def _owners(model: Any) -> dict[int, Signature]:
+    """By a tensor's address, the layer's child that holds it. Names may change when a model is saved."""
+    owners: dict[int, Signature] = {}
     for name, module in model.named_modules():
         if name.rpartition(".")[0].rpartition(".")[2].isdigit():
+            signature = signature_of(module)
             for tensor in module.parameters():
-                owners.setdefault(tensor.data_ptr(), type(module))
+                owners.setdefault(tensor.data_ptr(), signature)
     return owners
