@@ -1,6 +1,6 @@
 """The two ends of a model: tokens to vectors, and vectors to logits."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import torch
 from torch import Tensor
@@ -89,6 +89,8 @@ class HeadOptions(Options):
     """Use the embedding table as the weight. Left out, `$tie_word_embeddings`."""
     rows: Annotated[Count | None, Draw(None, 20, 33)] = None
     """Only this many tokens, the first of the vocabulary, have logits. Left out, all."""
+    padding: Annotated[Literal[False, "buffer", "parameter"], Draw(False, "buffer")] = False
+    """The other tokens' rows are stored too, as `head_padding`, and dropped. A `buffer` is not counted."""
     bias: Flag = False
     """Whether there is a bias."""
     gain: Flag = False
@@ -184,6 +186,10 @@ class Head:
             parameter.held = embedding.parameter.held
         else:
             self.weight = builder.matrix({"head": own}, columns)
+            if options.padding and self.rows != vocabulary:
+                rest = Axis("vocab_size", vocabulary.size - self.rows.size, options=("head.rows",))
+                padding = builder.declare("head_padding", "weight", rest, columns, None, lambda *_: None)
+                padding.trained = options.padding == "parameter"
         self.collective = builder.collective
         ranks = builder.collective.size
         self.widths = [len(run_of(own.unsplit, rank, ranks)) for rank in range(ranks)]
