@@ -45,6 +45,10 @@ class ActivationOptions(Options):
     """Clamps its input from above, and the other half of a gated unit on both sides."""
     limit_after: Flag = False
     """The limit clamps the function's output, in place of its input."""
+    silu_cap: Cap = None
+    """For silu alone: cap * tanh(x / cap) * sigmoid(x)."""
+    up_cap: Cap = None
+    """The other half of a gated unit first becomes cap * tanh(y / cap)."""
     offset: Annotated[Real, Draw(0.0, 1.0)] = 0.0
     """Added to the other half of a gated unit."""
 
@@ -53,6 +57,9 @@ class ActivationOptions(Options):
         plain = _BY_NAME[self.function]
         if self.slope is not None and plain.function != "silu":
             raise OptionError(f"{self.function} takes no slope", "activation")
+        if self.silu_cap and plain.function != "silu":
+            raise OptionError(f"{self.function} takes no silu_cap", "activation")
+        plain = replace(plain, silu_cap=self.silu_cap, up_cap=self.up_cap)
         slope = plain.slope if self.slope is None else self.slope
         return replace(plain, slope=slope, limit=self.limit, offset=self.offset, limit_after=self.limit_after)
 

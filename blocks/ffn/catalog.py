@@ -3,6 +3,7 @@
 from specloom.blocks.core.block import Catalog
 from specloom.blocks.ffn.mlp import GatedMlp, Mlp
 from specloom.blocks.ffn.moe import MixtureOfExperts
+from specloom.blocks.ffn.scored_shared import ScoredSharedExperts
 from specloom.blocks.ffn.variants import AdaptedGatedMlp, ChannelScaledGatedMlp
 from specloom.blocks.ffn.xielu import XieluMlp
 
@@ -12,5 +13,6 @@ BLOCKS: Catalog = {
     "gated_mlp": GatedMlp,
     "mlp": Mlp,
     "moe": MixtureOfExperts,
+    "scored_shared_moe": ScoredSharedExperts,
     "xielu_mlp": XieluMlp,
 }

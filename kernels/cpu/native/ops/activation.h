@@ -4,12 +4,15 @@
 #include "../runtime/operands.h"
 #include "../simd/elementary.h"
 
+// A cap of 0 is none.
+INLINE Vec soft_capped(Vec x, float cap) { return cap ? cap * tanh(x / cap) : x; }
+
 INLINE Vec apply_unlimited(const Activation& activation, Vec x) {
   switch (activation.function) {
     case Function::kIdentity:
       break;
     case Function::kSilu:
-      return x * sigmoid(float(activation.slope) * x);
+      return soft_capped(x, activation.silu_cap) * sigmoid(float(activation.slope) * x);
     case Function::kGelu:
       return x * normal_cdf(x);
     case Function::kGeluTanh:
@@ -34,6 +37,7 @@ INLINE Vec apply(const Activation& activation, Vec x) {
 
 // What multiplies the function in a gated unit.
 INLINE Vec gate_factor(const Activation& activation, Vec y) {
+  y = soft_capped(y, activation.up_cap);
   return at_least(at_most(y, splat(activation.limit)), splat(-activation.limit)) + float(activation.offset);
 }
 
