@@ -5,7 +5,6 @@ from typing import Annotated
 from torch import Tensor
 
 from specloom.blocks.attention.grouped_query import Heads
-from specloom.blocks.attention.scores import ScoreOptions, Scorer, ScorerOptions
 from specloom.blocks.core.block import Block
 from specloom.blocks.core.builder import Builder
 from specloom.blocks.core.named_values import Value
@@ -124,11 +123,9 @@ class RelativeAttention(Block[RelativeAttentionOptions]):
         self.q_gain = builder.vector("q_gain", q) if options.longest else None
         self.r_gain = builder.vector("r_gain", r) if distances.longest else None
 
-        scoring = ScorerOptions(window=options.window, scores=ScoreOptions(scale=options.scale))
-        self.scorer = Scorer(scoring, each, options.head_dim**-0.5, builder)
         key_input, value_input = options.kv_inputs or (None, None)
-        self.keys = _Convolved("k", kv, key_input, options.conv, self.scorer, builder)
-        self.values = _Convolved("v", kv, value_input, options.conv, self.scorer, builder)
+        self.keys = _Convolved("k", kv, key_input, options, builder)
+        self.values = _Convolved("v", kv, value_input, options, builder)
 
     def forward(self, tracer: Tracer, x: Tensor) -> Tensor:
         options = self.options
@@ -141,21 +138,39 @@ class RelativeAttention(Block[RelativeAttentionOptions]):
             q = _shortened(tracer, q, options.longest, self.q_gain.data)
         q = self._tempered(tracer, q)
         bias = self._distance_bias(tracer, parts["r"].unflatten(1, (options.heads, -1)))
-        pages = (self.keys.pages, self.values.pages)
-        mixed = self.scorer.attend(tracer, q, *pages, distance_bias=bias, row_sinks=parts.get("sinks")).flatten(1)
+        mixed = self._attend(tracer, q, bias, parts.get("sinks")).flatten(1)
         if options.output_gate:
             mixed = tracer.mark("output_gate", tracer.activate(ops.Activation("sigmoid"), parts["gate"], mixed))
         return tracer.linear(mixed, self.out)
+
+    def _attend(self, tracer: Tracer, q: Tensor, bias: Tensor, sinks: Tensor | None) -> Tensor:
+        options = self.options
+        attend = ops.Attend(
+            tracer.batch,
+            tracer.batch.page_tables[options.window],
+            q,
+            self.keys.pages.data,
+            self.values.pages.data,
+            tracer.new(*q.shape),
+            options.scale or options.head_dim**-0.5,
+            window=options.window,
+            key_scales=self.keys.pages.scales,
+            value_scales=self.values.pages.scales,
+            distance_bias=bias,
+            row_sinks=sinks,
+        )
+        tracer.run(attend)
+        return tracer.mark("scores", attend.out)
 
     def _store(self, tracer: Tracer, x: Tensor) -> None:
         k = self.keys.forward(tracer, x)
         if self.k_norm:
             self.k_norm.forward(tracer, k, out=k)
-        self.scorer.write(tracer, _shortened(tracer, k, self.options.longest), self.keys.pages)
+        self.keys.write(tracer, _shortened(tracer, k, self.options.longest))
         v = self.values.forward(tracer, x)
         if self.v_norm:
             self.v_norm.forward(tracer, v, out=v)
-        self.scorer.write(tracer, v, self.values.pages)
+        self.values.write(tracer, v)
 
     def _distance_bias(self, tracer: Tracer, r: Tensor) -> Tensor:
         """[tokens, heads, extent]."""
@@ -176,8 +191,10 @@ class _Convolved:
     """The projection of the keys or of the values, its convolution, and its pages."""
 
     def __init__(
-        self, role: str, heads: Axis, source: str | None, conv: KeyConvolutionOptions, scorer: Scorer, builder: Builder
+        self, role: str, heads: Axis, source: str | None, options: RelativeAttentionOptions, builder: Builder
     ) -> None:
+        conv = options.conv
+        self.window = options.window
         self.heads = heads.count
         self.source = builder.values.get(source, Value, "kv_inputs") if source else None
         if self.source and self.source.shape != (builder.hidden.size,):
@@ -185,13 +202,17 @@ class _Convolved:
         self.projection = builder.matrix({role: heads}, builder.hidden)
         kind = DynamicTaps if conv.dynamic else FixedTaps
         self.convolution = kind(heads, conv.taps, conv.scale, builder.within(f"{role}_conv"))
-        self.pages = scorer.pages(heads.count, heads.unit)
+        self.pages = builder.pages(heads.count, heads.unit, self.window)
 
     def forward(self, tracer: Tracer, x: Tensor) -> Tensor:
         """[tokens, heads, head_dim]."""
         source = self.source.buffer(tracer) if self.source else x
         convolved = self.convolution.forward(tracer, tracer.linear(source, self.projection), source)
         return convolved.unflatten(1, (self.heads, -1))
+
+    def write(self, tracer: Tracer, x: Tensor) -> None:
+        table = tracer.batch.page_tables[self.window]
+        tracer.run(ops.WritePages(tracer.batch, table, x, self.pages.data, self.pages.scales))
 
 
 def _shortened(tracer: Tracer, heads: Tensor, longest: float | None, *gain: Tensor) -> Tensor:
