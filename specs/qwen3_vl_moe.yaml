@@ -23,3 +23,7 @@ weights:
             gate+up: {name: gate_up_proj, transpose: true}
             down: {name: down_proj, transpose: true}
           - {prefix: "mlp.experts.{expert}", gate: gate_proj, up: up_proj, down: down_proj}
+
+fuzz:
+  values:
+    output_router_logits: [false]  # with no sparse layer, transformers cannot work out its balancing loss

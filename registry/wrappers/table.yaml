@@ -27,9 +27,28 @@ wrappers:
   blip-2 | instructblip | instructblipvideo:
     {default_text: opt, ties: as_text, own_head: true, towers: [qformer.*, query_tokens, language_projection.*]}
   cohere2_vision: {default_text: cohere2, ties: by_default}
+  cosmos3_omni:
+    text: qwen3_vl
+    towers: [blocks.*, deepstack_merger_list.*, patch_embed.*, pos_embed.*]
+    changes:
+      weights:
+        safetensors:
+          prefix: [model, ""]
+          layer:
+            mixer:
+              q: [self_attn.to_q, self_attn.q_proj]
+              k: [self_attn.to_k, self_attn.k_proj]
+              v: [self_attn.to_v, self_attn.v_proj]
+              out: [self_attn.to_out, self_attn.o_proj]
+              q_norm: [self_attn.norm_q, self_attn.q_norm]
+              k_norm: [self_attn.norm_k, self_attn.k_norm]
+          skip: ["*moe_gen*", "*.add_[qkv]_proj.*", "*.to_add_out.*", "*.norm_added_[qk].*", proj_in.*, proj_out.*,
+                 time_embedder.*, action_*]  # the half that generates video, which text never passes through
   deepseek_vl | deepseek_vl_hybrid: {default_text: llama, ties: by_default, towers: [high_res_vision*]}
   fast_vlm | llava_onevision | video_llama_3: {default_text: qwen2, ties: either}
   fuyu: {default_text: persimmon, flat: true}
+  gemma3n: {text: gemma3n_text, ties: by_default, own_head: true, towers: [embed_vision.*, embed_audio.*]}
+  glm46v | glmga: {text: glm4v}
   got_ocr2 | internvl | ovis2 | pp_chart2table: {default_text: qwen2, ties: by_default}
   hyperclovax_vision_v2: {default_text: hyperclovax, ties: by_default, own_head: true}
   idefics2: {default_text: mistral, within: [model.text_model]}

@@ -22,9 +22,11 @@ TEXT = {key: value for key, value in tiny.config().items() if key != "model_type
 _LATENT = {"kv_lora_rank": 10, "q_lora_rank": 14, "qk_nope_head_dim": 6, "qk_rope_head_dim": 16, "v_head_dim": 8}
 _EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 22, "n_group": 1, "topk_group": 1}
 _MAMBA = {"mamba_num_heads": 4, "mamba_head_dim": 8, "ssm_state_size": 6, "n_groups": 2}
+_SECTIONS = {"rope_theta": 100.0, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
 BY_TEXT_TYPE = {
     "deepseek_v3": _LATENT | _EXPERTS | {"first_k_dense_replace": 1, "num_key_value_heads": 6},
     "aria_text": {"moe_num_experts": 3},
+    "glm4v": {"hidden_size": 96, "vocab_size": 256, "intermediate_size": 40, "rope_parameters": _SECTIONS},
     "granite": {"logits_scaling": 3.0},
     "hyperclovax": {"logits_scaling": 3.0},
     "nemotron_h": _MAMBA | {"hybrid_override_pattern": "M*"},
@@ -40,14 +42,14 @@ BY_WRAPPER = {
         "image_token_id": 240,
         "audio_token_id": 241,
         "vision_config": {"codebook_size": 8},
-        "audio_config": {"codebook_size": 8},
+        "audio_config": {"model_type": "wavtokenizer_encoder", "codebook_size": 8},
     },
     "kimi_k25": {"vision_config": {"hidden_size": 32, "intermediate_size": 8, "num_attention_heads": 2}},
     "aya_vision": {"vision_config": {"num_attention_heads": 16}},
     "fun_asr_nano": {"adaptor_config": {"hidden_size": 36, "intermediate_size": 9, "num_attention_heads": 2}},
     "llava_onevision1_5": {"vision_config": {"out_hidden_size": 36}},
 }
-NEED_TIMM = ("fast_vlm", "perception_lm")
+NEED_TIMM = ("fast_vlm", "gemma3n", "perception_lm")
 # One of each layout on disk. The deep profile takes every wrapper.
 SAMPLE = ("mistral3", "idefics3", "kimi_k25", "lfm2_vl", "nemotron_h_omni", "ovis2_5", "minicpmv4_6", "qwen2_audio")
 
@@ -80,9 +82,8 @@ def test_a_wrapper_loads_from_its_files_and_from_its_names_in_memory(tmp_path, m
     loads_as(module, module)
 
 
-@pytest.mark.parametrize("model_type", ["llava"])
-def test_a_wrapper_can_be_fuzzed(model_type):
-    report = specloom.fuzz(model_type, examples=2, backend="reference")
+def test_a_wrapper_can_be_fuzzed():
+    report = specloom.fuzz("llava", examples=2, backend="reference")
     report.assert_passed()
     assert report.compared >= 2
 

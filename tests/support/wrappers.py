@@ -6,7 +6,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from specloom.parity.reference import logits_of, quietly, stock_reference
 
-_LARGEST = 20_000  # elements: more than any tensor of these text models has
+_LARGEST = 30_000  # elements: more than any tensor of these text models has
 
 
 def shrunk(_module, _name, parameter):
