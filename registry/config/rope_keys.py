@@ -51,7 +51,9 @@ def _settings_of_kind(scope: ConfigReader, kind: str, given: Mapping[str, Any]) 
     old = _as_object(scope, "rope_scaling", fallback.pop("rope_scaling", None))
     own = _as_object(scope, "rope_parameters", given.get(kind))
     if given and not any(isinstance(value, Mapping | None) for value in given.values()):
-        raise scope.fault(f"this model needs settings under {kind}.", ["rope_parameters"], None)
+        if len(scope.rules.rope_by_kind) > 1:
+            raise scope.fault(f"this model needs settings under {kind}.", ["rope_parameters"], None)
+        own = given  # they can be for no other kind
     return _with_rope_type({**fallback, **_with_rope_type(own, None), **_with_rope_type(old, None)})
 
 
