@@ -86,3 +86,4 @@ fuzz:
   values:
     index_n_heads: [$num_key_value_heads]
     index_topk_blocks: [3, 2, 5, 1]
+    output_router_logits: [false]  # transformers fails on it where every layer is dense
