@@ -9,6 +9,7 @@ from specloom.blocks.attention.grouped_query import Attention
 from specloom.blocks.attention.input_gate import LowRankGate
 from specloom.blocks.attention.key_importance import ImportanceAttention
 from specloom.blocks.attention.latent import LatentAttention
+from specloom.blocks.attention.relative import RelativeAttention
 from specloom.blocks.core.block import Catalog
 
 BLOCKS: Catalog = {
@@ -21,4 +22,5 @@ BLOCKS: Catalog = {
     "importance_attention": ImportanceAttention,
     "latent_attention": LatentAttention,
     "low_rank_gate": LowRankGate,
+    "relative_attention": RelativeAttention,
 }

@@ -132,6 +132,8 @@ class Attend(Op):
     value_scales: Tensor | None = None
     chosen: Tensor | None = None  # int32 [T, 1 or kv_heads, most blocks], as TopBlocks writes it
     block: int = 1  # keys in each of those blocks
+    distance_bias: Tensor | None = None  # [T, heads, extent]: entry d is added last to the score of the key d back
+    row_sinks: Tensor | None = None  # [T, heads], in place of `sinks`
 
     def __post_init__(self) -> None:
         self._expect_scales(self.keys, self.key_scales)
@@ -147,6 +149,11 @@ class Attend(Op):
         self._expect(self.out, len(self.q), heads, value_width)
         self._expect(self.slopes, heads)
         self._expect(self.sinks, heads)
+        self._expect(self.row_sinks, len(self.q), heads)
+        self._require(self.sinks is None or self.row_sinks is None, "a query has one sink")
+        if self.distance_bias is not None:
+            self._require(self.chosen is None, "chosen keys have no distances")
+            self._expect(self.distance_bias, len(self.q), heads, self.distance_bias.shape[-1])
         if self.chosen is not None:
             _, groups, most = self.chosen.shape
             self._require(groups in (1, kv_heads) and self.block > 0, "the choice does not fit the keys")

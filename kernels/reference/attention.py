@@ -92,6 +92,10 @@ def _attend_rows(op: ops.Attend, table: Tensor, rows: slice) -> Tensor:
         scores = scores + op.slope_scale * (op.slopes.bfloat16()[:, None, None] * seen).float()
     elif op.slopes is not None:
         scores = scores - op.slopes[:, None, None] * behind
+    if op.distance_bias is not None:
+        extent = op.distance_bias.shape[2]
+        distances = behind.clamp(0, extent - 1).expand_as(scores)
+        scores = scores + op.distance_bias[rows].transpose(0, 1).gather(2, distances).where(behind < extent, 0)
     visible = behind >= 0
     if op.window is not None:
         visible &= behind < op.window
@@ -103,6 +107,8 @@ def _attend_rows(op: ops.Attend, table: Tensor, rows: slice) -> Tensor:
     scores = scores.masked_fill(~visible, -torch.inf)
     if op.sinks is not None:
         scores = torch.cat([scores, op.sinks[:, None, None].expand(-1, len(q), 1)], dim=-1)
+    if op.row_sinks is not None:
+        scores = torch.cat([scores, op.row_sinks[rows].T[..., None].float()], dim=-1)
     probabilities = scores.softmax(-1)[..., : len(seen)].unflatten(0, (keys.shape[1], -1))
     return torch.einsum("grqk,kgd->qgrd", probabilities, values).flatten(1, 2).to(op.out.dtype)
 

@@ -43,20 +43,22 @@ def _oldest_key(position, WINDOW: tl.constexpr, CHUNK: tl.constexpr):
 
 
 @inline
-def _normalized(mixed, highest, total, sinks, head):
+def _normalized(mixed, highest, total, sinks, head, row_sinks=None, token=None):
     """`total` is the sum of exp(score - highest). It is 0 only in a filler row, which has no keys."""
     if sinks is not None:
         total += tl.exp(tl.load(sinks + head) - highest)
+    if row_sinks is not None:
+        total += tl.exp(tl.load(at(row_sinks, token) + head).to(tl.float32) - highest)
     return mixed / tl.where(total == 0, 1.0, total)
 
 
 @kernel
 def _attend(
     out, parts, weights, q, keys, key_scales, values, value_scales, table, starts, positions, sequences, splits,
-    scale, soft_cap, slopes, slope_scale, sinks, chosen, sequence_of,
+    scale, soft_cap, slopes, slope_scale, sinks, chosen, sequence_of, distance_bias, row_sinks,
     GROUP: tl.constexpr, KEY_WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, WINDOW: tl.constexpr, CHUNK: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, KEY_COLUMNS: tl.constexpr, VALUE_COLUMNS: tl.constexpr,
-    BLOCK: tl.constexpr, MOST_KEYS: tl.constexpr,
+    BLOCK: tl.constexpr, MOST_KEYS: tl.constexpr, EXTENT: tl.constexpr,
 ):  # fmt: skip
     tile = tl.num_programs(0) - 1 - tl.program_id(0)  # the last rows have the most keys, so they start first
     kv_head = tl.program_id(1)
@@ -127,6 +129,11 @@ def _attend(
                 scores += slope_scale * narrow(slope * place[None, :], tl.bfloat16).to(tl.float32)
             elif slopes is not None:
                 scores += tl.load(slopes + head) * (key[None, :] - position).to(tl.float32)
+            if distance_bias is not None:
+                behind = position - key[None, :]
+                scores += get(
+                    at2(distance_bias, token, head) + behind, (token < end) & (behind >= 0) & (behind < EXTENT)
+                )
             visible = held[None, :] & (key[None, :] <= position) & (key[None, :] >= oldest)
             scores = tl.where(visible, scores, -float("inf"))
 
@@ -139,7 +146,8 @@ def _attend(
 
         inside = (token < end) & (column < VALUE_WIDTH)
         if parts is None:
-            put(at2(out, token, head) + column, _normalized(mixed, highest, total, sinks, head), inside)
+            mixed = _normalized(mixed, highest, total, sinks, head, row_sinks, tl.minimum(token, end - 1))
+            put(at2(out, token, head) + column, mixed, inside)
         else:
             tl.store(at3(parts, token, head, split) + column, mixed, inside & (total != 0))
             tl.store(at2(weights, token, head) + 2 * split, highest, token < end)
@@ -147,7 +155,9 @@ def _attend(
 
 
 @kernel
-def _merge(out, parts, weights, splits, sinks, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, SPLITS: tl.constexpr):
+def _merge(
+    out, parts, weights, splits, sinks, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, SPLITS: tl.constexpr, row_sinks=None
+):
     token = tl.program_id(0)
     head = tl.program_id(1)
     split = tl.arange(0, SPLITS)
@@ -158,7 +168,7 @@ def _merge(out, parts, weights, splits, sinks, WIDTH: tl.constexpr, COLUMNS: tl.
     kept = tl.exp(each_highest - highest)
     stored = (each_total != 0)[:, None] & (column < WIDTH)[None, :]
     mixed = tl.sum(kept[:, None] * get(at3(parts, token, head, split)[:, None] + column[None, :], stored), 0)
-    mixed = _normalized(mixed, highest, tl.sum(kept * each_total, 0), sinks, head)
+    mixed = _normalized(mixed, highest, tl.sum(kept * each_total, 0), sinks, head, row_sinks, token)
     put(at2(out, token, head) + column, mixed, column < WIDTH)
 
 
@@ -225,6 +235,8 @@ def attend(op: ops.Attend, target: Target) -> Calls:
             op.sinks,
             view(chosen),
             op.batch.sequence_of,
+            view(op.distance_bias),
+            view(op.row_sinks),
             GROUP=group,
             KEY_WIDTH=key_width,
             VALUE_WIDTH=value_width,
@@ -236,6 +248,7 @@ def attend(op: ops.Attend, target: Target) -> Calls:
             VALUE_COLUMNS=_padded(value_width),
             BLOCK=op.block,
             MOST_KEYS=most_keys,
+            EXTENT=None if op.distance_bias is None else op.distance_bias.shape[2],
             num_warps=4 if size <= 512 or split else 8,
             num_stages=3 if size <= 1024 else 1,
             enable_fp_fusion=True,
@@ -243,5 +256,6 @@ def attend(op: ops.Attend, target: Target) -> Calls:
     ]
     if split:
         sizes = {"WIDTH": value_width, "COLUMNS": next_power_of_2(value_width), "SPLITS": MOST_SPLITS}
-        calls.append(Call(_merge, (tokens, heads), view(op.out), parts, weights, splits, op.sinks, **sizes))
+        arguments = (view(op.out), parts, weights, splits, op.sinks)
+        calls.append(Call(_merge, (tokens, heads), *arguments, row_sinks=view(op.row_sinks), **sizes))
     return calls

@@ -26,6 +26,8 @@ FIELDS: dict[type[ops.Op], dict[str, str]] = {
         "sinks": "Floats",
         "chosen": "Indices",
         "block": "i64",
+        "distance_bias": "Floats",
+        "row_sinks": "Floats",
     },
     ops.ExpandPages: {
         "batch": "Batch",

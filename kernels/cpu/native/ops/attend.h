@@ -108,7 +108,7 @@ struct Attend : Attention {
   // Merges the partial softmaxes `part(i)` of one query, and writes its output.
   template <class Part>
   void finish(i64 row, i64 head, i64 parts, Part part) const {
-    const float sink = sinks ? sinks[head] : -kInfinity;
+    const float sink = row_sinks ? row_sinks.at(row)[head] : sinks ? sinks[head] : -kInfinity;
     float peak = sink;
     float* to = out.at(row, head);
     for (i64 i = 0; i < parts; i++) peak = std::max(peak, part(i).peak);

@@ -62,4 +62,13 @@ struct Attention : AttendFields {
     if (soft_cap) scores = float(soft_cap) * tanh(scores / float(soft_cap));
     return slopes ? scores - slope * __builtin_convertvector(behind, Vec) : scores;
   }
+
+  // Each lane's entry of `distance_bias`. `row(lane)` is that of the lane's query.
+  template <class Row>
+  OUTLINED Vec biases(Ints behind, Row row) const {
+    float picked[kLanes];
+    for (int lane = 0; lane < kLanes; lane++)
+      picked[lane] = behind[lane] >= 0 && behind[lane] < distance_bias.size[2] ? row(lane)[behind[lane]] : 0;
+    return load(picked);
+  }
 };

@@ -167,7 +167,7 @@ class AmxAttention {
     float* const products = products_ + lane;
     const Range keys{block.begin + span.begin, block.begin + span.end};
     // Usually every query sees every key, and a score is a multiple of its product.
-    const bool plain = !kScaled<T> && !op_.soft_cap && !op_.slopes && op_.scale > 0 &&
+    const bool plain = !kScaled<T> && !op_.soft_cap && !op_.slopes && !op_.distance_bias && op_.scale > 0 &&
                        keys.end <= block.end && keys.begin >= strip.oldest[lane + kLanes - 1] &&
                        keys.end <= strip.positions[lane] + 1;
     if (!plain) {

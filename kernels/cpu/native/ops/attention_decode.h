@@ -105,13 +105,16 @@ class DecodeAttention {
   void update_softmax(i64 query, i64 first_key) {
     float* terms = terms_ + query * kKeyBlock;
     const Vec slope = splat(op_.slopes ? op_.slopes[head_ + query] : 0);
+    const float* bias = op_.distance_bias.at_or_null(row_, head_ + query);
     const int distance = op_.batch.positions[row_] - first_key;
     Vec peaks = splat(peaks_[query]);
     Vec total{};
     for (int j = 0; j < length_; j += kLanes) {
       const Ints key = lane_numbers() + j;
       const Vec products = kScaled<T> ? load(terms + j) * load(key_scales_ + j) : load(terms + j);
-      const Vec scores = key < int(length_) ? op_.score(products, slope, distance - key) : splat(-kInfinity);
+      Vec scores = op_.score(products, slope, distance - key);
+      if (bias) scores += op_.biases(distance - key, [bias](int) { return bias; });
+      scores = key < int(length_) ? scores : splat(-kInfinity);
       store(terms + j, scores);
       peaks = at_least(peaks, scores);
     }

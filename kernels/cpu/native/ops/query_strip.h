@@ -10,6 +10,7 @@ struct QueryStrip {
   std::int32_t oldest[kStrip];
   std::int32_t positions[kStrip];
   float slopes[kStrip];
+  const float* biases[kStrip];
   float peaks[kStrip];
   float totals[kStrip];
 
@@ -26,6 +27,7 @@ struct QueryStrip {
       oldest[lane] = visible.begin;
       positions[lane] = visible.end - 1;
       slopes[lane] = op.slopes ? op.slopes[head] : 0;
+      biases[lane] = op.distance_bias.at_or_null(row, head);
       peaks[lane] = kLowest;
       totals[lane] = 0;
     }
@@ -36,8 +38,11 @@ struct QueryStrip {
     const Ints first = read<Ints>(oldest + lane);
     const Ints last = read<Ints>(positions + lane);
     const Vec slope = load(slopes + lane);
+    const float* const* rows = op.distance_bias ? biases + lane : nullptr;
     return [=, &op](Vec products, int key) INLINED {
-      return ((key - first) | (last - key)) < 0 ? splat(-kInfinity) : op.score(products, slope, last - key);
+      Vec scores = op.score(products, slope, last - key);
+      if (rows) scores += op.biases(last - key, [rows](int own) { return rows[own]; });
+      return ((key - first) | (last - key)) < 0 ? splat(-kInfinity) : scores;
     };
   }
 

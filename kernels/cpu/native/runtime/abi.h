@@ -107,6 +107,8 @@ struct AttendFields {
   Floats sinks;
   Indices chosen;
   i64 block;
+  Floats distance_bias;
+  Floats row_sinks;
 };
 
 struct ExpandPagesFields {
@@ -445,4 +447,4 @@ using Operations = OperationList<
     struct WeighStreams>;
 
 // Tells a library that was built from other declarations than these.
-EXPORT i64 specloom_abi_checksum() { return 2968851869; }
+EXPORT i64 specloom_abi_checksum() { return 262539460; }
