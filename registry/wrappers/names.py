@@ -5,12 +5,11 @@ from typing import Any
 
 from specloom.registry.language.expressions import is_expression
 from specloom.registry.language.tree import Map, locate
-from specloom.weights.mapping.names import alternatives
 
 
 def moved_names(names: Map, within: Sequence[str], towers: Sequence[str]) -> Map:
     """`names`, with each tensor's places in the wrapper ahead of its own, and the towers skipped."""
-    prefixes = alternatives(names.get("prefix")) or [""]
+    prefixes = _alternatives(names.get("prefix")) or [""]
     bases = {prefix.partition(".")[0] for prefix in prefixes} - {""}
 
     def places(name: str) -> list[str]:
@@ -22,13 +21,13 @@ def moved_names(names: Map, within: Sequence[str], towers: Sequence[str]) -> Map
         return [*(f"{module}.{form}".rstrip(".") for module in within for form in forms), name]
 
     def all_places(node: Any) -> list[Any]:
-        found = [place for name in alternatives(node) for place in (places(name) if isinstance(name, str) else [name])]
+        found = [place for name in _alternatives(node) for place in (places(name) if isinstance(name, str) else [name])]
         return [place for index, place in enumerate(found) if place not in found[:index]]
 
     moved = names.only(names)
     for key, node in names.without("prefix", "skip").items():
-        if absolute := [name[1:] for name in alternatives(node) if _is_absolute(name)]:
-            relative = [name for name in alternatives(node) if not _is_absolute(name)]
+        if absolute := [name[1:] for name in _alternatives(node) if _is_absolute(name)]:
+            relative = [name for name in _alternatives(node) if not _is_absolute(name)]
             moved[key] = [*(f"/{place}" for place in all_places(absolute)), *relative]
     moved.put("prefix", all_places(prefixes), locate(names, ["prefix"]))
     beside = [pattern for tower in towers for pattern in (tower, f"model.{tower}")]
@@ -42,3 +41,10 @@ def moved_names(names: Map, within: Sequence[str], towers: Sequence[str]) -> Map
 def _is_absolute(name: Any) -> bool:
     """Whether it goes without the map's prefix, as the head's name does."""
     return isinstance(name, str) and name.startswith("/")
+
+
+def _alternatives(node: Any) -> list[Any]:
+    """As in weights/mapping, which imports torch. Finding a spec must not."""
+    if node is None:
+        return []
+    return node if isinstance(node, list) else [node]
