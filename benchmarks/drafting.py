@@ -3,13 +3,15 @@
 With each type go the other types of its file, and every spec that inherits a line from that file.
 A draft that passes only by refusing a key which the hidden spec obeys, or under an assumption that the hidden spec
 does not make, is counted apart. Types run in a shuffled order, so that a part of a run is a fair sample.
+For a multimodal wrapper, its text model's spec is hidden too.
 
-    python benchmarks/drafting.py [TYPE...] [--tiers FAMILIES.tsv] [--results FILE]
+    python benchmarks/drafting.py [TYPE...] [--since COMMIT] [--tiers FAMILIES.tsv] [--results FILE]
 """
 
 import argparse
 import csv
 import random
+import subprocess
 import tempfile
 from collections import Counter
 from pathlib import Path
@@ -23,6 +25,7 @@ from specloom.parity.synthesize.clock import processor_time
 from specloom.parity.synthesize.library import SpecLibrary
 from specloom.parity.synthesize.synthesis import synthesize_spec
 from specloom.registry.spec import load_spec
+from specloom.registry.unknown import generating_classes
 from specloom.registry.validate.outline import used_keys
 
 
@@ -31,12 +34,32 @@ def first_tiers(table: Path) -> list[str]:
         return [row["model_type"] for row in csv.DictReader(file, delimiter="\t") if int(row["tier"]) <= 2]
 
 
+def added_since(commit: str) -> list[str]:
+    """The first type of each spec file that this checkout has gained since `commit`."""
+    root = Path(__file__).parent.parent
+    command = ["git", "diff", "--name-only", "--diff-filter=A", commit, "--", ":(glob)specs/*.yaml"]
+    files = subprocess.run(command, cwd=root, check=True, capture_output=True, text=True).stdout.split()
+    return [runnable(load_spec(root / name).model_type) for name in files]
+
+
+def runnable(model_type: str) -> str:
+    """The type itself, or the wrapper that holds it if transformers cannot generate with it alone."""
+    if generating_classes(model_type):
+        return model_type
+    wrapper = model_type.removesuffix("_text")
+    return wrapper if wrapper in CONFIG_MAPPING else model_type
+
+
+def text_type(model_type: str) -> str | None:
+    return getattr(CONFIG_MAPPING[model_type].sub_configs.get("text_config"), "model_type", None)
+
+
 def attempt(model_type: str, folder: Path, seconds: float, examples: int) -> tuple[str, str]:
     """The outcome, and a remark."""
     try:
         with quietly():
             reference = stock_reference(model_type)
-        library = SpecLibrary.registered(without=[model_type])
+        library = SpecLibrary.registered(without=[model_type, text_type(model_type) or model_type])
         result = synthesize_spec(reference, folder / f"{model_type}.yaml", library, examples, seconds)
     except Exception as error:  # one type's crash is its failure, and the others still run
         return "failed", f"{type(error).__name__}: {error}"
@@ -59,6 +82,7 @@ def recorded(results: Path) -> dict[str, str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("types", nargs="*", help="by default, every registered type that transformers has")
+    parser.add_argument("--since", metavar="COMMIT", help="run the types whose specs were added after this commit")
     parser.add_argument("--tiers", type=Path, help="a table of model_type and tier: only tiers 1 and 2 are run")
     parser.add_argument("--seconds", type=float, default=SEARCH_SECONDS)
     parser.add_argument("--examples", type=int, default=100)
@@ -66,7 +90,8 @@ def main() -> None:
     parser.add_argument("--results", type=Path, help="a file that gains a line for each type; those in it are skipped")
     parser.add_argument("--order", type=int, default=0, help="a seed; give another to a second process on one file")
     arguments = parser.parse_args()
-    types = [name for name in arguments.types or specloom.architectures() if name in CONFIG_MAPPING]
+    types = arguments.types or (added_since(arguments.since) if arguments.since else specloom.architectures())
+    types = [name for name in types if name in CONFIG_MAPPING]
     if arguments.tiers:
         types = [name for name in types if name in first_tiers(arguments.tiers)]
     random.Random(arguments.order).shuffle(types)

@@ -68,7 +68,8 @@ def _changed_options(before: Map, after: Map, defaults: Mapping[KeyPath, Any]) -
     for group in list(paths):
         if not isinstance(defaults[group], BaseModel) or at(before, group) is not None:
             continue
-        inner = [(*group, name) for name in at(after, group) or ()]
+        node = at(after, group)
+        inner = [(*group, name) for name in node] if isinstance(node, Map) else []
         if inner and all(path in defaults for path in inner):
             paths = [path for path in paths if path != group] + inner
     return paths

@@ -178,7 +178,7 @@ class Search:
                 candidate.last = score
                 candidate.unmatched = unmatched_modules(grafter, score)
                 if candidate.unmatched:
-                    self.say(f"it stops at {', '.join(each.module.name for each in candidate.unmatched)}")
+                    self.say(f"it stops at {', '.join(each.name for each in candidate.unmatched)}")
                 break
             example = self._next_counterexample(candidate)
             if example:
@@ -216,8 +216,8 @@ def _filled(fields: Fields) -> dict[str, Any]:
 def _hopeless(candidates: list[CandidateSpec]) -> bool:
     """Whether another start would stop at the same module: no block has its tensors, or two starts failed on it."""
     *others, last = candidates
-    failed_before = {each.module.code for other in others for each in other.unmatched}
-    return any(each.lacks_a_block or each.module.code in failed_before for each in last.unmatched)
+    failed_before = {each.kind for other in others for each in other.unmatched}
+    return any(each.lacks_a_block or each.kind in failed_before for each in last.unmatched)
 
 
 def _edits_to_go(score: Score) -> float:

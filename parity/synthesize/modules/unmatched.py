@@ -1,25 +1,26 @@
 """Naming the modules of the reference at which a search has stopped."""
 
+from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import dataclass
 
 from specloom.errors import SpecloomError
 from specloom.parity.synthesize.config.fitting import as_spec
 from specloom.parity.synthesize.modules.grafting import Grafter
-from specloom.parity.synthesize.modules.stored import StoredModule
+from specloom.parity.synthesize.name_patterns import split
 from specloom.parity.synthesize.scoring import Score
 from specloom.registry.factory import assemble
 
 
 @dataclass(frozen=True)
 class Unmatched:
-    module: StoredModule
-    prefix: str  # of the layers' names
+    name: str  # its path in the reference, and its class
+    kind: Hashable  # the same for its like in another layer, or under another config
     lacks_a_block: bool  # no block declares its tensors, whatever the options
     problem: str
 
     def __str__(self) -> str:
-        return f"No block matches {self.module.describe(self.prefix)}: {self.problem}."
+        return f"No block matches {self.name}: {self.problem}."
 
 
 def unmatched_modules(grafter: Grafter, score: Score) -> list[Unmatched]:
@@ -30,7 +31,12 @@ def unmatched_modules(grafter: Grafter, score: Score) -> list[Unmatched]:
         if module.stored & score.unplaced_names:
             lacks_a_block = grafter.has_no_block(module)
             problem = "none has its tensors" if lacks_a_block else "some of its tensors found no place"
-            found.append(Unmatched(module, scorer.prefix, lacks_a_block, problem))
+            found.append(Unmatched(module.describe(scorer.prefix), module.code, lacks_a_block, problem))
+    stems = tuple(f"{scorer.prefix}{layer}.{module.name}." for module in scorer.modules for layer in module.layers)
+    strays = [name for name in scorer.shapes if name in score.unplaced_names and not name.startswith(stems)]
+    owners = {split(name, scorer.prefix)[0].rpartition(".")[0]: name.rpartition(".")[0] for name in reversed(strays)}
+    for pattern, owner in reversed(owners.items()):
+        found.append(Unmatched(owner, pattern, False, "its tensors found no place"))
     if score.layer is None:
         return found
     with suppress(SpecloomError):
@@ -42,5 +48,5 @@ def unmatched_modules(grafter: Grafter, score: Score) -> list[Unmatched]:
             stem = f"{scorer.prefix}{score.layer}.{module.name}."
             if score.layer in module.layers and any(name.startswith(stem) for name in names):
                 problem = f"{own[0].place.block} has its tensors, but no options were found that give its output"
-                found.append(Unmatched(module, scorer.prefix, False, problem))
+                found.append(Unmatched(module.describe(scorer.prefix), module.code, False, problem))
     return found
