@@ -10,7 +10,7 @@ from specloom.blocks.attention.rope import Rope, RopeOptions
 from specloom.blocks.attention.scores import Scorer, ScorerOptions
 from specloom.blocks.core.block import Block
 from specloom.blocks.core.builder import Builder
-from specloom.blocks.core.options import Count, Draw, Options
+from specloom.blocks.core.options import Count, Draw, Flag, Options
 from specloom.blocks.core.parameters import Axis
 from specloom.blocks.ffn.router import Router, RouterOptions
 from specloom.kernels import ops
@@ -28,6 +28,8 @@ class ExpertAttentionOptions(Options):
     """Width of a head."""
     rope: RopeOptions | None = None
     """Rotary positions."""
+    sum_bias: Flag = False
+    """Whether the sum over experts has a bias."""
 
 
 class ExpertAttention(Block[ExpertAttentionOptions]):
@@ -35,7 +37,7 @@ class ExpertAttention(Block[ExpertAttentionOptions]):
 
     Only the chosen experts attend, but every expert's projections are computed, so it suits a few experts.
 
-    Tensors: `router`, `k`, `v`; and `q` and `out`, which are stacks.
+    Tensors: `router`, `k`, `v`, `sum_bias`; and `q` and `out`, which are stacks.
     """
 
     options_type = ExpertAttentionOptions
@@ -51,6 +53,7 @@ class ExpertAttention(Block[ExpertAttentionOptions]):
         self.q = builder.matrix({"q": heads}, builder.hidden, stack=experts)
         self.inputs = builder.matrix({"k": heads, "v": heads}, builder.hidden)
         self.out = builder.matrix({"out": builder.hidden}, heads, stack=experts)
+        self.sum_bias = builder.vector("sum_bias", builder.hidden) if options.sum_bias else None
         self.rope = options.rope and Rope(options.rope, options.head_dim, builder)
         queries = Axis("heads", options.kv_heads * options.router.top_k)
         self.scorer = Scorer(ScorerOptions(), queries, options.head_dim**-0.5, builder)
@@ -76,6 +79,8 @@ class ExpertAttention(Block[ExpertAttentionOptions]):
         tracer.run(ops.Formula("WeightedHeads", self._by_expert, (mixed, ids, weights), by_expert))
         out = tracer.new(*x.shape)
         tracer.run(ops.Formula("SumExperts", lambda each: each.sum(1), (tracer.linear(by_expert, self.out),), out))
+        if self.sum_bias:
+            tracer.run(ops.Add(out, self.sum_bias.data.expand(out.shape), out))
         return out
 
     def _chosen(self, every_q: Tensor, ids: Tensor) -> Tensor:

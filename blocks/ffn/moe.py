@@ -65,6 +65,8 @@ class MoeOptions(Options):
     """Whether the experts are gated MLPs or plain ones."""
     bias: Flag = False
     """Whether the routed experts have biases."""
+    sum_bias: Flag = False
+    """Whether the block's whole output has one."""
     weight_input: Flag = False
     """The router's weight multiplies an expert's input, not its output."""
     input_norm: OptionalNorm = None
@@ -83,8 +85,8 @@ class MixtureOfExperts(Block[MoeOptions]):
     """The weighted sum of the MLPs that a router picks for each token.
 
     Tensors: `router`, `router_norm`, `choice_bias`, `expert_gains`, `token_experts`, `input_norm`, `expert_norm`,
-    `shared_gate`, `latent_in`, `latent_out`; `gate`, `up` and `down` within `experts` and `shared`; and `down`,
-    `carry`, `norm`, `first` and `second` within `router_network`.
+    `shared_gate`, `latent_in`, `latent_out`, `sum_bias`; `gate`, `up` and `down` within `experts` and `shared`; and
+    `down`, `carry`, `norm`, `first` and `second` within `router_network`.
     """
 
     options_type = MoeOptions
@@ -144,9 +146,11 @@ class MixtureOfExperts(Block[MoeOptions]):
                 earlier.next_router = self.router
             builder.values.put("mixture", self)
 
-        # Ranks sum their outputs, so only the first adds what empty experts pass on.
+        # Ranks sum their outputs, so only the first adds the bias, and what empty experts pass on.
+        self.is_first = not (own.shard and builder.collective.rank)
+        self.sum_bias = builder.vector("sum_bias", builder.hidden) if options.sum_bias else None
         passes_input = self.empty and options.empty_experts and options.empty_experts.output == "input"
-        self.passes_input = bool(passes_input) and not (own.shard and builder.collective.rank)
+        self.passes_input = bool(passes_input) and self.is_first
 
         self.shared = self.shared_gate = None
         if shared := options.shared:
@@ -157,6 +161,12 @@ class MixtureOfExperts(Block[MoeOptions]):
                 self.shared_gate = builder.matrix({"shared_gate": Axis("gate", 1)}, builder.hidden)
 
     def forward(self, tracer: Tracer, x: Tensor) -> Tensor:
+        out = self._mix(tracer, x)
+        if self.sum_bias and self.is_first:
+            tracer.run(ops.Add(out, self.sum_bias.data.expand(out.shape), out))
+        return out
+
+    def _mix(self, tracer: Tracer, x: Tensor) -> Tensor:
         ids, weights = self.router.forward(tracer, x)
         tracer.mark("router", weights)
         guesses = None
