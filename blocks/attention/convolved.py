@@ -55,8 +55,6 @@ class ConvolvedAttention(Block[ConvolvedAttentionOptions]):
             raise OptionError(f"{options.kv_heads} key heads do not divide {options.heads} heads", "kv_heads", "heads")
         if options.kv_heads * options.head_dim % 2:
             raise OptionError("the values cannot be halved", "kv_heads", "head_dim")
-        if options.select:
-            raise OptionError("this block has no indexer", "select")
         q = Axis("heads", options.heads, options.head_dim, ("head_dim",))
         k = Axis("kv_heads", options.kv_heads, options.head_dim, ("head_dim",))
         half = Axis("kv_heads", k.size // 2, options=("head_dim",))
