@@ -50,6 +50,12 @@ wrappers:
   gemma3n: {text: gemma3n_text, ties: by_default, own_head: true, towers: [embed_vision.*, embed_audio.*]}
   glm46v | glmga: {text: glm4v}
   got_ocr2 | internvl | ovis2 | pp_chart2table: {default_text: qwen2, ties: by_default}
+  hy_v4_vl:
+    text: hy_v4
+    towers: [vit.*]
+    changes:
+      config: {defaults: {moe_intermediate_size: 2048, q_lora_rank: 2048, index_n_heads: 32}}
+      weights: {safetensors: {residual: {prefix: [hc_head, hc_head.hc_pre]}}}  # the second is as transformers saves it
   hyperclovax_vision_v2: {default_text: hyperclovax, ties: by_default, own_head: true}
   idefics2: {default_text: mistral, within: [model.text_model]}
   idefics3 | smolvlm: {default_text: llama, within: [model.text_model]}
@@ -75,6 +81,7 @@ wrappers:
   llava_onevision1_5: {default_text: qwen3, within: [model]}
   minicpm_ocr: {default_text: qwen3_5_text, ties: by_default}
   minicpmv4_6 | minicpmv4_7: {default_text: qwen3_5_text}
+  minimax_m3_vl: {text: minimax_m3_vl_text, ties: either, towers: [patch_merge_mlp.*]}
   mistral3: {default_text: mistral, ties: by_default}
   nemotron_h_omni: {default_text: nemotron_h, ties: as_text, own_head: true, towers: [sound_*]}
   ovis2_5: {default_text: qwen3, within: [llm], towers: [vte.*]}
