@@ -106,10 +106,11 @@ def _layers_run(lists: Sequence[torch.nn.ModuleList], seen: Sequence[_Seen], lay
     """The reference's layers as they ran: those of one list, or else of one class. A looped one comes several times."""
     calls = [call.owner for call in seen if call.is_output]
     with_values = {call.owner for call in seen if call.values}
-    by_class = defaultdict(list)
+    by_class: dict[type, set[torch.nn.Module]] = defaultdict(set)
     for member in (member for inner in lists for member in inner):
-        by_class[type(member)].append(member)
-    for members in map(set, (*sorted(lists, key=lambda inner: len(inner) != layers), *by_class.values())):
+        by_class[type(member)].add(member)
+    by_list = [set(inner) for inner in sorted(lists, key=lambda inner: len(inner) != layers)]
+    for members in (*by_list, *by_class.values()):
         run = [owner for owner in calls if owner in members]
         if len(run) == layers and members <= with_values:
             return run

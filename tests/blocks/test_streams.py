@@ -42,7 +42,7 @@ def test_a_draft_head_has_streams_of_its_own(tmp_path):
     spec.write_text(spec.read_text().replace("extends: qwen3_5_text", "extends: [qwen3_5, parts/gated_streams]"))
     config = tiny.config("qwen3_5_text", hc_count=3, hc_lowrank=5)
     ids = tiny.tokens(7)
-    with specloom.from_config(config, spec=spec, dtype="float32", speculate=2) as model:
+    with specloom.from_config(config, spec=spec, device="cpu", dtype="float32", speculate=2) as model:
         drafted = model.generate(ids, max_new_tokens=6, temperature=0)
         assert drafted.token_ids == tiny.greedy(model, ids, 6)
         assert model(torch.tensor([ids]), taps=[0]).taps[0].shape == (1, 7, 3 * 36)
