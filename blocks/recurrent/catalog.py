@@ -4,6 +4,7 @@ from specloom.blocks.core.block import Catalog
 from specloom.blocks.recurrent.channel_delta_net import ChannelDeltaNet
 from specloom.blocks.recurrent.channel_state_space import ChannelStateSpace
 from specloom.blocks.recurrent.gated_delta_net import GatedDeltaNet
+from specloom.blocks.recurrent.linear_attention import DecayingLinearAttention
 from specloom.blocks.recurrent.multi_head_state_space import MultiHeadStateSpace
 from specloom.blocks.recurrent.short_convolution import ShortConvolution
 from specloom.blocks.recurrent.skip_convolution import SkipConvolution
@@ -12,6 +13,7 @@ from specloom.blocks.recurrent.state_space import StateSpace
 BLOCKS: Catalog = {
     "channel_delta_net": ChannelDeltaNet,
     "channel_state_space": ChannelStateSpace,
+    "decaying_linear_attention": DecayingLinearAttention,
     "gated_delta_net": GatedDeltaNet,
     "multi_head_state_space": MultiHeadStateSpace,
     "short_convolution": ShortConvolution,
