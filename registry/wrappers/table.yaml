@@ -55,6 +55,7 @@ wrappers:
     towers: [vit.*]
     changes:
       config: {defaults: {moe_intermediate_size: 2048, q_lora_rank: 2048, index_n_heads: 32}}
+      layer: {mixer: {latent_norm: {eps: $rms_norm_eps}}}
       weights: {safetensors: {residual: {prefix: [hc_head, hc_head.hc_pre]}}}  # the second is as transformers saves it
   hyperclovax_vision_v2: {default_text: hyperclovax, ties: by_default, own_head: true}
   idefics2: {default_text: mistral, within: [model.text_model]}

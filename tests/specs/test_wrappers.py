@@ -21,7 +21,7 @@ IDS = tiny.tokens(9)
 TEXT = {key: value for key, value in tiny.config().items() if key != "model_type"} | {"pad_token_id": 0}
 _LATENT = {"kv_lora_rank": 10, "q_lora_rank": 14, "qk_nope_head_dim": 6, "qk_rope_head_dim": 16, "v_head_dim": 8}
 _EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 22, "n_group": 1, "topk_group": 1}
-_INDEXER = {"index_n_heads": 8, "index_head_dim": 24, "index_topk": 64}
+_INDEXER = {"index_n_heads": 8, "index_head_dim": 24, "index_topk": 4}
 _MAMBA = {"mamba_num_heads": 4, "mamba_head_dim": 8, "ssm_state_size": 6, "n_groups": 2}
 _SECTIONS = {"rope_theta": 100.0, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
 BY_TEXT_TYPE = {
