@@ -1,0 +1,18 @@
+"""Biases by distance, sinks by query and soft-capped activations: the Triton kernels against the reference."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import settings as profile
+from hypothesis import strategies as st
+
+from support.distance_cases import biased_attentions, capped_activations
+from support.gpu import assert_matches
+from support.kernels import settings
+
+
+@pytest.mark.parametrize("cases", [biased_attentions, capped_activations])
+@profile(max_examples=max(2, profile().max_examples // 8))
+@given(settings, st.data())
+def test_a_kernel_is_the_reference(cases, setting, data):
+    assert_matches(setting, data.draw(cases()), torch.float32)
