@@ -6,7 +6,7 @@ from specloom.blocks.stack.gated_streams import GatedStreams
 from specloom.blocks.stack.hyper_connections import HyperConnections
 from specloom.blocks.stack.layer_inputs import GatedLayerInput
 from specloom.blocks.stack.one_stream import AffineSum, Interpolation
-from specloom.blocks.stack.over_depth import DepthAttention, DepthRewind, MessageGate
+from specloom.blocks.stack.over_depth import DepthAttention
 from specloom.blocks.stack.small_blocks import Identity, Linear, LowRankResidual
 from specloom.blocks.stack.weighted_sum import WeightedSum
 
@@ -14,7 +14,6 @@ BLOCKS: Catalog = {
     "affine_sum": AffineSum,
     "alternating_updates": AlternatingUpdates,
     "depth_attention": DepthAttention,
-    "depth_rewind": DepthRewind,
     "gated_layer_input": GatedLayerInput,
     "gated_streams": GatedStreams,
     "hyper_connections": HyperConnections,
@@ -22,6 +21,5 @@ BLOCKS: Catalog = {
     "interpolation": Interpolation,
     "linear": Linear,
     "low_rank_residual": LowRankResidual,
-    "message_gate": MessageGate,
     "weighted_sum": WeightedSum,
 }
