@@ -34,9 +34,10 @@ config:
     rope_by_kind: $rope_parameters.main.rope_theta != null
   constraints:
     not $rope_by_kind or not $rope_scaling: rope_scaling cannot be given beside rope_parameters
-    not $rope_by_kind or ($rope_parameters.main.partial_rotary_factor and $rope_parameters.compress.partial_rotary_factor):
-      main and compress in rope_parameters each need their partial_rotary_factor
-    $rope_parameters.main.rope_type != proportional and $rope_parameters.compress.rope_type not in [proportional, longrope]:
+    not $rope_by_kind or $rope_parameters.main.partial_rotary_factor: main needs its partial_rotary_factor
+    not $rope_by_kind or $rope_parameters.compress.partial_rotary_factor: compress needs its partial_rotary_factor
+    $rope_parameters.main.rope_type != proportional: this rotary scaling is not implemented for this model
+    $rope_parameters.compress.rope_type not in [proportional, longrope]:
       this rotary scaling is not implemented for this model
 
 norm: {block: rms_norm, eps: $rms_norm_eps}

@@ -132,12 +132,15 @@ def _cost(op: ops.Op) -> tuple[int, int]:
         return len(op.ids.unique()) * size, 2 * op.ids.numel() * values
     if isinstance(op, ops.Attend):
         seen = (op.batch.positions + 1).clamp(max=op.window or op.chunk or 2**31 - 1)
+        if op.chosen is not None:
+            seen = seen.clamp(max=op.chosen.shape[2] * op.block)
         width = op.keys.shape[3] + op.values.shape[3]
         last_rows = op.batch.starts[1:].long() - 1
         pages = int(seen[last_rows].sum()) * op.keys.shape[1] * width * op.keys.itemsize
         return pages, 2 * int(seen.sum()) * op.q.shape[1] * width
-    if isinstance(op, ops.DeltaRule | ops.Scan):
+    if isinstance(op, ops.DeltaRule | ops.ChannelDeltaRule | ops.Scan | ops.ChannelScan):
         state = op.state[0].numel()
-        return 4 * op.batch.shape.sequences * state, (7 if isinstance(op, ops.DeltaRule) else 5) * len(op.out) * state
+        each = 5 if isinstance(op, ops.Scan | ops.ChannelScan) else 7  # operations on an element of the state
+        return 4 * op.batch.shape.sequences * state, each * len(op.out) * state
     operands = (getattr(op, name, None) for name in ("x", "y", "gate"))
     return sum(operand.nbytes for operand in operands if isinstance(operand, torch.Tensor)), 0

@@ -11,11 +11,9 @@ from torch import Tensor
 from specloom.blocks.core.blame import blaming
 from specloom.blocks.core.builder import Builder
 from specloom.blocks.stack.residual import RESIDUAL, Connection, Residual
-from specloom.blocks.stack.sublayer import DirectOptions, Sublayer, SublayerOptions, Watch
+from specloom.blocks.stack.sublayer import DirectOptions, Sublayer, Watch
 from specloom.kernels import ops
 from specloom.kernels.tracer import Tracer
-
-__all__ = ["RESIDUAL_SUM", "Layer", "Sublayer", "SublayerOptions"]
 
 RESIDUAL_SUM = "output"  # the name of its mark, and of the tap at the end of a layer
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from specloom.blocks.core.parameters import Axis, Parameter
 from specloom.blocks.core.sharding import divides, run_of
 from specloom.blocks.stack.decoder import Decoder
-from specloom.blocks.stack.layer import Sublayer
+from specloom.blocks.stack.sublayer import Sublayer
 from specloom.engine.execute.placement import Placement, available_memory
 from specloom.engine.load.options import MAX_RANKS
 from specloom.errors import ConfigError, RequestError

@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple
 from pydantic.fields import FieldInfo
 
 from specloom.blocks.catalog import find_block
-from specloom.blocks.stack.layer import SublayerOptions
+from specloom.blocks.stack.sublayer import SublayerOptions
 from specloom.messages import models_in
 from specloom.registry.config.scope import STANDARD_REQUIRED, case_names, case_word, chosen
 from specloom.registry.factory import ends_of

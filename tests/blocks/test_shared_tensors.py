@@ -90,5 +90,5 @@ def test_one_sublayer_may_be_shared_alone(tmp_path):
 
 def test_a_number_that_is_no_layer_is_refused(tmp_path):
     spec = relative(tmp_path, "llama", "weights: {safetensors: {layer: {layer_number: $layer - 1}}}")
-    with pytest.raises(SpecError, match="mine.yaml:4: layer_number must be a whole number, not -1"):
+    with pytest.raises(SpecError, match=r"mine\.yaml:4: layer_number must be a whole number, not -1"):
         specloom.from_config(tiny.config(), spec=spec)

@@ -6,7 +6,7 @@ import jsonschema
 import pytest
 
 import specloom
-from specloom.blocks.stack.layer import SublayerOptions
+from specloom.blocks.stack.sublayer import SublayerOptions
 from specloom.registry.discovery import SHIPPED
 from specloom.registry.export.diagram import draw
 from specloom.registry.export.json_schema import spec_schema

@@ -3,7 +3,7 @@
 
 #include "../runtime/thread_pool.h"
 #include "../simd/elementary.h"
-#include "slots.h"
+#include "recurrent/slots.h"
 
 struct HashNgrams : HashNgramsFields {
   i64 work() const { return 30 * rows.size[0] * rows.size[1] * rows.size[2]; }  // a division each

@@ -2,7 +2,7 @@
 // an online softmax, so their memory does not depend on the context.
 #pragma once
 
-#include "../simd/elementary.h"
+#include "../../simd/elementary.h"
 #include "kv_cache.h"
 
 constexpr int kKeyBlock = 48;  // whole tiles and whole vectors on every instruction set

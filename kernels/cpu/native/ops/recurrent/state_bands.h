@@ -3,8 +3,8 @@
 // The columns of S are independent, so a band of them stays in the first-level cache over many rows.
 #pragma once
 
-#include "../runtime/thread_pool.h"
-#include "../simd/elementary.h"
+#include "../../runtime/thread_pool.h"
+#include "../../simd/elementary.h"
 #include "slots.h"
 
 constexpr int kBandVectors = kLanes == 16 ? 2 : 4;

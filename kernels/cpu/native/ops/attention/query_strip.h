@@ -1,7 +1,7 @@
 // The online softmax of a strip of queries, one in each lane, as the prefill kernels keep it.
 #pragma once
 
-#include "../simd/transpose.h"
+#include "../../simd/transpose.h"
 #include "attention.h"
 
 struct QueryStrip {

@@ -1,8 +1,8 @@
 // The causal depthwise convolution.
 #pragma once
 
-#include "../runtime/thread_pool.h"
-#include "activation.h"
+#include "../../runtime/thread_pool.h"
+#include "../activation.h"
 #include "slots.h"
 
 struct Convolve : ConvolveFields {

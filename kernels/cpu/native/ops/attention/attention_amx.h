@@ -5,7 +5,7 @@
 // exact in bfloat16, and their scales go to the products and to the terms.
 #pragma once
 
-#include "../simd/amx.h"
+#include "../../simd/amx.h"
 #include "query_strip.h"
 
 constexpr i64 kMostAmxQueries = 512;  // in one task, which makes tiles of each block of keys once for all

@@ -1,7 +1,7 @@
 // Restoring and saving recurrent state. kernels/ops/recurrent.py describes the protocol.
 #pragma once
 
-#include "../runtime/operands.h"
+#include "../../runtime/operands.h"
 
 constexpr i64 kMostCarried = 32;  // rows
 

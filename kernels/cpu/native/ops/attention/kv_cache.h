@@ -1,7 +1,7 @@
 // The paged KV cache: finding a sequence's position in it, and writing there.
 #pragma once
 
-#include "../runtime/thread_pool.h"
+#include "../../runtime/thread_pool.h"
 
 template <class T>
 constexpr bool kScaled = std::is_same_v<T, std::int8_t>;

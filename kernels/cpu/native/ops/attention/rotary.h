@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "../runtime/thread_pool.h"
+#include "../../runtime/thread_pool.h"
 
 struct Angles : AnglesFields {
   i64 work() const { return 32 * out.size[0] * out.size[2]; }

@@ -1,7 +1,7 @@
 // Forming keys and values from a cache of latent vectors. A task is one head, and a stretch of the context.
 #pragma once
 
-#include "../gemm/matmul.h"
+#include "../../gemm/matmul.h"
 #include "kv_cache.h"
 
 // Where a weight that is not quantised has one of its values, in elements of T. panels.py describes the
