@@ -179,9 +179,9 @@ def _as_stored(module: Any, calls: list[str]) -> dict[str, Tensor]:
     # In reverse, so that a tied tensor keeps its first name.
     by_address = {tensor.data_ptr(): (name, tensor) for name, tensor in reversed(module.state_dict().items())}
     state = dict(by_address.values())
-    saved = as_saved(module, state) if hasattr(module, "save_pretrained") else state
+    saved: dict[str, Tensor] = as_saved(module, state) if hasattr(module, "save_pretrained") else state
     order = {name: index for index, name in reversed(list(enumerate(calls)))}
-    live = {tensor.data_ptr(): name for name, tensor in state.items()}  # saving may rename a tensor
+    live: dict[int, str] = {tensor.data_ptr(): name for name, tensor in state.items()}  # saving may rename a tensor
     owners = {name: live.get(tensor.data_ptr(), name).rpartition(".")[0] for name, tensor in saved.items()}
     names = sorted(saved, key=lambda name: order.get(owners[name], len(calls)))
     return {name: saved[name].contiguous() for name in names}

@@ -146,7 +146,7 @@ class BlockFitter:
 
     def _parameters(self, block: str, options: Guess) -> list[int] | None:
         builder = self._built(block, options)
-        return builder and [parameter.numel for parameter in builder.weights.parameters]
+        return [parameter.numel for parameter in builder.weights.parameters] if builder else None
 
     def _built(self, block: str, options: Guess) -> Builder | None:
         found: Any = find_block(block)
