@@ -2,7 +2,7 @@
 
 import random
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -54,6 +54,15 @@ def _first_cases(spaces: Sequence[Space]) -> Iterator[tuple[Space, Case]]:
         unchecked = Case(config=space.assemble(values), backends=("auto",), lengths=(1,))
         yield from ((space, each) for each in with_small_sizes(space, _sizes_only(space, unchecked), draw))
     yield from whole
+
+
+def with_keys_given(space: Space, example: Counterexample, keys: Collection[str]) -> Counterexample:
+    """The same model, from a config that states these keys. Specs other than the one it was drawn for require them."""
+    filled = example.scorer.filled
+    values = {key: filled[key] for key in sorted(keys) if type(filled.get(key)) is int} | example.given
+    if values == example.given:
+        return example
+    return Counterexample(_scorer(space, example.scorer.case.changed(config=space.assemble(values))), values, {})
 
 
 def with_distinct_sizes(space: Space, example: Counterexample) -> Counterexample:

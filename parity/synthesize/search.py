@@ -1,7 +1,7 @@
 """The search: a case is found that a candidate gets wrong, and edits are tried until it is right."""
 
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
@@ -23,6 +23,7 @@ from specloom.parity.synthesize.counterexamples import (
     first_example,
     minimized,
     with_distinct_sizes,
+    with_keys_given,
 )
 from specloom.parity.synthesize.library import SpecLibrary
 from specloom.parity.synthesize.local_search import LocalSearch
@@ -122,6 +123,7 @@ class Search:
             spaces = [self._space(tree) for tree in islice(nearest.values(), STARTS)]
             first = first_example(spaces)
         first = with_distinct_sizes(spaces[0], first)
+        first = with_keys_given(spaces[0], first, self._required_keys(nearest.values()))
         scorer = first.scorer
         wrapped = bool(self.fitter.fields.section)
         scores = {
@@ -143,6 +145,11 @@ class Search:
                 name = self.reference.model_class.__name__
                 same_code = self.similarity.shares_code(base)
                 yield base, starting_tree(self.fitter, base, self.model_type, name, same_code, base in self._kin)
+
+    def _required_keys(self, trees: Iterable[Map]) -> set[str]:
+        """As the reference spells them."""
+        names = (self.fitter.spelling(key, tree) for tree in trees for key in as_spec(tree).schema.config.required)
+        return {name for name in names if name}
 
     def _distance(self, base: Spec) -> float:
         by_code = CODE_WEIGHT * self.similarity.distance(base) - DESCENT_WEIGHT * self.similarity.descent(base)

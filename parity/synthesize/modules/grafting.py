@@ -27,7 +27,7 @@ from specloom.registry.language.tree import REMOVE, SUBLAYER_KEYS, KeyPath, Map,
 from specloom.registry.validate.outline import keys_under
 
 USES_OF_A_BLOCK = 2  # in other specs, that are tried as starting points
-CLIMBS = 20  # starting points whose options are then improved
+CLIMBS = 6  # of the nearest starting points, whose options are then improved
 GRAFTS = 3  # of those, for one module
 
 
@@ -73,9 +73,8 @@ class Grafter:
             guesser = Guesser.of(self.fitter, tree, self.scorer.filled, module.source)
             block_fitter = BlockFitter(module, guesser, blueprint.builder)
             starts = sorted(self._starts(block_fitter, tree, blueprint), key=lambda match: match.fitted.cost)
-            starts = _best_of_each_block_first(starts)
             found = []
-            for start in starts[:CLIMBS]:
+            for start in _worth_improving(starts):
                 found.append(_Match(block_fitter.improved(start.fitted), start.use, start.own))
                 if sum(not match.fitted.cost for match in found) == GRAFTS:
                     break
@@ -158,6 +157,8 @@ class Grafter:
         for key in keys_under(node):
             tree = self.fitter.declaring(tree, key)
         if sublayer not in tree["layer"]:
+            if len(module.layers) < len(blueprint.layers):
+                tree, node = self._only_where_it_is(tree, module, node, None)
             tree = edited(tree, ("layer", sublayer), {"norm": "before", **node})
         else:
             tree = self._with_block(tree, blueprint, module, sublayer, node, match.own)
@@ -185,10 +186,10 @@ class Grafter:
         old = at(tree, path) or Map()
         shared_with_others = any(each == path and layer not in module.layers for layer, each in enumerate(paths))
         flat = _flattened(scope, tree["layer"][sublayer], module.layers[0])
-        if flat["block"] != node["block"] and not _chooses_a_block(tree["layer"][sublayer]):
+        if flat.get("block") != node["block"] and not _chooses_a_block(tree["layer"][sublayer]):
             # The old block may suit layers of a kind that this example is too short to have.
             shared_with_others = shared_with_others or self._kinds.is_in_some_only(module)
-        if not shared_with_others and own and flat["block"] == node["block"]:
+        if not shared_with_others and own and flat.get("block") == node["block"]:
             for name, option in node.items():
                 if option != plain(flat.get(name)):
                     tree = edited(tree, (*path, name), option)
@@ -202,7 +203,14 @@ class Grafter:
         if not shared_with_others:
             return edited(tree, path, {**old.only(SUBLAYER_KEYS), **node})
 
-        rest = old.only(("match", "cases"))
+        tree, choice = self._only_where_it_is(tree, module, node, old.only(("match", "cases")))
+        return edited(tree, path, {**old.without("match", "cases"), **choice})
+
+    def _only_where_it_is(
+        self, tree: Map, module: StoredModule, node: dict[str, Any], rest: Map | None
+    ) -> tuple[Map, dict[str, Any]]:
+        """A `match` that gives `node` to the module's layers and `rest` to the others. The tree declares its keys."""
+        cases: dict[str, Any]
         if listed := self._kinds.listed(module):
             test = f"${listed.key}[$layer]"
             cases = dict.fromkeys(listed.with_module, node) | dict.fromkeys(listed.without, rest)
@@ -211,14 +219,13 @@ class Grafter:
             cases = {"true": node, "false": rest}
         for key in keys_under(test):
             tree = self.fitter.declaring(tree, key)
-        return edited(tree, path, {**old.without("match", "cases"), "match": test, "cases": cases})
+        return tree, {"match": test, "cases": cases}
 
 
-def _best_of_each_block_first(starts: list[_Match]) -> list[_Match]:
+def _worth_improving(starts: list[_Match]) -> list[_Match]:
     """A block whose sizes were guessed wrong starts far behind one that has few tensors, so each gets its turn."""
     best = {match.fitted.block: match for match in reversed(starts)}
-    near = starts[0].fitted.cost + 1
-    return sorted(starts, key=lambda match: match.fitted.cost > near and best[match.fitted.block] is not match)
+    return [match for rank, match in enumerate(starts) if rank < CLIMBS or best[match.fitted.block] is match]
 
 
 def _carried_over(options: Guess, block: str) -> Guess:
@@ -249,7 +256,7 @@ def _flattened(scope: Scope, node: Map, layer: int) -> Map:
     """A sublayer with the cases that one layer takes merged in, and its expressions as they are."""
     with scope.in_layer(layer):
         while "match" in node:
-            node = scope.choose(node)
+            node = scope.choose(node) or Map()
     return node
 
 
