@@ -18,9 +18,9 @@ from specloom.parity.locate.single_step import standalone_runner
 from specloom.parity.reference import Reference, logits_of
 from specloom.parity.synthesize.config.fitting import as_spec
 from specloom.parity.synthesize.library import SpecLibrary
-from specloom.parity.synthesize.modules.stored import StoredModule, stored_modules
 from specloom.parity.synthesize.name_patterns import layer_prefix, split
 from specloom.parity.synthesize.placing import measure_fit, place
+from specloom.parity.synthesize.stored_modules import StoredModule, stored_modules
 from specloom.registry.factory import Blueprint, assemble
 from specloom.registry.language.editing import at
 from specloom.registry.language.tree import Map

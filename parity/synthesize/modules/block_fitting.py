@@ -18,7 +18,7 @@ from specloom.blocks.core.parameters import Place
 from specloom.messages import models_in
 from specloom.parity.synthesize.modules.guesses import Guess, Guesser, model_of
 from specloom.parity.synthesize.modules.shapes import mismatch
-from specloom.parity.synthesize.modules.stored import StoredModule
+from specloom.parity.synthesize.stored_modules import StoredModule
 from specloom.parity.synthesize.values import samples, single_changes
 from specloom.parity.synthesize.wording import likeness
 from specloom.registry.language.editing import at

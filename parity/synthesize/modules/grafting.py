@@ -16,10 +16,10 @@ from specloom.parity.synthesize.modules.block_fitting import BlockFitter, Fitted
 from specloom.parity.synthesize.modules.guesses import Guess, Guesser
 from specloom.parity.synthesize.modules.layer_kinds import LayerKinds
 from specloom.parity.synthesize.modules.residuals import with_residual_rules
-from specloom.parity.synthesize.modules.stored import StoredModule
 from specloom.parity.synthesize.placing import NAMES
 from specloom.parity.synthesize.scoring import Scorer
 from specloom.parity.synthesize.similarity import class_likeness
+from specloom.parity.synthesize.stored_modules import StoredModule
 from specloom.registry.config.scope import Scope, case_names, case_word
 from specloom.registry.factory import Blueprint, assemble
 from specloom.registry.language.editing import at, edited

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from specloom.parity.configs.fields import Fields
 from specloom.parity.reference import Reference
 from specloom.parity.synthesize.config.layer_rules import condition_for, layer_counts
-from specloom.parity.synthesize.modules.stored import Signature, StoredModule, signature_of
 from specloom.parity.synthesize.name_patterns import layer_prefix
+from specloom.parity.synthesize.stored_modules import Signature, StoredModule, signature_of
 
 SETTINGS = 16
 

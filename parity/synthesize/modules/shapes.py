@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import combinations
 
 from specloom.blocks.core.parameters import Parameter
-from specloom.parity.synthesize.modules.stored import Shapes
+from specloom.parity.synthesize.stored_modules import Shapes
 
 MAX_JOINED = 6  # roles in one tensor, or tensors in one role
 _MAX_CHOICES = 9  # among which those are sought
