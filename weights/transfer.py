@@ -14,9 +14,10 @@ from specloom.blocks.core.parameters import Band, Parameter
 from specloom.errors import CheckpointError
 from specloom.kernels.disk_rows import DiskRows
 from specloom.weights.mapping.plan import Fill, LoadPlan
+from specloom.weights.mapping.rows import fills_of
 from specloom.weights.quantize.rounding import quantize
 from specloom.weights.quantize.storage import packed_as, reorders
-from specloom.weights.stored_rows import StoredRows, fills_of
+from specloom.weights.stored_rows import StoredRows
 from specloom.weights.tensors import PackedTensors, Tensors
 from specloom.weights.thread_pool import run_together
 

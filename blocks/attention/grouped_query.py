@@ -1,7 +1,7 @@
 """Grouped-query attention."""
 
 from collections.abc import Mapping
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, ClassVar, Literal, NamedTuple
 
 from pydantic import Field
 from torch import Tensor
@@ -85,7 +85,7 @@ class Attention(Block[AttentionOptions]):
     `index_gate_bias`.
     """
 
-    options_type = AttentionOptions
+    options_type: ClassVar[type[Options]] = AttentionOptions
     plan_role = "attention"
     gates = ("index_weights",)
     declares_split = True
@@ -133,7 +133,7 @@ class Attention(Block[AttentionOptions]):
             for role in filter(rows.__contains__, ("q", "k")):
                 span = whole(rows[role]) if norm.over == "all_heads" else rows[role]
                 self.norms[role] = builder.norm(f"{role}_norm", span, norm, shared=norm.over == "per_head")
-        self.rope = options.rope and Rope(options.rope, head_dim, builder)
+        self.rope = Rope(options.rope, head_dim, builder) if options.rope else None
         self.scorer = Scorer(options, each, head_dim**-0.5, builder)
         self.scorer.declare_selection(options.select, builder.input, kv, self.rope)
         self.keys, self.values = self._pages(kv.count, v.unit, builder)

@@ -110,7 +110,7 @@ class LatentAttention(Block[LatentAttentionOptions]):
             self.gate_inputs = builder.matrix({"gate": gated}, both or builder.hidden, bool(gate.bias))
             self.gate = OutputGate(gate, self.heads, builder)
         self.out = builder.matrix({"out": builder.hidden}, values, options.bias)
-        self.rope = options.rope and Rope(options.rope, options.rope_dim, builder)
+        self.rope = Rope(options.rope, options.rope_dim, builder) if options.rope else None
         self.scorer = Scorer(options, self.heads, queries.unit**-0.5, builder)
         self.scorer.declare_selection(options.select, source, Axis("kv_heads", 1), self.rope)
         self.scorer.scale *= options.q_scale

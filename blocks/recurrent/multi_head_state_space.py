@@ -73,7 +73,7 @@ class MultiHeadStateSpace(Block[MultiHeadStateSpaceOptions]):
         mixed = tracer.new(*inner.shape)
         feedthrough = self.feedthrough.data.view(heads, -1)
         for head, state in enumerate(self.states):
-            inputs = (rows[:, head] for rows in (inner, b, c, step))
+            inputs = (inner[:, head], b[:, head], c[:, head], step[:, head])
             weights = (self.log_rate.data[head], feedthrough[head])
             tracer.run(ops.ChannelScan(tracer.batch, *inputs, *weights, state.data, mixed[:, head]))
         mixed = tracer.mark("recurrence", mixed.flatten(1))

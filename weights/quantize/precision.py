@@ -14,10 +14,10 @@ from specloom.blocks.stack.mtp import MtpDecoder
 from specloom.errors import RequestError, did_you_mean
 from specloom.kernels.schemes import Scheme
 from specloom.weights.mapping.plan import LoadPlan
+from specloom.weights.mapping.rows import fills_of, readable_by_row
 from specloom.weights.quantize.rounding import FORMATS
 from specloom.weights.quantize.storage import keep_packed
 from specloom.weights.readers.converted import ConvertedFile
-from specloom.weights.stored_rows import fills_of, readable_by_row
 from specloom.weights.tensors import Tensors
 
 STORAGE: dict[str, Storage] = {
