@@ -257,7 +257,8 @@ def _likeness(name: str, path: KeyPath, role: str, library: SpecLibrary) -> floa
     in_its_group = bool(path) and (str(path[-1]) in name or wording.likeness(str(path[-1]), name) > 0)
     if last in known:
         return 0.9 + 0.1 * known[last] / max(known.values()) + 0.05 * in_its_group
-    best = max((_ratio(last, other) for other in (*known, role)), default=0.0)
+    usual = [other for other, count in known.items() if count > 1]  # a spelling near one family's odd name is chance
+    best = max(_ratio(last, other) for other in (*usual, role))
     by_words = max(wording.likeness(last, other) for other in (*known, role))
     score = max(0.8 * best if best >= 0.75 else 0.0, 0.7 * by_words if by_words >= 0.6 else 0.0)
     return score + 0.05 * in_its_group

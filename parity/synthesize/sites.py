@@ -8,11 +8,16 @@ from specloom.registry.language.tree import KeyPath
 from specloom.registry.spec import Spec
 from specloom.registry.validate.outline import Setting, settings
 
+# These mean something only beside other sublayers. Set alone, `output` switches a wrong branch off, and seems to help.
+_WIRING = ("input", "output", "direct")
+
 
 def option_sites(spec: Spec) -> Iterator[Setting]:
     """Every setting. An option that has cases comes once for each case, and once more as a whole."""
     wholes = set[KeyPath]()
     for setting in settings(spec):
+        if not setting.given and setting.option.partition(".")[0] in _WIRING:
+            continue
         yield setting
         path = setting.path
         while path[-2:-1] == ("cases",):

@@ -127,7 +127,8 @@ def _loose(schema: dict[str, Any]) -> dict[str, Any]:
     about, rules = _split(schema)
     # Groups of options have shorthands: a flag, a name or a list of names.
     shorthand = [{"type": ["boolean", "string", "array", "null"]}] if "$ref" in str(rules) else []
-    return about | {"anyOf": [rules, *shorthand, _ref("Deferred")]}
+    computed = [{"type": "array", "contains": _EXPRESSION}] if "'array'" in str(rules) else []
+    return about | {"anyOf": [rules, *shorthand, *computed, _ref("Deferred")]}
 
 
 def _loose_object(schema: dict[str, Any], name: str) -> dict[str, Any]:

@@ -59,7 +59,9 @@ def test_swapping_two_kinds_is_noticed(monkeypatch):
 
 
 def test_python_packs_in_the_order_of_the_table(monkeypatch):
+    fields = {"function": "Function", "slope": "double", "limit": "double", "offset": "double"}
     values = {"function": 1, "slope": 2.0, "limit": 3.0, "offset": 4.0}
+    monkeypatch.setitem(abi.OPERANDS, "Activation", fields)
     assert struct.unpack("q3d", records._Operand("Activation").pack(**values)) == (1, 2.0, 3.0, 4.0)
-    monkeypatch.setitem(abi.OPERANDS, "Activation", swapped(abi.OPERANDS["Activation"], "slope", "offset"))
+    monkeypatch.setitem(abi.OPERANDS, "Activation", swapped(fields, "slope", "offset"))
     assert struct.unpack("q3d", records._Operand("Activation").pack(**values)) == (1, 4.0, 3.0, 2.0)

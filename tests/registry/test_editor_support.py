@@ -77,5 +77,7 @@ def test_the_diagram_shows_norms_and_tensors_in_order(cli):
 
 def test_every_type_has_a_diagram():
     for name in specloom.architectures():
-        text = draw(load_spec(name))
-        assert name in text.splitlines()[0] and "add to the residual stream" in text
+        spec = load_spec(name)
+        text = draw(spec)
+        assert name in text.splitlines()[0]
+        assert ("the residual rule is" if spec.tree.get("residual") else "add to the residual stream") in text

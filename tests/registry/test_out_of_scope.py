@@ -11,7 +11,7 @@ import specloom
         ({"model_type": "bart"}, '"bart" is an encoder-decoder, which is out of scope'),
         ({"model_type": "mine", "is_encoder_decoder": True}, '"mine" is an encoder-decoder, which is out of scope'),
         ({"model_type": "vit"}, '"vit" is no causal language model, which is out of scope'),
-        ({"model_type": "rwkv"}, 'no spec has the model_type "rwkv"'),
+        ({"model_type": "cpmant"}, 'no spec has the model_type "cpmant"'),
         ({"model_type": "mine", "text_config": {"model_type": "weft"}}, "Its text model is a weft"),
     ],
 )
