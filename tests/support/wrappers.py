@@ -1,8 +1,8 @@
 """Tiny multimodal models, built and saved by transformers."""
 
 import torch
-import transformers
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers.initialization import no_init_weights
 
 from specloom.parity.reference import logits_of, quietly, stock_reference
 
@@ -33,7 +33,7 @@ def wrapper(model_type, text, **outer):
         config = with_one_layer(reference.config({"text_config": text, **outer}))
         config._attn_implementation = "eager"
         config._experts_implementation = "eager"
-        with transformers.initialization.no_init_weights():
+        with no_init_weights():
             module = reference.model_class(config).float().eval().requires_grad_(False)
         module.tie_weights()
     generator = torch.Generator().manual_seed(0)
