@@ -43,7 +43,7 @@ GEOMETRIES = {
     },
 }
 
-# These checkpoints have no tokenizer.
+# These checkpoints have no tokenizer. Also, transformers saves Kimi's dense MLPs under the name of its experts.
 _CONVERT = """
 import sys
 root = sys.argv.pop(1)
@@ -58,6 +58,8 @@ def without_tokenizer(self, **options):
     self.gguf_writer.add_vocab_size(self.hparams["vocab_size"])
 
 conversion.base.TextModel.prepare_metadata = without_tokenizer
+name_of = conversion.base.ModelBase.map_tensor_name
+conversion.base.ModelBase.map_tensor_name = lambda self, name: name_of(self, name.replace("block_sparse_moe", "mlp"))
 convert_hf_to_gguf.main()
 """
 
