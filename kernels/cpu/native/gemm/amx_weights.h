@@ -4,7 +4,7 @@
 //   next(tile, plane_tiles)   writes the next tile, and that of the second plane so many tiles further on
 //
 // AMX can also multiply bytes. But the sums must then leave the tiles to be scaled after every run of 32
-// columns, which measures no faster than AVX-512's byte dot product, and half as fast as this for a prefill.
+// columns, which measures no faster than AVX-512's byte dot product, and gains nothing from more rows.
 #pragma once
 
 #include "../simd/amx.h"
