@@ -16,7 +16,8 @@ config:
     layer_types: sliding_attention if ($layer + 1) % $global_attention_every_n_layers else full_attention
     mlp_layer_types: dense if $layer < $num_dense_blocks else sparse
   rope_by_kind:
-    sliding_attention: {rope_theta: $rope_theta, rope_scaling: $rope_scaling}
+    sliding_attention: {rope_theta: $rope_theta, rope_scaling: $rope_scaling,
+                        partial_rotary_factor: $partial_rotary_factor}
   constraints:
     not $outer.rope_parameters.full_attention: rotary positions are not implemented for the layers that see everything
 

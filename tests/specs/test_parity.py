@@ -40,3 +40,13 @@ def test_a_rotary_share_outside_the_rotary_settings_counts_where_it_does_in_tran
     space = Fuzzer.of(model_type).space
     case = Case(config=config, backends=["reference"], lengths=[9], seed=0)
     assert run_case(space.spec, space.reference, case) is None
+
+
+def test_a_rotary_share_at_the_top_reaches_settings_that_are_kept_by_kind():
+    config = {"model_type": "ergo", "num_hidden_layers": 1, "vocab_size": 37, "hidden_size": 24}
+    config |= {"num_attention_heads": 2, "num_key_value_heads": 1, "mlp_layer_types": ["sparse"], "num_experts": 4}
+    config |= {"num_experts_per_tok": 2, "moe_intermediate_size": 20, "shared_intermediate_size": 20}
+    config |= {"rope_theta": 100.0, "rope_scaling": {"type": "proportional"}, "partial_rotary_factor": 0.5}
+    space = Fuzzer.of("ergo").space
+    case = Case(config=config, backends=["reference"], lengths=[9], seed=0)
+    assert run_case(space.spec, space.reference, case) is None
