@@ -13,10 +13,9 @@ import tempfile
 from pathlib import Path
 from statistics import median
 
-import numpy as np
 from engines import LlamaCpp, Specloom
 from geometries import save_sizes
-from versus import LEAST_AGREEMENT, WORKLOADS, turn
+from versus import WORKLOADS, require_agreement, turn
 
 from specloom.kernels.cpu.threads import thread_count
 
@@ -67,10 +66,7 @@ convert_hf_to_gguf.main()
 def compare(name: str, folder: Path, file: Path, repeats: int) -> None:
     ours = Specloom(folder)
     peer = LlamaCpp(file, thread_count())
-    prompt = list(range(100, 124))
-    agreement = np.corrcoef(ours.logits(prompt), peer.context(1, len(prompt), False).logits(prompt))[0, 1]
-    if not agreement >= LEAST_AGREEMENT:
-        raise RuntimeError(f"the logits of {name} correlate at only {agreement:.3f} with llama.cpp's")
+    require_agreement(name, ours, peer)
     cells = []
     for workload in ("prefill", "decode"):
         sequences, length, count = WORKLOADS[workload]

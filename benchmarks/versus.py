@@ -67,13 +67,17 @@ def turn(engine, vocabulary: int, workload: str) -> Turn:
     return run
 
 
-def measure(case: str, path: Path, folder: Path | None, arguments: argparse.Namespace, probe: Probe) -> Iterator[dict]:
-    ours = Specloom(path)
-    peer = LlamaCpp(path, thread_count())
+def require_agreement(name: str, ours: Specloom, peer: LlamaCpp) -> None:
     prompt = list(range(100, 124))
     agreement = np.corrcoef(ours.logits(prompt), peer.context(1, len(prompt), False).logits(prompt))[0, 1]
     if not agreement >= LEAST_AGREEMENT:
-        raise RuntimeError(f"the logits of {path} correlate at only {agreement:.3f} with llama.cpp's")
+        raise RuntimeError(f"the logits of {name} correlate at only {agreement:.3f} with llama.cpp's")
+
+
+def measure(case: str, path: Path, folder: Path | None, arguments: argparse.Namespace, probe: Probe) -> Iterator[dict]:
+    ours = Specloom(path)
+    peer = LlamaCpp(path, thread_count())
+    require_agreement(str(path), ours, peer)
     baseline = Transformers(folder) if folder else None
     for workload in arguments.workloads:
         sequences, length, count = WORKLOADS[workload]
