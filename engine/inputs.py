@@ -14,6 +14,7 @@ from specloom.engine.sampling.sampler import Sampler, SamplingOptions
 from specloom.engine.schedule.cache_manager import longest_sequence
 from specloom.engine.text.detokenizer import Detokenizer
 from specloom.engine.text.prompts import Prompt, PromptTooLong, check_ids, is_chat
+from specloom.errors import RequestError
 from specloom.forking import after_fork
 from specloom.kernels.batch import Bounds
 from specloom.registry.language.schema import ChatRules
@@ -44,7 +45,13 @@ class InputProcessor:
     def options(self, given: Mapping[str, Any]) -> SamplingOptions:
         """Checks them, and fills in the checkpoint's defaults."""
         refuse_media(given)
-        return self.defaults.updated(given)
+        options = self.defaults.updated(given)
+        for name, ids in (("logit_bias", options.logit_bias), ("stop_token_ids", options.stop_token_ids)):
+            if (last := max(ids, default=0)) >= self._bounds.vocabulary:
+                raise RequestError(
+                    f"{name}: token id {last} is outside the vocabulary, which ends at {self._bounds.vocabulary - 1}."
+                )
+        return options
 
     def generation(self, prompt: Prompt, options: SamplingOptions) -> Generation:
         return self.job(self.request(prompt, options), options)
@@ -57,11 +64,15 @@ class InputProcessor:
         check = partial(self.check, answer_tokens=answer_tokens)
         return self._requests.make(prompt, options, check, self.context, self._prefix_cache)
 
+    def tokens(self, prompt: Prompt, options: SamplingOptions, longest: int) -> list[int]:
+        """The ids of a prompt that need not fit the context. One of far more than `longest` tokens is refused."""
+        return self._requests.make(prompt, options, lambda ids: None, longest, False).ids
+
     def requests(self, prompts: Iterable[Prompt], options: SamplingOptions) -> list[Request]:
         """A schema is compiled once for all but chat messages, whose grammar depends on what the template wrote."""
         requests = []
         constraint = None
-        no_schema = options.model_copy(update={"json_schema": None})
+        no_schema = options.model_copy(update={"json_schema": None, "regex": None})
         for prompt in prompts:
             if not isinstance(prompt, Sequence) or is_chat(prompt):
                 request = self.request(prompt, options)
@@ -82,7 +93,7 @@ class InputProcessor:
             room if options.max_new_tokens is None else min(room, options.max_new_tokens),
             Sampler(options, ids),
             Detokenizer(self.tokenizer, ids, options.stop, request.hidden),
-            () if options.ignore_eos else self._end_tokens,
+            {*options.stop_token_ids, *(() if options.ignore_eos else self._end_tokens)},
             request.boundaries,
             request.answer() if request.answer else None,
             request.constraint.copy() if request.constraint else None,
@@ -103,7 +114,7 @@ class InputProcessor:
             remedy += ", raise --memory or use --kv-dtype int8"
         if answer_tokens:
             limit += ", the answer included"
-        raise PromptTooLong(f"the prompt has {length:,} tokens, but {limit}. {remedy}.")
+        raise PromptTooLong(f"the prompt has {length:,} tokens, but {limit}. {remedy}.", length)
 
     def _forget_other_threads(self) -> None:
         """One of them may have held a lock of `Requests` when the process forked."""

@@ -1,5 +1,6 @@
 """What callers ask of the engine: to continue a sequence, to compute all of its logits, or to score it."""
 
+import json
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Collection, Container
@@ -15,6 +16,7 @@ from torch import Tensor
 from specloom.blocks.stack.decoder import Tap
 from specloom.engine.chat.answer import AnswerParser
 from specloom.engine.chat.constraint import Constraint
+from specloom.engine.chat.tools import CallDelta as CallDelta
 from specloom.engine.sampling.logprobs import Logprob, logprobs_of
 from specloom.engine.sampling.sampler import Sampler
 from specloom.engine.schedule.sequence import Sequence
@@ -35,6 +37,9 @@ class Piece:
     prompt_logprobs: list[Logprob | None] | None = None
     reasoning: str = ""
     tool_calls: list[dict[str, Any]] = field(default_factory=list)  # each whole
+    # For the server, which streams calls as they are written, and says what ended an answer.
+    call_deltas: list[CallDelta] = field(default_factory=list, compare=False, repr=False)
+    stop_string: str | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -123,7 +128,7 @@ class Generation(Job):
         limit: int,
         sampler: Sampler,
         text: Detokenizer,
-        ends: Container[int],
+        ends: Collection[int],
         boundaries: Collection[int] = (),
         answer: AnswerParser | None = None,
         constraint: Constraint | None = None,
@@ -134,6 +139,7 @@ class Generation(Job):
         self._sampler = sampler
         self._text = text
         self._ends = ends
+        self._shortest = len(prompt) + sampler.options.min_tokens
         self._answer = answer
         self._constraint = constraint
         if answer is not None and answer.new_turn:
@@ -174,12 +180,13 @@ class Generation(Job):
                 break
 
     def _add(self, logits: Tensor, best: int | None) -> int:
-        if self._constraint is None:
-            token = self._sampler.draw(logits, best)
-            complete = False
-        else:
-            token = self._sampler.draw(self._constraint.masked(logits), None)
-            complete = self._constraint.add(token)
+        may_end = len(self.sequence.tokens) >= self._shortest
+        allowed = logits if self._constraint is None else self._constraint.masked(logits)
+        if not may_end:
+            allowed = _without(self._ends, allowed)
+        token = self._sampler.draw(allowed, best if allowed is logits else None)
+        complete = self._constraint is not None and self._constraint.add(token)
+        self._text.look_for_stops(may_end)
         self.sequence.tokens.append(token)
         ended = token in self._ends
         text = "" if ended else self._text.add(token)
@@ -204,9 +211,23 @@ class Generation(Job):
             if answer.complete or (answer.called and reason == "stop"):
                 reason = "tool_calls"
         cached = self.sequence.cached or 0
-        self.pieces.append(Piece(text, tokens, reason, cached, logprobs, self._scored, reasoning, calls))
+        deltas = [
+            CallDelta(call["id"], name, json.dumps(arguments, ensure_ascii=False), True, "complete")
+            for call in calls
+            for name, arguments in [call["function"].values()]
+        ]
+        self.pieces.append(
+            Piece(text, tokens, reason, cached, logprobs, self._scored, reasoning, calls, deltas, self._text.stopped)
+        )
         self._scored = None
         self.done = reason is not None
+
+
+def _without(tokens: Collection[int], logits: Tensor) -> Tensor:
+    """The logits with these tokens ruled out, unless a grammar has left no others."""
+    kept = logits.clone()
+    kept[[token for token in tokens if 0 <= token < len(kept)]] = -torch.inf
+    return logits if kept.isneginf().all() else kept
 
 
 class ForwardJob(Job):

@@ -74,9 +74,13 @@ class Requests:
     ) -> Request:
         if len(prompt) > longest:
             raise prompts.PromptTooLong(
-                f"there are {len(prompt):,} messages, but the context holds {longest:,} tokens. Shorten the prompt."
+                f"there are {len(prompt):,} messages, but the context holds {longest:,} tokens. Shorten the prompt.",
+                len(prompt),
             )
-        template = ChatTemplate(self.tokenizer, self.spellings, options.chat_template_kwargs, offered)
+        variables = dict(options.chat_template_kwargs)
+        if options.continue_final_message:
+            variables.setdefault("continue_final_message", True)
+        template = ChatTemplate(self.tokenizer, self.spellings, variables, offered)
         tools = self._tools(parameters, options, template.source) if parameters else None
         messages = normalized(prompt, template.knows("developer"))
         text, ids = template.encode(messages, longest)

@@ -4,7 +4,7 @@ import json
 import re
 import secrets
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from specloom.engine.chat.schemas import Schema, admits, alternatives, parse_argument, work_allowance
 from specloom.engine.chat.values import Allowance, as_json, read_value
@@ -20,6 +20,17 @@ ParsedCall = dict[str, Any]
 _FUNCTION = re.compile(r"\s*<function=([^>\n]+)>\s*(.*)</function>\s*", re.DOTALL)
 _PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>\s*(?=<parameter=|\Z)", re.DOTALL)
 _CHOICES = '"auto", "none", "required" or {"type": "function", "function": {"name": ...}}'
+
+
+@dataclass(frozen=True)
+class CallDelta:
+    """Part of a call that is being written. A broken call never gets its last brace, so no client can run it."""
+
+    id: str
+    name: str
+    arguments: str  # the next part of their JSON
+    first: bool
+    end: Literal["complete", "broken"] | None
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,8 @@ from specloom.registry.language.schema import listed
 
 MAX_PENALTY = 10_000  # far past any use, and far from overflowing a logit
 MAX_ALTERNATIVES = 100
+MAX_BIAS = 100
+MAX_REGEX = 2**14  # characters
 
 Alternatives = Annotated[
     Annotated[Offset, Field(le=MAX_ALTERNATIVES)] | None,
@@ -25,6 +27,7 @@ Alternatives = Annotated[
 AdditivePenalty = Annotated[Real, Field(ge=-MAX_PENALTY, le=MAX_PENALTY)]
 Probability = Annotated[Real, Field(ge=0, le=1)]
 Stops = Annotated[list[Annotated[str, Field(min_length=1, max_length=1000)]], Field(max_length=64)]
+TokenId = Annotated[Offset, BeforeValidator(lambda key: int(key) if isinstance(key, str) and key.isdecimal() else key)]
 
 _FIRST_TRY = 64  # tokens among which top_p is first looked for
 _FROM_CHECKPOINT = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -34,6 +37,7 @@ class SamplingOptions(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     max_new_tokens: Offset | None = None
+    min_tokens: Offset = 0
     temperature: Annotated[Real, Field(ge=0)] = 0.0
     top_k: Annotated[Offset, BeforeValidator(lambda count: 0 if count == -1 else count)] = 0  # either keeps all
     top_p: Probability = 1.0
@@ -41,17 +45,22 @@ class SamplingOptions(BaseModel):
     repetition_penalty: Annotated[Real, Field(ge=1 / MAX_PENALTY, le=MAX_PENALTY)] = 1.0
     presence_penalty: AdditivePenalty = 0.0
     frequency_penalty: AdditivePenalty = 0.0
+    logit_bias: dict[TokenId, Annotated[Real, Field(ge=-MAX_BIAS, le=MAX_BIAS)]] = {}
     seed: int | None = None
     stop: Annotated[Stops, BeforeValidator(listed)] = []
+    stop_token_ids: Annotated[list[Offset], Field(fail_fast=True)] = []
     ignore_eos: bool = False
     logprobs: Alternatives = None
     prompt_logprobs: Alternatives = None
     chat_template_kwargs: dict[str, Any] = {}
+    continue_final_message: bool = False
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     tools: Annotated[list[dict[str, Any]], Field(fail_fast=True)] = []
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     tool_format: Literal["json", "xml"] | None = None
     json_schema: dict[str, Any] | None = None
+    regex: Annotated[str, Field(min_length=1, max_length=MAX_REGEX)] | None = None
     _from_checkpoint: frozenset[str] = PrivateAttr(frozenset())
 
     @property
@@ -67,6 +76,8 @@ class SamplingOptions(BaseModel):
         except ValidationError as invalid:
             path, message = sentence(first_of(invalid.errors()), SamplingOptions, "generate", "option")
             raise RequestError(f"{dotted(path)}: {message}" if path else message) from None
+        if options.regex is not None and options.json_schema is not None:
+            raise RequestError("regex and json_schema exclude each other. Give one.")
         options._from_checkpoint = self._from_checkpoint.difference(given)
         return options
 
@@ -95,12 +106,14 @@ class Sampler:
         self._random = random.Random(None if options.seed is None else hex(options.seed))  # an int loses its sign
         self._seen = set(prompt)
         self._generated: Counter[int] = Counter()
+        self._biased = torch.tensor(list(options.logit_bias), dtype=torch.int64)
+        self._biases = torch.tensor(list(options.logit_bias.values()), dtype=torch.float32)
 
     def draw(self, logits: Tensor, best: int | None = None) -> int:
         """`best` is the place of the largest logit, if that is known and finite."""
         options = self.options
         penalized = options.repetition_penalty != 1 or options.presence_penalty or options.frequency_penalty
-        if best is not None and options.temperature == 0 and not penalized:
+        if best is not None and options.temperature == 0 and not (penalized or options.logit_bias):
             return best
         logits = self._penalized(logits.float().cpu())
         scores = logits.numpy()
@@ -114,6 +127,9 @@ class Sampler:
 
     def _penalized(self, logits: Tensor) -> Tensor:
         options = self.options
+        if options.logit_bias:
+            present = self._biased < len(logits)
+            logits = logits.index_add(0, self._biased[present], self._biases[present])
         if options.repetition_penalty != 1:
             seen = torch.tensor(list(self._seen))
             seen = seen[seen < len(logits)]  # a head may have fewer rows than the vocabulary

@@ -34,8 +34,12 @@ class Detokenizer:
         self._begin_after(prompt)
 
     @property
-    def stopped(self) -> bool:
+    def stopped(self) -> str | None:
+        """The stop string that has been found."""
         return self._stops.found
+
+    def look_for_stops(self, active: bool) -> None:
+        self._stops.active = active
 
     def stand_alone(self) -> None:
         """For a new turn of a chat, which is decoded without the prompt, and so without a space that would join it."""

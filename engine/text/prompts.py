@@ -16,6 +16,10 @@ _SEAM = 64  # tokens: more than cutting a text in two can add
 class PromptTooLong(RequestError):
     """It leaves no room in the context, or in the memory budget."""
 
+    def __init__(self, message: str, tokens: int = 0) -> None:
+        super().__init__(message)
+        self.tokens = tokens  # that the prompt has, at least
+
 
 def end_tokens(tokenizer: Any, *configs: Mapping[str, Any]) -> frozenset[int]:
     """Every one that any source names: a config's is often not the end of a turn."""
@@ -49,7 +53,7 @@ def refuse_far_too_long(text: str, tokenizer: Any, longest: int) -> None:
         count += len(tokenizer.encode(require_unicode(text[start : start + _SLICE]), verbose=False)) - _SEAM
         if count > longest:
             raise PromptTooLong(
-                f"the prompt has over {count:,} tokens, but the context holds {longest:,}. Shorten the prompt."
+                f"the prompt has over {count:,} tokens, but the context holds {longest:,}. Shorten the prompt.", count
             )
 
 

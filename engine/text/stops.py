@@ -14,21 +14,22 @@ class StopStrings:
         self._stops = stops
         self._held = ""
         self._spellings: list[tuple[int, str]] = []  # each with its place in the held text
-        self.found = False
+        self.found: str | None = None
+        self.active = True  # until it is, text only passes through
 
     def add(self, text: str, uncertain: str) -> str:
         """`uncertain` follows `text` if the answer ends here. It is searched, but passed on only before a stop."""
-        if not self._stops:
+        if not (self._stops and self.active):
             return text
         self._held += text
         shown = self._held + uncertain
         spelled, places = self._spelled(shown)
-        ends = [start for stop in self._stops if (start := shown.find(stop)) >= 0]
+        ends = [(start, stop) for stop in self._stops if (start := shown.find(stop)) >= 0]
         if self._spellings:
-            ends += [places[start] for stop in self._stops if (start := spelled.find(stop)) >= 0]
+            ends += [(places[start], stop) for stop in self._stops if (start := spelled.find(stop)) >= 0]
         if ends:
-            self.found = True
-            return shown[: min(ends)]
+            end, self.found = min(ends)
+            return shown[:end]
         end = self._start_of_stop(self._held)
         if self._spellings:
             start = self._start_of_stop(self._spelled(self._held)[0])
@@ -41,7 +42,7 @@ class StopStrings:
 
     def add_hidden(self, spelling: str, uncertain: str) -> str:
         """A token that has no text."""
-        if not self._stops:
+        if not (self._stops and self.active):
             return ""
         self._spellings.append((len(self._held) + len(uncertain), spelling))
         return self.add("", uncertain)
