@@ -23,6 +23,8 @@ class Hub(BaseHTTPRequestHandler):
         files = {file.relative_to(folder).as_posix(): file.read_bytes() for file in paths}
         if "/org/absent" in path:
             return self.answer(404, b"", {"X-Error-Code": "RepoNotFound"})
+        if "/tree/" in path and COMMIT not in path and "/tree/main" not in path:
+            return self.answer(404, b"")
         if "/tree/" in path:
             within = "".join(path.split("/", 7)[7:])
             tree = [
@@ -33,7 +35,8 @@ class Hub(BaseHTTPRequestHandler):
             return self.answer(200, json.dumps(tree).encode())
         if path.startswith("/api/"):
             siblings = [{"rfilename": name, "size": len(data)} for name, data in files.items()]
-            return self.answer(200, json.dumps({"id": "org/model", "sha": COMMIT, "siblings": siblings}).encode())
+            summary = {"id": "org/model", "sha": self.server.summary_commit, "siblings": siblings}
+            return self.answer(200, json.dumps(summary).encode())
         name = path.split("/", 5)[5]
         if name not in files:
             return self.answer(404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
@@ -64,6 +67,7 @@ def digest(data):
 def hub(tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.folder, server.downloads, server.ranges = tmp_path / "repository", [], True
+    server.summary_commit = COMMIT
     server.folder.mkdir()
     endpoint = f"http://127.0.0.1:{server.server_port}"
     template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
@@ -82,8 +86,10 @@ def hub(tmp_path, monkeypatch):
 def downloaded(name):
     """The folder of a published model. The hub's own client fetches it, so no fault of ours can pass for absence."""
     try:
-        for file in ("config.json", "tokenizer.json", "model.safetensors"):
-            huggingface_hub.hf_hub_download(name, file)
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=["*.json", "*.txt"], ignore_patterns="*/*"))
+        commit = Path(huggingface_hub.hf_hub_download(name, "config.json")).parent.name
+        files = ["*.json", "*.txt", "model.safetensors"]
+        return Path(
+            huggingface_hub.snapshot_download(name, revision=commit, allow_patterns=files, ignore_patterns="*/*")
+        )
     except OSError as error:
         pytest.skip(f"{name} cannot be downloaded: {error}")

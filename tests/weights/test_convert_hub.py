@@ -18,7 +18,7 @@ from specloom.weights.readers.converted_folder import WEIGHTS
 
 @pytest.fixture
 def hub(llama_folder, tmp_path, monkeypatch):
-    """It serves `llama_folder`, and notes each whole download with the shards that were on the disk by then."""
+    """It serves `llama_folder`, and notes each whole download of weights with the shards then on the disk."""
     state = SimpleNamespace(commit="a" * 40, downloads=[], failing=None, target=tmp_path / "target")
 
     class Handler(BaseHTTPRequestHandler):
@@ -28,7 +28,8 @@ def hub(llama_folder, tmp_path, monkeypatch):
             if whole and path.name == state.failing:
                 self.send_error(403)
                 return
-            state.downloads += [(path.name, list(state.target.rglob("model*.safetensors")))] * whole
+            if whole and path.suffix == ".safetensors":
+                state.downloads.append((path.name, list(state.target.rglob("model*.safetensors"))))
             self.send_response(200)
             self.send_header("X-Repo-Commit", state.commit)
             self.send_header("ETag", hashlib.sha256(data).hexdigest())

@@ -60,6 +60,20 @@ def test_offline_a_file_that_says_what_the_weights_mean_must_be_cached(repositor
     assert f"its cache lacks {name}" in refused("generate", "org/model", "Hi")
 
 
+def test_a_mirror_whose_summary_names_another_commit(repository, hub, llama_reference):
+    hub.summary_commit = "f" * 40
+    huggingface_hub.hf_hub_download("org/model", "tokenizer.json")
+    assert assert_loads("org/model", llama_reference).tokenizer.chat_template == tiny.TEMPLATE
+
+
+def test_offline_a_cache_with_no_list_of_files_says_what_it_may_lack(repository, llama_reference, monkeypatch, caplog):
+    for name in ("config.json", "tokenizer.json", "model.safetensors"):
+        huggingface_hub.hf_hub_download("org/model", name)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert_loads("org/model", llama_reference)
+    assert "lacks tokenizer_config.json and generation_config.json of org/model" in caplog.text
+
+
 def test_every_file_of_a_tokenizer_is_fetched_and_converted(repository, hub, tmp_path):
     (repository / "additional_chat_templates").mkdir()
     (repository / "onnx").mkdir()

@@ -34,6 +34,7 @@ _WEIGHTS = ("model.safetensors", "pytorch_model.bin", CONVERTED)
 _LAYOUTS = tuple(name for single in _WEIGHTS for name in (single, single + _INDEX))  # in order of preference
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "specloom.yaml", *TOKENIZER_FILES, *LICENCE_FILES]
 _DESCRIBE_THE_WEIGHTS = ("config.json", "hf_quant_config.json", "specloom.yaml")
+_USUALLY_THERE = ("tokenizer_config.json", "generation_config.json")
 
 _log = logging.getLogger("specloom.loading")
 
@@ -179,7 +180,8 @@ class Checkpoint:
 
     def _fetch_small_files(self, code: bool) -> None:
         patterns = [*_SMALL_FILES, "*.py"] if code else _SMALL_FILES
-        self.folder = hub.download_or_cached(self.name, self.revision, patterns)
+        commit = hub.commit_serving(self.name, self.revision, "config.json")
+        self.folder = hub.download_or_cached(self.name, commit, patterns)
         self.revision = self.folder.name  # the commit, so that the weights match these files
         self._listed = frozenset(hub.listed_files(self.name, self.revision))
         if nested := self._unfetched(TOKENIZER_FILES):
@@ -189,6 +191,9 @@ class Checkpoint:
             raise CheckpointError(f"{offline} {names[0]} of {self.name}. Load the model once with a connection.")
         if names := self._unfetched((*TOKENIZER_FILES, "generation_config.json")):
             _log.warning("%s %s of %s, so the model goes without.", offline, ", ".join(names), self.name)
+        if not self._listed and (names := [name for name in _USUALLY_THERE if not self.has(name)]):
+            doubt = "%s %s of %s. If the model has such a file, it goes without its chat template or its stop tokens."
+            _log.warning(doubt, offline, " and ".join(names), self.name)
 
     def _unfetched(self, patterns: tuple[str, ...]) -> list[str]:
         return sorted(

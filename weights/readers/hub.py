@@ -11,19 +11,10 @@ from specloom.errors import CheckpointError
 def download(name: str, revision: str | None, patterns: list[str], quiet: bool, nested: bool = False) -> Path:
     """Fetch the files that match, and return the commit's folder. Patterns reach into folders only with `nested`."""
     from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
-    hide = (quiet or not os.isatty(2)) and not are_progress_bars_disabled()
-    try:
-        if hide:
-            disable_progress_bars()
-        with hub_errors(name):
-            ignored = None if nested else "*/*"
-            folder = snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=ignored)
-        return Path(str(folder))
-    finally:
-        if hide:
-            enable_progress_bars()
+    ignored = None if nested else "*/*"
+    with hub_errors(name), _progress_bars(hidden=quiet or not os.isatty(2)):
+        return Path(str(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=ignored)))
 
 
 def download_or_cached(name: str, revision: str | None, patterns: list[str], nested: bool = False) -> Path:
@@ -36,6 +27,21 @@ def download_or_cached(name: str, revision: str | None, patterns: list[str], nes
         if isinstance(error.__cause__, LocalEntryNotFoundError) and (folder := cached_snapshot(name, revision)):
             return folder
         raise
+
+
+def commit_serving(name: str, revision: str | None, file: str) -> str | None:
+    """The commit that a file comes from, as transformers finds it. `revision` if the file cannot be had.
+
+    A mirror's summary of a model may name a commit whose files it cannot list.
+    """
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    with hub_errors(name), _progress_bars(hidden=True):
+        try:
+            return Path(str(hf_hub_download(name, file, revision=revision))).parent.name
+        except EntryNotFoundError:
+            return revision
 
 
 def cached_snapshot(name: str, revision: str | None) -> Path | None:
@@ -85,3 +91,17 @@ def hub_errors(name: str) -> Iterator[None]:
             f"{name} is not a folder, and cannot be fetched from the hub: {reason}\n"
             "Check the connection, or give a folder that holds the model."
         ) from cause
+
+
+@contextmanager
+def _progress_bars(hidden: bool) -> Iterator[None]:
+    from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
+
+    hide = hidden and not are_progress_bars_disabled()
+    try:
+        if hide:
+            disable_progress_bars()
+        yield
+    finally:
+        if hide:
+            enable_progress_bars()
