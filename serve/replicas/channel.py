@@ -2,8 +2,10 @@
 
 A frame is two lengths, a JSON object and a body. The object has the request's `number` and one of these `kind`s:
 
-    from the front:    request (route, post), cancel
+    from the front:    request (route, post), sent, cancel
     from the replica:  taken, part (status, headers, more), failed
+
+The front says "sent" when it has passed a part on to its client. A replica waits for that before it writes the next.
 """
 
 import asyncio
@@ -64,6 +66,8 @@ class Caller:
                     more = fields["more"]
                     headers = [(name.encode("latin-1"), value.encode("latin-1")) for name, value in fields["headers"]]
                     yield ResponsePart(fields["status"], headers, content, more)
+                    if more:
+                        _write(writer, number, "sent")
         finally:
             del self._replies[number]
             if more:
@@ -74,6 +78,7 @@ async def answer_requests(replica: Replica, connection: socket.socket) -> None:
     """The replica's end. It returns when the front's end closes."""
     reader, writer = await asyncio.open_connection(sock=connection)
     tasks: dict[int, asyncio.Task[None]] = {}  # by the number of an open request
+    sent: dict[int, asyncio.Event] = {}  # likewise
 
     async def reply(number: int, route: str, body: bytes | None) -> None:
         # Whatever goes wrong, the front learns it from the "failed" frame. The app logs the cause.
@@ -81,20 +86,32 @@ async def answer_requests(replica: Replica, connection: socket.socket) -> None:
             async with aclosing(replica.answer(route, body)) as parts:
                 async for part in parts:
                     _write_part(writer, number, part)
-                    if part and not part.more:
+                    if part is None:
+                        continue
+                    if not part.more:
                         return
+                    await sent[number].wait()
+                    sent[number].clear()
         _write(writer, number, "failed")
 
     def begin(number: int, route: str, body: bytes | None) -> None:
+        sent[number] = asyncio.Event()
         tasks[number] = asyncio.create_task(reply(number, route, body))
-        tasks[number].add_done_callback(lambda _: tasks.pop(number))
+        tasks[number].add_done_callback(lambda _: forget(number))
+
+    def forget(number: int) -> None:
+        del tasks[number]
+        del sent[number]
 
     with closing(writer):
         async for fields, body in _frames(reader):
+            number = fields["number"]
             if fields["kind"] == "request":
-                begin(fields["number"], fields["route"], body if fields["post"] else None)
-            elif fields["number"] in tasks:
-                tasks[fields["number"]].cancel()
+                begin(number, fields["route"], body if fields["post"] else None)
+            elif number in tasks and fields["kind"] == "sent":
+                sent[number].set()
+            elif number in tasks:
+                tasks[number].cancel()
 
 
 def _write_part(writer: asyncio.StreamWriter, number: int, part: ResponsePart | None) -> None:

@@ -17,6 +17,8 @@ from specloom.serve.settings import ServerSettings
 HEALTH_PERIOD = 2  # seconds between checks
 HEALTH_TIMEOUT = 30  # seconds after which an unanswered check has failed
 
+_MAX_UNSENT = 16  # messages by which the app may run ahead of the front. Its stream then pauses, as on a socket
+
 
 def replica_settings(settings: ServerSettings) -> ServerSettings:
     """Only the front decides who gets in, so the key never leaves it."""
@@ -45,7 +47,7 @@ class Replica:
         """As `ReplicaHandle.answer`, but it just stops if the app leaves its response unfinished."""
         self.check_health()
         yield None
-        sent: asyncio.Queue[Message | None] = asyncio.Queue()
+        sent: asyncio.Queue[Message | None] = asyncio.Queue(_MAX_UNSENT)
         work = asyncio.create_task(self._call_app(route, body, sent))
         try:
             start = await sent.get()
@@ -73,5 +75,4 @@ class Replica:
             await self._app(scope, received.get, sent.put)
         except Exception:  # the app has already answered with 500
             logging.getLogger("specloom.serve").exception("A request failed.")
-        finally:
-            sent.put_nowait(None)
+        await sent.put(None)

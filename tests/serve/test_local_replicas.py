@@ -39,11 +39,21 @@ def workers(front, count=2):
     return until(found, pause=0.02)
 
 
+def pauses_a_stream_that_is_not_read(server):
+    endless = {"prompt": "a", "max_tokens": None, "ignore_eos": True}
+    with server.begin(receive_buffer=1024, stream=True, logprobs=20, n=6, **endless) as client:
+        until(lambda: sum(each(server, "sequences_paused")) == 6)
+        generated = sum(each(server, "generated_tokens_total"))
+        until(lambda: client.recv(2**20) and sum(each(server, "generated_tokens_total")) > generated, pause=0)
+    until(lambda: sum(each(server, "queue_used")) == 0)
+
+
 def test_the_life_of_two_replicas(start, folder, log):
     with start(folder) as front:
         server = listening(front, log)
         processes = sorted(workers(front), key=lambda process: (process.create_time(), process.pid))
         replicas.answers_as_one_server(server)
+        pauses_a_stream_that_is_not_read(server)
 
         def process_of(index):
             if not alive(processes[index]):
