@@ -9,6 +9,7 @@ from typing import Any
 from specloom.errors import ConfigError, SpecError, did_you_mean
 from specloom.registry import discovery
 from specloom.registry.language.document import to_yaml
+from specloom.registry.language.editing import at, edited
 from specloom.registry.language.files import SpecSource, read_source, validated
 from specloom.registry.language.schema import Header, SpecFile
 from specloom.registry.language.tree import Map, merge, settled, trail
@@ -99,7 +100,9 @@ def spec_for(config: Mapping[str, Any], origin: str, spec: SpecLike | None, fold
 
 
 def _wrapped(text: Spec, rule: wrapping.Wrapping) -> Spec:
-    return Spec.of(text.path, rule.applied_to(text.without_gguf().tree))
+    """A wrapper is written to GGUF as its text model, and such a file is read by the text model's own spec."""
+    tree = edited(text.tree, (*_GGUF, "when"), False) if gguf_architectures(text.tree) else text.tree
+    return Spec.of(text.path, rule.applied_to(tree))
 
 
 def resolve(source: SpecSource) -> Spec:
@@ -132,13 +135,10 @@ def inherited(source: SpecSource, chain: tuple[Path, ...] = (), done: dict[Path,
     return done[source.path]
 
 
-def gguf_architecture(tree: Map) -> Any:
-    """The `general.architecture` of the GGUF files that a spec claims, or None."""
-    found = trail(tree, (*_GGUF, "architecture"))
-    if len(found) <= len(_GGUF):
-        return None
-    rules, key = found[-1]
-    return rules[key]
+def gguf_architectures(tree: Map) -> list[Any]:
+    """The `general.architecture` of each kind of GGUF file that a spec has a map for."""
+    found = at(tree, (*_GGUF, "architecture"), [])
+    return found if isinstance(found, list) else [found]
 
 
 def _without_gguf_claim(body: Map) -> Map:

@@ -2,7 +2,7 @@
 spec_version: 1
 model_type: llama
 architectures: [LlamaForCausalLM]
-extends: parts/decoder
+extends: [parts/decoder, parts/gguf_rope_table]
 
 config:
   constraints:

@@ -2,7 +2,7 @@
 spec_version: 1
 model_type: mistral
 architectures: [MistralForCausalLM]
-extends: [parts/decoder, parts/windows]
+extends: [parts/decoder, parts/windows, parts/gguf_rope_table]
 
 config:
   defaults: {num_key_value_heads: 8, max_position_embeddings: 131072}
@@ -16,6 +16,7 @@ weights:
     architecture: llama
     when: $attention.sliding_window and not $expert_count
     config: {sliding_window: $attention.sliding_window or null}
+    metadata: {attention.sliding_window: null}  # llama.cpp would ignore it
 
 fuzz:
   assume:

@@ -27,6 +27,8 @@ _TENSOR = {
     "transpose": {"type": "boolean", "description": "It is stored as [inputs, outputs]."},
     "ungroup": {"type": ["string", "integer"], "description": "Its fused roles alternate this often, or by this axis."},
     "alternating": {"type": "string", "description": "The leading roles that `ungroup` applies to, if not all."},
+    "shape": {"type": ["array", "string"], "description": "Its stored shape, where -1 stands for the rest."},
+    "bare": {"type": "boolean", "description": "It is written without `.weight`."},
     "permuted": {"type": ["object", "string", "null"], "description": "Roles, as `a | b`, whose rows were reordered."},
     "stored_as": {
         "type": ["object", "string", "null"],

@@ -38,8 +38,18 @@ _COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
     ast.In: lambda item, items: item in items,
     ast.NotIn: lambda item, items: item not in items,
 }
+
+
+def _rope_divisors(settings: Any, width: int) -> list[float]:
+    from specloom.registry.config.rope_divisors import rope_divisors  # finding a spec must not import torch
+
+    return rope_divisors(settings, width)
+
+
 FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "at": lambda value, index: _item(value, index) if isinstance(value, list) else value,
     "ceil": math.ceil,
+    "float": float,
     "index": lambda items, item: list(items).index(item),
     "int": int,
     "is_number": lambda value: isinstance(value, int | float) and not isinstance(value, bool),
@@ -48,6 +58,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "max": max,
     "min": min,
     "positions": lambda items, item: [place for place, other in enumerate(items) if other == item],
+    "rope_divisors": _rope_divisors,
     "sqrt": math.sqrt,
 }
 _NODES = (

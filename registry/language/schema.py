@@ -50,22 +50,35 @@ class ConfigRules(Section):
 
 
 class GgufRules(Section):
-    """How to read a GGUF file. Outside `names`, `$key` reads the metadata `<architecture>.key`.
+    """How to read and write a GGUF file. In `when`, `config` and `fixed`, `$key` is the metadata `<architecture>.key`.
 
-    `$outer.key` reads metadata by its full name. `$shapes['name']` is a tensor's shape, or null if the file lacks the
-    tensor. `$vectors['name']` is the values of a one-dimensional tensor.
+    There, `$outer.key` reads metadata by its full name, and `$config.key` is the result of another rule.
+    `$shapes['name']` is a tensor's shape, or null if the file lacks the tensor. `$vectors['name']` is the values of a
+    one-dimensional tensor. In the other sections, `$key` is a key of the config.
     """
 
-    architecture: Identifier
-    """The `general.architecture` of the files. It is never inherited, and without it a spec has no GGUF map."""
-    when: str | None = None
-    """A condition that picks this spec's files, if several specs have the same architecture. It is never inherited."""
+    architecture: Annotated[Identifiers, Field(min_length=1)]
+    """The `general.architecture` of the files, or a list of them. It is never inherited, and a GGUF map needs it."""
+    when: str | Literal[False] | None = None
+    """Picks this spec's files, if several specs have the architecture. False picks none. It is never inherited."""
     config: dict[Identifier, Any]
-    """The rule for each config key. A rule that is just `$key` requires it. `per_layer` rules run for each layer."""
+    """The rule for each config key. A rule that is just `$key` requires it. One that reads `$layer` gives a list."""
     fixed: dict[Identifier, Any] = {}
     """Metadata with only one supported value, or a list of them. A file that gives another value is refused."""
-    inert: Texts = []
-    """Patterns of metadata that cannot change the result. Other metadata that the spec does not read is refused."""
+    inert: Texts | dict[str, str] = []
+    """Patterns of metadata that cannot change the result, alone or with their reasons. Other metadata is refused."""
+    derived: dict[Identifier, Any] = {}
+    """Named values for `metadata`, `vectors` and `constraints`, computed from the config."""
+    metadata: dict[Identifier, Any] = {}
+    """Metadata to write, beyond the `config` rules that start with `$key`, which run backwards. Null leaves it out."""
+    vectors: dict[Identifier, Any] = {}
+    """Tensors to write that stand for settings, such as rotary factors: each is a list of numbers, or null."""
+    constraints: dict[str, str] = {}
+    """Conditions that a config must meet to be written, each with the reason to give when it does not."""
+    own_head: bool = False
+    """Whether the architecture needs `output.weight`. A tied head is then written as a copy."""
+    folded: Identifiers = []
+    """Config keys that writing multiplies into tensors, under `stored_as`, so that the file need not record them."""
     names: dict[str, Any]
     """The names of the tensors."""
 

@@ -206,7 +206,7 @@ def _most_names(node: Any) -> int:
 
 def _check_group(group: Map, path: KeyPath) -> None:
     types: dict[str, Any] = {"name": str, "bias": str, "prefix": str, "transpose": bool, "ungroup": str | int}
-    types |= {"alternating": str, "after_layers": bool, LAYER_NUMBER: int}
+    types |= {"alternating": str, "after_layers": bool, LAYER_NUMBER: int, "bare": bool, "shape": int}
     is_entry = bool(group.keys() & set(ENTRY_KEYS))
     for key, value in group.items():
         here = f"{group.where[key]}: {dotted((*path, key))}"
@@ -216,7 +216,7 @@ def _check_group(group: Map, path: KeyPath) -> None:
         if key in CHANGE_KEYS:
             _check_changes(key, value, here)
             continue
-        items = [value] if is_entry else alternatives(value)
+        items = [value] if is_entry and key != "shape" else alternatives(value)
         for item in items:
             if isinstance(item, Map) and key not in types:
                 _check_group(item, (*path, key))
@@ -228,10 +228,9 @@ def _check_changes(kind: str, entries: Any, here: str) -> None:
     if not isinstance(entries, Map | None):
         raise SpecError(f"{here}: a map from roles to changes is needed.")
     for roles, node in (entries or {}).items():
-        if kind == "stored_as" and node not in (*get_args(StoredForm), None):
-            raise SpecError(
-                f"{here}.{roles}: {shown(node)} is not implemented. It must be {' or '.join(get_args(StoredForm))}."
-            )
+        if kind == "stored_as" and not (isinstance(node, int | float | Unbound | None) or node in get_args(StoredForm)):
+            forms = " or ".join(get_args(StoredForm))
+            raise SpecError(f"{here}.{roles}: {shown(node)} is not implemented. It must be {forms}, or a factor.")
         if kind == "permuted" and node is not None and (error := _first_error(Permutation, node)):
             path, message = sentence(error, Permutation, "a permutation", "option")
             raise SpecError(f"{here}.{dotted((roles, *path))}: {message}")

@@ -17,6 +17,7 @@ from specloom.blocks.core.activation import ActivationOptions, Name
 from specloom.errors import SpecError, did_you_mean
 from specloom.messages import dotted, models_in
 from specloom.registry.config.scope import STANDARD_DEFAULTS, STANDARD_REQUIRED, case_names, declared_keys
+from specloom.registry.language.editing import at
 from specloom.registry.language.expressions import (
     ExpressionError,
     bare_word,
@@ -34,6 +35,7 @@ from specloom.registry.validate.outline import Setting, settings
 
 CONDITIONS = (("config", "constraints"), ("fuzz", "assume"))  # maps whose keys are expressions
 _PROSE = (*CONDITIONS, ("fuzz", "unreachable"))  # maps whose values are sentences
+_GGUF_CONDITIONS = ("weights", "gguf", "constraints")
 MAX_WARNINGS = 10
 
 _log = logging.getLogger("specloom.specs")
@@ -44,11 +46,11 @@ def expressions_of(spec: Spec) -> list[tuple[KeyPath, str]]:
     found = [(path, node) for path, node in walk(spec.tree) if is_expression(node) and path[:2] not in _PROSE]
     for section, name in CONDITIONS:
         found += [((section, name, text), text) for text in spec.tree.get(section, {}).get(name, ())]
-    return found
+    return found + [((*_GGUF_CONDITIONS, text), text) for text in at(spec.tree, _GGUF_CONDITIONS, ())]
 
 
 def reads_gguf_metadata(path: KeyPath) -> bool:
-    """Whether `$key` at this place in a spec means a GGUF file's metadata, and not a key of the config."""
+    """Whether `$key` at this place in a spec needs no declaring: it reads a GGUF file's metadata, or writes it."""
     return path[:2] == ("weights", "gguf") and path[2:3] != ("names",)
 
 

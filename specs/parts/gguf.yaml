@@ -15,9 +15,10 @@ weights:
       rms_norm_eps: $attention.layer_norm_rms_epsilon
       attention_bias: $shapes['blk.0.attn_output.bias'] != null
       tie_word_embeddings: $shapes['output.weight'] == null
-      rope_parameters:
+      rope_parameters: &rope
         rope_theta: $rope.freq_base or 10000.0
-        match: $rope.scaling.type or (linear if $rope.scaling.factor or $rope.scale_linear else none)
+        match: two_tables if $shapes['rope_factors_long.weight'] and not $shapes['rope_freqs.weight']
+          else $rope.scaling.type or (linear if $rope.scaling.factor or $rope.scale_linear else none)
         cases:
           none:
             rope_type: default
@@ -38,11 +39,18 @@ weights:
             beta_fast: $rope.scaling.yarn_beta_fast or 32.0
             beta_slow: $rope.scaling.yarn_beta_slow or 1.0
             truncate: $rope.scaling.yarn_truncate != false
+          two_tables:
+            rope_type: longrope
+            short_factor: $vectors['rope_factors_short.weight']
+            long_factor: $vectors['rope_factors_long.weight']
+            attention_factor: $rope.scaling.attn_factor or 1.0
+            original_max_position_embeddings: $rope.scaling.original_context_length or $context_length
+      _rope: *rope  # for a spec that nests the settings
     fixed:
       attention.causal: true
       attention.value_length: *head_dim
       rope.dimension_count: *head_dim
-      rope.scaling.attn_factor: 1.0
+      rope.scaling.attn_factor: $rope.scaling.attn_factor if $shapes['rope_factors_long.weight'] else 1.0
       rope.scaling.yarn_ext_factor: 1.0
       expert_count: 0
       expert_used_count: $expert_used_count if $expert_count else 0
@@ -52,24 +60,49 @@ weights:
       expert_weights_scale: [0.0, 1.0]
       nextn_predict_layers: 0
       outer.prism.hadamard.version: null  # weights that are stored rotated
-    # The converter fills yarn_attn_factor from either of two settings that mean different things. llama.cpp ignores it.
-    inert: [rope.scaling.finetuned, rope.scaling.yarn_attn_factor, pooling_type, tensor_data_layout,
-            attention.layer_norm_epsilon]
+    inert:
+      rope.scaling.finetuned: a note on training
+      rope.scaling.yarn_attn_factor: the converter fills it from either of two settings, and llama.cpp ignores it
+      rope.dimension_sections: on text, every axis has the same position
+      pooling_type: for embeddings only
+      tensor_data_layout: a note on the source
+      attention.layer_norm_epsilon: the converter copies it from any config that has it
+    derived:
+      rope_settings: $rope_parameters.full_attention or $rope_parameters
+      rope_is_yarn: $rope_settings.rope_type == yarn
+      rotary_width: $rope_settings and $head_dim
+    metadata:
+      vocab_size: $vocab_size
+      attention.value_length: $head_dim
+      rope.dimension_count: $rotary_width
+      rope.freq_base: $rope_settings.rope_theta
+      rope.scaling.type: $rope_settings.rope_type if $rope_settings.rope_type in [linear, yarn] else null
+      rope.scaling.factor: $rope_settings.factor or $max_position_embeddings / $rope_settings.original_max_position_embeddings
+        if $rope_settings.rope_type in [linear, yarn] else null
+      rope.scaling.original_context_length: $rope_settings.original_max_position_embeddings if $rope_is_yarn else null
+      rope.scaling.yarn_beta_fast: $rope_settings.beta_fast if $rope_is_yarn else null
+      rope.scaling.yarn_beta_slow: $rope_settings.beta_slow if $rope_is_yarn else null
+      rope.scaling.yarn_truncate: $rope_settings.truncate if $rope_is_yarn else null
     names:
       embedding: token_embd
+      positions: position_embd
+      embedding_norm: token_embd_norm
       final_norm: output_norm
       head: output
       layer:
         prefix: blk.{layer}
         mixer: {norm: attn_norm, q+k+v: attn_qkv, q: attn_q, k: attn_k, v: attn_v, out: attn_output,
-                q_norm: attn_q_norm, k_norm: attn_k_norm}
+                q_norm: attn_q_norm, k_norm: attn_k_norm, sinks: attn_sinks, post_norm: post_attention_norm}
         ffn:
           norm: ffn_norm
+          post_norm: post_ffw_norm
           gate: ffn_gate
           up: ffn_up
           down: ffn_down
           router: ffn_gate_inp
+          choice_bias: exp_probs_b.bias
           experts: {gate+up: ffn_gate_up_exps, gate: ffn_gate_exps, up: ffn_up_exps, down: ffn_down_exps}
           shared: {gate: ffn_gate_shexp, up: ffn_up_shexp, down: ffn_down_shexp}
-          shared_gate: ffn_gate_inp_shexp
-      skip: ["'rope_freqs.weight' if $rope_parameters.short_factor else null"]
+          shared_gate: {name: ffn_gate_inp_shexp, shape: [-1]}
+      skip:  # the tables that the config took in
+        - ('rope_f*.weight' if ($rope_parameters.full_attention or $rope_parameters)[short_factor] else null)

@@ -8,3 +8,7 @@ norm: {block: layer_norm, eps: $layer_norm_eps}
 
 layer:
   ffn: {block: mlp, width: $intermediate_size, activation: $hidden_act, bias: $mlp_bias}
+
+weights:
+  gguf:  # used only by a spec that names its GGUF architecture
+    config: {layer_norm_eps: $attention.layer_norm_epsilon or $attention.layer_norm_rms_epsilon}

@@ -1,5 +1,6 @@
 # The decoder of GPT-2's time: LayerNorm, full attention and an ungated MLP, with biases and a tied head.
 spec_version: 1
+extends: gguf
 
 config:
   required: [num_attention_heads]
@@ -21,3 +22,8 @@ weights:
       prefix: h.{layer}
       mixer: {norm: ln_1}
       ffn: {norm: ln_2}
+  gguf:  # used only by a spec that names its GGUF architecture
+    config: {layer_norm_epsilon: $attention.layer_norm_epsilon}
+    names:
+      layer:
+        mixer: {q: $remove, k: $remove, v: $remove}

@@ -4,17 +4,17 @@ import pytest
 
 import specloom
 from specloom import SpecloomError
-from specloom.registry.spec import gguf_architecture, load_spec
+from specloom.registry.spec import gguf_architectures, load_spec
 from specloom.registry.validate.validation import validate
 from support import gguf_files, tiny
 
 MINE = "spec_version: 1\nmodel_type: mine\nextends: llama\n"
 
 
-def test_only_the_proved_specs_have_a_map():
-    specs = [load_spec(name) for name in specloom.architectures()]
-    found = {spec.model_type: gguf_architecture(spec.tree) for spec in specs if "gguf" in spec.tree["weights"]}
-    assert found == {family.removesuffix("_text"): name for family, name in gguf_files.ARCHITECTURES.items()}
+def test_a_relative_has_no_map_until_it_names_an_architecture(tmp_path):
+    (tmp_path / "mine.yaml").write_text(MINE)
+    assert gguf_architectures(load_spec("llama").tree) == ["llama"]
+    assert "gguf" not in load_spec(tmp_path / "mine.yaml").tree["weights"]
 
 
 @pytest.mark.parametrize("spec", ["granite", "qwen3"])

@@ -44,7 +44,7 @@ def test_a_released_spec_still_describes_the_same_model(name, tmp_path):
     assert list(then["layer"]) == list(now["layer"])
     for section in ("layer", "norm", "embedding", "head"):
         assert then.get(section) == now.get(section)
-    assert then["weights"] == now["weights"]
+    assert then["weights"]["safetensors"] == now["weights"]["safetensors"]
     assert then["config"].get("constraints") == now["config"].get("constraints")
 
 

@@ -10,7 +10,8 @@ from typing import Any
 from specloom.blocks.core.parameters import Parameter
 from specloom.weights.mapping.transforms import CHANGE_KEYS
 
-ENTRY_KEYS = ("name", "bias", "transpose", "ungroup", "alternating")
+ENTRY_KEYS = ("name", "bias", "transpose", "ungroup", "alternating", "shape", "bare")
+_SUFFIXES = (".weight", ".bias", ".scale")  # a name that has one is whole
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class Candidate:
     further: tuple[str, ...] = ()  # tensors that hold the rest of its rows, where a map names `a + b`
     alternating: tuple[str, ...] = ()  # the leading roles to which `ungroup` applies, if not to all
     changes: Mapping[str, Any] = field(default_factory=dict, compare=False)  # of the group in which it is named
+    shape: tuple[int, ...] = ()  # as stored, where that has other axes than the model's; -1 stands for the rest
 
 
 class _BlockName(str):
@@ -90,6 +92,7 @@ def candidates(weights: WeightMap, parameter: Parameter, siblings: Collection[st
                         further=tuple(further),
                         alternating=_roles(entry["alternating"]) if entry.get("alternating") else (),
                         changes=changes,
+                        shape=tuple(alternatives(entry.get("shape"))) if parameter.kind == "weight" else (),
                     )
             # A later entry overrides an earlier one, so a relative need only add what it fuses.
             # In GGUF both stand, since the converter's flags decide what a file fuses.
@@ -137,9 +140,9 @@ def _spellings(entry: Mapping[str, Any], kind: str) -> list[list[str]]:
     if kind == "bias" and entry.get("bias"):
         return [[entry["bias"]]]
     spellings = [[f"{piece}.{kind}" for piece in pieces]]
-    if kind == "weight":
-        spellings.append(pieces)
-    return spellings
+    if kind != "weight":
+        return spellings
+    return [pieces, *spellings] if entry.get("bare") or name.endswith(_SUFFIXES) else [*spellings, pieces]
 
 
 def _join(prefix: str, name: str) -> str:

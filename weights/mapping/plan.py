@@ -1,5 +1,6 @@
 """Matching a checkpoint's tensors to a model's parameters, from names and shapes alone. It fails closed."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -9,7 +10,7 @@ from difflib import get_close_matches
 from torch import Tensor
 
 from specloom.blocks.core.integers import Integers
-from specloom.blocks.core.parameters import Parameter, Place
+from specloom.blocks.core.parameters import Axis, Parameter, Place
 from specloom.errors import CheckpointError, SpecError
 from specloom.weights.mapping.names import Candidate, WeightMap, candidates, names_key
 from specloom.weights.mapping.transforms import UNCHANGED, Change, change_of
@@ -29,6 +30,7 @@ class Fill:
     transpose: bool
     trailing: int = 0  # parts at the end that lie whole after the runs, and have no share in them
     changes: tuple[Change, ...] = ()  # what the file did to each part, if to any
+    declared_shape: tuple[int, ...] = ()  # that which the map gives, if any
 
     def change(self, part: Parameter) -> Change:
         return self.changes[self.parts.index(part)] if self.changes else UNCHANGED
@@ -48,6 +50,13 @@ class Fill:
         matrix = (self.rows, first.columns.size) if first.columns else (self.rows,)
         stack = (self.count,) if first.stack and self.index is None else ()
         return stack + (matrix[::-1] if self.transpose else matrix)
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        """The shape that the map gives it, or else its own."""
+        known = math.prod(size for size in self.declared_shape if size != -1)
+        shape = tuple(math.prod(self.shape) // max(known, 1) if size == -1 else size for size in self.declared_shape)
+        return shape if shape and math.prod(shape) == math.prod(self.shape) else self.shape
 
 
 @dataclass(frozen=True)
@@ -88,9 +97,9 @@ class Planner:
         groups = _groups(way, shared, self._siblings[parameter.place, "weight"].values())
         changes = tuple(change_of(part, way.changes, way.where) for part in parts) if way.changes else ()
         in_pieces = groups > 1 or way.further or "{head}" in way.name or "{shard}" in way.name
-        if in_pieces and any(change != UNCHANGED for change in changes):
+        if in_pieces and any(change.rows or change.columns for change in changes):
             raise SpecError(f"{way.where}: a tensor that is grouped or in pieces cannot be changed as well.")
-        whole = Fill(way.name, parts, None, groups, way.transpose, len(parts) - len(shared), changes)
+        whole = Fill(way.name, parts, None, groups, way.transpose, len(parts) - len(shared), changes, way.shape)
         if parameter.stack and "{expert}" in way.name:
             names = [way.name.replace("{expert}", str(index)) for index in range(parameter.stack.size)]
             return [replace(whole, name=name, index=index) for index, name in enumerate(names)]
@@ -166,7 +175,7 @@ def _pieces(whole: Fill, way: Candidate, tensors: Tensors) -> list[Fill]:
         way = replace(way, name=first, further=tuple(further))
         whole = replace(whole, name=first)
     if not way.further and "{head}" not in way.name:
-        return [whole]
+        return [_by_head(whole)]
     parameter, *others = whole.parts
     rows = parameter.rows
     if others or parameter.stack or way.transpose or way.ungroup or (way.further and rows.unit > 1):
@@ -186,9 +195,28 @@ def _pieces(whole: Fill, way: Candidate, tensors: Tensors) -> list[Fill]:
     start = 0
     for name in (way.name, *way.further[:-1]):
         shape = tensors.stored[name].shape if name in tensors.stored else ()
-        fills.append(piece(name, start, min(shape[0] if shape else 0, rows.count - start)))
+        height = math.prod(shape) // (parameter.columns.size if parameter.columns else 1) if shape else 0
+        fills.append(piece(name, start, min(height if way.shape or not shape else shape[0], rows.count - start)))
         start += fills[-1].rows
     return [*fills, piece(way.further[-1], start, rows.count - start)]
+
+
+def transposed_by_head(fill: Fill) -> bool:
+    """Whether a matrix is stored as a stack, in which each head's rows are transposed apart."""
+    return fill.transpose and len(fill.declared_shape) == 3 and len(fill.parts) == 1 and not fill.parts[0].stack
+
+
+def _by_head(whole: Fill) -> Fill:
+    if not transposed_by_head(whole):
+        return whole
+    (parameter,) = whole.parts
+    rows = parameter.rows
+
+    def write(index: int, first: int, values: Tensor) -> None:
+        parameter.write(0, index * rows.unit + first, values)
+
+    heads = Axis(rows.name, rows.count)
+    return replace(whole, parts=(replace(parameter, rows=replace(rows, count=1), stack=heads, write=write, held=None),))
 
 
 def _shards(name: str, tensors: Tensors) -> list[str]:
@@ -228,7 +256,8 @@ def _check(fill: Fill, tensors: Tensors, explain: Explain) -> None:
     rows = fill.parts[0].rows
     by_unit = needed == [rows.size] and actual == [rows.count, rows.unit]  # a vector, with a row for each head
     end_to_end = len(needed) == 3 and actual == [needed[0] * needed[1], needed[2]]  # a stack, as one tall matrix
-    if actual != needed and not by_unit and not end_to_end:
+    declared = actual == [size for size in fill.stored_shape if size != 1]
+    if actual != needed and not (by_unit or end_to_end or declared):
         raise CheckpointError(
             f"{stored.file}: {fill.name} is {list(stored.shape)}, but {explain(fill.parts)} needs {list(fill.shape)}."
             f"{_declarer(fill.parts)}"

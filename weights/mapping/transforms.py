@@ -1,8 +1,8 @@
-"""The changes that a converter makes to a tensor, as a weight map declares them. Loading undoes them."""
+"""The changes that a converter makes to a tensor, as a weight map declares them: made, and undone."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 from pydantic import ValidationError
@@ -43,7 +43,17 @@ class Permutation(Options):
 class Change:
     rows: Permutation | None = None
     columns: Permutation | None = None
-    form: StoredForm | None = None
+    form: StoredForm | float | None = None  # a number is a factor
+
+    def apply(self, values: Tensor) -> Tensor:
+        """Make the change in whole rows, which keep their order."""
+        if self.columns:
+            values = values[:, self.columns.places(values.shape[1]).argsort()]
+        if self.form == "one_plus":
+            return values.float() + 1
+        if self.form == "negative_exp":
+            return values.float().exp().neg()
+        return values.float() * self.form if isinstance(self.form, float) else values
 
     def restore(self, values: Tensor, tensor: str) -> Tensor:
         """Undo the change in decoded rows: put their columns in order, and give them the model's values."""
@@ -57,14 +67,14 @@ class Change:
             return values.float() - 1
         if self.form == "negative_exp":
             return values.float().neg().log()
-        return values
+        return values.float() / self.form if isinstance(self.form, float) else values
 
 
 UNCHANGED = Change()
 
 
 def change_of(parameter: Parameter, group: Mapping[str, Any], where: object) -> Change:
-    """The change that a group of names declares for a parameter. A bias moves with the rows of its weight."""
+    """The change that a group of names declares for a parameter. A bias moves and scales with its weight."""
     node = _entry(group.get("permuted"), parameter.role)
     form = _entry(group.get("stored_as"), parameter.role)
     if node is None and form is None:
@@ -75,7 +85,12 @@ def change_of(parameter: Parameter, group: Mapping[str, Any], where: object) -> 
         fault = invalid.errors()[0]
         raise SpecError(f"{where}: permuted: {fault['loc'][0]} cannot be {fault['input']!r:.40}.") from None
     is_weight = parameter.kind == "weight"
-    form = form if is_weight else None
+    if isinstance(form, int | float):
+        form = None if form == 1 else float(form)
+    elif form not in (*get_args(StoredForm), None):
+        raise SpecError(f"{where}: stored_as: {parameter.role} cannot be stored as {form!r:.40}.")
+    elif not is_weight:
+        form = None
     if order is None or 1 in order.swap or (order.columns and not is_weight):
         return Change(form=form)
     axis = parameter.columns if order.columns else parameter.rows

@@ -1,0 +1,139 @@
+"""A model as the contents of a GGUF file. They are read back before they are given, to prove that nothing is lost."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from specloom.blocks.core.integers import Integers
+from specloom.blocks.core.parameters import Parameter
+from specloom.engine.gguf.config import gguf_config, gguf_spec
+from specloom.engine.gguf.metadata import MetadataWriter, rules_of
+from specloom.engine.load.tying import untied
+from specloom.errors import CheckpointError, ConfigError
+from specloom.kernels.protocols import SingleRank
+from specloom.messages import shown
+from specloom.registry.comparison import differences
+from specloom.registry.config.overrides import overridden
+from specloom.registry.discovery import SHIPPED
+from specloom.registry.factory import Blueprint, build
+from specloom.registry.spec import gguf_architectures
+from specloom.weights.mapping.plan import Fill, transposed_by_head
+from specloom.weights.rearrange import ParameterReader, preferred_layout
+from specloom.weights.tensors import Stored, Tensors
+
+# Matrices that llama.cpp's converter leaves in float32, as it does every vector.
+_FLOAT32 = ("*.ffn_gate_inp*", "position_embd.*", "*_coef.weight", "*.indexer.proj.*")
+
+
+@dataclass(frozen=True)
+class ExportedTensor:
+    name: str
+    shape: tuple[int, ...]  # as in the file, outermost first
+    parts: tuple[Parameter, ...]  # none for a tensor that stands for a setting
+    exact: bool  # whether it must be float32, whatever the file's type
+    rows: Callable[[], Iterator[Tensor]]  # its values in order, in slices of [n, shape[-1]] and of any float type
+
+
+@dataclass(frozen=True)
+class Export:
+    architecture: str
+    metadata: dict[str, Any]  # by full key; nothing under general or tokenizer
+    tensors: list[ExportedTensor]
+
+
+class Layout:
+    """The header of a model's GGUF file, from its blueprint alone. Raises if the file would be another model."""
+
+    def __init__(self, source: Blueprint) -> None:
+        spec = source.spec
+        scope = source.scope
+        if not gguf_architectures(spec.tree):
+            raise ConfigError(
+                f'{scope.origin}: GGUF has no architecture for "{source.model_type}": {spec.path.name} has no '
+                "weights.gguf. Convert it to a folder instead."
+            )
+        if rules_of(spec).get("own_head"):
+            source = untied(source)
+        writer = MetadataWriter(spec, scope.outer, scope.origin)
+        writer.refuse_unwritable()
+        self.origin = f"the GGUF file of {scope.origin}"
+        self.main_type = "F32"
+        self.architecture = writer.architecture()
+        self.metadata = {"general.architecture": self.architecture, **writer.metadata()}
+        self.vectors = writer.vectors()
+        self.fills = list(preferred_layout(build(source.spec, scope.outer, scope.origin, "gguf").planner))
+        shapes = {name: (len(values),) for name, values in self.vectors.items()}
+        self.stored = {name: Stored(shape, "F32", self.origin) for name, shape in shapes.items()}
+        for fill, _, pieces in self.fills:
+            kind = "I64" if isinstance(fill.parts[0], Integers) else "F32"
+            self.stored[fill.name] = Stored(_stored_shape(fill, pieces), kind, self.origin)
+        self._refuse_losses(source)
+
+    def vector(self, name: str) -> list[float] | None:
+        return self.vectors.get(name)
+
+    def read(self, name: str, first: int, count: int) -> Tensor:
+        raise CheckpointError(f"{self.origin} has not been written yet.")
+
+    def _refuse_losses(self, source: Blueprint) -> None:
+        scope = source.scope
+        shipped = source.spec.path.is_relative_to(SHIPPED)
+        spec = gguf_spec(self, None if shipped or rules_of(source.spec).get("when") is False else source.spec, None)
+        config = gguf_config(spec, self)
+        read_back = build(spec, config, self.origin, "gguf")
+        if folded := {key: config[key] for key in rules_of(source.spec).get("folded", ()) if key in config}:
+            source = build(source.spec, overridden(scope.outer, folded, source.spec), scope.origin, source.format)
+        for option, keys in differences(source, read_back):
+            values = read_back.scope.values
+            instead = ", ".join(f"{key} = {shown(values[key])}" for key in sorted(keys) if key in values)
+            raise ConfigError(
+                f'{scope.origin}: GGUF\'s architecture "{self.architecture}" cannot hold '
+                f"{source.scope.describe(keys) or 'this model'}: {option} would change"
+                f"{f', since the file would mean {instead}' if instead else ''}. Convert it to a folder instead.",
+                sorted(keys),
+            )
+        read_back.plan(self)
+
+
+def gguf_export(source: Blueprint, tensors: Tensors) -> Export:
+    """`tensors` are the source's. None of them is read until `rows` is called, and only one may be read at a time."""
+    layout = Layout(source)
+    private = source.again(SingleRank())
+    reader = ParameterReader(private.builder.weights.parameters, private.plan(tensors), tensors)
+    exported = [
+        ExportedTensor(name, (len(values),), (), True, partial(_vector_rows, values))
+        for name, values in layout.vectors.items()
+    ]
+    for fill, piece, pieces in layout.fills:
+        shape = layout.stored[fill.name].shape
+        rows = partial(_in_rows, partial(reader.rows, fill, piece, pieces), shape[-1])
+        exported.append(ExportedTensor(fill.name, shape, fill.parts, len(shape) == 1 or _exact(fill), rows))
+    metadata = {key: value for key, value in layout.metadata.items() if not key.startswith("general.")}
+    return Export(layout.architecture, metadata, exported)
+
+
+def _stored_shape(fill: Fill, pieces: int) -> tuple[int, ...]:
+    if pieces > 1:
+        (part,) = fill.parts
+        fill = replace(fill, parts=(replace(part, rows=replace(part.rows, count=part.rows.size // pieces, unit=1)),))
+    return fill.stored_shape
+
+
+def _exact(fill: Fill) -> bool:
+    first = fill.parts[0]
+    by_head = transposed_by_head(fill) or (first.rows.unit > 1 and len(fill.stored_shape) == 3)
+    is_matmul = first.band or (first.columns and by_head)
+    return not is_matmul or any(fnmatchcase(fill.name, pattern) for pattern in _FLOAT32)
+
+
+def _vector_rows(values: list[float]) -> Iterator[Tensor]:
+    yield torch.tensor([values], dtype=torch.float32)
+
+
+def _in_rows(slices: Callable[[], Iterator[Tensor]], width: int) -> Iterator[Tensor]:
+    return (values.reshape(-1, width) for values in slices())
