@@ -1,0 +1,1 @@
+"""Fuzzing other engines, and tiny checkpoints for their tests."""
