@@ -33,6 +33,9 @@ ModelArgument = Annotated[
 Spec = Annotated[
     str | None, flag(_MODEL, "SPEC", "Use this spec file or model type in place of the one that the config names.")
 ]
+Tokenizer = Annotated[
+    str | None, flag(_MODEL, "SOURCE", "Use the tokenizer in this folder, file or hub model in place of the model's.")
+]
 Revision = Annotated[str | None, flag(_MODEL, "NAME", "Use this branch, tag or commit of a hub model.")]
 TrustRemoteCode = Annotated[
     bool, flag(_MODEL, None, "Let the checkpoint's own Python code run.", "--trust-remote-code")
@@ -76,6 +79,7 @@ Json = Annotated[bool, Option("--json", help="Print the report as JSON.")]
 # The flags of a command that loads a model, by the name of the option of `load`, with their defaults.
 _LOADING: dict[str, tuple[Any, Any]] = {
     "spec": (Spec, None),
+    "tokenizer": (Tokenizer, None),
     "revision": (Revision, None),
     "trust_remote_code": (TrustRemoteCode, False),
     "config_overrides": (Overrides, None),

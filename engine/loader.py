@@ -40,6 +40,7 @@ def load(
     spec: SpecLike | None = None,
     *,
     config: Any = None,
+    tokenizer: Any = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
     config_overrides: Mapping[str, Any] | None = None,
@@ -61,6 +62,7 @@ def load(
     Given a loaded Model, it starts a second engine over the same weights.
 
     `spec`, a model type or a file, takes the place of the one that the config's `model_type` finds.
+    `tokenizer`, a folder, a hub id, a file or a transformers tokenizer, takes the place of the model's own.
     `quantize` is "int8", "int4", "fp8", "nvfp4", or a plan by role such as "experts=int4,default=int8".
     `memory`, such as "10GiB", bounds the weights, workspace and caches together. `kv_dtype="int8"`
     about halves the pages. `speculate` is the number of tokens to guess ahead of each step.
@@ -76,6 +78,7 @@ def load(
         backend=backend,
         spec=spec,
         config=config,
+        tokenizer=tokenizer,
         revision=revision,
         trust_remote_code=trust_remote_code,
         config_overrides=config_overrides,

@@ -6,7 +6,9 @@ from typing import Any
 
 from specloom.blocks.stack.decoder import Decoder
 from specloom.engine.execute.placement import Placement
+from specloom.engine.load.options import LoadOptions
 from specloom.engine.load.source import Source
+from specloom.engine.load.tokenizers import choose_tokenizer, tokenizer_refusal
 from specloom.engine.sampling.sampler import SamplingOptions, checkpoint_defaults
 from specloom.engine.text.prompts import end_tokens
 from specloom.registry.factory import Blueprint
@@ -19,13 +21,15 @@ class TextSettings:
     tokenizer: Any
     end_tokens: frozenset[int]
     defaults: SamplingOptions
+    refusal: str | None = None  # why there is no tokenizer, where the checkpoint holds one
 
     @staticmethod
-    def of(source: Source, blueprint: Blueprint, trust_remote_code: bool) -> "TextSettings":
-        tokenizer = source.tokenizer(trust_remote_code)
+    def of(source: Source, blueprint: Blueprint, options: LoadOptions) -> "TextSettings":
+        tokenizer = choose_tokenizer(source, options.tokenizer, options.trust_remote_code)
+        refusal = tokenizer_refusal(source) if tokenizer is None else None
         scope = blueprint.scope
         ends = end_tokens(tokenizer, scope.outer, scope.inner, source.generation_config)
-        return TextSettings(tokenizer, ends, checkpoint_defaults(source.generation_config))
+        return TextSettings(tokenizer, ends, checkpoint_defaults(source.generation_config), refusal)
 
 
 @dataclass(frozen=True)

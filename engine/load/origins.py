@@ -130,7 +130,7 @@ class StoredWeights(_FromSource):
             stacks,
             placement,
             options.precision,
-            TextSettings.of(source, blueprint, options.trust_remote_code),
+            TextSettings.of(source, blueprint, options),
             path=self._path,
             revision=source.checkpoint.revision if source.checkpoint else None,
             reopen=source.reopener(blueprint),
@@ -163,7 +163,7 @@ class RandomWeights(_FromSource):
         if options.speculate and (mtp := build_mtp(blueprint)):
             stacks.append(mtp.decoder)
         notices = choose_storage(options.precision, stacks)
-        text = TextSettings.of(self.source, blueprint, options.trust_remote_code)
+        text = TextSettings.of(self.source, blueprint, options)
         loaded = Loaded(blueprint, stacks, resolved.placement, options.precision, text, seed=self._seed)
         return Matched(loaded, options, partial(draw_weights, stacks, self._seed), notices)
 
@@ -222,6 +222,7 @@ def _require_same_weights(first: Loaded, options: LoadOptions) -> None:
     changes = {
         "spec": options.spec is not None,
         "config": options.config is not None,
+        "tokenizer": options.tokenizer is not None,
         "revision": options.revision is not None,
         "config_overrides": bool(options.config_overrides),
         "quantize": options.quantize is not None and options.precision != first.precision,

@@ -21,6 +21,7 @@ _POSSIBLE = ("tekken.json", "vocab.txt", "*.model", "tokenizer.*.json", "tokeniz
 _TEXT_SUFFIXES = (".json", ".txt", ".jinja", ".codes")
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 _PROCESSOR_FILES = ("chat_template.json", "processor_config.json")
+_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.*")
 _TEKKEN_ROLES = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"}
 
 
@@ -41,6 +42,21 @@ def load_tokenizer(folder: Path, name: str, trust_remote_code: bool) -> Any:
         _name_tekken_roles(tokenizer)
     tokenizer.chat_template = _chat_templates(folder, name, tokenizer.chat_template)
     return tokenizer
+
+
+def load_tokenizer_file(path: Path, trust_remote_code: bool) -> Any:
+    """A tokenizer.json or a SentencePiece model of any name, with the settings and chat template that lie beside it."""
+    usual = "tokenizer.json" if path.suffix == ".json" else "tokenizer.model"
+    with TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        for other in _files(path.parent, *_SETTINGS):
+            (folder / other.name).symlink_to(other.resolve())
+        (folder / (path.name if path.name == "tekken.json" else usual)).symlink_to(path.resolve())
+        try:
+            return load_tokenizer(folder, str(path), trust_remote_code)
+        except CheckpointError as error:  # it may name the link
+            message = str(error).replace(str(folder / usual), str(path)).replace(temporary, str(path.parent))
+            raise CheckpointError(message) from None
 
 
 def _load(folder: Path, name: str, trust_remote_code: bool) -> Any:

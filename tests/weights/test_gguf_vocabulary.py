@@ -31,16 +31,34 @@ def vocabulary(**settings):
         "refact",
         "command-r",
         "deepseek-coder",
+        "deepseek-llm",
+        "falcon",
+        "mpt",
+        "gemma-4",
     ],
 )
 def test_the_vectors_of_llama_cpp(name):
     path = llama_cpp.source() / "models" / f"ggml-vocab-{name}.gguf"
     tokenizer = GgufVocabulary(GgufTensors([LocalFile(path)], name).metadata, name).tokenizer()
-    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
+    texts = texts if texts[-1] else texts[:-1]  # most files end with the separator
     expected = [list(map(int, line.split())) for line in path.with_suffix(".gguf.out").read_text().splitlines()]
     assert len(texts) > 40
     assert [tokenizer.encode(text, add_special_tokens=False) for text in texts] == expected
     assert [tokenizer.decode(ids) for ids in expected] == texts
+
+
+@pytest.mark.parametrize(
+    ("name", "ends"),
+    [
+        ("gemma-4", {"<eos>", "<turn|>", "<|tool_response>"}),
+        ("phi-3", {"</s>", "<|endoftext|>", "<|end|>"}),
+    ],
+)
+def test_the_end_tokens_of_a_published_vocabulary(name, ends):
+    path = llama_cpp.source() / "models" / f"ggml-vocab-{name}.gguf"
+    found = GgufVocabulary(GgufTensors([LocalFile(path)], name).metadata, name)
+    assert {found.tokens[token] for token in found.end_tokens()} == ends
 
 
 def test_sentencepiece_against_its_own_library():
@@ -81,6 +99,10 @@ def small(pre, **settings):
         ("tekken", {}, "11bab", "<s> 1 1 bab"),
         ("qwen2", {"normalizer.nfc": True}, "11e\u0301<think>", "1 1 Ã © <think>"),
         ("qwen2", {}, "e\u0301", "e Ì ģ"),
+        ("afmoe", {}, "1111 11111", "1 111 Ġ 11 111"),
+        ("gpt-4o", {}, "1111", "111 1"),
+        ("tiny_aya", {}, "1111 1111a", "1 111 Ġ 111 1 a"),
+        ("glm4", {}, "bab", "bab"),
         ("qwen35", {}, "e\u0301", "eÌ ģ"),
     ],
 )
@@ -109,6 +131,7 @@ def test_an_unknown_tokenizer_is_never_guessed(tmp_path, llama_reference, caplog
     path = gguf_files.saved(tmp_path / "m.gguf", llama_reference, gguf_files.vocabulary() | changes)
     model = specloom.load(path, device="cpu")
     assert words in caplog.text
+    assert "load(tokenizer=...)" in caplog.text
     assert model.tokenizer is None
     assert model.generate([1, 2], max_new_tokens=2).token_ids == tiny.greedy(llama_reference, [1, 2], 2)
 
@@ -144,6 +167,7 @@ def test_every_end_token_stops_an_answer(tmp_path, llama_reference, force, end):
         ("<|end|> <|user|> <|endoftext|>", TokenType.CONTROL, "<|end|> <|endoftext|>"),
         ("<|end|> <|return|> <|call|> <|start|>", TokenType.CONTROL, "<|return|> <|call|>"),
         ("<|end|> <|flush|> <|calls|>", TokenType.CONTROL, "<|flush|> <|calls|>"),
+        ("<|user|> <|assistant|> <|observation|>", TokenType.CONTROL, "<|user|> <|observation|>"),
         ("</s> [INST]", TokenType.CONTROL, "</s>"),
         ("</s> <end_of_turn>", TokenType.USER_DEFINED, "<end_of_turn>"),
         ("</s> <eos> <turn|> <|tool_response>", TokenType.CONTROL, "<eos> <turn|> <|tool_response>"),
