@@ -51,9 +51,20 @@ def ending(tokens: Collection[str]) -> list[str]:
 
 def swallowing_space(tokens: Collection[str], model_name: str) -> set[str]:
     """Those of a vocabulary's added tokens that take the white space after them."""
+    return set(tokens) - set(_table()["swallows_space"]["except"]) if _says_swallowing(model_name) else set()
+
+
+def fitting_name(model_name: str, tokens: Collection[str], swallows: bool) -> str | None:
+    """A `general.name` from which readers learn rightly whether added tokens take the white space after them."""
     rule = _table()["swallows_space"]
-    applies = any(name in model_name.lower() for name in rule["names"])
-    return set(tokens) - set(rule["except"]) if applies else set()
+    swallows = swallows and all(text in tokens for text in rule["needs"])
+    if swallows == _says_swallowing(model_name):
+        return model_name
+    return f"{model_name} ({rule['names'][0]} tokenizer)" if swallows else None
+
+
+def _says_swallowing(model_name: str) -> bool:
+    return any(name in model_name.lower() for name in _table()["swallows_space"]["names"])
 
 
 @cache

@@ -141,6 +141,7 @@ bpe_models:
 swallows_space:
   names: [phi-3, phi3]
   except: [<unk>, <s>, <|endoftext|>]
+  needs: [<unk>, <s>, <|endoftext|>, </s>]  # llama.cpp cannot load a file of such a name without them
 
 # A file has room for one end token of each kind, where a model may list several. These control or user-defined tokens end
 # an answer too, as in llama.cpp. Some do so only in a vocabulary `with` or `without` certain others.

@@ -104,7 +104,7 @@ class GgufVocabulary:
         return next((rules for rules in pretokenizers() if name in rules.names), None)
 
     def _bpe(self, tokenizer: Tokenizer, rules: Pretokenizer) -> None:
-        merges = [tuple(merge.split(" ")) for merge in self._list("merges", str)]
+        merges = [tuple(merge.split(" ")) for merge in self._list("merges", str) if merge]
         vocabulary = self._ids()
         for merge in merges:
             is_pair = len(merge) == 2 and merge[0] in vocabulary and merge[1] in vocabulary

@@ -15,7 +15,7 @@ compiled = pytest.importorskip("llama_cpp", reason="llama-cpp-python is not inst
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 
 # Text that llama.cpp cuts otherwise than the models' own patterns do.
-CASE_BEYOND_ASCII = r"[^\W\d_][ÉМ]|[^\x00-\x7f][A-Z]|[ÉР][a-z]|[\u0300-\u036f\u0900-\u097f]"  # noqa: RUF001
+CASE_BEYOND_ASCII = r"[^\W\d_][ÉМ]|[^\x00-\x7f][A-Z]|[ÉР][a-z]|[\u0300-\u036f\u0900-\u097f]"
 ANY_CASE = CASE_BEYOND_ASCII + r"|[^\W\d_A-Z][A-Z]"
 DIGITS_AFTER_TEXT = r"\D[\d½]|½"
 APPROXIMATED = {

@@ -77,6 +77,7 @@ def convert(
     trust_remote_code: bool = False,
     overrides: Mapping[str, Any] | None = None,
     arguments: Sequence[str] = (),
+    tokenizer: Any = None,
 ) -> Converted:
     """`arguments` are the source and flags of the command that would resume it."""
     precision = Precision.of(quantize)
@@ -88,7 +89,7 @@ def convert(
         opened = open_source(source, None, revision, trust_remote_code)
         blueprint = opened.blueprint(spec, overrides)
         with journal.claimed():
-            return _Conversion(opened, blueprint, precision, journal, trust_remote_code).run(arguments)
+            return _Conversion(opened, blueprint, precision, journal, trust_remote_code, tokenizer).run(arguments)
     except OSError as error:
         resume = f" Nothing is lost. {how_to_resume(journal.folder)}" if os.path.isdir(journal.work) else ""
         raise ResourceError(f"{target} cannot be written: {error.strerror}.{resume}") from None
@@ -96,7 +97,13 @@ def convert(
 
 class _Conversion:
     def __init__(
-        self, source: Source, blueprint: Blueprint, precision: Precision, journal: Journal, trust_remote_code: bool
+        self,
+        source: Source,
+        blueprint: Blueprint,
+        precision: Precision,
+        journal: Journal,
+        trust_remote_code: bool,
+        tokenizer: Any,
     ) -> None:
         assert source.checkpoint
         self.name = source.name
@@ -125,7 +132,7 @@ class _Conversion:
         if self.own_head:
             self.notices.append(tying.NOTICE)
         dtype = declared_dtype(blueprint) or stored_dtype(self.tensors, plan)
-        self.files = side_files(source, blueprint, dtype, trust_remote_code)
+        self.files = side_files(source, blueprint, dtype, trust_remote_code, tokenizer)
         self.writer = Writer(stacks, _exact_types(stacks, plans, self.tensors, dtype).__getitem__)
         self.tasks = _tasks(plans, self.tensors)
         self.order = self.writer.header + repr([task.names for task in self.tasks]).encode()

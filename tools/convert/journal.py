@@ -54,7 +54,7 @@ class Journal:
         """Marks the folder as unfinished, and locks it. If nothing is saved meanwhile, it is left as it was."""
         made = [] if self.folder.exists() else [self.folder]
         self.folder.mkdir(parents=True, exist_ok=True)
-        with _locked(self.folder):
+        with locked(self.folder):
             self.require_ours()
             try:
                 if not self.finished:
@@ -85,14 +85,14 @@ class Journal:
 
 
 @contextmanager
-def _locked(folder: Path) -> Iterator[None]:
+def locked(path: Path) -> Iterator[None]:
     """The system frees the lock when the process ends, however it ends."""
-    descriptor = os.open(folder, os.O_RDONLY)
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise RequestError(f"another conversion is writing to {folder}. Wait, or give another target.") from None
+            raise RequestError(f"another conversion is writing to {path}. Wait, or give another target.") from None
         except OSError:
             pass  # some network file systems cannot lock a folder
         yield

@@ -12,6 +12,7 @@ import torch
 from specloom.engine.execute.placement import dtype_name
 from specloom.engine.load.dtypes import declared_dtype
 from specloom.engine.load.source import Source
+from specloom.engine.load.tokenizers import choose_tokenizer
 from specloom.errors import CheckpointError
 from specloom.registry.factory import Blueprint
 from specloom.registry.spec import LOCAL_SPEC
@@ -21,26 +22,34 @@ _COPIED = (*TOKENIZER_FILES, *LICENCE_FILES)
 _DESCRIBE_THE_SOURCE = ("quantization_config", "compression_config", "quantization")
 
 
-def side_files(source: Source, blueprint: Blueprint, dtype: torch.dtype, trust_remote_code: bool) -> dict[str, bytes]:
-    """By name. `dtype` is the type in which the source would load."""
+def side_files(
+    source: Source, blueprint: Blueprint, dtype: torch.dtype, trust_remote_code: bool, given: Any = None
+) -> dict[str, bytes]:
+    """By name. `dtype` is the type in which the source would load, and `given` a tokenizer to replace its own."""
     config = _unquantized(blueprint.scope.outer)
     if not declared_dtype(blueprint):  # packed rows could not show it
         config["dtype"] = dtype_name(dtype)
     files = {"config.json": as_json(config), LOCAL_SPEC: blueprint.spec.to_yaml().encode()}
     if source.generation_config:
         files["generation_config.json"] = as_json(source.generation_config)
-    tokenizer = source.tokenizer(trust_remote_code)
+    tokenizer = choose_tokenizer(source, given, trust_remote_code)
     if source.folder and blueprint.format == "safetensors":
+        if given is not None:
+            return files | _read(source.folder, LICENCE_FILES) | _saved(tokenizer)
         code = ("*.py", *_vocabulary_files(tokenizer)) if trust_remote_code else ()
         return files | _read(source.folder, _COPIED + code)
-    with TemporaryDirectory() as folder:
-        if tokenizer:
-            tokenizer.save_pretrained(folder)
-        return files | _read(Path(folder), _COPIED)
+    return files | _saved(tokenizer)
 
 
 def as_json(data: Mapping[str, Any]) -> bytes:
     return json.dumps(data, indent=2).encode() + b"\n"
+
+
+def _saved(tokenizer: Any) -> dict[str, bytes]:
+    with TemporaryDirectory() as folder:
+        if tokenizer:
+            tokenizer.save_pretrained(folder)
+        return _read(Path(folder), _COPIED)
 
 
 def _vocabulary_files(tokenizer: Any) -> list[str]:
