@@ -34,31 +34,32 @@ def alike(a: Any, b: Any) -> bool:
 
 
 def differences(first: Blueprint, second: Blueprint) -> Iterator[Difference]:
+    """Those that show within the first one's context. Shapes are left to the plan of a load."""
+    context = first.decoder.context
     for path in _differing(_ends(first), _ends(second)):
         yield Difference(_dotted(path), _blamed(first, second, first.ends, path))
     if len(first.layers) != len(second.layers):
         yield Difference("the count of layers", frozenset(["num_hidden_layers"]))
         return
     for index, node in enumerate(first.layers):
-        for path in _differing(_layer(first, index), _layer(second, index)):
+        for path in _differing(_layer(first, index, context), _layer(second, index, context)):
             yield Difference(f"{_dotted(path)} in layer {index}", _blamed(first, second, node, path))
 
 
 def _ends(blueprint: Blueprint) -> dict[str, Any]:
     rule = blueprint.decoder.residual
     ends = _canonical(Ends.model_validate(blueprint.ends.without(RESIDUAL)))
-    return ends | {RESIDUAL: rule and _canonical(rule.options), "context": blueprint.decoder.context}
+    return ends | {RESIDUAL: rule and _canonical(rule.options)}
 
 
-def _layer(blueprint: Blueprint, index: int) -> dict[str, Any]:
+def _layer(blueprint: Blueprint, index: int, context: int) -> dict[str, Any]:
     sublayers = (sublayer for group in blueprint.decoder.layers[index].groups for sublayer in group)
-    return {each.name: _sublayer(blueprint, each, blueprint.layers[index][each.name]) for each in sublayers}
+    return {each.name: _sublayer(blueprint, each, blueprint.layers[index][each.name], context) for each in sublayers}
 
 
-def _sublayer(blueprint: Blueprint, sublayer: Sublayer, node: Map) -> dict[str, Any]:
+def _sublayer(blueprint: Blueprint, sublayer: Sublayer, node: Map, context: int) -> dict[str, Any]:
     own = sublayer.block.options_type.model_validate(node.without(*SublayerOptions.model_fields))
     options = _canonical(sublayer.options) | _canonical(own)
-    context = blueprint.decoder.context
     for span in ("window", "chunk"):
         if isinstance(options.get(span), int) and options[span] >= context:
             options[span] = None

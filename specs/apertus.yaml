@@ -2,7 +2,7 @@
 spec_version: 1
 model_type: apertus
 architectures: [ApertusForCausalLM]
-extends: [parts/decoder, parts/qk_norm]
+extends: [parts/decoder, parts/qk_norm, parts/gguf_rope_table]
 
 config:
   defaults: {hidden_act: xielu, rms_norm_eps: 1e-5, rope_theta: 12000000.0, max_position_embeddings: 65536}
@@ -25,6 +25,14 @@ weights:
       mixer: {norm: attention_layernorm}
       ffn: {norm: feedforward_layernorm, above: mlp.act_fn.alpha_p, below: mlp.act_fn.alpha_n,
             slope: mlp.act_fn.beta, ceiling: mlp.act_fn.eps}
+  gguf:
+    architecture: apertus
+    in_metadata: [xielu.alpha_p, xielu.alpha_n, xielu.beta, xielu.eps]
+    own_head: true
+    names:
+      layer:
+        mixer: {permuted: $remove}
+        ffn: {above: xielu.alpha_p, below: xielu.alpha_n, slope: xielu.beta, ceiling: xielu.eps}
 
 fuzz:
   values: {hidden_act: [xielu, relu2]}

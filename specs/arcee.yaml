@@ -9,3 +9,9 @@ config:
 
 layer:
   ffn: {block: mlp, width: $intermediate_size, activation: $hidden_act, bias: $mlp_bias}
+
+weights:
+  gguf:
+    architecture: arcee
+    cautions:
+      not ($attention_bias or $mlp_bias): llama.cpp has no biases here

@@ -16,6 +16,11 @@ layer:
 
 weights:
   safetensors: {embedding: word_embeddings, embedding_norm: word_embeddings_layernorm}
+  gguf:
+    architecture: bloom
+    config:  # the converter writes the hidden size if the config has no length
+      max_position_embeddings: max($context_length, 2048) if $context_length == $embedding_length else $context_length
+    metadata: {context_length: $max_position_embeddings, feed_forward_length: 4 * $hidden_size}
 
 fuzz:
   assume:

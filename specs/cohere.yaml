@@ -15,3 +15,22 @@ layer:
   ffn: {norm: shared, parallel: true, bias: false}
 
 head: {scale: $logit_scale}
+
+weights:
+  gguf:
+    architecture: command-r
+    config:
+      layer_norm_eps: $attention.layer_norm_epsilon
+      logit_scale: $logit_scale or 1.0
+      use_qk_norm: $shapes['blk.0.attn_q_norm.weight'] != null
+      tie_word_embeddings: true
+    cautions:
+      $heads_add_up: llama.cpp needs heads that add up to the hidden size
+      not $attention_bias: llama.cpp has no bias on attention's output
+      (not $use_qk_norm) == ($num_hidden_layers < 64): llama.cpp takes these norms from 64 layers up, and only then
+    names:
+      layer:
+        mixer:
+          q_norm: {name: attn_q_norm, shape: [-1, $head_dim]}
+          k_norm: {name: attn_k_norm, shape: [-1, $head_dim]}
+          permuted: $remove

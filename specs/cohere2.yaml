@@ -2,7 +2,7 @@
 spec_version: 1
 model_type: cohere2
 architectures: [Cohere2ForCausalLM]
-extends: [cohere, parts/windows]
+extends: [cohere, parts/windows, parts/gguf_windows]
 
 config:
   defaults: {sliding_window_pattern: 4, rope_theta: 10000.0}
@@ -14,6 +14,12 @@ layer:
     qk_norm: $remove
     match: $layer_types[$layer]
     cases: {sliding_attention: {}, full_attention: {rope: null}}
+
+weights:
+  gguf:
+    architecture: cohere2
+    cautions:
+      (not $use_qk_norm) == ($num_hidden_layers < 64): $remove
 
 fuzz:
   values: {sliding_window: [4, 2, 7, 16, 17]}  # transformers fails on null

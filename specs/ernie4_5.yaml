@@ -11,3 +11,11 @@ config:
 layer:
   mixer: {bias: $use_bias, rope: {layout: interleaved}}
   ffn: {bias: $use_bias}
+
+weights:
+  gguf:
+    architecture: ernie4_5
+    config: {use_bias: $config.attention_bias}
+    cautions:
+      not $use_bias: llama.cpp has no biases in the MLP
+    names: {layer: {mixer: {permuted: $remove}}}

@@ -28,3 +28,9 @@ weights:
         gate: [mlp.c_fc_0, mlp.gate_proj]
         up: [mlp.c_fc_1, mlp.up_proj]
         down: [mlp.c_proj, mlp.down_proj]
+  gguf:
+    architecture: exaone
+    config: {rms_norm_eps: $attention.layer_norm_rms_epsilon or $attention.layer_norm_epsilon}
+    cautions:
+      not ($attention_bias or $mlp_bias): llama.cpp has no biases here
+    names: {layer: {mixer: {permuted: $remove}}}

@@ -2,7 +2,8 @@
 spec_version: 1
 model_type: exaone4
 architectures: [Exaone4ForCausalLM]
-extends: [parts/decoder, parts/post_norms, parts/qk_norm, parts/windows]
+extends: [parts/decoder, parts/post_norms, parts/qk_norm, parts/windows, parts/gguf_windows, parts/gguf_rope_table,
+          parts/gguf_skipped_drafts]
 
 config:
   defaults: {num_key_value_heads: 32, rms_norm_eps: 1e-5, sliding_window_pattern: 4}
@@ -19,6 +20,13 @@ layer:
       match: $sliding_window and $layer_types[$layer] == full_attention
       cases: {true: null}
   ffn: {bias: false}
+
+weights:
+  gguf:
+    architecture: exaone4
+    cautions:
+      (not $sliding_window) == ($num_hidden_layers != 64): llama.cpp slides in a model of 64 layers, and only then
+    names: {layer: {mixer: {permuted: $remove}}}
 
 fuzz:
   values: {sliding_window_pattern: [2, 4, 1, 3, LLG]}

@@ -15,3 +15,4 @@ weights:
   safetensors:
     prefix: model.language_model
     skip: [model.visual.*, mtp.*]  # the vision tower and the draft head
+  gguf: {architecture: exaone4, when: false}

@@ -42,6 +42,21 @@ weights:
       match: $two_norms
       cases:
         true: {mixer: {norm: ln_attn}, ffn: {norm: ln_mlp}}
+  gguf:
+    architecture: falcon
+    config:
+      new_decoder_architecture: true  # which covers the older layouts that the converter can write
+      num_kv_heads: $config.num_key_value_heads
+      num_ln_in_parallel_attn: 2 if $shapes['blk.0.attn_norm_2.weight'] else 1
+      ffn_hidden_size: $shapes['blk.0.ffn_up.weight'][0] if $shapes['blk.0.ffn_up.weight'] else $feed_forward_length
+    metadata:
+      attention.head_count_kv: 1 if $multi_query and not $new_decoder_architecture else $num_kv_heads
+      feed_forward_length: $ffn_hidden_size
+    names:
+      layer:
+        match: $two_norms
+        cases:
+          true: {mixer: {norm: attn_norm_2}, ffn: {norm: attn_norm}}
 
 fuzz:
   values:

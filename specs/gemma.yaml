@@ -17,3 +17,15 @@ embedding: {scale: sqrt($hidden_size)}
 
 layer:
   ffn: {bias: false}
+
+weights:
+  gguf:
+    architecture: gemma
+    config: {tie_word_embeddings: true}
+    cautions:
+      not $attention_bias: llama.cpp has no bias on attention's output
+    names:
+      stored_as: {final_norm: one_plus}
+      layer:
+        mixer: {permuted: $remove, stored_as: {norm: one_plus}}
+        ffn: {stored_as: {norm: one_plus}}

@@ -15,6 +15,7 @@ weights:
     prefix: [language_model.model, model.language_model, language_model]
     head: [/language_model.lm_head, /lm_head]
     skip: ["*vision_tower.*", "*multi_modal_projector.*"]
+  gguf: {architecture: gemma3, when: false}
 
 fuzz:
   values:  # transformers cannot run with null

@@ -2,7 +2,7 @@
 spec_version: 1
 model_type: gemma3_text
 architectures: [Gemma3ForCausalLM]
-extends: [gemma2, parts/qk_norm, parts/rope_by_kind]
+extends: [gemma2, parts/qk_norm, parts/rope_by_kind, parts/gguf_rope_by_kind]
 
 config:
   defaults: {vocab_size: 262208, num_attention_heads: 8, final_logit_softcapping: null,
@@ -16,6 +16,17 @@ config:
 
 layer:
   mixer: {scores: {soft_cap: $remove}}
+
+weights:
+  gguf:
+    architecture: gemma3
+    config:
+      _period: 6
+      sliding_window: $attention.sliding_window or null
+      query_pre_attn_scalar: $embedding_length // $attention.head_count if $block_count == 62 else $config.head_dim
+      attn_logit_softcapping: $remove
+      final_logit_softcapping: $final_logit_softcapping or null
+      tie_word_embeddings: $shapes['output.weight'] == null
 
 fuzz:
   values: {rope_local_base_freq: [50.0, 10000.0]}

@@ -3,7 +3,8 @@
 spec_version: 1
 model_type: gemma3n_text
 architectures: [Gemma3nForCausalLM]
-extends: [parts/decoder, parts/post_norms, parts/qk_norm, parts/windows, parts/rope_by_kind]
+extends: [parts/decoder, parts/post_norms, parts/qk_norm, parts/windows, parts/rope_by_kind, parts/gguf_windows,
+          parts/gguf_rope_by_kind]
 
 config:
   defaults: {num_key_value_heads: 2, head_dim: 256, hidden_activation: gelu_pytorch_tanh, sliding_window: 512,
@@ -78,6 +79,50 @@ weights:
     skip:
       - ('*.self_attn.[kv]_*' if $num_kv_shared_layers else null)  # published layers that share still have these
       - (null if $altup_correct_scale else '*.correct_output_scale')
+  gguf:
+    architecture: gemma3n
+    config:
+      _period: 5
+      num_kv_shared_layers: int($attention.shared_kv_layers or 0)
+      altup_num_inputs: $altup.num_inputs
+      altup_active_idx: $altup.active_idx
+      laurel_rank: ($shapes['blk.0.laurel_l.weight'] or [64])[0]
+      hidden_size_per_layer_input: $embedding_length_per_layer_input
+      vocab_size_per_layer_input: ($shapes['per_layer_token_embd.weight'] or [$config.vocab_size])[0]
+      activation_sparsity_pattern: normal_cdf($activation_sparsity_scale[$layer])
+      final_logit_softcapping: $final_logit_softcapping or 30.0
+    metadata:
+      attention.shared_kv_layers: $num_kv_shared_layers
+      activation_sparsity_scale: normal_quantile($activation_sparsity_pattern[$layer])
+    derived:
+      shares: $layer >= $num_hidden_layers - $num_kv_shared_layers
+      kv_shape: [$num_key_value_heads * $head_dim, $hidden_size]
+    unused:
+      blk.{layer}.attn_k.weight: $kv_shape if $shares else null
+      blk.{layer}.attn_v.weight: $kv_shape if $shares else null
+      blk.{layer}.attn_k_norm.weight: "[$head_dim] if $shares else null"
+    padded: {vocab_size_per_layer_input: "max($vocab_size, $vocab_size_per_layer_input)"}
+    cautions:
+      not $attention_bias: llama.cpp has no bias on attention's output
+      $altup_num_inputs == 4 and $altup_active_idx == 0: llama.cpp has four streams, and updates the first
+      $laurel_rank == 64 and $hidden_size_per_layer_input == 256: llama.cpp has only the published sizes
+      $shares == ($layer >= 20): llama.cpp shares keys from layer 20 on
+      $activation_sparsity_pattern[$layer] == (0.95 if $layer < 10 else 0): llama.cpp has only the published sparsity
+      $final_logit_softcapping == 30: llama.cpp caps logits at 30
+    names:
+      layer_table: per_layer_token_embd
+      layer_projection: per_layer_model_proj
+      layer_projection_norm: per_layer_proj_norm
+      residual:
+        open: {name: altup_proj, shape: &streams [-1, $hidden_size, $hidden_size]}
+        merge: {name: altup_unembd_proj, shape: *streams}
+      layer:
+        residual: {norm: altup_router_norm, router: altup_router, predict: altup_predict_coef,
+                   correct: altup_correct_coef}
+        mixer: {permuted: $remove}
+        laurel: {down: laurel_l, up: laurel_r, out_norm: laurel_post_norm}
+        layer_input: {input_gain: altup_correct_scale, gate: inp_gate, down: proj, post_norm: post_norm}
+      skip: ["'*.attn_[kv][._]*' if $num_kv_shared_layers else null"]
 
 fuzz:
   always: [num_kv_shared_layers, vocab_size_per_layer_input]

@@ -58,6 +58,35 @@ weights:
         experts: {prefix: experts, gate+up: gate_up_proj, down: down_proj}
       layer_input: {gate: per_layer_input_gate, down: per_layer_projection,
                     post_norm: post_per_layer_input_norm, learned_scale: layer_scalar}
+  gguf:
+    architecture: gemma4
+    config:
+      hidden_size_per_layer_input: $embedding_length_per_layer_input or 0
+      vocab_size_per_layer_input: $config.vocab_size
+      enable_moe_block: $shapes['blk.0.ffn_gate_inp.weight'] != null
+      num_experts: $expert_count or null
+      top_k_experts: $expert_used_count or null
+      moe_intermediate_size: $expert_feed_forward_length or null
+    fixed: {expert_count: $remove, expert_used_count: $remove}
+    metadata:
+      expert_count: $num_experts if $enable_moe_block else null
+      expert_used_count: $top_k_experts if $enable_moe_block else null
+    names:
+      layer_table: per_layer_token_embd
+      layer_projection: per_layer_model_proj
+      layer_projection_norm: per_layer_proj_norm
+      layer:
+        ffn:
+          post_norm: post_ffw_norm_1 if $enable_moe_block else post_ffw_norm
+        routed:
+          input_norm: pre_ffw_norm_2
+          post_norm: post_ffw_norm_2
+          joint_norm: post_ffw_norm
+          router: ffn_gate_inp
+          router_norm: ffn_gate_inp.scale
+          expert_gains: ffn_down_exps.scale
+          experts: {gate: ffn_gate_exps, up: ffn_up_exps, gate+up: ffn_gate_up_exps, down: ffn_down_exps}
+        layer_input: {gate: inp_gate, down: proj, post_norm: post_norm, learned_scale: layer_output_scale}
 
 fuzz:
   always: [global_head_dim, num_kv_shared_layers, vocab_size_per_layer_input,

@@ -2,7 +2,7 @@
 spec_version: 1
 model_type: glm
 architectures: [GlmForCausalLM]
-extends: parts/decoder
+extends: [parts/decoder, parts/gguf_partial_rope]
 
 config:
   defaults: {num_key_value_heads: 2, head_dim: 128, attention_bias: true, rms_norm_eps: 1.5625e-7,
@@ -16,6 +16,17 @@ weights:
   safetensors:
     layer:
       ffn: {gate+up: mlp.gate_up_proj}
+  gguf:
+    architecture: chatglm
+    config:
+      attention_bias: $config._qkv_bias
+      # The converter writes the hidden size if the config has no seq_length.
+      max_position_embeddings: max($context_length, 2048) if $context_length == $embedding_length else $context_length
+    metadata: {context_length: $max_position_embeddings}
+    names:
+      layer:
+        mixer: {permuted: $remove}
+        ffn: {gate: $remove, up: $remove, gate+up: ffn_up}
 
 fuzz:
   values:  # transformers cannot run with null

@@ -13,3 +13,4 @@ weights:
     layer:
       mixer: {post_norm: post_self_attn_layernorm}
       ffn: {post_norm: post_mlp_layernorm}
+  gguf: {architecture: glm4, config: {max_position_embeddings: $context_length}}

@@ -2,7 +2,7 @@
 spec_version: 1
 model_type: glm4v
 architectures: [Glm4vForConditionalGeneration]
-extends: [parts/decoder, parts/partial_rope]
+extends: [parts/decoder, parts/partial_rope, parts/gguf_partial_rope, parts/gguf_skipped_drafts]
 
 config:
   section: text_config
@@ -22,6 +22,18 @@ weights:
       mixer: {post_norm: post_self_attn_layernorm}
       ffn: {gate+up: mlp.gate_up_proj, post_norm: post_mlp_layernorm}
     skip: [model.visual.*]
+  gguf:
+    architecture: glm4
+    when: $rope.dimension_sections and $config._qkv_bias
+    metadata: {rope.dimension_sections: $rope_sections}
+    names:
+      layer:
+        mixer:
+          permuted:  # the channels that rotate are stored as two halves
+            q | k:
+              swap: ["max(int($head_dim * $rope_parameters.partial_rotary_factor) // 2, 1)", 2]
+              every: $head_dim
+        ffn: {gate: $remove, up: $remove, gate+up: ffn_up}
 
 fuzz:
   values:

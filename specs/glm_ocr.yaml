@@ -13,6 +13,7 @@ layer:
 weights:
   safetensors:
     draft_layers: $num_nextn_predict_layers
+  gguf: {architecture: glm4, when: $rope.dimension_sections and not $config._qkv_bias}
 
 fuzz:
   values:

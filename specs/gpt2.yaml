@@ -25,3 +25,9 @@ weights:
       mixer: {q+k+v: {name: attn.c_attn, transpose: true}, out: {name: attn.c_proj, transpose: true}}
       ffn: {up: {name: mlp.c_fc, transpose: true}, down: {name: mlp.c_proj, transpose: true}}
     skip: ["*.attn.bias", "*.attn.masked_bias"]  # the causal mask
+  gguf:
+    architecture: gpt2
+    config:
+      n_inner: $shapes['blk.0.ffn_up.weight'][0] if $shapes['blk.0.ffn_up.weight'] else $feed_forward_length
+      max_position_embeddings: ($shapes['position_embd.weight'] or [$context_length])[0]
+    metadata: {feed_forward_length: $n_inner, context_length: $max_position_embeddings}

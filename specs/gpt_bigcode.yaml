@@ -15,3 +15,7 @@ weights:
     layer:
       mixer: {q+k+v: {transpose: $remove, ungroup: kv_heads}, out: attn.c_proj}
       ffn: {up: mlp.c_fc, down: mlp.c_proj}
+  gguf:
+    architecture: starcoder
+    config: {multi_query: $config.num_key_value_heads == 1}
+    metadata: {attention.head_count_kv: 1 if $multi_query else $num_attention_heads}

@@ -2,7 +2,7 @@
 spec_version: 1
 model_type: gpt_neox
 architectures: [GPTNeoXForCausalLM]
-extends: [parts/plain_decoder, parts/megatron_names]
+extends: [parts/plain_decoder, parts/megatron_names, parts/gguf_partial_rope]
 
 config:
   required: [num_attention_heads, intermediate_size]
@@ -27,6 +27,18 @@ weights:
       prefix: layers.{layer}
       mixer: {q+k+v: {name: attention.query_key_value}, out: attention.dense}
     skip: ["*.attention.bias", "*.attention.masked_bias", "*.rotary_emb.inv_freq"]
+  gguf:
+    architecture: gptneox
+    config:
+      layer_norm_eps: $attention.layer_norm_epsilon
+      use_parallel_residual: $use_parallel_residual
+      rotary_pct: $config.partial_rotary_factor
+      hidden_act: $hidden_activation or gelu
+    constraints:
+      $hidden_act in [gelu, gelu_new, gelu_fast, gelu_pytorch_tanh]: its activation is always GELU
+    cautions:
+      $attention_bias: llama.cpp needs attention's biases
+    own_head: true
 
 fuzz:
   values: {rotary_emb_base: [10000, 100], rotary_pct: [0.5, 1.0, 0.25]}

@@ -2,7 +2,7 @@
 spec_version: 1
 model_type: granite_swa
 architectures: [GraniteSWAForCausalLM]
-extends: [granite, parts/windows]
+extends: [granite, parts/windows, parts/gguf_windows]
 
 config:
   defaults: {num_key_value_heads: 4, rms_norm_eps: 1e-5, sliding_window: 128, tie_word_embeddings: true,
@@ -25,6 +25,14 @@ weights:
   safetensors:
     layer:
       mixer: {sinks: self_attn.sinks}
+  gguf:
+    architecture: granite_swa
+    config:
+      layer_rope_theta: $config.rope_parameters.rope_theta
+        if not $attention.rope_pattern or $attention.rope_pattern[$layer] else 0
+    metadata:
+      attention.rope_pattern: $layer_rope_theta[$layer] != 0
+      rope.freq_base: max($layer_rope_theta) or $rope_settings.rope_theta
 
 fuzz:
   values: {layer_rope_theta: [10000.0, 0, 100.0]}

@@ -3,6 +3,7 @@
 spec_version: 1
 model_type: hrm_text
 architectures: [HrmTextForCausalLM]
+extends: parts/gguf
 
 config:
   required: [intermediate_size, num_attention_heads]
@@ -59,6 +60,23 @@ weights:
       ffn:
         - {prefix: mlp, gate+up: gate_up_proj, down: down_proj}
         - {prefix: mlp, gate: gate_proj, up: up_proj}
+  gguf:
+    architecture: hrm_text
+    config:
+      num_layers_per_stack: $hrm.layers_per_stack
+      H_cycles: $hrm.h_cycles
+      L_cycles: $hrm.l_cycles
+      embedding_scale: $embedding_scale or 1.0
+    fixed: {block_count: $config.num_layers_per_stack * $config.H_cycles * ($config.L_cycles + 1)}
+    inert: {hrm.prefix_lm: it acts only on token types}
+    metadata: {hrm.layers_per_stack: $depth, hrm.prefix_lm: $outer.prefix_lm}
+    constraints:
+      not $attention_bias: it has no bias on the gate
+    names:
+      embedding_shift: {name: hrm.z_l_init, bare: true}
+      layer:
+        layer_number: $layer % $depth + ($depth if $turn == $L_cycles else 0)
+        mixer: {gate: attn_gate}
 
 fuzz:
   values:

@@ -18,6 +18,15 @@ weights:
   safetensors:
     layer:
       mixer: {q_norm: self_attn.query_layernorm, k_norm: self_attn.key_layernorm}
+  gguf:
+    architecture: hunyuan-dense
+    derived:
+      ntk_alpha: ($rope_settings.rope_type == dynamic and $head_dim > 2 and $rope_settings.alpha) or 1
+    metadata:
+      rope.freq_base: $rope_settings.rope_theta * $ntk_alpha ** ($head_dim / max($head_dim - 2, 1))
+    cautions:
+      not $attention_bias: llama.cpp has no bias on attention's output
+    names: {layer: {mixer: {permuted: $remove}}}
 
 fuzz:
   always: [head_dim]  # transformers does not work it out

@@ -9,3 +9,6 @@ config:
   aliases: {attention_bias: qkv_bias, mlp_bias: bias}
   constraints:
     $attention_bias == $mlp_bias: biases on only some of the projections are not implemented
+
+weights:
+  gguf: {architecture: llama, when: false}

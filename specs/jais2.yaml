@@ -6,3 +6,11 @@ extends: [llama, parts/layer_norm_mlp]
 
 config:
   defaults: {hidden_act: relu2, attention_bias: true, mlp_bias: true, max_position_embeddings: 8192}
+
+weights:
+  gguf:
+    architecture: jais2
+    vectors: $remove
+    cautions:
+      $attention_bias and $mlp_bias: llama.cpp needs the biases
+    names: {layer: {mixer: {permuted: $remove}}}

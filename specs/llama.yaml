@@ -9,4 +9,4 @@ config:
     $hidden_size % $num_attention_heads == 0: the heads must divide the hidden size
 
 weights:
-  gguf: {architecture: llama}
+  gguf: {architecture: [llama, mistral3]}

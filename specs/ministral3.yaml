@@ -2,7 +2,7 @@
 spec_version: 1
 model_type: ministral3
 architectures: [Ministral3ForCausalLM]
-extends: parts/decoder
+extends: [parts/decoder, parts/gguf_rope_table]
 
 config:
   defaults: {num_key_value_heads: 8, head_dim: 128, rms_norm_eps: 1e-5, sliding_window: null,
@@ -20,6 +20,21 @@ layer:
         gain: $rope_parameters.llama_4_scaling_beta
         period: $rope_parameters.original_max_position_embeddings or $max_position_embeddings
   ffn: {bias: false}
+
+weights:
+  gguf:
+    architecture: mistral3
+    when: $attention.temperature_scale != null  # llama reads the others
+    config:
+      rope_parameters:
+        llama_4_scaling_beta: $attention.temperature_scale or 0.0
+        original_max_position_embeddings: $rope.scaling.original_context_length or $context_length
+        mscale: 1.0
+        mscale_all_dim: $rope.scaling.yarn_log_multiplier or null
+    metadata:
+      attention.temperature_scale: $rope_settings.llama_4_scaling_beta
+      rope.scaling.original_context_length: $rope_settings.original_max_position_embeddings
+      rope.scaling.yarn_log_multiplier: $rope_settings.mscale and $rope_settings.mscale_all_dim
 
 fuzz:
   values:

@@ -29,6 +29,13 @@ weights:
       prefix: blocks.{layer}
       mixer: {norm: norm_1, q+k+v: attn.Wqkv, out: attn.out_proj}
       ffn: {norm: norm_2, up: ffn.up_proj, down: ffn.down_proj}
+  gguf:
+    architecture: mpt
+    config:
+      expansion_ratio: $feed_forward_length / $embedding_length
+      attn_config.alibi_bias_max: $attention.max_alibi_bias
+      attn_config.clip_qkv: $attention.clamp_kqv or null
+    metadata: {feed_forward_length: int($expansion_ratio * $hidden_size)}
 
 fuzz:
   values:

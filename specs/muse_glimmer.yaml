@@ -3,7 +3,7 @@
 spec_version: 1
 model_type: muse_glimmer
 architectures: [MuseGlimmerForConditionalGeneration]
-extends: [parts/decoder, parts/post_norms, parts/windows]
+extends: [parts/decoder, parts/post_norms, parts/windows, parts/gguf_windows]
 
 config:
   section: text_config
@@ -42,6 +42,29 @@ weights:
       mixer: {gate: self_attn.gate_proj}
       ffn: {norm: pre_feedforward_layernorm}
     skip: [model.vision_*]
+  gguf:
+    architecture: muse-glimmer
+    when: false not in $config._norms_are_constant
+    config:
+      layer_rope_theta: $config.rope_parameters.rope_theta if $config._slides[$layer] else 0
+      output_multiplier: $logit_scale
+      final_logit_softcapping: $final_logit_softcapping or null
+      # The file holds this factor as the gains of two norms.
+      qk_scale_factor: ($vectors['blk.0.attn_q_norm.weight'] or [1.0])[0]
+      _norms_are_constant: $vectors['blk.{layer}.attn_q_norm.weight'] == repeat($config.qk_scale_factor, $config.head_dim)
+        and $vectors['blk.{layer}.attn_k_norm.weight'] == repeat(1.0, $config.head_dim)
+    vectors:
+      blk.{layer}.attn_q_norm.weight: repeat($qk_scale_factor, $head_dim)
+      blk.{layer}.attn_k_norm.weight: repeat(1.0, $head_dim)
+    cautions:
+      not $attention_bias: llama.cpp has no bias on attention's output
+      $rope_settings.rope_type != linear and not $rope_is_yarn: llama.cpp does not stretch the sliding layers
+    own_head: true
+    names:
+      layer:
+        mixer: {gate: attn_gate, stored_as: {norm | post_norm: one_plus}}
+        ffn: {stored_as: {norm | post_norm: one_plus}}
+      skip: ["*.attn_[qk]_norm.weight"]
 
 fuzz:
   values:

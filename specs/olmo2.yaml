@@ -10,3 +10,12 @@ config:
 layer:
   mixer: {qk_norm: all_heads}
   ffn: {bias: false}
+
+weights:
+  gguf:
+    architecture: olmo2
+    cautions:
+      $heads_add_up: llama.cpp needs heads that add up to the hidden size
+      not $attention_bias: llama.cpp has no bias on attention's output
+    own_head: true
+    names: {layer: {mixer: {permuted: $remove}}}

@@ -2,12 +2,22 @@
 spec_version: 1
 model_type: olmo3
 architectures: [Olmo3ForCausalLM]
-extends: [olmo2, parts/windows, parts/rope_by_kind]
+extends: [olmo2, parts/windows, parts/rope_by_kind, parts/gguf_windows, parts/gguf_rope_by_kind]
 
 config:
   defaults: {rope_theta: 500000.0}
   per_layer:
     layer_types: sliding_attention if ($layer + 1) % 4 else full_attention
+
+weights:
+  gguf:
+    architecture: olmo2
+    when: $attention.sliding_window
+    config:
+      _rope_by_kind:
+        sliding_attention: {rope_theta: $rope.freq_base_swa or $config._rope.rope_theta}
+    cautions:
+      $rope_parameters.sliding_attention.rope_theta == $rope_settings.rope_theta: llama.cpp has one base for all layers
 
 fuzz:
   assume:

@@ -2,6 +2,7 @@
 spec_version: 1
 model_type: qwen
 architectures: [QWenLMHeadModel]
+extends: parts/gguf
 
 config:
   required: [intermediate_size, num_attention_heads, seq_length]
@@ -38,3 +39,16 @@ weights:
       mixer: {norm: ln_1, q+k+v: attn.c_attn, out: attn.c_proj}
       ffn: {norm: ln_2, gate: mlp.w2, up: mlp.w1, down: mlp.c_proj}
     skip: ["*.rotary_emb.inv_freq", transformer.visual.*]
+  gguf:
+    architecture: qwen
+    config:
+      seq_length: $context_length
+      kv_channels: $embedding_length // $attention.head_count
+      layer_norm_epsilon: $attention.layer_norm_rms_epsilon or $attention.layer_norm_epsilon
+      rotary_emb_base: $rope.freq_base or 10000.0
+    fixed: {rope.scaling.type: none, rope.scaling.factor: 1.0, rope.scale_linear: 1.0}
+    metadata: {rope.freq_base: $rotary_emb_base}
+    own_head: true
+    names:
+      layer:
+        mixer: {q: $remove, k: $remove, v: $remove}

@@ -19,4 +19,8 @@ layer:
 chat: {tool_format: json}
 
 weights:
-  gguf: {architecture: qwen2, names: {layer: {mixer: {permuted: $remove}}}}
+  gguf:
+    architecture: qwen2
+    cautions:
+      $heads_add_up: llama.cpp needs heads that add up to the hidden size
+    names: {layer: {mixer: {permuted: $remove}}}

@@ -18,6 +18,7 @@ weights:
   safetensors:
     prefix: [model, model.language_model]
     skip: [visual.*, model.visual.*, "*.rotary_emb.inv_freq"]
+  gguf: {architecture: qwen2vl, metadata: {rope.dimension_sections: $rope_sections}}
 
 fuzz:
   values:

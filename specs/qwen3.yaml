@@ -45,4 +45,7 @@ weights:
       mixer: {norm: input_layernorm, q: self_attn.q_proj, k: self_attn.k_proj, v: self_attn.v_proj,
               out: self_attn.o_proj, q_norm: self_attn.q_norm, k_norm: self_attn.k_norm}
       ffn: {norm: post_attention_layernorm, gate: mlp.gate_proj, up: mlp.up_proj, down: mlp.down_proj}
-  gguf: {architecture: qwen3}
+  gguf:
+    architecture: qwen3
+    cautions:
+      not $attention_bias: llama.cpp has no bias on attention's output

@@ -20,3 +20,12 @@ weights:
   safetensors:
     prefix: model.language_model
     skip: [model.visual.*]
+  gguf:
+    architecture: qwen3vl
+    inert: {n_deepstack_layers: for images only}
+    metadata:
+      rope.dimension_sections: $rope_sections
+      n_deepstack_layers: len($outer.vision_config.deepstack_visual_indexes or [])
+    cautions:
+      not $attention_bias: llama.cpp has no bias on attention's output
+    names: {layer: {mixer: {permuted: $remove}}}

@@ -12,3 +12,14 @@ layer:
   mixer: {out_bias: $attention_out_bias}
 
 chat: {thinking: ["<seed:think>", "</seed:think>"]}
+
+weights:
+  gguf:
+    architecture: seed_oss
+    config: {attention_bias: $config._qkv_bias, attention_out_bias: "$shapes['blk.0.attn_output.bias'] != null"}
+    cautions:
+      not ($attention_out_bias or $mlp_bias): llama.cpp has no such biases here
+    names:
+      layer:
+        mixer: {permuted: $remove}
+        ffn: {norm: post_attention_norm}

@@ -20,3 +20,14 @@ layer:
     rope: {match: $rotates, cases: {false: null}}
 
 chat: {tool_format: json, thinking: [<think>, </think>]}
+
+weights:
+  gguf:
+    architecture: smollm3
+    config:
+      no_rope_layers: int($attention.rope_pattern[$layer] if $attention.rope_pattern else ($layer + 1) % 4 != 0)
+    metadata:
+      attention.rope_pattern: $rotates != 0
+    cautions:
+      not ($attention_bias or $mlp_bias): llama.cpp has no biases here
+      (not $rotates) == ($layer % 4 == 3): llama.cpp leaves out the rotation in every fourth layer, and only there

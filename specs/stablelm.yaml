@@ -2,7 +2,7 @@
 spec_version: 1
 model_type: stablelm
 architectures: [StableLmForCausalLM]
-extends: [llama, parts/partial_rope]
+extends: [llama, parts/partial_rope, parts/gguf_partial_rope]
 
 config:
   defaults: {num_key_value_heads: 32, layer_norm_eps: 1e-5, partial_rotary_factor: 0.25, use_qkv_bias: false,
@@ -26,3 +26,20 @@ weights:
       mixer:
         q_norm: self_attn.q_layernorm.norms.{head}
         k_norm: self_attn.k_layernorm.norms.{head}
+  gguf:
+    architecture: stablelm
+    config:
+      layer_norm_eps: $attention.layer_norm_epsilon
+      use_qkv_bias: $config._qkv_bias
+      qk_layernorm: $shapes['blk.0.attn_q_norm.weight'] != null
+      use_parallel_residual: $shapes['blk.0.ffn_norm.weight'] == null
+    inert: {use_parallel_residual: it is true in any file whose config lacked the key}
+    metadata: {use_parallel_residual: $use_parallel_residual}
+    vectors: $remove
+    own_head: true
+    names:
+      layer:
+        mixer:
+          q_norm: {name: attn_q_norm, shape: [-1, $head_dim]}
+          k_norm: {name: attn_k_norm, shape: [-1, $head_dim]}
+          permuted: $remove

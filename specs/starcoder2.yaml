@@ -18,3 +18,10 @@ weights:
   safetensors:
     layer:
       ffn: {up: mlp.c_fc, down: mlp.c_proj}
+  gguf:
+    architecture: starcoder2
+    config: {norm_epsilon: $attention.layer_norm_epsilon, use_bias: $config.attention_bias}
+    cautions:
+      $heads_add_up: llama.cpp needs heads that add up to the hidden size
+      $use_bias: llama.cpp needs the biases
+    names: {layer: {mixer: {permuted: $remove}}}

@@ -32,6 +32,10 @@ class ParameterReader:
         parameter = self._parameters[_identity(like)]
         parameter = parameter.tied_to or parameter
         rows = rows or range(parameter.rows.size)
+        if rows.stop > (height := parameter.rows.size):  # a table that the other format pads
+            held = [self.read(like, index, range(rows.start, height))] if rows.start < height else []
+            added = self.read(like, index, range(1)).expand(rows.stop - max(rows.start, height), -1)
+            return torch.cat([*held, added])
         written: list[tuple[int, Tensor]] = []
 
         def write(_: int, first: int, values: Tensor) -> None:

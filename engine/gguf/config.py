@@ -6,6 +6,7 @@ from functools import cache, reduce
 from pathlib import Path
 from typing import Any, Protocol
 
+from specloom.blocks.attention.rope_scaling import yarn_gain
 from specloom.engine.gguf.metadata import MetadataWriter, full_key, metadata_key, reads_key, rules_of
 from specloom.errors import CheckpointError, ConfigError, SpecError, SpecloomError
 from specloom.messages import shown
@@ -80,6 +81,8 @@ def gguf_config(spec: Spec, file: Contents) -> dict[str, Any]:
             if reads_key(spec, key):
                 raise
             continue  # a shared rule, for a key that this family does not have
+        if key == "per_layer_config":  # a config holds it by the numbers of the layers
+            value = {str(layer): entry for layer, entry in enumerate(value)}
         *parents, last = key.split(".")
         reduce(lambda node, name: node.setdefault(name, {}), parents, config)[last] = value
     metadata.refuse_unless_implied(implied, config)
@@ -90,14 +93,18 @@ def gguf_notices(file: Contents, config: Mapping[str, Any]) -> list[str]:
     """What the user should be told of metadata that `config` does not follow."""
     key = f"{_architecture(file)}.rope.scaling.yarn_attn_factor"
     value = file.metadata.get(key)
-    rope = config.get("rope_parameters")
+    nested = at(config, ("rope_parameters", "full_attention"))
+    rope = nested or config.get("rope_parameters")
     if not isinstance(value, int | float) or not isinstance(rope, Mapping):
         return []
     if rope.get("rope_type") != "yarn" or rope.get("attention_factor") is not None:
         return []
+    if alike(value, yarn_gain(rope.get("factor") or 1.0)):
+        return []
+    setting = "rope_parameters.full_attention" if nested else "rope_parameters"
     return [
         f"{file.origin}: {key} = {value:g} is ignored, as llama.cpp ignores it. If the source's config calls it "
-        f"attention_factor, and not attn_factor, pass --set rope_parameters.attention_factor={value:g}."
+        f"attention_factor, and not attn_factor, pass --set {setting}.attention_factor={value:g}."
     ]
 
 
@@ -117,7 +124,7 @@ class Metadata(Scope):
         if name == "layer":
             return super().read(name)
         if name in ("shapes", "vectors"):
-            return _Lookup(self._shape if name == "shapes" else self._file.vector)
+            return _Lookup(self._shape_of if name == "shapes" else self._file.vector, self.layer)
         if name.startswith("config."):
             return self._other_rule(name.removeprefix("config."))
         key = full_key(self._architecture, name)
@@ -211,9 +218,6 @@ class Metadata(Scope):
         value = self.config_value(key)
         return at(value, tuple(inner.split("."))) if inner else value
 
-    def _shape(self, name: str) -> list[int] | None:
-        return self._shape_of(name.replace("{layer}", str(self.layer)))
-
     def _first_shape(self, pattern: str) -> list[int] | None:
         stored = self._file.stored
         names = (name for name in stored if fnmatchcase(name, pattern)) if "*" in pattern else [pattern]
@@ -223,11 +227,12 @@ class Metadata(Scope):
 class _Lookup(dict[str, Any]):
     """Looks at a tensor only when an expression asks for it."""
 
-    def __init__(self, find: Callable[[str], Any]) -> None:
+    def __init__(self, find: Callable[[str], Any], layer: int | None) -> None:
         self._find = find
+        self._layer = layer
 
     def get(self, name: str, default: Any = None) -> Any:
-        return self._find(str(name))
+        return self._find(str(name).replace("{layer}", str(self._layer)))
 
 
 def _about_a_layer(rule: Any) -> bool:

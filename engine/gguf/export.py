@@ -1,6 +1,7 @@
 """A model as the contents of a GGUF file. They are read back before they are given, to prove that nothing is lost."""
 
-from collections.abc import Callable, Iterator
+import logging
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import partial
@@ -21,13 +22,14 @@ from specloom.registry.comparison import differences
 from specloom.registry.config.overrides import overridden
 from specloom.registry.discovery import SHIPPED
 from specloom.registry.factory import Blueprint, build
-from specloom.registry.spec import gguf_architectures
 from specloom.weights.mapping.plan import Fill, transposed_by_head
 from specloom.weights.rearrange import ParameterReader, preferred_layout
 from specloom.weights.tensors import Stored, Tensors
 
 # Matrices that llama.cpp's converter leaves in float32, as it does every vector.
 _FLOAT32 = ("*.ffn_gate_inp*", "position_embd.*", "*_coef.weight", "*.indexer.proj.*")
+
+_log = logging.getLogger("specloom.loading")
 
 
 @dataclass(frozen=True)
@@ -52,27 +54,33 @@ class Layout:
     def __init__(self, source: Blueprint) -> None:
         spec = source.spec
         scope = source.scope
-        if not gguf_architectures(spec.tree):
+        rules = spec.schema.weights.gguf
+        if rules is None:
             raise ConfigError(
                 f'{scope.origin}: GGUF has no architecture for "{source.model_type}": {spec.path.name} has no '
                 "weights.gguf. Convert it to a folder instead."
             )
-        if rules_of(spec).get("own_head"):
-            source = untied(source)
         writer = MetadataWriter(spec, scope.outer, scope.origin)
-        writer.refuse_unwritable()
+        for reason, keys in writer.unmet("constraints"):
+            raise writer.fault(f"GGUF cannot hold this: {reason}.", keys, None)
+        self.cautions = [f"{writer.describe(keys)}: {reason}." for reason, keys in writer.unmet("cautions")]
+        if rules.own_head:
+            source = untied(source)
+        source = _with_keys(source, {key: writer.stated("padded", key) for key in rules.padded})
         self.origin = f"the GGUF file of {scope.origin}"
         self.main_type = "F32"
         self.architecture = writer.architecture()
         self.metadata = {"general.architecture": self.architecture, **writer.metadata()}
-        self.vectors = writer.vectors()
-        self.fills = list(preferred_layout(build(source.spec, scope.outer, scope.origin, "gguf").planner))
-        shapes = {name: (len(values),) for name, values in self.vectors.items()}
+        self.vectors = writer.tensors("vectors")
+        self.unused = {name: tuple(shape) for name, shape in writer.tensors("unused").items()}
+        self.numbers = rules.in_metadata
+        self.fills = list(preferred_layout(build(source.spec, source.scope.outer, scope.origin, "gguf").planner))
+        shapes = {name: (len(values),) for name, values in self.vectors.items()} | self.unused
         self.stored = {name: Stored(shape, "F32", self.origin) for name, shape in shapes.items()}
         for fill, _, pieces in self.fills:
             kind = "I64" if isinstance(fill.parts[0], Integers) else "F32"
             self.stored[fill.name] = Stored(_stored_shape(fill, pieces), kind, self.origin)
-        self._refuse_losses(source)
+        self._refuse_losses(source, rules.folded)
 
     def vector(self, name: str) -> list[float] | None:
         return self.vectors.get(name)
@@ -80,41 +88,53 @@ class Layout:
     def read(self, name: str, first: int, count: int) -> Tensor:
         raise CheckpointError(f"{self.origin} has not been written yet.")
 
-    def _refuse_losses(self, source: Blueprint) -> None:
+    def _refuse_losses(self, source: Blueprint, folded: list[str]) -> None:
         scope = source.scope
         shipped = source.spec.path.is_relative_to(SHIPPED)
         spec = gguf_spec(self, None if shipped or rules_of(source.spec).get("when") is False else source.spec, None)
         config = gguf_config(spec, self)
         read_back = build(spec, config, self.origin, "gguf")
-        if folded := {key: config[key] for key in rules_of(source.spec).get("folded", ()) if key in config}:
-            source = build(source.spec, overridden(scope.outer, folded, source.spec), scope.origin, source.format)
+        source = _with_keys(source, {key: config[key] for key in folded if key in config})
         for option, keys in differences(source, read_back):
             values = read_back.scope.values
             instead = ", ".join(f"{key} = {shown(values[key])}" for key in sorted(keys) if key in values)
             raise ConfigError(
                 f'{scope.origin}: GGUF\'s architecture "{self.architecture}" cannot hold '
                 f"{source.scope.describe(keys) or 'this model'}: {option} would change"
-                f"{f', since the file would mean {instead}' if instead else ''}. Convert it to a folder instead.",
+                f"{f', since the file would mean {instead}' if instead else ''}. "
+                "Convert it to a folder instead, or accept the change with --set.",
                 sorted(keys),
             )
         read_back.plan(self)
 
 
 def gguf_export(source: Blueprint, tensors: Tensors) -> Export:
-    """`tensors` are the source's. None of them is read until `rows` is called, and only one may be read at a time."""
+    """`tensors` are the source's. No matrix is read until `rows` is called, and only one may be read at a time."""
     layout = Layout(source)
+    for caution in layout.cautions:
+        _log.warning("%s: %s", source.scope.origin, caution)
     private = source.again(SingleRank())
     reader = ParameterReader(private.builder.weights.parameters, private.plan(tensors), tensors)
-    exported = [
-        ExportedTensor(name, (len(values),), (), True, partial(_vector_rows, values))
-        for name, values in layout.vectors.items()
-    ]
+    exported = {}
+    for name, values in layout.vectors.items():
+        exported[name] = ExportedTensor(name, (len(values),), (), True, partial(_vector_rows, values))
+    for name, shape in layout.unused.items():
+        exported[name] = ExportedTensor(name, shape, (), len(shape) == 1, partial(_zero_rows, shape))
     for fill, piece, pieces in layout.fills:
         shape = layout.stored[fill.name].shape
         rows = partial(_in_rows, partial(reader.rows, fill, piece, pieces), shape[-1])
-        exported.append(ExportedTensor(fill.name, shape, fill.parts, len(shape) == 1 or _exact(fill), rows))
+        exported[fill.name] = ExportedTensor(fill.name, shape, fill.parts, len(shape) == 1 or _exact(fill), rows)
     metadata = {key: value for key, value in layout.metadata.items() if not key.startswith("general.")}
-    return Export(layout.architecture, metadata, exported)
+    for key in layout.numbers:
+        numbers = [exported.pop(f"blk.{layer}.{key}") for layer in range(len(source.layers))]
+        metadata[key] = [float(next(number.rows())) for number in numbers]
+    return Export(layout.architecture, metadata, list(exported.values()))
+
+
+def _with_keys(source: Blueprint, changes: Mapping[str, Any]) -> Blueprint:
+    if not changes:
+        return source
+    return build(source.spec, overridden(source.scope.outer, changes, source.spec), source.scope.origin, source.format)
 
 
 def _stored_shape(fill: Fill, pieces: int) -> tuple[int, ...]:
@@ -133,6 +153,10 @@ def _exact(fill: Fill) -> bool:
 
 def _vector_rows(values: list[float]) -> Iterator[Tensor]:
     yield torch.tensor([values], dtype=torch.float32)
+
+
+def _zero_rows(shape: tuple[int, ...]) -> Iterator[Tensor]:
+    yield torch.zeros(shape, dtype=torch.float32).view(-1, shape[-1])
 
 
 def _in_rows(slices: Callable[[], Iterator[Tensor]], width: int) -> Iterator[Tensor]:

@@ -56,23 +56,29 @@ class MetadataWriter(Scope):
 
     def __init__(self, spec: Spec, config: Mapping[str, Any], origin: str) -> None:
         self._original = spec
+        self._stated: dict[str, Any] = {}
         self._rules = rules_of(spec)
         derived = merge(at(spec.tree, ("config", "derived"), Map()), self._rules.get("derived", Map()))
         super().__init__(Spec.of(spec.path, edited(spec.tree, ("config", "derived"), derived)), config, origin)
 
     def read(self, name: str) -> Any:
+        if name.removeprefix("metadata.") in self._rules.get("metadata", ()) and name.startswith("metadata."):
+            return self.stated("metadata", name.removeprefix("metadata."))
         derived = name in self.rules.derived and self._pending[-1:] != [(name, True)]
         known = derived or name in self._declared or name == "layer" or "." in name
         idle = name == "rope_parameters" and not reads_key(self._original, name)
         return super().read(name) if known and not idle else None
 
-    def refuse_unwritable(self) -> None:
-        conditions = self._rules.get("constraints", Map())
+    def unmet(self, section: str) -> Iterator[tuple[str, set[str]]]:
+        """The reason for each condition of a section that fails in some layer, with the config keys that it reads."""
+        conditions = self._rules.get(section, Map())
         for condition, reason in conditions.items():
             for layer in range(self.layer_count()):
                 with self.in_layer(layer), self.tracking() as reads:
-                    if not self.evaluate(condition, conditions.where[condition]):
-                        raise self.fault(f"GGUF cannot hold this: {reason.rstrip('.')}.", reads, None)
+                    holds = self.evaluate(condition, conditions.where[condition])
+                if not holds:
+                    yield reason.rstrip("."), reads
+                    break
 
     def architecture(self) -> str:
         names = gguf_architectures(self.spec.tree)
@@ -88,7 +94,7 @@ class MetadataWriter(Scope):
         for name, key in self._reversible():
             if name not in stated and values.get(name) is None:
                 values[name] = self._config_key(key)
-        values |= {name: self.stated("metadata", name) for name in stated if name != _ARCHITECTURE}
+        values |= {name: self.stated("metadata", name) for name in stated if name != _ARCHITECTURE and name[0] != "_"}
         architecture = self.architecture()
         return {
             full_key(architecture, name): _as_stored(value, any(fnmatchcase(name, real) for real in _REAL))
@@ -96,13 +102,33 @@ class MetadataWriter(Scope):
             if value is not None
         }
 
-    def vectors(self) -> dict[str, list[float]]:
-        values = {name: self.stated("vectors", name) for name in self._rules.get("vectors", ())}
-        return {name: _as_stored(list(value), True) for name, value in values.items() if value}
+    def tensors(self, section: str) -> dict[str, list[Any]]:
+        """The lists that `vectors` or `unused` give, by tensor. A name with `{layer}` stands for one in each layer."""
+        node = self._rules.get(section, Map())
+        found = {}
+        for name in node:
+            for layer in range(self.layer_count() if "{layer}" in name else 1):
+                with self.in_layer(layer):
+                    value = self.bind(node[name], node.where[name])
+                if not isinstance(value, list | None):
+                    raise SpecError(f"{node.where[name]}: {name} needs a list or null, not {shown(value)}.")
+                if value:
+                    found[name.replace("{layer}", str(layer))] = _as_stored(value, section == "vectors")
+        return found
 
     def stated(self, section: str, name: str) -> Any:
         """The result of a rule. It is a list if the rule reads `$layer`."""
         node = self._rules[section]
+        place = f"{section}.{name}"
+        if (place, True) in self._pending:
+            raise SpecError(f"{node.where[name]}: the rule for {name} depends on itself.")
+        if place not in self._stated:
+            with self.deriving(place), self.tracking() as reads:
+                self._stated[place] = self._by_layer(node, name)
+                reads.discard("layer")
+        return self._stated[place]
+
+    def _by_layer(self, node: Map, name: str) -> Any:
         values = []
         for layer in range(self.layer_count()):
             with self.in_layer(layer), self.tracking() as reads:

@@ -1,5 +1,6 @@
 """The tensors of a GGUF model, in one file or several. Reads are positional and not mapped, and may be concurrent."""
 
+import copy
 import math
 import os
 import weakref
@@ -75,8 +76,24 @@ class GgufTensors:
             weights[entry.type.name] += math.prod(entry.shape)
         self.main_type = max(weights, key=weights.__getitem__, default="F32")
         self.stored = {name: self._stored(entry) for name, entry in self.entries.items()}
+        self._numbers: dict[str, float] = {}
+
+    def with_numbers(self, keys: Sequence[str], layers: int) -> "GgufTensors":
+        """A view in which each layer's number under these keys of the metadata is a tensor, `blk.N.key`."""
+        view = copy.copy(self)
+        view._numbers = {}
+        for key in keys:
+            values = self.metadata.get(key)
+            values = values if isinstance(values, list) else [values] * layers
+            if len(values) != layers or not all(isinstance(value, float) for value in values):
+                raise CheckpointError(f"{self.origin}: {key} must hold a number for each of its {layers} layers.")
+            view._numbers |= {f"blk.{layer}.{key}": value for layer, value in enumerate(values)}
+        view.stored = self.stored | dict.fromkeys(view._numbers, Stored((1,), "F32", self.origin))
+        return view
 
     def read(self, name: str, first: int, count: int) -> Tensor:
+        if name in self._numbers:
+            return torch.tensor([self._numbers[name]], dtype=torch.float32)
         entry = self.entries[name]
         kind = entry.type
         within = first % kind.columns

@@ -6,6 +6,7 @@ from typing import Any
 
 from specloom.engine.gguf.checkpoint import GgufCheckpoint
 from specloom.engine.gguf.config import gguf_config, gguf_notices, gguf_spec
+from specloom.engine.gguf.tensors import GgufTensors
 from specloom.engine.gguf.vocabulary import GgufVocabulary
 from specloom.engine.load.source import Source
 from specloom.errors import CheckpointError
@@ -34,7 +35,10 @@ class GgufSource(Source):
         return any(stored.quantized for stored in self._header.stored.values())
 
     def preview(self, blueprint: Blueprint) -> tuple[Tensors, LoadPlan]:
-        return self._header, blueprint.plan(self._header)
+        return _matched(self._header, blueprint)
+
+    def match(self, blueprint: Blueprint) -> tuple[Tensors, LoadPlan]:
+        return _matched(self._checkpoint.open(), blueprint)
 
     def tokenizer(self, trust_remote_code: bool) -> Any:
         return self._vocabulary.tokenizer()
@@ -50,3 +54,9 @@ class GgufSource(Source):
         for notice in gguf_notices(self._header, blueprint.scope.inner):
             _log.warning("%s", notice)
         return blueprint
+
+
+def _matched(file: GgufTensors, blueprint: Blueprint) -> tuple[Tensors, LoadPlan]:
+    rules = blueprint.spec.schema.weights.gguf
+    tensors = file.with_numbers(rules.in_metadata if rules else (), len(blueprint.layers))
+    return tensors, blueprint.plan(tensors)

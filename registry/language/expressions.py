@@ -10,12 +10,14 @@ import operator
 import re
 from collections.abc import Callable, Iterator
 from functools import lru_cache
+from statistics import NormalDist
 from typing import Any, TypeGuard
 
 from specloom.errors import did_you_mean
 from specloom.registry.language.tree import REMOVE
 
 MAX_LENGTH = 400
+_MAX_REPEATS = 4096
 _KEY = "_key_"  # stands for $ while Python's parser reads the text
 
 _WORDS = {"true": True, "false": False, "null": None}
@@ -46,6 +48,12 @@ def _rope_divisors(settings: Any, width: int) -> list[float]:
     return rope_divisors(settings, width)
 
 
+def _repeat(value: Any, count: int) -> list[Any]:
+    if not isinstance(value, int | float) or count > _MAX_REPEATS:
+        raise ValueError(f"only a number can be repeated, up to {_MAX_REPEATS:,} times")
+    return [value] * count
+
+
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "at": lambda value, index: _item(value, index) if isinstance(value, list) else value,
     "ceil": math.ceil,
@@ -57,7 +65,10 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "log": math.log,
     "max": max,
     "min": min,
+    "normal_cdf": NormalDist().cdf,
+    "normal_quantile": lambda share: NormalDist().inv_cdf(share) if share else -math.inf,
     "positions": lambda items, item: [place for place, other in enumerate(items) if other == item],
+    "repeat": _repeat,
     "rope_divisors": _rope_divisors,
     "sqrt": math.sqrt,
 }

@@ -54,7 +54,8 @@ class GgufRules(Section):
 
     There, `$outer.key` reads metadata by its full name, and `$config.key` is the result of another rule.
     `$shapes['name']` is a tensor's shape, or null if the file lacks the tensor. `$vectors['name']` is the values of a
-    one-dimensional tensor. In the other sections, `$key` is a key of the config.
+    one-dimensional tensor. In the other sections, `$key` is a key of the config, and `$metadata.key` is the result
+    of a rule under `metadata`. A rule whose name starts with `_` only serves other rules.
     """
 
     architecture: Annotated[Identifiers, Field(min_length=1)]
@@ -68,17 +69,25 @@ class GgufRules(Section):
     inert: Texts | dict[str, str] = []
     """Patterns of metadata that cannot change the result, alone or with their reasons. Other metadata is refused."""
     derived: dict[Identifier, Any] = {}
-    """Named values for `metadata`, `vectors` and `constraints`, computed from the config."""
+    """Named values for the rules of writing, computed from the config."""
     metadata: dict[Identifier, Any] = {}
     """Metadata to write, beyond the `config` rules that start with `$key`, which run backwards. Null leaves it out."""
-    vectors: dict[Identifier, Any] = {}
+    vectors: dict[str, Any] = {}
     """Tensors to write that stand for settings, such as rotary factors: each is a list of numbers, or null."""
+    unused: dict[str, Any] = {}
+    """Tensors that llama.cpp loads and never uses: each is a shape, or null. They are written as zeros."""
     constraints: dict[str, str] = {}
     """Conditions that a config must meet to be written, each with the reason to give when it does not."""
+    cautions: dict[str, str] = {}
+    """Conditions that llama.cpp adds. If one does not hold, the file is written, with the reason as a warning."""
     own_head: bool = False
     """Whether the architecture needs `output.weight`. A tied head is then written as a copy."""
     folded: Identifiers = []
     """Config keys that writing multiplies into tensors, under `stored_as`, so that the file need not record them."""
+    padded: dict[Identifier, Any] = {}
+    """Config keys that count a table's rows, each with the count to write. Added rows repeat the first."""
+    in_metadata: Identifiers = []
+    """Metadata, by full key, that holds a learned number for each layer. `names` finds it as `blk.{layer}.<key>`."""
     names: dict[str, Any]
     """The names of the tensors."""
 

@@ -35,7 +35,7 @@ from specloom.registry.validate.outline import Setting, settings
 
 CONDITIONS = (("config", "constraints"), ("fuzz", "assume"))  # maps whose keys are expressions
 _PROSE = (*CONDITIONS, ("fuzz", "unreachable"))  # maps whose values are sentences
-_GGUF_CONDITIONS = ("weights", "gguf", "constraints")
+_GGUF_CONDITIONS = (("weights", "gguf", "constraints"), ("weights", "gguf", "cautions"))
 MAX_WARNINGS = 10
 
 _log = logging.getLogger("specloom.specs")
@@ -44,9 +44,9 @@ _log = logging.getLogger("specloom.specs")
 def expressions_of(spec: Spec) -> list[tuple[KeyPath, str]]:
     """Every expression with its path. A condition is one even if it has no `$`."""
     found = [(path, node) for path, node in walk(spec.tree) if is_expression(node) and path[:2] not in _PROSE]
-    for section, name in CONDITIONS:
-        found += [((section, name, text), text) for text in spec.tree.get(section, {}).get(name, ())]
-    return found + [((*_GGUF_CONDITIONS, text), text) for text in at(spec.tree, _GGUF_CONDITIONS, ())]
+    for place in (*CONDITIONS, *_GGUF_CONDITIONS):
+        found += [((*place, text), text) for text in at(spec.tree, place, ())]
+    return found
 
 
 def reads_gguf_metadata(path: KeyPath) -> bool:

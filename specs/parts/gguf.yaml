@@ -14,6 +14,7 @@ weights:
       head_dim: &head_dim $attention.key_length or $embedding_length // $attention.head_count
       rms_norm_eps: $attention.layer_norm_rms_epsilon
       attention_bias: $shapes['blk.0.attn_output.bias'] != null
+      _qkv_bias: $shapes['blk.0.attn_q.bias'] != null or $shapes['blk.0.attn_qkv.bias'] != null
       tie_word_embeddings: $shapes['output.weight'] == null
       rope_parameters: &rope
         rope_theta: $rope.freq_base or 10000.0
@@ -70,7 +71,11 @@ weights:
     derived:
       rope_settings: $rope_parameters.full_attention or $rope_parameters
       rope_is_yarn: $rope_settings.rope_type == yarn
-      rotary_width: $rope_settings and $head_dim
+      head_width: $head_dim or $hidden_size // $num_attention_heads
+      heads_add_up: $head_width * $num_attention_heads == $hidden_size
+      rotary_width: $rope_settings and $head_width
+      axis_pairs: $rope_settings.mrope_section or repeat($rotary_width // 2, 3)
+      rope_sections: ["$axis_pairs[0]", "$axis_pairs[1]", "$axis_pairs[2]", 0]
     metadata:
       vocab_size: $vocab_size
       attention.value_length: $head_dim

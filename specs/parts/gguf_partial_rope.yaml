@@ -11,4 +11,6 @@ weights:
         else ($config._rotary_width + 0.5) / $config.head_dim
     fixed: {rope.dimension_count: $remove}
     derived:
-      rotary_width: int($head_dim * ($rope_settings.partial_rotary_factor or 1))
+      rotary_width: int($head_width * ($rope_settings.partial_rotary_factor or 1))
+    cautions:
+      $rotary_width % 2 == 0: llama.cpp cannot rotate an odd count of channels

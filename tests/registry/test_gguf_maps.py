@@ -12,12 +12,12 @@ MINE = "spec_version: 1\nmodel_type: mine\nextends: llama\n"
 
 
 def test_a_relative_has_no_map_until_it_names_an_architecture(tmp_path):
-    (tmp_path / "mine.yaml").write_text(MINE)
-    assert gguf_architectures(load_spec("llama").tree) == ["llama"]
+    (tmp_path / "mine.yaml").write_text(MINE.replace("llama", "qwen3"))
+    assert gguf_architectures(load_spec("qwen3").tree) == ["qwen3"]
     assert "gguf" not in load_spec(tmp_path / "mine.yaml").tree["weights"]
 
 
-@pytest.mark.parametrize("spec", ["granite", "qwen3"])
+@pytest.mark.parametrize("spec", ["opt", "qwen3"])
 def test_a_spec_without_the_map_says_so(tmp_path, llama_reference, refused, spec):
     path = gguf_files.saved(tmp_path / "m.gguf", llama_reference)
     assert f'{spec}.yaml has no map for GGUF files of the architecture "llama"' in refused(

@@ -26,17 +26,24 @@ class Permutation(Options):
     """Rows in a unit."""
     after: Offset = 0
     """Rows at the start that keep their places."""
+    every: Count | None = None
+    """Rows from the start of one run to that of the next, where some rows after each run keep their places."""
     columns: Flag = False
     """It reorders the columns instead."""
 
     @property
     def run(self) -> int:
+        return max(self.every or 0, self._moved)
+
+    @property
+    def _moved(self) -> int:
         return self.swap[0] * self.swap[1] * self.unit
 
     def places(self, size: int) -> Tensor:
         """Where each row or column is stored."""
-        moved = torch.arange(self.after, size).view(-1, self.swap[1], self.swap[0], self.unit).transpose(1, 2)
-        return torch.cat([torch.arange(self.after), moved.flatten()])
+        moved, still = torch.arange(self.after, size).view(-1, self.run).tensor_split([self._moved], dim=1)
+        moved = moved.unflatten(1, (self.swap[1], self.swap[0], self.unit)).transpose(1, 2).flatten(1)
+        return torch.cat([torch.arange(self.after), torch.cat([moved, still], dim=1).flatten()])
 
 
 @dataclass(frozen=True)
