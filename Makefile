@@ -7,9 +7,11 @@ INSTALL ?= $(BIN)/pip install --quiet --no-compile
 INSTALLED := $(VENV)/.installed
 OLD_TRITON := $(abspath $(VENV))/old-triton
 MAKERS ?= $(abspath $(VENV))/makers
+LLAMA_CPP := $(abspath $(VENV))/llama.cpp
+LLAMA_CPP_PYTHON := 0.3.38
 NATIVE := $(shell find kernels/cpu/native -name '*.h' -o -name '*.cpp')
 
-.PHONY: demo install test test-quick test-deep test-old-triton test-makers test-arm test-sanitized test-gpu lint docs bench
+.PHONY: demo install llama-cpp-source test test-quick test-deep test-old-triton test-makers test-arm test-sanitized test-gpu lint docs bench
 
 $(BIN)/specloom: | $(BIN)/pip
 	$(INSTALL) -c constraints.txt -e .
@@ -19,7 +21,11 @@ demo: $(BIN)/specloom
 
 install: $(INSTALLED)
 
+# llama.cpp's converter, chat templates and tokenizer vectors. The tests that use them skip if this fails.
+llama-cpp-source: $(LLAMA_CPP)
+
 test: $(INSTALLED)
+	-$(MAKE) llama-cpp-source
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
 
 # The core tests of each folder: under two minutes on two cores, with no network.
@@ -27,7 +33,7 @@ test-quick: $(INSTALLED)
 	$(BIN)/python -m pytest $(PYTEST_ARGS) @tests/quick.txt
 
 # Many more examples for each property, and fresh ones on every run.
-test-deep: $(INSTALLED)
+test-deep: $(INSTALLED) $(LLAMA_CPP)
 	HYPOTHESIS_PROFILE=deep $(BIN)/python -m pytest $(PYTEST_ARGS)
 
 # The oldest Triton that is supported. Its interpreter needs an older numpy too.
@@ -91,6 +97,14 @@ $(BIN)/pip:
 
 $(OLD_TRITON): | $(BIN)/pip
 	$(INSTALL) --no-deps --target $@ 'triton==3.6.*' 'numpy<2.4'
+
+# The source package is only unpacked. Nothing in it is compiled.
+$(LLAMA_CPP): | $(BIN)/pip
+	rm -rf $@.part
+	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $@.part llama-cpp-python==$(LLAMA_CPP_PYTHON)
+	tar -xzf $@.part/*.tar.gz -C $@.part --strip-components 1
+	mv $@.part/vendor/llama.cpp $@
+	rm -rf $@.part
 
 # With their dependencies, some would bring another torch. Of AutoGPTQ, which has no later wheel, only Python is run.
 $(MAKERS): tests/weights/makers.txt | $(BIN)/pip

@@ -1,6 +1,10 @@
-"""llama.cpp's source, for the tests that use its converter and its vectors. SPECLOOM_LLAMA_CPP names its folder."""
+"""llama.cpp's source, for the tests that use its converter, its chat templates and its tokenizer vectors.
+
+`make llama-cpp-source` unpacks it in the virtual environment. SPECLOOM_LLAMA_CPP may name another folder.
+"""
 
 import os
+import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -10,9 +14,12 @@ from specloom.parity.against.llama_cpp import Converter
 
 
 def source():
-    if not os.environ.get("SPECLOOM_LLAMA_CPP"):
-        pytest.skip("SPECLOOM_LLAMA_CPP does not name llama.cpp's source")
-    return Path(os.environ["SPECLOOM_LLAMA_CPP"])
+    if named := os.environ.get("SPECLOOM_LLAMA_CPP"):
+        return Path(named)
+    folder = Path(sys.prefix, "llama.cpp")
+    if not folder.is_dir():
+        pytest.skip("llama.cpp's source is absent: run `make llama-cpp-source`")
+    return folder
 
 
 def convert(jobs):
