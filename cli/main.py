@@ -21,6 +21,7 @@ from specloom.cli.new import new
 from specloom.cli.schema import schema
 from specloom.cli.serve import serve
 from specloom.cli.show import show
+from specloom.cli.tiny import tiny
 from specloom.errors import SpecloomError
 from specloom.limits import within_limits
 
@@ -28,7 +29,7 @@ Commands = dict[str, Callable[..., None]]
 
 _RUNNING: Commands = {"generate": generate, "chat": chat, "serve": serve}
 _PREPARING: Commands = {"check": check, "convert": convert, "bench": bench, "eval": evaluate}
-_WRITING: Commands = {"list": list_types, "show": show, "new": new, "fuzz": fuzz, "schema": schema}
+_WRITING: Commands = {"list": list_types, "show": show, "new": new, "fuzz": fuzz, "tiny": tiny, "schema": schema}
 _COMMANDS = {"Run a model": _RUNNING, "Prepare and measure a model": _PREPARING, "Write and prove a spec": _WRITING}
 
 app = typer.Typer(cls=PlainGroup, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)

@@ -1,7 +1,6 @@
 """Running one config in another engine, and telling a difference from rounding."""
 
 import hashlib
-import json
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -11,14 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from specloom.parity.against.engines import INPUT, NoLogits, OtherEngine, Verdict
+from specloom.parity.against.engines import NoLogits, OtherEngine, Verdict
 from specloom.parity.bounds import FLOAT32_BOUND, largest_error
-from specloom.parity.configs.cases import Case
-from specloom.parity.configs.space import Space
 from specloom.parity.fuzz.trial import Trial
 from specloom.parity.reference import logits_of
 
-TOKENS = 40  # past the windows and most original contexts that are drawn
 ROUNDING_MARGIN = 3  # times the error that float16 activations give the reference itself
 MOST_ROUNDING = 0.02  # of the largest logit: no rounding excuses more
 
@@ -29,21 +25,6 @@ class Outcome:
     message: str = ""
     rounded: bool = False  # it agrees only to 16-bit precision
     file: str | None = None  # a hash of what the engine ran, if it converts checkpoints
-
-
-def case_of(config: dict[str, Any], seed: int) -> Case:
-    return Case(config=config, backends=("reference",), lengths=(TOKENS,), seed=seed)
-
-
-def write_example(space: Space, case: Case, folder: Path, class_name: str | None = None) -> tuple[Trial, list[int]]:
-    """Writes the checkpoint and its input. Raises Inconclusive if the reference cannot run the config."""
-    trial = Trial(space.reference, case, folder)
-    named = {"architectures": [class_name or space.reference.model_class.__name__], **case.config}
-    (folder / "config.json").write_text(json.dumps(named, indent=2))
-    (tokens,) = case.prompts(space.blueprint(case.config).scope.size("vocab_size"))
-    (folder / INPUT).write_text(json.dumps(tokens))
-    trial.expected(tokens)
-    return trial, tokens
 
 
 def judge(engine: OtherEngine, trial: Trial, tokens: list[int]) -> Outcome:

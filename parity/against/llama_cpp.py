@@ -1,10 +1,11 @@
 """llama.cpp as an engine to compare with, and its converter."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import yaml
@@ -13,10 +14,23 @@ from torch import Tensor
 
 from specloom.engine.loader import load
 from specloom.errors import RequestError, SpecloomError
-from specloom.parity.against.engines import LOGITS, SECONDS, Child, NoLogits, OtherEngine, read_logits
+from specloom.parity.against.engines import LOGITS, SECONDS, Child, NoLogits, OtherEngine, Verdict, read_logits
 from specloom.parity.reference import brief
+from specloom.registry.spec import Spec
+from specloom.tools.convert.gguf_file import convert_to_gguf
 
 FILE = "model.gguf"
+
+
+class Writer(Protocol):
+    """What makes a float32 GGUF file of a checkpoint."""
+
+    name: str
+
+    def convert(self, folder: Path, file: Path) -> None:
+        """Raises NoLogits."""
+
+    def close(self) -> None: ...
 
 
 class Converter:
@@ -35,6 +49,8 @@ class Converter:
 
     def convert(self, folder: Path, file: Path, flags: Sequence[str] = (), own_vocabulary: bool = False) -> None:
         """Writes float32. Unless `own_vocabulary`, the file's tokens are only numbers. Raises NoLogits."""
+        if not own_vocabulary:
+            _write_tokenizer(folder)
         arguments = {"folder": str(folder), "file": str(file), "flags": list(flags), "own_vocabulary": own_vocabulary}
         self._child.do("is not converted", **arguments)
 
@@ -42,14 +58,30 @@ class Converter:
         self._child.close()
 
 
+class Export:
+    """`specloom convert`. A checkpoint is read with the spec that `specs` has for its type, or else the shipped one."""
+
+    name = "specloom convert"
+
+    def __init__(self, specs: Mapping[str, Spec]) -> None:
+        self._specs = specs
+
+    def convert(self, folder: Path, file: Path) -> None:
+        spec = self._specs.get(_config(folder)["model_type"])
+        with _as_verdict("is not converted"):
+            convert_to_gguf(folder, file, spec=spec, quantize="fp32")
+
+    def close(self) -> None:
+        """It has no process."""
+
+
 class GgufEngine(OtherEngine):
     """An engine that runs the GGUF file that `writer` makes of each checkpoint."""
 
-    def __init__(self, writer: Converter) -> None:
+    def __init__(self, writer: Writer) -> None:
         self.writer = writer
 
     def logits(self, folder: Path, tokens: list[int]) -> Tensor:
-        _write_tokenizer(folder)
         self.writer.convert(folder, folder / FILE)
         return self.run(folder / FILE, tokens)
 
@@ -67,7 +99,7 @@ class GgufEngine(OtherEngine):
 
 
 class LlamaCpp(GgufEngine):
-    def __init__(self, writer: Converter, seconds: float = SECONDS) -> None:
+    def __init__(self, writer: Writer, seconds: float = SECONDS) -> None:
         super().__init__(writer)
         self._child = Child("run", seconds=seconds)
         self.name = f"llama.cpp (llama-cpp-python {self._child.greeting()}), with files from {writer.name}"
@@ -89,18 +121,27 @@ class GgufReading(GgufEngine):
     exact = True
 
     def run(self, file: Path, tokens: list[int]) -> Tensor:
-        try:
-            with load(file, "float32", "cpu", "reference", max_context=len(tokens)) as model:
-                return model(torch.tensor([tokens])).logits[0]
-        except SpecloomError as error:
-            raise NoLogits("is refused", " ".join(str(error).split())) from error
-        except Exception as error:
-            raise NoLogits("crashes", brief(error)) from error
+        with _as_verdict("is refused"), load(file, "float32", "cpu", "reference", max_context=len(tokens)) as model:
+            return model(torch.tensor([tokens])).logits[0]
+
+
+@contextmanager
+def _as_verdict(refusal: Verdict) -> Iterator[None]:
+    try:
+        yield
+    except SpecloomError as error:
+        raise NoLogits(refusal, " ".join(str(error).split())) from error
+    except Exception as error:
+        raise NoLogits("crashes", brief(error)) from error
+
+
+def _config(folder: Path) -> dict[str, Any]:
+    return json.loads((folder / "config.json").read_text())
 
 
 def _write_tokenizer(folder: Path) -> None:
     """Some classes of the converter count a tokenizer's tokens before they read a tensor."""
-    config = json.loads((folder / "config.json").read_text())
+    config = _config(folder)
     count = config.get("text_config", config)["vocab_size"]
     tokenizer = Tokenizer(models.BPE({f"<{token}>": token for token in range(count)}, [], byte_fallback=True))
     tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])

@@ -17,7 +17,7 @@ class Finding:
 
     def lines(self) -> list[str]:
         cause = ", ".join(f"{key} = {json.dumps(value)}" for key, value in self.keys.items())
-        lines = [f"{cause or 'every config that was tried'}: {self.verdict}: {self.message}"]
+        lines = [f"{cause or 'every config that was tried'} {self.verdict}: {self.message}"]
         if not self.keys or self.verdict in ("crashes", "hangs"):
             lines.append(f"  config: {json.dumps(self.config)}")
         if self.folder:
@@ -37,7 +37,8 @@ class AgainstReport:
 
     @property
     def passed(self) -> bool:
-        return self.agreed > 0 and not self.findings
+        """An engine may refuse some configs, since that misleads nobody."""
+        return self.agreed > 0 and all(found.verdict in ("is refused", "is not converted") for found in self.findings)
 
     def to_dict(self) -> dict[str, Any]:
         return {"passed": self.passed, **asdict(self)}

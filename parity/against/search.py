@@ -6,6 +6,7 @@ changes, so one run finds every cause that its examples hold.
 """
 
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice
@@ -13,9 +14,11 @@ from pathlib import Path
 from typing import Any
 
 from specloom.parity.against.engines import OtherEngine
-from specloom.parity.against.judging import Outcome, case_of, judge, write_example
+from specloom.parity.against.folders import case_of, staged, write_example, write_expected
+from specloom.parity.against.judging import Outcome, judge
 from specloom.parity.against.report import AgainstReport, Finding
 from specloom.parity.against.variants import Changes, Usual, draws, features, usual_configs, without_one_setting
+from specloom.parity.configs.cases import Case
 from specloom.parity.configs.space import Space, Unusable
 from specloom.parity.fuzz.fuzzing import one_thread
 from specloom.parity.fuzz.trial import Inconclusive
@@ -23,16 +26,20 @@ from specloom.parity.reference import ReferenceUnavailable, quietly
 from specloom.registry.config.scope import ABSENT
 from specloom.registry.validate.outline import ROPE_KEYS
 
-USUAL_TRIES = 6
+USUAL_TRIES = 12  # configs among which one that agrees is sought
+USUAL_HANGS = 3  # the most of those that are waited for in vain
+SUSPECTS = 2  # keys that are tried alone before the changes are halved
 
 
 class Search:
-    def __init__(self, space: Space, engine: OtherEngine, seed: int = 0) -> None:
+    def __init__(self, space: Space, engine: OtherEngine, seed: int = 0, suspects: Counter[str] | None = None) -> None:
+        """`suspects` counts the keys that were causes, and may be shared with the searches of other types."""
         self.space = space
         self.engine = engine
         self.seed = seed
         self.hints = engine.hints(space.model_type)
         self._outcomes: dict[str, Outcome | None] = {}
+        self._suspects = Counter[str]() if suspects is None else suspects
         self._causes: list[frozenset[str]] = []
 
     def run(self, examples: int, tries: int = USUAL_TRIES) -> AgainstReport:
@@ -42,15 +49,33 @@ class Search:
             usual = self._find_usual(report, tries)
             if usual is None:
                 return report
-            for drawn in islice(draws(self.space, examples, self.seed), 1, None if examples > 1 else 1):
+            spare = islice(draws(self.space, examples, self.seed), 1, None)
+            while report.agreed < examples and (drawn := next(spare, None)):
                 self._try_example(usual, usual.changes_to(drawn), report)
-                if report.agreed == examples:
-                    break
         return report
 
-    def outcome(self, config: dict[str, Any], reseed: int = 0) -> Outcome | None:
-        """None if the reference cannot run the config."""
-        case = case_of(config, self.seed + reseed)
+    def replay(self, case: Case) -> AgainstReport:
+        report = AgainstReport(self.space.model_type, self.engine.name, case.seed)
+        with quietly():
+            outcome = self.outcome(case)
+        if outcome is None:
+            raise ReferenceUnavailable(f"{self.space.reference.name} cannot run that case.")
+        if outcome.verdict:
+            report.findings.append(Finding(outcome.verdict, outcome.message, {}, case.config))
+        else:
+            self._count(outcome, report)
+        return report
+
+    def reproduce(self, case: Case, folder: Path) -> None:
+        """Writes the checkpoint, its input, the expected values, and what the engine makes of them."""
+        with quietly(), staged(folder) as staging:
+            trial, tokens = write_example(self.space, case, staging, self.hints.get("class"))
+            write_expected(self.space, trial, tokens)
+            judge(self.engine, trial, tokens)
+            (staging / "case.json").write_text(case.to_json())
+
+    def outcome(self, case: Case) -> Outcome | None:
+        """None if the reference cannot run the case."""
         key = case.to_json()
         if key not in self._outcomes:
             self._outcomes[key] = None
@@ -66,7 +91,7 @@ class Search:
         failures = []
         for usual in usual_configs(self.space, self.hints):
             config = usual.config({})
-            outcome = self.outcome(config)
+            outcome = self.outcome(case_of(config, self.seed))
             if outcome and outcome.verdict:
                 failures.append((usual, Finding(outcome.verdict, outcome.message, {}, config)))
             elif outcome:
@@ -76,7 +101,7 @@ class Search:
                     changes = {key: value for key, value in failed.values.items() if value != usual.values[key]}
                     self._explain(usual, changes, report)
                 return usual
-            if len(failures) == tries or (failures and failures[-1][1].verdict == "hangs" and len(failures) > 1):
+            if len(failures) == tries or sum(found.verdict == "hangs" for _, found in failures) == USUAL_HANGS:
                 break
         if not failures:
             raise ReferenceUnavailable(f"{self.space.reference.name} cannot be built at a small size.")
@@ -102,18 +127,20 @@ class Search:
 
         if not fails(changes):
             return False
-        changes = _shrunk(changes, fails)
+        likeliest = [{key: changes[key]} for key, _ in self._suspects.most_common() if key in changes]
+        changes = _shrunk(next(filter(fails, likeliest[:SUSPECTS]), changes), fails)
         config = usual.config(changes)
-        outcome = self.outcome(config)
+        outcome = self.outcome(case_of(config, self.seed))
         assert outcome and outcome.verdict
         verdict = outcome.verdict
         if verdict == "differs" and self._is_lost(usual, changes, outcome):
             verdict = "is lost in the file"
         elif verdict == "differs":
-            others = (self.outcome(config, reseed) for reseed in (1, 2))
+            others = (self.outcome(case_of(config, self.seed + reseed)) for reseed in (1, 2))
             if not any(other and other.verdict for other in others):
                 return False
         self._causes.append(features(changes))
+        self._suspects.update(changes.keys())
         report.findings.append(Finding(verdict, outcome.message, self._as_written(changes, config), config))
         return True
 
@@ -124,7 +151,7 @@ class Search:
 
     def _outcome_of(self, usual: Usual, changes: Changes) -> Outcome | None:
         try:
-            return self.outcome(usual.config(changes))
+            return self.outcome(case_of(usual.config(changes), self.seed))
         except Unusable:
             return None
 

@@ -8,12 +8,23 @@ from itertools import cycle, islice
 from typing import Any
 
 from specloom.parity.configs.fields import UNKNOWN
-from specloom.parity.configs.space import LAYERS, Choices, Space, Unusable
+from specloom.parity.configs.space import LAYERS, MAX_PARAMETERS, Choices, Space, Unusable
 from specloom.parity.fuzz.examples import choice_strings, picker
 from specloom.registry.config.scope import ABSENT
 from specloom.registry.validate.outline import ROPE_KEYS
 
 Changes = dict[str, Any]  # by the spec's name for each key; ABSENT leaves the key out
+
+_SMALL = 6  # a whole number up to this is a period, a kernel's width or the like, which suits a tiny model too
+# Engines often take for granted what most published models have, such as heads that together are as wide as the model.
+_CONVENTIONAL = {
+    "vocab_size": 48,
+    "num_hidden_layers": 4,
+    "hidden_size": 64,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": "$hidden_size // $num_attention_heads",
+}
 
 
 @dataclass(frozen=True)
@@ -32,7 +43,7 @@ class Usual:
             if key not in self.always and value != self.values.get(key, ABSENT) and not self._restates(key, value)
         }
 
-    def config(self, changes: Changes) -> dict[str, Any]:
+    def config(self, changes: Changes, most: int = MAX_PARAMETERS) -> dict[str, Any]:
         """Raises Unusable unless the spec and its reference both accept the result."""
         space = self.space
         values = dict(self.values)
@@ -44,8 +55,17 @@ class Usual:
         rope = {key: values.pop(key) for key in ROPE_KEYS if key in values}
         names = {key: space.domains[key].spellings[0] if key in space.domains else key for key in values}
         config = space.config_of(Choices(values, names, rope))
-        space.admit(config)
+        space.admit(config, most)
         return config
+
+    def switched(self) -> Iterator["Usual"]:
+        """Copies that each have one switch away from its default, since an engine may assume what models publish."""
+        for key, domain in self.space.domains.items():
+            default = _default(self.space, key)
+            if domain.role == "read" and type(default) is bool and self.values.get(key) is ABSENT:
+                other = replace(self, values={**self.values, key: not default})
+                if key not in self.always and _is_usable(other):
+                    yield other
 
     def _restates(self, key: str, value: Any) -> bool:
         return self.values.get(key, ABSENT) is ABSENT and value == _default(self.space, key)
@@ -71,19 +91,41 @@ def draws(space: Space, count: int, seed: int) -> Iterator[Choices]:
 
 
 def usual_configs(space: Space, hints: Mapping[str, Any]) -> Iterator[Usual]:
-    """Candidates, which differ in their sizes. They do not depend on a run's seed."""
+    """Candidates, the likeliest first. They do not depend on a run's seed."""
+    sized = tiny_configs(space, hints)
+    first = list(islice(sized, 1))
+    yield from first
+    yield from islice(sized, 2)
+    for usual in first:
+        yield from usual.switched()
+    yield from sized
+
+
+def tiny_configs(space: Space, hints: Mapping[str, Any]) -> Iterator[Usual]:
+    """Drawn configs, with their options put back to the defaults. The first has conventional sizes."""
+    given = {key: ABSENT if value == "default" else value for key, value in hints.get("usual", {}).items()}
+    read = [key for key, domain in space.domains.items() if domain.role == "read"]
+    conventional = {key: value for key, value in _CONVENTIONAL.items() if key in read}
     for drawn in draws(space, 1, 0):
-        usual = Usual(space, {**drawn.values, **hints.get("usual", {})}, hints.get("always", {}))
-        options = [key for key in drawn.values if _is_option(space, key) and key not in hints.get("usual", {})]
-        plain = replace(usual, values={**usual.values, **dict.fromkeys(options, ABSENT)})
-        if _is_usable(plain):
-            yield plain
-        elif _is_usable(usual):  # some default does not suit these sizes
-            for key in options:
-                plainer = replace(usual, values={**usual.values, key: ABSENT})
-                if usual.values[key] is not ABSENT and _is_usable(plainer):
-                    usual = plainer
+        rope = {key: value for key, value in drawn.rope.items() if key in space.spec.schema.fuzz.values}
+        usual = Usual(space, {**drawn.values, **rope, **given}, hints.get("always", {}))
+        wanted = {key: ABSENT for key in drawn.values if _is_option(space, key)} | conventional
+        usual = _with_those_usable(usual, {key: value for key, value in wanted.items() if key not in given})
+        conventional = {}
+        if _is_usable(usual):
             yield usual
+
+
+def _with_those_usable(usual: Usual, wanted: Changes) -> Usual:
+    """Some default may not suit the sizes, and is then passed over."""
+    changed = replace(usual, values={**usual.values, **wanted})
+    if _is_usable(changed):
+        return changed
+    items = list(wanted.items())
+    if len(items) > 1:
+        for half in (items[len(items) // 2 :], items[: len(items) // 2]):
+            usual = _with_those_usable(usual, dict(half))
+    return usual
 
 
 def features(changes: Changes) -> frozenset[str]:
@@ -124,10 +166,10 @@ def _default(space: Space, key: str) -> Any:
 
 
 def _is_option(space: Space, key: str) -> bool:
-    """Whether the key can be left to its default. A whole number is a size, which a tiny model has to give."""
+    """Whether the key can be left to its default. A tiny model has to give its sizes."""
     domain = space.domains[key]
     default = _default(space, key)
-    is_size = domain.role == "read" and type(default) is int and default > 1
+    is_size = domain.role == "read" and type(default) is int and (default > _SMALL or bool(domain.out_of))
     return domain.optional and not is_size
 
 
