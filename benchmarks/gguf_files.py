@@ -5,12 +5,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import gguf
+import numpy as np
 import torch
 from geometries import save_random
 from safetensors import safe_open
 from transformers import AutoConfig
 
 FORMATS = ("BF16", "Q8_0", "Q4_K_M")
+# llama.cpp's own MXFP4_MOE gives that type to experts alone. MXFP4 gives it to every matrix.
+SMALL_FORMATS = ("Q2_K", "Q3_K_M", "IQ4_XS", "IQ3_XXS", "MXFP4", "MXFP4_MOE")
 _ARCHITECTURES = {"qwen3": "qwen3", "qwen3_moe": "qwen3moe", "qwen3_5_text": "qwen35"}
 _LAYER = {
     "input_layernorm": "attn_norm",
@@ -48,7 +51,13 @@ def quantize(source: Path, target: Path, kind: str) -> None:
     import llama_cpp
 
     settings = llama_cpp.llama_model_quantize_default_params()
-    settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    settings.pure = kind == "MXFP4"
+    settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{'MXFP4_MOE' if settings.pure else kind}")
+    if kind == "IQ3_XXS":  # it needs an importance matrix, and all columns of random weights matter alike
+        shapes = {tensor.name: tensor.shape for tensor in gguf.GGUFReader(source).tensors}
+        ones = {name: np.ones(int(shape[0] * shape[2:].prod()), np.float32) for name, shape in shapes.items()}
+        entries = [(name.encode(), np.ctypeslib.as_ctypes(each), len(each)) for name, each in ones.items()]
+        settings.imatrix = (llama_cpp.llama_model_imatrix_data * (len(entries) + 1))(*entries)
     settings.nthread = torch.get_num_threads()
     if llama_cpp.llama_model_quantize(bytes(source), bytes(target), ctypes.byref(settings)):
         raise RuntimeError(f"llama.cpp could not quantise {source}")

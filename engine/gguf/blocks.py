@@ -1,41 +1,45 @@
-"""GGUF's tensor types. Six are repacked, without loss, into the rows of a scheme. The `gguf` package decodes all.
-
-The rearranging moves whole words, and never spreads codes out to a byte each: streamed experts pass through it.
-Where the native kernels are built, they do it in one pass.
-"""
+"""GGUF's tensor types: the fields of a block of each, and the scheme whose rows hold exactly the same weights."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import gguf
 import numpy as np
 import torch
 from torch import Tensor
 
+from specloom.engine.gguf import repacking
 from specloom.errors import CheckpointError
 from specloom.kernels.cpu import library
 from specloom.kernels.schemes import Scheme
 from specloom.weights.tensors import FLOAT_TYPES
 
-_EACH_BYTE = 0x01010101
+_PLAIN_TYPES = {**FLOAT_TYPES, "I32": torch.int32}
+_NATIVE_TYPES = ("Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K")  # the native kernels repack these in one pass
 _NATIVE_PARTS = ("outer", "outer_minima", "scales", "minima", "codes")
-_SPAN_SCALES = [("outer", "u2"), ("outer_minima", "u2"), ("scales", "3u4")]
-_SPAN_LOW = ("low", "(4,2)V16")
 
 
 @dataclass(frozen=True)
 class Packing:
     number: int  # of the type
+    name: str
+    columns: int  # weights in a block
     scheme: Scheme
+    fill: Callable[[np.ndarray, repacking.Parts], None]
     fields: np.dtype  # of a block in the file
-    fill: Callable[[np.ndarray, dict[str, np.ndarray]], None]  # from blocks [rows, n] to the bytes of each part
+
+    @property
+    def multiplier(self) -> str | None:
+        """The part with a float32 for each row, if there is one. It is 1, but for a scale in a tensor of its own."""
+        return next((name for name, part in self.scheme.parts(self.columns).items() if not part.columns), None)
 
     def repack(self, raw: np.ndarray, columns: int, rows: np.ndarray) -> None:
-        """From the bytes of whole rows, into `rows`, which are contiguous."""
+        """From the bytes of whole rows, into `rows`, which are contiguous and zeros."""
         blocks = raw.view(self.fields).reshape(len(rows), -1)
         parts = self.scheme.parts(columns)
-        if native := _native():
+        if self.name in _NATIVE_TYPES and (native := _native()):
             starts = np.array([parts[name].start if name in parts else 0 for name in _NATIVE_PARTS], np.int64)
             native(self.number, blocks.ctypes.data, *blocks.shape, rows.ctypes.data, rows.shape[1], starts.ctypes.data)
         else:
@@ -47,40 +51,35 @@ class BlockType:
     name: str
     columns: int  # weights in a block
     size: int  # its bytes
-    packing: Packing | None
+    packing: Packing | None  # None for plain numbers
 
     @property
     def quantized(self) -> bool:
-        return self.name not in FLOAT_TYPES
+        return self.packing is not None
 
     def nbytes(self, weights: int) -> int:
         return weights // self.columns * self.size
 
     def decode(self, raw: np.ndarray) -> Tensor:
-        if not self.quantized:
-            return torch.from_numpy(raw).view(FLOAT_TYPES[self.name])
-        return torch.from_numpy(gguf.dequantize(raw, gguf.GGMLQuantizationType[self.name]))
+        """The weights of whole blocks, in one dimension."""
+        if not self.packing:
+            return torch.from_numpy(raw).view(_PLAIN_TYPES[self.name])
+        scheme = self.packing.scheme
+        weights = raw.size // self.size * self.columns
+        if not weights:
+            return torch.empty(0)
+        row = np.zeros((1, scheme.row_bytes(weights)), np.uint8)
+        self.packing.repack(raw, weights, row)
+        return scheme.decode(torch.from_numpy(row), weights)[0]
 
 
 def block_type(number: int, tensor: str) -> BlockType:
-    if found := _block_type(number):
+    if found := _TYPES.get(number):
         return found
     name = next((kind.name for kind in gguf.GGMLQuantizationType if kind == number), f"number {number:,}")
     raise CheckpointError(
         f"{tensor} has the type {name}, which cannot be decoded. Use a file of another quantisation, such as Q4_K_M."
     )
-
-
-@cache
-def _block_type(number: int) -> BlockType | None:
-    try:
-        kind = gguf.GGMLQuantizationType(number)
-        columns, size = gguf.GGML_QUANT_SIZES[kind]
-        found = BlockType(kind.name, columns, size, _PACKINGS.get(kind))
-        found.decode(np.zeros(found.size, np.uint8))
-    except (ValueError, NotImplementedError):
-        return None
-    return found
 
 
 @cache
@@ -91,118 +90,70 @@ def _native() -> Callable[..., None] | None:
         return None
 
 
-def _q8_0(blocks: np.ndarray, parts: dict[str, np.ndarray]) -> None:
-    _copy(blocks, parts, "scales", "codes")
-    parts["codes"] ^= 0x80  # signed codes to unsigned ones
+def _packed(number: int, name: str, columns: int, scheme: Scheme, fill: Any, **fields: str) -> Packing:
+    return Packing(number, name, columns, scheme, fill, np.dtype(list(fields.items())))
 
 
-def _q4_0(blocks: np.ndarray, parts: dict[str, np.ndarray]) -> None:
-    _copy(blocks, parts, "scales", "codes")
+def _spanned(code: Any, group: int, scale: Any = "int8", minima: bool = False) -> Scheme:
+    return Scheme(code, group, scale, outer="span", minima=minima)
 
 
-def _q5_0(blocks: np.ndarray, parts: dict[str, np.ndarray]) -> None:
-    _copy(blocks, parts, "scales")
-    codes = parts["codes"].view([("low", "V16"), ("high", "u4")])
-    first, second = _fifth_bits()
-    codes["low"] = blocks["low"]
-    codes["high"] = first.take(blocks["first"]) | second.take(blocks["second"])
-
-
-def _q4_k(blocks: np.ndarray, parts: dict[str, np.ndarray]) -> None:
-    _span_scales(blocks, parts)
-    _low_bits(blocks["low"], parts["codes"].view("V16"), 1)
-
-
-def _q5_k(blocks: np.ndarray, parts: dict[str, np.ndarray]) -> None:
-    _span_scales(blocks, parts)
-    codes = parts["codes"].view([("low", "V16"), ("high", "u4")])
-    _low_bits(blocks["low"], codes["low"], 1)
-    _high_bits(blocks["high"], codes["high"].reshape(*blocks.shape, 8))
-
-
-def _q6_k(blocks: np.ndarray, parts: dict[str, np.ndarray]) -> None:
-    _copy(blocks, parts, "outer", "scales")
-    codes = parts["codes"].view([("low", "V16"), ("high", "2u4")])
-    _low_bits(blocks["low"], codes["low"], 2)
-    _high_bits(blocks["high"], codes["high"].reshape(*blocks.shape, 2, 4, 2).swapaxes(-1, -2))
-
-
-def _copy(blocks: np.ndarray, parts: dict[str, np.ndarray], *names: str) -> None:
-    for name in names:
-        parts[name].view(blocks[name].dtype)[...] = blocks[name]
-
-
-def _span_scales(blocks: np.ndarray, parts: dict[str, np.ndarray]) -> None:
-    """Eight scales and eight minima of 6 bits. The last four of each keep their top bits above the first four."""
-    _copy(blocks, parts, "outer", "outer_minima")
-    scales, minima, rest = np.moveaxis(blocks["scales"], -1, 0).copy()
-    for name, first, low in (("scales", scales, rest), ("minima", minima, rest >> 4)):
-        words = parts[name].view("u4")
-        words[:, 0::2] = first & 0x3F * _EACH_BYTE
-        words[:, 1::2] = low & 0x0F * _EACH_BYTE | first >> 2 & 0x30 * _EACH_BYTE
-
-
-def _low_bits(source: np.ndarray, target: np.ndarray, apart: int) -> None:
-    """In the file, 32 bytes hold one block in their low halves, and the block `apart` later in their high ones."""
-    halves = np.moveaxis(source, -1, 0).copy()  # columns 0 to 15, and 16 to 31
-    first, second = halves.reshape(2, -1).view("u4")
-    _exchange(first, second, 4)
-    target = target.reshape(len(target), -1, 2, apart)
-    for side, half in enumerate(halves):
-        for place in range(apart):
-            target[:, :, side, place] = half.reshape(len(target), -1, apart)[:, :, place]
-
-
-def _high_bits(source: np.ndarray, target: np.ndarray) -> None:
-    """On the last axis: from word s with a field for each block b in its bytes, to word b with a field for each s."""
-    words = np.moveaxis(source, -1, 0).copy()
-    distance = len(words) // 2
-    while distance:
-        pairs = words.reshape(-1, 2, distance * words[0].size)
-        _exchange(pairs[:, 0], pairs[:, 1], distance * 8 // len(words))
-        distance //= 2
-    for index, word in enumerate(words):
-        for half in np.ndindex(word.shape[2:]):  # numpy is slow where the innermost axis is short
-            target[(..., *half, index)] = word[(..., *half)]
-
-
-def _exchange(first: np.ndarray, second: np.ndarray, width: int) -> None:
-    """In place, swap the upper of each pair of bit fields in `first` with the lower one in `second`."""
-    difference = first >> width
-    difference ^= second
-    difference &= 0xFF // (2**width + 1) * _EACH_BYTE
-    second ^= difference
-    difference <<= width
-    first ^= difference
-
-
-@cache
-def _fifth_bits() -> tuple[np.ndarray, np.ndarray]:
-    """Where a scheme wants the fifth bits of columns 0 to 15, and of 16 to 31, for every value of them."""
-    bits = np.arange(2**16, dtype=np.uint32)
-    first = np.bitwise_or.reduce([(bits >> column & 1) << (column % 4 * 8 + column // 4) for column in range(16)])
-    return first, first << 4
-
-
-_TYPES = gguf.GGMLQuantizationType
-_PACKINGS = {
-    number: Packing(number, scheme, np.dtype(fields), fill)
-    for number, scheme, fields, fill in (
-        (_TYPES.Q8_0, Scheme("int8"), [("scales", "u2"), ("codes", "V32")], _q8_0),
-        (_TYPES.Q4_0, Scheme("int4"), [("scales", "u2"), ("codes", "V16")], _q4_0),
-        (_TYPES.Q5_0, Scheme("int5"), [("scales", "u2"), ("first", "u2"), ("second", "u2"), ("low", "V16")], _q5_0),
-        (_TYPES.Q4_K, Scheme("int4", 32, "int8", outer="span", minima=True), [*_SPAN_SCALES, _SPAN_LOW], _q4_k),
-        (
-            _TYPES.Q5_K,
-            Scheme("int5", 32, "int8", outer="span", minima=True),
-            [*_SPAN_SCALES, ("high", "8u4"), _SPAN_LOW],
-            _q5_k,
-        ),
-        (
-            _TYPES.Q6_K,
-            Scheme("int6", 16, "int8", outer="span"),
-            [_SPAN_LOW, ("high", "(2,2,4)u4"), ("scales", "V16"), ("outer", "u2")],
-            _q6_k,
-        ),
-    )
+_PACKINGS = (
+    _packed(2, "Q4_0", 32, Scheme("int4"), repacking.unchanged,
+            scales="u2", codes="V16"),
+    _packed(3, "Q4_1", 32, Scheme("int4", minima=True), repacking.q4_1,
+            scales="u2", minima="u2", codes="V16"),
+    _packed(6, "Q5_0", 32, Scheme("int5"), repacking.q5_0,
+            scales="u2", high="2u2", low="V16"),
+    _packed(7, "Q5_1", 32, Scheme("int5", minima=True), repacking.q5_1,
+            scales="u2", minima="u2", high="2u2", low="V16"),
+    _packed(8, "Q8_0", 32, Scheme("int8"), repacking.q8_0,
+            scales="u2", codes="V32"),
+    _packed(10, "Q2_K", 256, _spanned("int2", 16, "uint4", minima=True), repacking.q2_k,
+            both="16u1", low="(2,2,4)u4", outer="u2", outer_minima="u2"),
+    _packed(11, "Q3_K", 256, _spanned("int3", 16), repacking.q3_k,
+            high="8u4", low="(2,2,4)u4", scales="3u4", outer="u2"),
+    _packed(12, "Q4_K", 256, _spanned("int4", 32, minima=True), repacking.q4_k,
+            outer="u2", outer_minima="u2", scales="3u4", low="(4,2)V16"),
+    _packed(13, "Q5_K", 256, _spanned("int5", 32, minima=True), repacking.q5_k,
+            outer="u2", outer_minima="u2", scales="3u4", high="8u4", low="(4,2)V16"),
+    _packed(14, "Q6_K", 256, _spanned("int6", 16), repacking.q6_k,
+            low="(4,2)V16", high="(2,2,4)u4", scales="V16", outer="u2"),
+    _packed(16, "IQ2_XXS", 256, _spanned("iq2_xxs", 32, "odd4"), repacking.iq2_xxs,
+            outer="u2", pairs="(8,2)u4"),
+    _packed(17, "IQ2_XS", 256, _spanned("iq2_xs", 16, "odd4"), repacking.iq2_xs,
+            outer="u2", halves="32u2", scales="V8"),
+    _packed(18, "IQ3_XXS", 256, _spanned("iq3_xxs", 32, "odd4"), repacking.iq3_xxs,
+            outer="u2", codes="V64", mixed="8u4"),
+    _packed(19, "IQ1_S", 256, _spanned("iq1", 32, "odd4"), repacking.iq1_s,
+            outer="u2", codes="V32", mixed="8u2"),
+    _packed(20, "IQ4_NL", 32, Scheme("iq4"), repacking.unchanged,
+            scales="u2", codes="V16"),
+    _packed(21, "IQ3_S", 256, _spanned("iq3_s", 32, "odd4"), repacking.signed_grid,
+            outer="u2", codes="V64", high="V8", signs="16u2", scales="V4"),
+    _packed(22, "IQ2_S", 256, _spanned("iq2_s", 16, "odd4"), repacking.signed_grid,
+            outer="u2", codes="V32", signs="16u2", high="V8", scales="V8"),
+    _packed(23, "IQ4_XS", 256, _spanned("iq4", 32), repacking.iq4_xs,
+            outer="u2", tops="u2", lows="u4", codes="V128"),
+    _packed(29, "IQ1_M", 256, _spanned("iq1", 16, "odd4"), repacking.iq1_m,
+            codes="V32", high="V16", mixed="4u2"),
+    _packed(34, "TQ1_0", 256, Scheme("int2", 256), repacking.tq1_0,
+            first="32u1", second="16u1", third="4u1", scales="u2"),
+    _packed(35, "TQ2_0", 256, Scheme("int2", 256), repacking.tq2_0,
+            low="(2,2,4)u4", scales="u2"),
+    _packed(39, "MXFP4", 32, Scheme("e2m1", 32, "e8m0"), repacking.unchanged,
+            scales="u1", codes="V16"),
+    _packed(40, "NVFP4", 64, Scheme("e2m1", 16, "e4m3", outer="row"), repacking.nvfp4,
+            scales="4u1", groups="(2,2)u8"),
+    _packed(41, "Q1_0", 128, Scheme("sign", 128), repacking.q1_0,
+            scales="u2", codes="8u2"),
+    _packed(42, "Q2_0", 64, Scheme("int2", 64), repacking.q2_0,
+            scales="u2", codes="8u2"),
+    _packed(43, "F8_E4M3", 1, Scheme("e4m3", 0, "float32"), repacking.f8_e4m3,
+            codes="u1"),
+)  # fmt: skip
+_TYPES = {each.number: BlockType(each.name, each.columns, each.fields.itemsize, each) for each in _PACKINGS}
+_TYPES |= {
+    gguf.GGMLQuantizationType[name].value: BlockType(name, 1, dtype.itemsize, None)
+    for name, dtype in _PLAIN_TYPES.items()
 }

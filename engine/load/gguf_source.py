@@ -6,6 +6,7 @@ from typing import Any
 
 from specloom.engine.gguf.checkpoint import GgufCheckpoint
 from specloom.engine.gguf.config import gguf_config, gguf_notices, gguf_spec
+from specloom.engine.gguf.multipliers import with_multipliers
 from specloom.engine.gguf.tensors import GgufTensors
 from specloom.engine.gguf.vocabulary import GgufVocabulary
 from specloom.engine.load.source import Source
@@ -58,5 +59,6 @@ class GgufSource(Source):
 
 def _matched(file: GgufTensors, blueprint: Blueprint) -> tuple[Tensors, LoadPlan]:
     rules = blueprint.spec.schema.weights.gguf
-    tensors = file.with_numbers(rules.in_metadata if rules else (), len(blueprint.layers))
+    numbered = file.with_numbers(rules.in_metadata if rules else (), len(blueprint.layers))
+    tensors = with_multipliers(numbered, blueprint.planner)
     return tensors, blueprint.plan(tensors)

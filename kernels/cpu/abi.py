@@ -51,12 +51,17 @@ OPERANDS: dict[str, Fields] = {
         "scale_type": "ScaleType",
         "group": "i64",  # columns that have the same scale
         "spanned": "i64",  # whether `outer` has a value for each span, and not one for the row
+        "unit": "double",  # what a step of the integer codes or levels stands for
+        "levels": "const char*",  # a codebook's 64 bytes: 16 float32, or if they are whole units, 16 int8 four times
+        "grid": "const std::uint32_t*",
         # Where each part of schemes.py starts, in bytes from the start of a panel, or NONE.
         "outer": "i64",
         "outer_minima": "i64",
         "scales": "i64",
         "minima": "i64",
         "zeros": "i64",
+        "high": "i64",
+        "signs": "i64",
         "codes": "i64",
     },
     "Weight": {

@@ -8,11 +8,13 @@ from operator import attrgetter, itemgetter
 from struct import Struct
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from specloom.kernels import ops
 from specloom.kernels.batch import NONE, Batch
+from specloom.kernels.codebooks import codebook
 from specloom.kernels.cpu import abi
 from specloom.kernels.cpu.panels import Panels
 from specloom.kernels.layouts import Joined, Layout
@@ -27,7 +29,7 @@ _HEADER = Struct("2q")  # an operation's kind, and the bytes of its fields
 # By number of axes: an address, four sizes and four strides. Unused axes are padded with zeros.
 _VIEWS = [Struct("q" + f"{axes}q{8 * (4 - axes)}x" * 2) for axes in range(5)]
 _ABSENT = _VIEWS[0].pack(0)
-_SCHEME_PARTS = ("outer", "outer_minima", "scales", "minima", "zeros", "codes")
+_SCHEME_PARTS = ("outer", "outer_minima", "scales", "minima", "zeros", "high", "signs", "codes")
 
 
 class Declined(ValueError):
@@ -134,13 +136,30 @@ def _scheme(scheme: Scheme | None, columns: int) -> bytes:
     parts = scheme.parts(columns)
     starts = {name: parts[name].start * abi.PANEL if name in parts else NONE for name in _SCHEME_PARTS}
     padded_row = columns + -columns % BLOCK
+    book = codebook(scheme.code)
+    unit, levels = _levels(scheme.code)
     return _SCHEME.pack(
         code=abi.ENUMS["Code"].index(scheme.code),
         scale_type=abi.ENUMS["ScaleType"].index(scheme.scale),
         group=scheme.group or padded_row,
         spanned=scheme.outer == "span",
+        unit=unit,
+        levels=levels.ctypes.data,
+        grid=book.words.ctypes.data if book and scheme.grid else 0,
         **starts,
     )
+
+
+@cache  # which also keeps the table alive
+def _levels(code: str) -> tuple[float, np.ndarray]:
+    """The `unit` and the `levels` of abi.py's Scheme."""
+    book = codebook(code)
+    levels = book.levels if book else np.zeros(16, np.float32)
+    eighths = 8 * levels
+    if not book or (eighths % 1).any():
+        return 1.0, levels
+    unit = np.gcd.reduce(eighths.astype(int)) / 8
+    return float(unit), np.tile((levels / unit).astype(np.int8), 4)
 
 
 def _batch(records: Records, batch: Batch) -> bytes:

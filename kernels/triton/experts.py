@@ -16,6 +16,7 @@ from specloom.kernels.triton.common import NONE, activated, at, at2, gated, get,
 from specloom.kernels.triton.tiles import (
     Form,
     Readable,
+    book_of,
     multiply,
     operand_bytes,
     read_inputs,
@@ -69,7 +70,7 @@ def _sort(
 
 @kernel
 def _grouped_matmul(
-    out, x, weight, second_weight, bias, pair_weights, ids, slots, sorting, width, offset,
+    out, x, weight, second_weight, bias, book, second_book, pair_weights, ids, slots, sorting, width, offset,
     K: tl.constexpr, PAIRS_PER_INPUT: tl.constexpr, FORM: tl.constexpr, SECOND_FORM: tl.constexpr,
     FUNCTION: tl.constexpr, SLOPE: tl.constexpr, LIMIT: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -98,9 +99,10 @@ def _grouped_matmul(
         second = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
         for index in range((FORM.depth + FORM.step - 1) // FORM.step):
             values = read_inputs(inputs, live, index, FORM)
-            first = multiply(values, firsts, index, first, FORM)
+            first = multiply(values, firsts, book, index, first, FORM)
             if second_weight is not None:
-                second = multiply(values, at2(second_weight, slot, weight_row), index, second, SECOND_FORM)
+                seconds = at2(second_weight, slot, weight_row)
+                second = multiply(values, seconds, second_book, index, second, SECOND_FORM)
 
         if pair_weights is not None:
             factor = get((at(pair_weights, pair // K) + pair % K)[:, None], live)
@@ -179,6 +181,8 @@ def experts(op: ops.Experts, target: Target) -> Calls:
             _grouped_matmul,
             (tiles * cdiv(out_width, across),),
             *map(view, (out, x, readable(weights[0]).data, readable(weights[1]).data if is_gated else None, bias)),
+            book_of(weights[0], x.device),
+            book_of(weights[-1], x.device),
             pair_weights,
             *routing,
             sorting,

@@ -15,7 +15,7 @@ from specloom.kernels.layouts import Dense
 from specloom.kernels.triton.calls import Call, Calls, Target, kernel, view
 from specloom.kernels.triton.common import at, at2, at3, get, put
 from specloom.kernels.triton.pointwise import TILE, add
-from specloom.kernels.triton.tiles import Form, multiply, operand_bytes, read_inputs, readable, step_for
+from specloom.kernels.triton.tiles import Form, book_of, multiply, operand_bytes, read_inputs, readable, step_for
 
 # Tiles get taller above each of these counts of rows.
 FEW_ROWS = 16
@@ -25,7 +25,7 @@ MOST_SPLITS = 16
 
 @kernel
 def _linear(
-    out, parts, rows, x, weight, bias, width, split_steps,
+    out, parts, rows, x, weight, book, bias, width, split_steps,
     FORM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """Neighbouring programs read the same weights, from the cache. Each takes `split_steps` tiles of columns."""
@@ -40,7 +40,7 @@ def _linear(
     total = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
     stop = tl.minimum((split + 1) * split_steps, (FORM.depth + FORM.step - 1) // FORM.step)
     for index in range(split * split_steps, stop):
-        total = multiply(read_inputs(inputs, row < rows, index, FORM), weights, index, total, FORM)
+        total = multiply(read_inputs(inputs, row < rows, index, FORM), weights, book, index, total, FORM)
 
     column = each[None, :]
     if bias is not None:
@@ -125,6 +125,7 @@ def _triton_matmul(op: ops.Linear, target: Target) -> Calls:
             rows,
             view(op.x),
             view(readable(op.weight).data),
+            book_of(op.weight, op.x.device),
             None if parts else bias,
             width,
             split_steps,

@@ -10,7 +10,7 @@ from specloom.kernels import ops
 from specloom.kernels.layouts import Dense, Layout
 from specloom.kernels.triton.calls import Call, Calls, Target, activation_constants, kernel, view
 from specloom.kernels.triton.common import activated, at, clamp, gated, get, inline, put, tanh
-from specloom.kernels.triton.tiles import Form, read, readable, step_for
+from specloom.kernels.triton.tiles import Form, book_of, read, readable, step_for
 
 TILE = 1024  # elements a program
 
@@ -76,13 +76,13 @@ def activate(op: ops.Activate, target: Target) -> Calls:
 
 @kernel
 def _look_up(
-    out, rows, table, ids, scale,
+    out, rows, table, book, ids, scale,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
     FORM: tl.constexpr, OFFSET: tl.constexpr, ACCUMULATE: tl.constexpr,
 ):  # fmt: skip
     row, column, inside = _tile(rows, WIDTH, ROWS, COLUMNS)
     chosen = at(table, tl.load(ids + row, row < rows, other=0) + OFFSET)
-    values = scale * read(chosen, tl.program_id(1), FORM).to(tl.float32)
+    values = scale * read(chosen, book, tl.program_id(1), FORM).to(tl.float32)
     if ACCUMULATE:
         values += get(at(out, row) + column, inside)
     put(at(out, row) + column, values, inside)
@@ -91,7 +91,8 @@ def _look_up(
 def _rows_of(table: Layout, ids: Tensor, out: Tensor, scale: float, offset: int, accumulate: bool) -> Calls:
     form = Form.of(table, step_for(table.columns, TILE))
     constants = {"FORM": form, "OFFSET": offset, "ACCUMULATE": accumulate}
-    return _over(_look_up, out, view(readable(table).data[0]), ids, scale, columns=form.step, **constants)
+    book = book_of(table, out.device)
+    return _over(_look_up, out, view(readable(table).data[0]), book, ids, scale, columns=form.step, **constants)
 
 
 def embed(op: ops.Embed, target: Target) -> Calls:

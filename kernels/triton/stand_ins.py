@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Generator, Tensor
 
+from specloom.kernels.codebooks import codebook
 from specloom.kernels.layouts import Dense, Joined, Layout, Packed
 from specloom.kernels.schemes import Scheme
 
@@ -28,21 +29,24 @@ def stack_like(like: Layout, generator: Generator, device: torch.device) -> Layo
 
 def _packed_rows(scheme: Scheme, columns: int, generator: Generator) -> Tensor:
     """Scaled so that a matmul's outputs are about as large as its inputs."""
-    codes = torch.randint(2**scheme.bits, (_DISTINCT, columns), generator=generator, dtype=torch.uint8)
+    parts = {}
+    for name, part in scheme.parts(columns).items():
+        shape = (_DISTINCT, part.length)
+        if name in ("codes", "high", "signs"):
+            parts[name] = torch.randint(2**part.bits, shape, generator=generator, dtype=torch.uint8)
+        else:
+            parts[name] = torch.randint(1, 8, shape, generator=generator).float()  # any type holds these
     if scheme.code == "e4m3":
-        codes &= 0xBF  # under 2, and never NaN
-    parts = {
-        name: torch.randint(1, 8, (_DISTINCT, part.length), generator=generator).float()  # any type holds these
-        for name, part in scheme.parts(columns).items()
-        if name != "codes"
-    }
-    size = 1 / (2**scheme.bits if scheme.integer else 4) / columns**0.5
+        parts["codes"] &= 0xBF  # under 2, and never NaN
+    book = codebook(scheme.code)
+    largest = float(abs(book.levels).max()) if book else 2**scheme.bits if scheme.integer else 4
+    size = 1 / largest / columns**0.5
     if scheme.zeros:
-        parts["zeros"] += scheme.zero - 4
+        parts["zeros"] = (parts["zeros"] + scheme.zero - 4).clamp(min=0)
     if scheme.scale == "e8m0":
         parts["scales"] += 123 + round(math.log2(size))
     elif scheme.outer:
         parts |= {name: values * size / 8 for name, values in parts.items() if name.startswith("outer")}
     else:
-        parts["scales"] *= size
-    return scheme.pack(codes, **parts)
+        parts |= {name: values * size for name, values in parts.items() if name in ("scales", "minima")}
+    return scheme.pack(**parts)

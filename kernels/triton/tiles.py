@@ -5,12 +5,18 @@ Packed codes are loaded as words and widened in registers. `schemes.py` gives th
 
 import math
 from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
+import numpy as np
+import torch
 import triton.language as tl
+from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from specloom.kernels.codebooks import codebook
 from specloom.kernels.layouts import Dense, Layout, Packed
-from specloom.kernels.schemes import BLOCK, SPAN
+from specloom.kernels.schemes import BLOCK
 from specloom.kernels.triton.common import dot, inline, narrow
 
 Readable = Dense | Packed
@@ -18,12 +24,12 @@ Readable = Dense | Packed
 
 @dataclass(frozen=True)
 class Values:
-    """A part of a packed row other than its codes."""
+    """A part of a packed row."""
 
     start: int  # bytes into the row
     words: int
     kind: str
-    size: int  # bytes of each
+    bits: int  # of each
     columns: int | None  # how many columns each value applies to; None for the whole row
 
 
@@ -34,8 +40,7 @@ class Form:
     depth: int  # columns of a row
     step: int  # columns of a tile
     unit: int = 0  # a run of this many columns of a tile always has the same scales
-    codes: int | None = None  # bytes into the row
-    bits: int = 0
+    codes: Values | None = None
     integer: bool = False
     zero: int = 0
     scales: Values | None = None
@@ -43,27 +48,41 @@ class Form:
     minima: Values | None = None
     outer: Values | None = None
     outer_minima: Values | None = None
+    high: Values | None = None
+    signs: Values | None = None
+    width: int = 1  # columns that have one code
 
     @staticmethod
     def of(weight: Layout, step: int) -> "Form":
         if (scheme := weight.scheme) is None:
             return Form(weight.columns, step)
-        parts = scheme.parts(weight.columns)
-        values = {}
-        for name in parts.keys() - {"codes"}:
-            start, length, dtype = parts[name]
-            kind = scheme.scale if name == "scales" else str(dtype).removeprefix("torch.")
-            unit = SPAN if name.startswith("outer") else scheme.group
-            columns = None if length == 1 else unit
-            values[name] = Values(start, cdiv(length * dtype.itemsize, 4), kind, dtype.itemsize, columns)
+        values: dict[str, Any] = {}
+        for name, part in scheme.parts(weight.columns).items():
+            kind = scheme.scale if name == "scales" else str(part.dtype).removeprefix("torch.")
+            columns = None if part.length == 1 else part.columns
+            values[name] = Values(part.start, cdiv(part.stop - part.start, 4), kind, part.bits, columns)
         unit = math.gcd(scheme.group, step)
-        codes = parts["codes"].start
-        return Form(weight.columns, step, unit, codes, scheme.bits, scheme.integer, scheme.zero, **values)
+        width = scheme.grid.width if scheme.grid else 1
+        return Form(weight.columns, step, unit, integer=scheme.integer, zero=scheme.zero, width=width, **values)
 
 
 def readable(weight: Layout) -> Readable:
     assert isinstance(weight, Readable)
     return weight
+
+
+def book_of(weight: Layout, device: torch.device) -> Tensor | None:
+    """For codes that are looked up, int32: the bits of their 16 levels, and then the words of any grid."""
+    return _book(weight.scheme.code, device) if weight.scheme else None
+
+
+@cache
+def _book(code: str, device: torch.device) -> Tensor | None:
+    book = codebook(code)
+    if book is None or code == "e2m1":  # arithmetic is quicker
+        return None
+    words = [] if book.entries is None else [book.words]
+    return torch.from_numpy(np.concatenate([book.levels.view(np.int32), *words])).to(device)
 
 
 def rows_of(weight: Readable, rows: slice) -> Readable:
@@ -97,46 +116,67 @@ def _words(start, index, COUNT: tl.constexpr):
 
 
 @inline
-def _codes(rows, index, FORM: tl.constexpr):
-    """int32 [rows, step]. A quad is four columns, one in each byte of a word."""
+def _fields(rows, places, PART: tl.constexpr):
+    """Those values of a part, each in the low bits of an int32. Nothing smaller than a word can be fetched ahead."""
+    bit = places * PART.bits
+    return _words(rows + PART.start, bit >> 5, PART.words) >> (bit & 31)
+
+
+@inline
+def _plane(rows, index, FIRST: tl.constexpr, WIDTH: tl.constexpr, PART: tl.constexpr, FORM: tl.constexpr):
+    """int32 [rows, step / 4], from the plane that starts at word FIRST of each block."""
     HEIGHT: tl.constexpr = rows.shape[0]
     BLOCKS: tl.constexpr = FORM.step // 32
-    WORDS: tl.constexpr = (FORM.depth + 31) // 32 * FORM.bits
-    start = rows + FORM.codes
-    if FORM.bits == 8:
-        quads = _words(start, index * (8 * BLOCKS) + tl.arange(0, 8 * BLOCKS)[None, :], WORDS)
-    else:
-        word = index * (4 * BLOCKS) + tl.arange(0, 4 * BLOCKS)[None, :]
-        if FORM.bits > 4:
-            word += word // 4 * (FORM.bits - 4)
-        both = tl.reshape(_words(start, word, WORDS), (HEIGHT, BLOCKS, 4))
-        early = both & 0x0F0F0F0F  # the first 16 columns of a block
-        late = both >> 4 & 0x0F0F0F0F  # the last 16
-        if FORM.bits > 4:
-            fifth = (index * BLOCKS + tl.arange(0, BLOCKS)[None, :]) * FORM.bits + 4
-            shift = tl.arange(0, 4)[None, None, :] * (FORM.bits - 4)
-            tops = _words(start, fifth, WORDS)[:, :, None] >> shift
-            if FORM.bits == 5:
-                early |= tops << 4 & 0x10101010
-                late |= tops & 0x10101010
-            else:
-                early |= tops << 4 & 0x30303030
-                late |= _words(start, fifth + 1, WORDS)[:, :, None] >> shift << 4 & 0x30303030
-        quads = tl.reshape(tl.permute(tl.join(early, late), (0, 1, 3, 2)), (HEIGHT, 8 * BLOCKS))
-    # What is joined stays in one thread's registers.
-    codes = tl.join(tl.join(quads, quads >> 16), tl.join(quads >> 8, quads >> 24))
-    return tl.reshape(codes, (HEIGHT, 32 * BLOCKS)) & 0xFF
+    word = index * (WIDTH * BLOCKS) + tl.arange(0, WIDTH * BLOCKS)[None, :]
+    if PART.bits > WIDTH:
+        word += word // WIDTH * (PART.bits - WIDTH) + FIRST
+    quads = _words(rows + PART.start, word, PART.words)
+    if WIDTH == 4:  # the low halves are the first 16 columns of a block
+        quads = tl.reshape(quads, (HEIGHT, BLOCKS, 4))
+        quads = tl.permute(tl.join(quads, quads >> 4), (0, 1, 3, 2)) & 0x0F0F0F0F
+    elif WIDTH < 4:
+        quads = quads[:, :, None] >> tl.arange(0, 8 // WIDTH)[None, None, :] * WIDTH & (2**WIDTH - 1) * 0x01010101
+    return tl.reshape(quads, (HEIGHT, 8 * BLOCKS))
+
+
+@inline
+def _quads(rows, index, PART: tl.constexpr, FORM: tl.constexpr):
+    """int32 [rows, step / 4]. A quad is four columns, one in each byte of a word."""
+    LOW: tl.constexpr = 2 if PART.bits == 3 else 4 if PART.bits == 5 or PART.bits == 6 else PART.bits
+    quads = _plane(rows, index, 0, LOW, PART, FORM)
+    if PART.bits > LOW:
+        quads |= _plane(rows, index, LOW, PART.bits - LOW, PART, FORM) << LOW
+    return quads
+
+
+@inline
+def _grid_quads(rows, book, index, FORM: tl.constexpr):
+    """The same, of the numbers of levels."""
+    CODES: tl.constexpr = FORM.codes
+    HIGH: tl.constexpr = FORM.high
+    SIGNS: tl.constexpr = FORM.signs
+    ENTRIES: tl.constexpr = FORM.step // FORM.width
+    places = index * ENTRIES + tl.arange(0, ENTRIES)[None, :]
+    numbers = _fields(rows, places, CODES) & 0xFF
+    if HIGH is not None:
+        numbers |= (_fields(rows, places, HIGH) & 2**HIGH.bits - 1) << 8
+    quads = tl.load(book + 16 + numbers)
+    if FORM.width == 8:
+        quads = tl.reshape(tl.join(quads, quads >> 4), (rows.shape[0], 2 * ENTRIES)) & 0x0F0F0F0F
+    if SIGNS is not None:
+        quads |= _quads(rows, index, SIGNS, FORM) << 3
+    return quads
 
 
 @inline
 def _values(rows, index, PART: tl.constexpr, FORM: tl.constexpr):
-    """float32 [rows, units, 1]. They too are loaded as words, since nothing smaller can be fetched ahead."""
+    """float32 [rows, units, 1]."""
     UNITS: tl.constexpr = FORM.step // FORM.unit
     if PART.columns is None:
-        byte = tl.full((1, 1), 0, tl.int32)
+        places = tl.full((1, 1), 0, tl.int32)
     else:
-        byte = (index * UNITS + tl.arange(0, UNITS)[None, :]) // (PART.columns // FORM.unit) * PART.size
-    bits = _words(rows + PART.start, byte >> 2, PART.words) >> (byte & 3) * 8
+        places = (index * UNITS + tl.arange(0, UNITS)[None, :]) // (PART.columns // FORM.unit)
+    bits = _fields(rows, places, PART)
     if PART.kind == "float32":
         values = bits.to(tl.float32, bitcast=True)
     elif PART.kind == "bfloat16":
@@ -149,14 +189,16 @@ def _values(rows, index, PART: tl.constexpr, FORM: tl.constexpr):
         values = tl.maximum((bits & 0xFF) << 23, 1 << 22).to(tl.float32, bitcast=True)
     elif PART.kind == "int8":
         values = (bits << 24 >> 24).to(tl.float32)
+    elif PART.kind == "odd4":
+        values = (bits << 1 & 30 | 1).to(tl.float32)
     else:
-        tl.static_assert(PART.kind == "uint8")
-        values = (bits & 0xFF).to(tl.float32)
+        tl.static_assert(PART.kind == "uint8" or PART.kind == "uint4")
+        values = (bits & 2**PART.bits - 1).to(tl.float32)
     return values[:, :, None]
 
 
 @inline
-def _decoded(rows, index, FORM: tl.constexpr):
+def _decoded(rows, book, index, FORM: tl.constexpr):
     HEIGHT: tl.constexpr = rows.shape[0]
     STEP: tl.constexpr = FORM.step
     UNIT: tl.constexpr = FORM.unit
@@ -166,33 +208,42 @@ def _decoded(rows, index, FORM: tl.constexpr):
     MINIMA: tl.constexpr = FORM.minima
     OUTER: tl.constexpr = FORM.outer
     OUTER_MINIMA: tl.constexpr = FORM.outer_minima
-    codes = tl.reshape(_codes(rows, index, FORM), (HEIGHT, STEP // UNIT, UNIT))
+    CODES: tl.constexpr = FORM.codes
+    quads = _quads(rows, index, CODES, FORM) if FORM.width == 1 else _grid_quads(rows, book, index, FORM)
+    # What is joined stays in one thread's registers.
+    codes = tl.join(tl.join(quads, quads >> 16), tl.join(quads >> 8, quads >> 24))
+    codes = tl.reshape(codes, (HEIGHT, STEP // UNIT, UNIT)) & 0xFF
     if FORM.integer:
         # These are the bits of 2**23 + code. A conversion would take several times as long as a difference.
         values = (codes | 0x4B000000).to(tl.float32, bitcast=True)
         values -= 2.0**23 + (FORM.zero if ZEROS is None else _values(rows, index, ZEROS, FORM))
+    elif book is None:
+        values = _small_float(codes, CODES.bits)
     else:
-        values = _small_float(codes, FORM.bits)
+        values = tl.load(book + codes).to(tl.float32, bitcast=True)
     scales = _values(rows, index, SCALES, FORM)
     if OUTER is not None:
         scales *= _values(rows, index, OUTER, FORM)
     values *= scales
     if MINIMA is not None:
-        values -= _values(rows, index, MINIMA, FORM) * _values(rows, index, OUTER_MINIMA, FORM)
+        minima = _values(rows, index, MINIMA, FORM)
+        if OUTER_MINIMA is not None:
+            minima *= _values(rows, index, OUTER_MINIMA, FORM)
+        values -= minima
     return tl.reshape(values, (HEIGHT, STEP))
 
 
 @inline
-def read(rows, index, FORM: tl.constexpr):
+def read(rows, book, index, FORM: tl.constexpr):
     """Tile `index` of the rows that begin at `rows`, [n, 1]. Packed ones come as float32.
 
-    Every row must exist. Columns past the end are finite.
+    `book` is from `book_of`. Every row must exist. Columns past the end are finite.
     """
     if FORM.codes is None:
         column = index * FORM.step + tl.arange(0, FORM.step)[None, :]
         tile = tl.load(rows + column, column < FORM.depth, other=0.0)
     else:
-        tile = _decoded(rows, index, FORM)
+        tile = _decoded(rows, book, index, FORM)
     return tile
 
 
@@ -204,9 +255,9 @@ def read_inputs(rows, live, index, FORM: tl.constexpr):
 
 
 @inline
-def multiply(inputs, rows, index, total, FORM: tl.constexpr):
+def multiply(inputs, rows, book, index, total, FORM: tl.constexpr):
     """total + inputs @ tile.T. The weights take the type of the inputs, unless they are stored as float32."""
-    tile = read(rows, index, FORM)
+    tile = read(rows, book, index, FORM)
     if FORM.codes is None and tile.dtype == tl.float32:
         inputs = inputs.to(tl.float32)
     elif tile.dtype != inputs.dtype:

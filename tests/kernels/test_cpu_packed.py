@@ -28,7 +28,8 @@ def packed(make, scheme, count, rows, columns, dtype=torch.float32):
 
 def rounds_weights(isa, scheme, dtype, tokens):
     """AMX takes bfloat16 on both sides. The tests of that are in test_cpu_amx.py."""
-    in_bytes = scheme.code != "e4m3" and scheme.group % (16 if scheme.code in ("int6", "e2m1") else 32) == 0
+    short = scheme.code in ("int2", "int3", "int6", "e2m1", "iq2_s", "iq2_xs", "iq1")
+    in_bytes = scheme.code not in ("e4m3", "nf4", "fp4") and scheme.group % (16 if short else 32) == 0
     return isa == "amx" and dtype == torch.bfloat16 and tokens >= (17 if in_bytes else 4)
 
 

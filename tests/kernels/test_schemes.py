@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from specloom.kernels.codebooks import codebook
 from specloom.kernels.schemes import Scheme
 from support.packed import SCHEMES, random_parts
 
@@ -13,16 +14,26 @@ def by_hand(scheme, parts, row, column):
     def at(name, unit):
         return parts[name][row, column // unit if unit else 0].float().item()
 
-    code, span = parts["codes"][row, column], 256 if scheme.outer == "span" else 0
+    width = scheme.grid.width if scheme.grid else 1
+    code, span = parts["codes"][row, column // width], 256 if scheme.outer == "span" else 0
     if scheme.code == "e4m3":
         value = code.view(torch.float8_e4m3fn).item()
     elif scheme.code == "e2m1":
         value = [0, 0.5, 1, 1.5, 2, 3, 4, 6][code & 7] * (-1 if code & 8 else 1)
+    elif scheme.grid:
+        book = codebook(scheme.code)
+        entry = book.entries[int(code) + 256 * int(at("high", width) if scheme.grid.high else 0)]
+        value = float(book.levels[entry[column % width]]) * (-1 if scheme.grid.signed and at("signs", 1) else 1)
+    elif not scheme.integer:
+        value = float(codebook(scheme.code).levels[int(code)])
     else:
         value = int(code) - (at("zeros", scheme.group) if scheme.zeros else 0 if scheme.minima else 2**scheme.bits / 2)
     scale = 2 ** (at("scales", scheme.group) - 127) if scheme.scale == "e8m0" else at("scales", scheme.group)
+    scale = 2 * scale + 1 if scheme.scale == "odd4" else scale
     weight = value * scale * (at("outer", span) if scheme.outer else 1)
-    return weight - (at("outer_minima", span) * at("minima", scheme.group) if scheme.minima else 0)
+    if scheme.minima:
+        weight -= at("minima", scheme.group) * (at("outer_minima", span) if scheme.outer else 1)
+    return weight
 
 
 @each_scheme
@@ -42,13 +53,15 @@ def test_a_slice_of_columns_keeps_its_weights(name):
     rows = scheme.pack(**random_parts(scheme, 3, 800, torch.Generator().manual_seed(0)))
     sliced = scheme.slice_columns(rows, 800, 256, 300)
     assert torch.equal(scheme.decode(sliced, 300), scheme.decode(rows, 800)[:, 256:556])
-    within_a_group = scheme.slice_columns(rows, 800, 260, 8)
-    assert torch.equal(scheme.decode(within_a_group, 8), scheme.decode(rows, 800)[:, 260:268])
+    within_a_group = scheme.slice_columns(rows, 800, first := 264 if scheme.grid else 260, 8)
+    assert torch.equal(scheme.decode(within_a_group, 8), scheme.decode(rows, 800)[:, first : first + 8])
 
 
 @pytest.mark.parametrize(
     ("code", "column", "value", "stored"),
     [
+        ("int2", 22, 3, {6: 0x0C}),
+        ("int3", 22, 5, {6: 0x04, 10: 0x20}),
         ("int4", 3, 9, {3: 0x09}),
         ("int4", 19, 9, {3: 0x90}),
         ("int5", 22, 17, {6: 0x10, 18: 0x20}),
@@ -66,7 +79,14 @@ def test_the_bytes_of_a_row_are_those_that_converted_checkpoints_hold(code, colu
 
 
 @pytest.mark.parametrize(
-    "fields", [{"group": 24}, {"code": "int3"}, {"minima": True}, {"code": "e2m1", "zeros": True}, {"scale": "int4"}]
+    "fields",
+    [
+        {"group": 24},
+        {"code": "int7"},
+        {"minima": True, "scale": "e8m0"},
+        {"code": "e2m1", "zeros": True},
+        {"scale": "int4"},
+    ],
 )
 def test_fields_that_make_no_scheme_are_refused(fields):
     with pytest.raises(ValueError, match="not a scheme"):

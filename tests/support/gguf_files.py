@@ -44,9 +44,14 @@ def random_blocks(kind, shape, seed=0):
     generator = np.random.default_rng(seed)
     raw = generator.integers(0, 256, (*shape[:-1], shape[-1] // width, size), dtype=np.uint8)
     starts = {"Q4_1": [0, 2], "Q5_1": [0, 2], "Q2_K": [80, 82], "Q3_K": [108], "Q4_K": [0, 2], "Q5_K": [0, 2]}
-    starts = (starts | {"Q6_K": [208], "MXFP4": []}).get(kind, [0])
+    starts = starts | {"Q6_K": [208], "TQ1_0": [52], "TQ2_0": [64], "MXFP4": [], "NVFP4": [], "IQ1_M": []}
+    starts = starts.get(kind, [0])
     if kind == "MXFP4":
-        raw[..., 0] = 120
+        raw[..., 0] = 118 + raw[..., 0] % 3
+    if kind == "NVFP4":
+        raw[..., :4] &= 0x7F  # its scales have seven bits
+    if kind == "IQ1_M":  # the top of the last byte is the top of its scale
+        raw[..., -1] = raw[..., -1] & 0x0F | 0x10
     blocks, scales = Blocks(kind, raw.reshape(*shape[:-1], -1)), generator.uniform(0.5, 1, (*raw.shape[:-1], 1))
     for _ in range(2):
         for start, share in zip(starts, (1, {"Q4_K": 7.5, "Q5_K": 15.5}.get(kind, 1)), strict=False):

@@ -28,11 +28,12 @@ widths = sizes(70) | st.just(1100)
 def schemes(draw):
     """Any that can be built, and not only those of today's formats."""
     code, scale = draw(st.sampled_from(list(BITS))), draw(st.sampled_from(list(SCALE_TYPES)))
-    outer = draw(st.sampled_from(["row", "span"] if scale == "int8" else [None, "row", "span"]))
+    outer = draw(st.sampled_from(["row", "span"] if scale in ("int8", "uint4", "odd4") else [None, "row", "span"]))
     outer = None if scale == "e8m0" else outer
     group = draw(st.sampled_from([16, 32, 64, 256] if outer == "span" else [0, 16, 32, 48, 128, 320]))
     offset = draw(st.sampled_from(["", "zeros", "minima"])) if code.startswith("int") else ""
-    return Scheme(code, group, scale, offset == "zeros", outer, offset == "minima" and outer == "span")
+    holds_minima = outer == "span" or (outer is None and "float" in scale)
+    return Scheme(code, group, scale, offset == "zeros", outer, offset == "minima" and holds_minima)
 
 
 storages = schemes() | st.sampled_from([torch.float32, torch.bfloat16, torch.float16])

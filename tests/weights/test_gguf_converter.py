@@ -15,7 +15,7 @@ import specloom
 from specloom.engine.gguf.checkpoint import find_checkpoint
 from specloom.engine.gguf.choosing import wanted_gguf
 from specloom.weights.readers.checkpoint import Checkpoint
-from support import gguf_files, llama_cpp, tiny
+from support import gguf_files, llama_cpp, quantized, tiny
 
 IDS = tiny.tokens(40)
 FUSED = ["--fuse-qkv", "--fuse-gate-up-exps"]
@@ -54,6 +54,26 @@ def converted(tmp_path_factory):
         jobs.append([root / name, "--outtype", "f32", "--outfile", root / f"{name}.gguf", *flags])
     llama_cpp.convert(jobs)
     return root, models
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"), [("llama", {}), ("qwen3_moe", {"moe_intermediate_size": 64, "norm_topk_prob": True})]
+)
+@pytest.mark.parametrize(("form", "scheme"), [("modelopt nvfp4", "e2m1/16"), ("fp8 tensor", "e4m3/row")])
+def test_quantised_checkpoints_keep_their_scales(tmp_path, family, changes, form, scheme):
+    llama_cpp.source()
+    sizes = {"intermediate_size": 128, "head_dim": 32} | changes
+    theirs = quantized.saved(tmp_path, quantized.FORMATS[form][0], family, **sizes)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    ends = {name: each for name, each in theirs.state_dict().items() if "embed" in name or "lm_head" in name}
+    for each in ends.values():  # beside FP8 weights, the converter gives these 16 bits
+        each.copy_(each.bfloat16())
+    tiny.edit_tensors(tmp_path, lambda tensors: tensors | ends)
+    tiny.edit_json(tmp_path / "config.json", architectures=[type(theirs).__name__])
+    llama_cpp.convert([[tmp_path, "--outtype", "auto" if "fp8" in form else "f32"]])
+    model = specloom.load(tmp_path / "model.gguf", "float32", "cpu")
+    assert quantized.schemes(model)["down"] == {scheme}
+    tiny.assert_same(tiny.logits(model, IDS), tiny.logits(theirs, IDS))
 
 
 @pytest.mark.parametrize("name", CASES)

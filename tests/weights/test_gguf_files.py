@@ -115,7 +115,7 @@ DAMAGE = {
     "attn_q.weight is [0, 36]": lambda data: patched(data, Q, 12, "Q", 0),
     "not whole blocks of Q4_K": lambda data: patched(data, Q, 20, "I", 12),
     "attn_q.weight has the type number 999": lambda data: patched(data, Q, 20, "I", 999),
-    "attn_q.weight has the type I32": lambda data: patched(data, Q, 20, "I", 26),
+    "attn_q.weight has the type I16": lambda data: patched(data, Q, 20, "I", 25),
     "attn_q.weight does not start at a multiple of 32": lambda data: patched(data, Q, 24, "Q", 4),
     "overlap": lambda data: patched(data, Q, 24, "Q", 0),
     "is truncated: output.weight": lambda data: data[:-100],

@@ -1,6 +1,7 @@
 """GGUF models, against transformers on the same weights."""
 
 import json
+import math
 from itertools import cycle
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 
 import specloom
 from specloom.engine.model import loaded_of
+from specloom.errors import CheckpointError
 from specloom.kernels.schemes import Scheme
 from support import gguf_files, tiny
 from support.gguf_files import ARCHITECTURES, fuse, metadata_of, reference, tensors_of, write
@@ -175,10 +177,42 @@ def test_sixteen_bits_by_default_but_routers_stay_exact(tmp_path):
     assert (tiny.logits(model, IDS) - exact).norm() < 3 * (rounded - exact).norm()  # activations have only 8 bits
 
 
-def test_other_types_are_decoded_with_a_notice(tmp_path, caplog):
+def test_the_small_types_stay_packed_and_can_be_converted(tmp_path, cli, caplog):
     theirs = reference("qwen3_5_moe_text", **WIDE_HYBRID)
-    assert_matches(quantized(tmp_path / "m.gguf", theirs, ["Q3_K", "IQ4_XS"]), theirs, dtype="float32")
-    assert "(IQ4_XS, Q3_K) cannot stay packed" in caplog.text
+    path = quantized(tmp_path / "m.gguf", theirs, ["Q2_K", "Q3_K", "IQ4_XS", "IQ3_XXS", "IQ2_S", "MXFP4", "TQ1_0"])
+    assert cli("convert", path, tmp_path / "again", "--quantize", "exact").status == 0
+    for source in (path, tmp_path / "again"):
+        bands = storage(assert_matches(source, theirs, dtype="float32"))
+        plain = {role for (_, role), band in bands.items() if not isinstance(band.storage, Scheme)}
+        assert plain <= {"router", "shared_gate"}
+    assert "cannot stay packed" not in caplog.text
+
+
+def scaled_down(path, theirs, kind, shape=None):
+    """A file in which every matrix of the layers has a scale beside it, and a file of the products."""
+    tensors = tensors_of(theirs)
+    scales = {}
+    for seed, (name, weight) in enumerate(list(tensors.items())):
+        if name.startswith("blk") and weight.dim() > 1 and "gate_inp" not in name:
+            tensors[name] = gguf_files.random_blocks(kind, weight.shape, seed)
+            decoded = tensors[name].decoded()
+            scale = torch.linspace(0.5, 1, math.prod(weight.shape[:-2])) / decoded.std() / 16
+            scales[name] = decoded * scale.view(*weight.shape[:-2], 1, 1)
+            tensors[name.replace("weight", "scale")] = scale if shape is None else torch.ones(shape)
+            tensors[name.replace("weight", "input_scale")] = torch.full_like(scale, 3)
+    metadata = metadata_of(theirs.config)
+    plain = write(path.with_name("plain.gguf"), "qwen3moe", metadata, tensors_of(theirs) | scales)
+    return write(path, "qwen3moe", metadata, tensors | {"blk.0.attn_k.k_scale": torch.ones(1)}), plain
+
+
+@pytest.mark.parametrize(("kind", "packed"), [("NVFP4", True), ("Q4_K", False)])
+def test_a_scale_beside_a_weight_multiplies_it(tmp_path, caplog, kind, packed):
+    theirs = reference("qwen3_moe", **WIDE, moe_intermediate_size=256)
+    ours, plain = (specloom.load(each, "float32", "cpu") for each in scaled_down(tmp_path / "m.gguf", theirs, kind))
+    tiny.assert_same(tiny.logits(ours, IDS), tiny.logits(plain, IDS))
+    assert ("cannot stay packed" not in caplog.text) == packed
+    with pytest.raises(CheckpointError, match=r"scale is \[7\], but blk.* takes one number"):
+        specloom.load(scaled_down(tmp_path / "bad.gguf", theirs, kind, 7)[0])
 
 
 def test_reordered_columns_are_put_back_before_they_are_rounded_again(tmp_path):

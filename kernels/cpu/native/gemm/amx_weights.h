@@ -71,32 +71,35 @@ struct Float16Tiles : ColumnPairs {
 //
 // A row of a tile is rounded from two vectors: one for outputs 0 to 7, and one for outputs 8 to 15.
 // In both, an output has two lanes, one for each column of the pair.
-template <Code C>
+template <class Decoder>
 class PackedTiles {
-  using Weights = Codes<C>;
   static_assert(kCodeBlock == kAmxDepth);
 
  public:
   static constexpr int kPlanes = 1;
-  static constexpr i64 kTileBytes = Weights::kBlockBytes;
+  static constexpr i64 kTileBytes = Decoder::kBlockBytes;
 
   PackedTiles(const Weight& weight, const char* panel, const float* factors, i64 step)
-      : block_(panel + weight.scheme.codes + step * kTileBytes),
+      : panel_(panel),
+        decoder_(weight.scheme, step),
+        levels_(weight.scheme.levels),
         group_(weight.scheme.group),
         factors_(factors + step * kCodeBlock / group_ * kFactors),
         left_(group_ - step * kCodeBlock % group_),
         has_offsets_(has_offsets(weight.scheme)) {}
 
   INLINE void next(AmxTile* tile, i64) {
-    const char* const block = std::exchange(block_, block_ + kTileBytes);
+    Bits fours[kCodeBlock / 4];
+    UNROLLED_FOR (int step = 0; step < kCodeBlock / 4; step++) fours[step] = decoder_.four(panel_, step);
+    decoder_.advance();
     Factors factors = next_factors();
     UNROLLED_FOR (int step = 0; step < kCodeBlock / 4; step++) {
       if (step == kCodeBlock / 8) left_ == group_ ? void(factors = next_factors()) : advance();
-      const Bits four = Weights::four(block, step);
       UNROLLED_FOR (int pair = 0; pair < 2; pair++) {
         Vec values[2];
         UNROLLED_FOR (int half = 0; half < 2; half++)
-          values[half] = multiply_add(codes(four, pair, half), factors.scales[half], factors.offsets[half]);
+          values[half] =
+              multiply_add(codes(fours[step], pair, half), factors.scales[half], factors.offsets[half]);
         tile->rows[2 * step + pair] = to_bfloat16(values[0], values[1]);
       }
     }
@@ -104,7 +107,7 @@ class PackedTiles {
 
  private:
   // A code under 128, put in the third byte of 128.0f, adds itself to that float. This spares a conversion.
-  static constexpr float kBase = Weights::kBits < 8 ? 128 : 0;
+  static constexpr float kBase = Decoder::kCentre % 128 ? 128 : 0;
 
   struct Factors {
     Vec scales[2];
@@ -113,21 +116,22 @@ class PackedTiles {
 
   static INLINE Ints outputs_of(int half) { return (lane_numbers() >> 1) + half * kLanes / 2; }
 
-  static INLINE Vec codes(Bits four, int pair, int half) {
+  INLINE Vec codes(Bits four, int pair, int half) const {
     const auto in_byte = [&](int byte, Vec rest) INLINED {
       const Ints from = (4 * outputs_of(half) + 2 * pair + (lane_numbers() & 1)) << 8 * byte;
       const __mmask64 mask = 0x1111111111111111ull << byte;
       return Bits(_mm512_mask_permutexvar_epi8(__m512i(rest), mask, __m512i(from), __m512i(four)));
     };
-    if constexpr (C == Code::kE4m3) return from_e4m3(in_byte(3, Vec{}));
-    if constexpr (C == Code::kInt8) return to_float(Ints(in_byte(0, Vec{})));
+    if constexpr (std::is_same_v<Decoder, E4m3>) return from_e4m3(in_byte(3, Vec{}));
+    if constexpr (std::is_same_v<Decoder, FloatLevels>) return look_up_floats(levels_, in_byte(0, Vec{}));
+    if constexpr (Decoder::kCentre == 128) return to_float(Ints(in_byte(0, Vec{})));
     return Vec(in_byte(2, splat(kBase)));
   }
 
   // Those of the next half of a block.
   INLINE Factors next_factors() {
     const Vec scale = load(factors_);
-    const Vec offset = (has_offsets_ ? load(factors_ + kPanel) : Vec{}) - (Weights::kCentre + kBase) * scale;
+    const Vec offset = (has_offsets_ ? load(factors_ + kPanel) : Vec{}) - (Decoder::kCentre + kBase) * scale;
     Factors factors;
     UNROLLED_FOR (int half = 0; half < 2; half++) {
       factors.scales[half] = _mm512_permutexvar_ps(__m512i(outputs_of(half)), scale);
@@ -144,7 +148,9 @@ class PackedTiles {
     factors_ += kFactors;
   }
 
-  const char* block_;
+  const char* const panel_;
+  Decoder decoder_;
+  const char* const levels_;
   const i64 group_;
   const float* factors_;
   i64 left_;  // columns of the current group

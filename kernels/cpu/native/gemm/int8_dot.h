@@ -6,17 +6,22 @@
 #include "tile.h"
 
 #ifdef SPECLOOM_BYTE_DOT
-template <Code C>
+// Whether so many products of a decoder's centred codes can be summed. Dot::kHalves has 16 bits for each
+// half.
+constexpr bool sums_fit(int centre, int run) {
+  return kDot != Dot::kHalves || centre == 128 || centre * run <= 512;
+}
+
+// `Run` is the columns that have one activation scale.
+template <class Decoder, int Run>
 struct Int8Dot {
-  using Weights = Codes<C>;
-  // Columns that have one activation scale.
-  // With centred codes, the sum of so many products fits in 16 bits, as Dot::kHalves needs.
-  static constexpr int kRun = C == Code::kInt6 || C == Code::kE2m1 ? 16 : 32;
+  static constexpr int kRun = Run;
+  static_assert(Decoder::kCentre > 0 && sums_fit(Decoder::kCentre, Run));
   // Sums of 8-bit codes would not fit, so each code is multiplied as two nibbles.
-  static constexpr bool kNibbles = C == Code::kInt8 && kDot == Dot::kHalves;
+  static constexpr bool kNibbles = Decoder::kCentre == 128 && kDot == Dot::kHalves;
   // A signed dot takes 8-bit codes with the top bit flipped, which also centres them.
-  static constexpr bool kFlipped = C == Code::kInt8 && kDot == Dot::kSigned;
-  static constexpr int kCentre = kNibbles ? 8 : kFlipped ? 0 : Weights::kCentre;
+  static constexpr bool kFlipped = Decoder::kCentre == 128 && kDot == Dot::kSigned;
+  static constexpr int kCentre = kNibbles ? 8 : kFlipped ? 0 : Decoder::kCentre;
 
   struct Input {
     std::int8_t codes[kRun];
@@ -25,7 +30,7 @@ struct Int8Dot {
     float total;          // the sum of the values, which a weight's offset multiplies
   };
 
-  static constexpr int kRows = kDotRows;
+  static constexpr int kRows = Decoder::kCheap ? kDotRows : kMostRowsForCostlyCodes;
   static constexpr int vectors(int rows) { return rows <= 2 ? 4 : kDotVectors; }
 
   static i64 inputs(i64 columns) { return round_up(columns, kCodeBlock) / kRun; }
@@ -102,13 +107,13 @@ struct Int8Dot {
     const bool offsets = has_offsets(*tile.scheme);
     const i64 group = tile.scheme->group;
     i64 run = 0;
-    i64 left = group;                // columns of the current group
-    i64 block = tile.scheme->codes;  // bytes into a panel
-    for (i64 k = 0; k < tile.depth; k += kCodeBlock, block += Weights::kBlockBytes) {
-      tile.ahead.template fetch<Weights::kBlockBytes + kLine>(panels, k);
+    i64 left = group;  // columns of the current group
+    Decoder codes(*tile.scheme, 0);
+    for (i64 k = 0; k < tile.depth; k += kCodeBlock, codes.advance()) {
+      tile.ahead.template fetch<Decoder::kFetchedBytes>(panels, k);
       UNROLLED_FOR (int first = 0; first < kCodeBlock / 4; first += kRun / 4) {
         const auto four = [&](int v, int step) INLINED {
-          return Weights::four(panels[v / kLanePanels] + block + v % kLanePanels * 4 * kLanes, first + step);
+          return codes.four(panels[v / kLanePanels] + v % kLanePanels * 4 * kLanes, first + step);
         };
         if constexpr (kNibbles) {
           add_run(sums, x, run, factors, false, 1,

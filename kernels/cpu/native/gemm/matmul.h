@@ -32,7 +32,9 @@ void multiply_block(const Matmul& matmul, const View<Input>& x, const Job& job, 
     }
     // A lone tile prefetches just ahead of where it reads. Several tiles read this block from cache,
     // so they prefetch the next block instead, each taking an equal slice of every panel.
-    if (tiles == 1)
+    if (tile.unpacked)
+      tile.ahead = {};
+    else if (tiles == 1)
       tile.ahead = {(tile.scheme ? tile.scheme->codes : 0) + kTileAhead, pace, bytes, (across - 1) * bytes};
     else
       tile.ahead = {panels.size() * bytes + index * bytes / tiles, pace / tiles, 0, 0};
@@ -67,33 +69,57 @@ void parallel_for_blocks(const Matmul& matmul, i64 rows, i64 bytes, i64 room, Th
   });
 }
 
-// Reads the weights as they are stored. The cache has room for one block and the prefetched next one.
+// Writes the codes of a panel as bytes, for a format that does not know how they are stored.
+struct Unpacker {
+  void (*unpack)(const Weight&, const char* panel, int centre, char* out) = nullptr;
+  int centre = 0;
+};
+
+// Reads the weights as they are stored, unless there is an unpacker. The cache has room for one block and the
+// prefetched next one.
 template <class Format, class Input = typename Format::Input>
-void multiply_in_place(const Matmul& matmul, const View<Input>& x, i64 rows, ThreadPool& pool) {
+void multiply_in_place(const Matmul& matmul, const View<Input>& x, i64 rows, ThreadPool& pool,
+                       Unpacker unpacker = {}) {
   const Weight& weight = matmul.weight;
   const i64 stride = factor_floats(weight);
+  const i64 unpacked =
+      unpacker.unpack ? round_up(weight.columns, kCodeBlock) * kPanel : 0;  // bytes of a panel
   const i64 room = cache_bytes() / 4;
-  parallel_for_blocks<Format>(
-      matmul, rows, weight.panel_bytes + 2 * stride, room, pool, [&](const Job& job, Range panels) {
-        Tile<Input> tile{};
-        tile.weights = panel_at(weight, job.matrix, panels.begin);
-        tile.panel_bytes = weight.panel_bytes;
-        tile.depth = weight.columns;
-        if (is_packed(weight)) {
-          float* factors = pool.own_scratch(panels.size() * stride);
-          for (i64 p = 0; p < panels.size(); p++)
-            read_factors(weight, tile.weights + p * weight.panel_bytes, factors + p * stride);
-          tile.scheme = &weight.scheme;
-          tile.factors = factors;
-          tile.factor_stride = stride;
-        }
-        multiply_block<Format>(matmul, x, job, panels, 0, tile);
-      });
+  Scheme scheme = weight.scheme;
+  if (unpacked) scheme.codes = 0;
+  parallel_for_blocks<Format>(matmul, rows, weight.panel_bytes + unpacked + 2 * stride, room, pool,
+                              [&](const Job& job, Range panels) {
+                                const char* const stored = panel_at(weight, job.matrix, panels.begin);
+                                Tile<Input> tile{};
+                                tile.weights = stored;
+                                tile.panel_bytes = weight.panel_bytes;
+                                tile.depth = weight.columns;
+                                if (is_packed(weight)) {
+                                  float* factors =
+                                      pool.own_scratch(panels.size() * (stride + unpacked / sizeof(float)));
+                                  char* bytes = reinterpret_cast<char*>(factors + panels.size() * stride);
+                                  for (i64 p = 0; p < panels.size(); p++) {
+                                    const char* panel = stored + p * weight.panel_bytes;
+                                    read_factors(weight, panel, factors + p * stride);
+                                    if (unpacked)
+                                      unpacker.unpack(weight, panel, unpacker.centre, bytes + p * unpacked);
+                                  }
+                                  tile.scheme = &scheme;
+                                  tile.factors = factors;
+                                  tile.factor_stride = stride;
+                                  if (unpacked) {
+                                    tile.unpacked = true;
+                                    tile.weights = bytes;
+                                    tile.panel_bytes = unpacked;
+                                  }
+                                }
+                                multiply_block<Format>(matmul, x, job, panels, 0, tile);
+                              });
 }
 
 // Rounds the activations to the format's input type first.
 template <class Format>
-void multiply_rounded(const Matmul& matmul, i64 rows, ThreadPool& pool) {
+void multiply_rounded(const Matmul& matmul, i64 rows, ThreadPool& pool, Unpacker unpacker = {}) {
   using Input = typename Format::Input;
   const Floats& x = matmul.x;
   const i64 columns = matmul.weight.columns;
@@ -112,7 +138,7 @@ void multiply_rounded(const Matmul& matmul, i64 rows, ThreadPool& pool) {
     pool.parallel_for(count, round);
   else if (count)
     round(0);
-  multiply_in_place<Format>(matmul, rounded, rows, pool);
+  multiply_in_place<Format>(matmul, rounded, rows, pool, unpacker);
 }
 
 template <class T>
@@ -155,20 +181,48 @@ inline void multiply_decoded(const Matmul& matmul, i64 rows, ThreadPool& pool) {
   });
 }
 
-template <Code C>
-void multiply_packed(Codes<C>, const Matmul& matmul, i64 rows, ThreadPool& pool) {
+#ifdef SPECLOOM_BYTE_DOT
+// A few rows decode costly codes in registers. For more, those are unpacked, and all share the tiles of
+// bytes.
+template <class Decoder, int Run>
+void multiply_in_runs(const Matmul& matmul, i64 rows, ThreadPool& pool) {
+  constexpr bool kNarrow = kDot == Dot::kHalves && Decoder::kCentre < 128;  // which needs no nibbles
+  if constexpr (Decoder::kCheap) {
+    multiply_rounded<Int8Dot<Decoder, Run>>(matmul, rows, pool);
+  } else {
+    if constexpr (kNarrow || kDot != Dot::kHalves)
+      if (rows <= kMostRowsForCostlyCodes) return multiply_rounded<Int8Dot<Decoder, Run>>(matmul, rows, pool);
+    using Unpacked = Integers<8, 32, kNarrow ? 32 : 128>;
+    multiply_rounded<Int8Dot<Unpacked, Run>>(matmul, rows, pool, {unpack_codes<Decoder>, Unpacked::kCentre});
+  }
+}
+
+template <class Decoder>
+void multiply_integers(const Matmul& matmul, i64 rows, ThreadPool& pool) {
+  // On Dot::kHalves, the narrow bytes that costly codes are unpacked to can be summed only in runs of 16.
+  constexpr bool kLong =
+      Decoder::kCheap ? Decoder::kGroup == 32 : kDot != Dot::kHalves || Decoder::kCentre == 128;
+  if constexpr (kLong)
+    if (matmul.weight.scheme.group % 32 == 0) return multiply_in_runs<Decoder, 32>(matmul, rows, pool);
+  if constexpr (!kLong || Decoder::kGroup == 16) multiply_in_runs<Decoder, 16>(matmul, rows, pool);
+}
+#endif
+
+template <class Decoder>
+void multiply_packed(const Matmul& matmul, i64 rows, ThreadPool& pool) {
 #ifdef SPECLOOM_BYTE_DOT
   const Weight& weight = matmul.weight;
-  const bool bytes =
-      C != Code::kE4m3 && weight.type != Type::kFloat32 && weight.scheme.group % Int8Dot<C>::kRun == 0;
+  constexpr bool kIntegers = Decoder::kCentre > 0;
+  const bool bytes = kIntegers && weight.type != Type::kFloat32 && weight.scheme.group % Decoder::kGroup == 0;
 #ifdef SPECLOOM_AMX
   // bfloat16 is finer than bytes are, but too coarse for a float16 model that would otherwise be exact.
   if (bytes ? rows >= kLeastRowsForAmxPacked : weight.type == Type::kBfloat16 && rows >= kLeastRowsForBf16Dot)
-    return multiply_on_amx<PackedTiles<C>>(matmul, pool);
+    return multiply_on_amx<PackedTiles<Decoder>>(matmul, pool);
 #endif
-  if constexpr (C != Code::kE4m3) {
-    const bool gains = !Int8Dot<C>::kNibbles || rows <= kMostRowsForNibbles;
-    if (bytes && gains) return multiply_rounded<Int8Dot<C>>(matmul, rows, pool);
+  if constexpr (kIntegers) {
+    const bool nibbles = kDot == Dot::kHalves && Decoder::kCentre == 128;
+    if (bytes && (!nibbles || rows <= kMostRowsForNibbles))
+      return multiply_integers<Decoder>(matmul, rows, pool);
   }
 #endif
   multiply_decoded(matmul, rows, pool);
@@ -178,7 +232,8 @@ void multiply_packed(Codes<C>, const Matmul& matmul, i64 rows, ThreadPool& pool)
 inline void multiply(const Matmul& matmul, i64 rows, ThreadPool& pool) {
   const Weight& weight = matmul.weight;
   if (is_packed(weight))
-    return with_codes(weight.scheme.code, [&](auto codes) { multiply_packed(codes, matmul, rows, pool); });
+    return with_decoder(weight.scheme,
+                        [&](auto tag) { multiply_packed<typename decltype(tag)::Is>(matmul, rows, pool); });
 #ifdef SPECLOOM_AMX
   if (weight.type == Type::kBfloat16 && rows >= kLeastRowsForBf16Dot)
     return multiply_on_amx<Bfloat16Tiles>(matmul, pool);

@@ -1,68 +1,45 @@
-// Reading quantised panels. A panel is its rows' 32-bit words, transposed, so each load gives one
-// word of many rows. Every scheme is brought to the form
+// Reading quantised panels. Every scheme is brought to the form
 //     weight = scale * (code - centre) + offset
-// where the centre is a constant of the code, and the two factors belong to a group of columns.
+// where the code and its centre come from a decoder, and the two factors belong to a group of columns.
 #pragma once
 
-#include "../runtime/operands.h"
+#include "decoders.h"
 #include "tuning.h"
-
-constexpr int kWord = 4 * kPanel;  // bytes of a panel for each word of its rows
-
-template <Code C>
-struct Codes {
-  static constexpr int kBits = C == Code::kInt5                       ? 5
-                               : C == Code::kInt6                     ? 6
-                               : C == Code::kInt8 || C == Code::kE4m3 ? 8
-                                                                      : 4;
-  static constexpr int kBlockBytes = kBits * kWord;
-  static constexpr int kCentre = C == Code::kE4m3 ? 0 : C == Code::kE2m1 ? 12 : 1 << (kBits - 1);
-
-  // Columns 4 * step to 4 * step + 3 of a block, a byte each.
-  // An e2m1 code becomes the integer 2 * value + kCentre, and read_factors_of() halves its scale to match.
-  static INLINE Bits four(const char* block, int step) {
-    if constexpr (kBits == 8) return read<Bits>(block + step * kWord);
-    const Bits low = read<Bits>(block + step % 4 * kWord) >> step / 4 * 4 & 0x0f0f0f0f;
-    if constexpr (C == Code::kE2m1) {
-      static constexpr std::uint8_t kHalves[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
-      return look_up(kHalves, low);
-    } else if constexpr (kBits > 4 && kBits < 8) {
-      const int bit = step * (kBits - 4);
-      const Bits high = read<Bits>(block + (4 + bit / 8) * kWord);
-      const Bits placed = bit % 8 <= 4 ? high << (4 - bit % 8) : high >> (bit % 8 - 4);
-      return low | (placed & (kBits == 5 ? 0x10101010 : 0x30303030));
-    }
-    return low;
-  }
-};
-
-// Calls body(Codes<code>()), for any code but kNone.
-template <class Body>
-INLINE void with_codes(Code code, Body body) {
-  with_constant<kCodeCount - 1>(i64(code), [&](auto number) { body(Codes<Code(number())>()); });
-}
 
 // Converts the top byte of each lane. Its bits are moved into a float32, whose exponent bias is 120 larger.
 INLINE Vec from_e4m3(Bits x) { return Vec(Bits(Ints(x) >> 4) & 0x87f00000) * 0x1p120f; }
 
-constexpr int bytes_of(ScaleType type) {
-  if (type == ScaleType::kFloat32) return 4;
-  return type == ScaleType::kBfloat16 || type == ScaleType::kFloat16 ? 2 : 1;
+constexpr int bits_of(ScaleType type) {
+  if (type == ScaleType::kFloat32) return 32;
+  if (type == ScaleType::kUint4 || type == ScaleType::kOdd4) return 4;
+  return type == ScaleType::kBfloat16 || type == ScaleType::kFloat16 ? 16 : 8;
 }
 
-// Value `index` of a part of a panel, such as its scales.
+// The value that starts at a bit of each lane.
 template <ScaleType T>
-INLINE Vec value_at(const char* part, i64 index) {
-  constexpr int kEach = 4 / bytes_of(T);  // values in a word
-  const Bits word = read<Bits>(part + index / kEach * kWord);
-  const Bits top = word << (kEach - 1 - index % kEach) * 32 / kEach;
+INLINE Vec value_in(Bits word, int bit) {
+  const Bits top = word << (32 - bits_of(T) - bit);
   if constexpr (T == ScaleType::kFloat32) return Vec(word);
   if constexpr (T == ScaleType::kBfloat16) return Vec(top & 0xffff0000);
-  if constexpr (T == ScaleType::kFloat16)
-    return from_float16(__builtin_convertvector(word >> index % 2 * 16, Shorts));
+  if constexpr (T == ScaleType::kFloat16) return from_float16(__builtin_convertvector(word >> bit, Shorts));
   if constexpr (T == ScaleType::kE4m3) return from_e4m3(top);
-  if constexpr (T == ScaleType::kE8m0) return Vec(top >> 24 << 23);
+  if constexpr (T == ScaleType::kE8m0) return Vec(moved(word, bit, 23) & 0x7f800000);
+  if constexpr (T == ScaleType::kUint4) return to_float(Ints(word >> bit & 15));
+  if constexpr (T == ScaleType::kOdd4) return to_float(Ints((moved(word, bit, 1) & 30) | 1));
   return to_float(Ints(top) >> 24);
+}
+
+// The word with a part's value of `bits` bits at `index`, shifted so that this value is its lowest.
+INLINE Bits word_from(const char* part, std::size_t index, int bits) {
+  return read<Bits>(part + index * bits / 32 * kWord) >> unsigned(index * bits % 32);
+}
+
+// Value `first + j` of a part, where `first` is a multiple of four.
+template <ScaleType T>
+INLINE Vec value_at(const char* part, std::size_t first, int j) {
+  constexpr int kBits = bits_of(T);
+  if constexpr (kBits == 4) return value_in<T>(word_from(part, first, kBits), j * kBits);
+  return value_in<T>(read<Bits>(part + first * kBits / 32 * kWord + j * kBits / 32 * kWord), j * kBits % 32);
 }
 
 constexpr int kFactors = 2 * kPanel;  // floats for each group: the rows' scales, then their offsets
@@ -77,33 +54,49 @@ inline i64 factor_floats(const Weight& w) {
 // reads the bytes of the next part, and is never used.
 template <ScaleType T>
 OUTLINED void read_factors_of(const Weight& weight, const char* panel, float centre, float* factors) {
+  constexpr int kBits = bits_of(T);
   const Scheme s = weight.scheme;
   const i64 groups = group_count(weight);
   for (int lane = 0; lane < kPanel; lane += kLanes, panel += 4 * kLanes) {
-    Vec outer = splat(s.code == Code::kE2m1 ? 0.5f : 1.0f);
+    const Vec unit = splat(s.unit);
+    Vec outer = unit;
     Vec outer_minima{};
-    const Vec unit = outer;
-    if (s.outer != kNone && !s.spanned) outer *= value_at<ScaleType::kFloat32>(panel + s.outer, 0);
+    if (s.outer != kNone && !s.spanned) outer *= read<Vec>(panel + s.outer);
     for (i64 group = 0; group < groups; group += 4) {
       if (const std::size_t column = group * s.group; s.spanned && column % kSpan == 0) {
-        outer = unit * value_at<ScaleType::kFloat16>(panel + s.outer, column / kSpan);
-        if (s.minima != kNone)
-          outer_minima = value_at<ScaleType::kFloat16>(panel + s.outer_minima, column / kSpan);
+        const auto of_span = [&](i64 part) INLINED {
+          return value_in<ScaleType::kFloat16>(word_from(panel + part, column / kSpan, 16), 0);
+        };
+        outer = unit * of_span(s.outer);
+        if (s.minima != kNone) outer_minima = of_span(s.outer_minima);
       }
-      constexpr int kBytes = bytes_of(T);
+      // Three surplus words could lie past the end of a short row.
+      const auto value = [&](i64 part, int j) INLINED {
+        return kBits < 32 || group + j < groups ? value_at<T>(panel + part, group, j) : Vec{};
+      };
       float* to = factors + group * kFactors + lane;
       Vec scales[4];
-      UNROLLED_FOR (int j = 0; j < 4; j++) {
-        scales[j] = outer * value_at<T>(panel + s.scales + group * kBytes * kPanel, j);
-        store(to + j * kFactors, scales[j]);
+      UNROLLED_FOR (int j = 0; j < 4; j++) scales[j] = outer * value(s.scales, j);
+      const auto put_offsets = [&](auto taken) INLINED {
+        Vec offsets[4];
+        UNROLLED_FOR (int j = 0; j < 4; j++) offsets[j] = centre * scales[j] - taken(j);
+        UNROLLED_FOR (int j = 0; j < 4; j++) store(to + j * kFactors + kPanel, offsets[j]);
+      };
+      const auto byte = [&](i64 part, int j) INLINED {
+        return to_float(Ints(read<Bits>(panel + part + group * kPanel) >> 8 * j & 0xff));
+      };
+      if (s.zeros != kNone) {
+        put_offsets([&](int j) INLINED { return byte(s.zeros, j) * scales[j]; });
+      } else if (s.minima != kNone && kBits >= 16 && !s.spanned) {
+        put_offsets([&](int j) INLINED { return value(s.minima, j); });
+      } else if (s.minima != kNone) {
+        put_offsets([&](int j) INLINED {
+          const char* part = panel + s.minima;
+          return outer_minima *
+                 (kBits == 4 ? value_at<ScaleType::kUint4>(part, group, j) : byte(s.minima, j));
+        });
       }
-      if (!has_offsets(s)) continue;
-      const Bits bytes = read<Bits>(panel + std::max(s.zeros, s.minima) + group * kPanel);
-      UNROLLED_FOR (int j = 0; j < 4; j++) {
-        const Vec byte = to_float(Ints(bytes >> 8 * j & 0xff));
-        store(to + j * kFactors + kPanel,
-              centre * scales[j] - byte * (s.zeros != kNone ? scales[j] : outer_minima));
-      }
+      UNROLLED_FOR (int j = 0; j < 4; j++) store(to + j * kFactors, scales[j]);
     }
   }
 }
@@ -111,36 +104,64 @@ OUTLINED void read_factors_of(const Weight& weight, const char* panel, float cen
 // The scale of each group of a panel, and its offset if the scheme has those.
 inline void read_factors(const Weight& weight, const char* panel, float* factors) {
   float centre = 0;
-  with_codes(weight.scheme.code, [&](auto codes) { centre = codes.kCentre; });
+  with_decoder(weight.scheme, [&](auto tag) { centre = decltype(tag)::Is::kCentre; });
   with_constant<kScaleTypeCount>(i64(weight.scheme.scale_type) + 1, [&](auto number) {
     read_factors_of<ScaleType(number() - 1)>(weight, panel, centre, factors);
   });
 }
 
-template <Code C>
-OUTLINED void decode_codes(Codes<C> codes, const Scheme& scheme, const char* panel, const float* factors,
-                           Range columns, float* out) {
-  const char* block = panel + scheme.codes + columns.begin / kCodeBlock * codes.kBlockBytes;
+// A panel's codes, laid out as 8-bit ones are. `centre` is no less than the decoder's.
+template <class Decoder>
+OUTLINED void unpack_codes(const Weight& weight, const char* panel, int centre, char* out) {
+  constexpr int kSteps = kCodeBlock / 4;
+  Decoder codes(weight.scheme, 0);
+  const unsigned shift = (centre - Decoder::kCentre) * kEachByte;
+  const i64 blocks = ceil_div(weight.columns, kCodeBlock);
+  const i64 pace = weight.panel_bytes / blocks;  // which reaches the next panel's scales too
+  i64 ahead = weight.scheme.codes + kDecodeAhead;
+  for (i64 block = 0; block < blocks; block++, codes.advance(), out += kSteps * kWord, ahead += pace) {
+    prefetch_bytes(panel, ahead, Decoder::kFetchedBytes);
+    for (int lane = 0; lane < kWord; lane += 4 * kLanes) {
+      Bits fours[kSteps];  // all before any store, after which the compiler would load and gather again
+      UNROLLED_FOR (int step = 0; step < kSteps; step++) fours[step] = codes.four(panel + lane, step);
+      UNROLLED_FOR (int step = 0; step < kSteps; step++)
+        write(out + step * kWord + lane, fours[step] + shift);
+    }
+  }
+}
+
+template <class Decoder>
+OUTLINED void decode_codes(const Scheme& scheme, const char* panel, const float* factors, Range columns,
+                           float* out) {
+  Decoder codes(scheme, columns.begin / kCodeBlock);
   const i64 group = scheme.group;
   const bool offsets = has_offsets(scheme);
   i64 left = group - columns.begin % group;  // columns of the current group
   factors += columns.begin / group * kFactors;
-  for (i64 column = columns.begin; column < columns.end; column += kCodeBlock, block += codes.kBlockBytes) {
-    prefetch_bytes(block, kDecodeAhead, codes.kBlockBytes);
+  for (i64 column = columns.begin; column < columns.end; column += kCodeBlock, codes.advance()) {
+    prefetch_bytes(panel + scheme.codes, column / kCodeBlock * codes.kBlockBytes + kDecodeAhead,
+                   codes.kBlockBytes);
     UNROLLED_FOR (int half = 0; half < 2; half++) {
       for (int lane = 0; lane < kPanel; lane += kLanes) {
         const Vec scale = load(factors + lane);
         const Vec offset = (offsets ? load(factors + kPanel + lane) : Vec{}) - float(codes.kCentre) * scale;
-        UNROLLED_FOR (int step = 0; step < 4; step++) {
-          const Bits four = codes.four(block + 4 * lane, 4 * half + step);
-          UNROLLED_FOR (int j = 0; j < 4; j++) {
+        Bits fours[4];
+        UNROLLED_FOR (int step = 0; step < 4; step++)
+          fours[step] = codes.four(panel + 4 * lane, 4 * half + step);
+        UNROLLED_FOR (int index = 0; index < 16; index++) {
+          const Bits four = fours[index / 4];
+          const int j = index % 4;
+          Vec value;
+          if constexpr (std::is_same_v<Decoder, E4m3>) {
+            value = from_e4m3(four << (24 - 8 * j)) * scale;
+          } else if constexpr (std::is_same_v<Decoder, FloatLevels>) {
+            value = look_up_floats(scheme.levels, four >> 8 * j) * scale;
+          } else {
             // A byte is masked but not shifted down. Dividing its scale instead saves an instruction.
             const Vec byte = to_float(Ints(j == 3 ? four >> 24 : four & 0xff << 8 * j));
-            const Vec value = C == Code::kE4m3
-                                  ? from_e4m3(four << (24 - 8 * j)) * scale
-                                  : multiply_add(byte, scale * (1.0f / (1 << j % 3 * 8)), offset);
-            store(out + (4 * step + j) * kPanel + lane, value);
+            value = multiply_add(byte, scale * (1.0f / (1 << j % 3 * 8)), offset);
           }
+          store(out + index * kPanel + lane, value);
         }
       }
       out += 16 * kPanel;
@@ -156,6 +177,7 @@ OUTLINED void decode_codes(Codes<C> codes, const Scheme& scheme, const char* pan
 // Whole blocks of a quantised panel as float32, [columns, kPanel].
 inline void decode_panel(const Weight& weight, const char* panel, const float* factors, Range columns,
                          float* out) {
-  with_codes(weight.scheme.code,
-             [&](auto codes) { decode_codes(codes, weight.scheme, panel, factors, columns, out); });
+  with_decoder(weight.scheme, [&](auto tag) {
+    decode_codes<typename decltype(tag)::Is>(weight.scheme, panel, factors, columns, out);
+  });
 }

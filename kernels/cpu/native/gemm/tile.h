@@ -46,6 +46,7 @@ struct Tile {
   Lookahead ahead;
   // The rest is for quantised weights.
   const Scheme* scheme;
+  bool unpacked;         // into the cache, so that there is nothing to prefetch
   const float* factors;  // the first panel's scales and offsets; see packed.h
   i64 factor_stride;     // floats from one panel's factors to the next's
 

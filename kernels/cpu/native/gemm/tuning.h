@@ -8,6 +8,7 @@
 // Which method a matmul uses, by its count of input rows.
 constexpr i64 kLeastRowsForBf16Dot = 4;      // with fewer, memory is the limit, so rounding gains nothing
 constexpr i64 kMostRowsForNibbles = 16;      // with more, two int8 dots of nibbles are no faster than floats
+constexpr int kMostRowsForCostlyCodes = 2;   // with more, codes that are not cheap are unpacked only once
 constexpr i64 kLeastRowsToDecode = 128;      // with these, widening each 16-bit weight only once pays off
 constexpr i64 kLeastRowsForAmxPacked = 17;   // with fewer, AVX-512's byte dot product is as fast
 constexpr i64 kLeastRowsForAmxFloat16 = 17;  // with fewer, widening to float32 is as fast

@@ -21,9 +21,13 @@ INLINE void add_product(Vec& sum, Vec a, Vec b) {
   __asm__("vfmadd231ps %1, %2, %0" : "+x"(sum) : "x"(a), "x"(b));
 }
 
-INLINE Bits look_up(const std::uint8_t (&table)[16], Bits nibbles) {
-  const __m128i entries = _mm_loadu_si128(reinterpret_cast<const __m128i*>(table));
-  return Bits(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(entries), __m256i(nibbles)));
+INLINE Bits look_up(Bits table, Bits nibbles) {
+  return Bits(_mm256_shuffle_epi8(__m256i(table), __m256i(nibbles)));
+}
+
+#define SPECLOOM_GATHER
+INLINE Bits gather(const std::uint32_t* table, Bits places) {
+  return Bits(_mm256_i32gather_epi32(reinterpret_cast<const int*>(table), __m256i(places), 4));
 }
 
 #define SPECLOOM_BYTE_DOT

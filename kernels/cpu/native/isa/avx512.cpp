@@ -22,9 +22,16 @@ INLINE Bits widen(Shorts x) { return Bits(_mm512_cvtepu16_epi32(__m256i(x))); }
 INLINE Ints widen(Bytes x) { return Ints(_mm512_cvtepi8_epi32(__m128i(x))); }
 INLINE Vec from_float16(Shorts x) { return _mm512_cvtph_ps(__m256i(x)); }
 
-INLINE Bits look_up(const std::uint8_t (&table)[16], Bits nibbles) {
-  const __m128i entries = _mm_loadu_si128(reinterpret_cast<const __m128i*>(table));
-  return Bits(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(entries), __m512i(nibbles)));
+INLINE Bits look_up(Bits table, Bits nibbles) {
+  return Bits(_mm512_shuffle_epi8(__m512i(table), __m512i(nibbles)));
+}
+
+#define SPECLOOM_GATHER
+// Merging into zeros keeps a gather from waiting for whatever its register last held.
+INLINE Bits gather(const std::uint32_t* table, Bits places) {
+  __mmask16 all = 0xffff;
+  __asm__("" : "+k"(all));
+  return Bits(_mm512_mask_i32gather_epi32(_mm512_setzero_si512(), all, __m512i(places), table, 4));
 }
 
 #define SPECLOOM_BYTE_DOT

@@ -17,8 +17,8 @@ INLINE Bits widen(Shorts x) { return vmovl_u16(x); }
 INLINE Ints widen(Bytes x) { return __builtin_convertvector(x, Ints); }
 INLINE Vec from_float16(Shorts x) { return vcvt_f32_f16(vreinterpret_f16_u16(x)); }
 
-INLINE Bits look_up(const std::uint8_t (&table)[16], Bits nibbles) {
-  return Bits(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(nibbles)));
+INLINE Bits look_up(Bits table, Bits nibbles) {
+  return Bits(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(nibbles)));
 }
 
 #define SPECLOOM_BYTE_DOT

@@ -29,11 +29,12 @@ INLINE Vec from_float16(Shorts x) {
   return Vec((size < 0x400 ? subnormal : size < 0x7c00 ? normal : special) | (bits & 0x8000) << 16);
 }
 
-INLINE Bits look_up(const std::uint8_t (&table)[16], Bits nibbles) {
-  Bits found{};
-  for (int lane = 0; lane < kLanes; lane++)
-    for (int bit = 0; bit < 32; bit += 8) found[lane] |= unsigned(table[nibbles[lane] >> bit & 15]) << bit;
-  return found;
+// Each byte of `nibbles` picks a byte of `table`. Wider vectors have the same table in every 16 bytes.
+OUTLINED static Bits look_up(Bits table, Bits nibbles) {
+  typedef std::uint8_t Sixteen __attribute__((vector_size(16)));
+  Sixteen found{};
+  for (int i = 0; i < 16; i++) found[i] = Sixteen(table)[Sixteen(nibbles)[i] & 15];
+  return Bits(found);
 }
 
 #include "../runtime/program.h"

@@ -14,11 +14,11 @@ constexpr int kSpan = 256;  // columns that have the same outer scale
 enum class Type : i64 { kFloat32, kBfloat16, kFloat16 };
 constexpr int kTypeCount = 3;
 
-enum class Code : i64 { kNone, kInt4, kInt5, kInt6, kInt8, kE2m1, kE4m3 };
-constexpr int kCodeCount = 7;
+enum class Code : i64 { kNone, kInt2, kInt3, kInt4, kInt5, kInt6, kInt8, kE2m1, kE4m3, kSign, kNf4, kFp4, kIq4, kIq3S, kIq3Xxs, kIq2S, kIq2Xs, kIq2Xxs, kIq1 };
+constexpr int kCodeCount = 19;
 
-enum class ScaleType : i64 { kFloat32, kBfloat16, kFloat16, kE4m3, kE8m0, kInt8 };
-constexpr int kScaleTypeCount = 6;
+enum class ScaleType : i64 { kFloat32, kBfloat16, kFloat16, kE4m3, kE8m0, kInt8, kUint4, kOdd4 };
+constexpr int kScaleTypeCount = 8;
 
 enum class Function : i64 { kIdentity, kSilu, kGelu, kGeluTanh, kRelu, kRelu2, kSigmoid, kTanh };
 constexpr int kFunctionCount = 8;
@@ -37,11 +37,16 @@ struct Scheme {
   ScaleType scale_type;
   i64 group;
   i64 spanned;
+  double unit;
+  const char* levels;
+  const std::uint32_t* grid;
   i64 outer;
   i64 outer_minima;
   i64 scales;
   i64 minima;
   i64 zeros;
+  i64 high;
+  i64 signs;
   i64 codes;
 };
 
@@ -447,4 +452,4 @@ using Operations = OperationList<
     struct WeighStreams>;
 
 // Tells a library that was built from other declarations than these.
-EXPORT i64 specloom_abi_checksum() { return 262539460; }
+EXPORT i64 specloom_abi_checksum() { return 2409401772; }

@@ -108,6 +108,23 @@ INLINE void convert(To* to, const From* from, i64 n) {
   for_vectors(n, [&](i64 i, auto lanes) INLINED { store(to + i, load(from + i, lanes), lanes); });
 }
 
+#ifndef SPECLOOM_GATHER
+INLINE Bits gather(const std::uint32_t* table, Bits places) {
+  Bits found{};
+  UNROLLED_FOR (int lane = 0; lane < kLanes; lane++) found[lane] = table[places[lane]];
+  return found;
+}
+#endif
+
+// Each lane picks one of 16 floats, by its low four bits.
+INLINE Vec look_up_floats(const char* table, Bits places) {
+#if SPECLOOM_LANES == 16
+  return _mm512_permutexvar_ps(__m512i(places), read<Vec>(table));
+#else
+  return Vec(gather(reinterpret_cast<const std::uint32_t*>(table), places & 15));
+#endif
+}
+
 INLINE Vec magnitude(Vec x) { return Vec(Bits(x) & 0x7fffffff); }
 
 // Where either is NaN, these give x.
