@@ -32,6 +32,9 @@ _FLAGS: dict[str, Any] = {
     "chat_template_kwargs": Annotated[
         str | None, Option(metavar="JSON", help="Pass these variables to the chat template.")
     ],
+    "reasoning_effort": Annotated[
+        str | None, Option(metavar="LEVEL", help="Think this much: none, minimal, low, medium, high, xhigh or max.")
+    ],
     "temperature": _sampling(float | None, "X", "Divide the logits by X. At 0, decoding is greedy."),
     "top_k": _sampling(int | None, "K", "Keep the K likeliest tokens."),
     "top_p": _sampling(float | None, "P", "Keep the likeliest tokens, up to a total probability of P."),

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit
@@ -224,12 +225,27 @@ def _size(count: int) -> str:
 
 
 def _check_spec(target: str, json: bool) -> None:
-    from specloom.registry.spec import load_spec
+    from specloom.registry.formats.files import is_format_file
+    from specloom.registry.spec import is_spec_path, load_spec
     from specloom.registry.validate.validation import validate
+    from specloom.weights.text_files import user_path
 
+    if is_spec_path(target) and is_format_file(path := user_path(target).resolve()):
+        _check_format(path, json)
+        return
     spec = load_spec(target)
     validate(spec)
     if json:
         options.print_json({"spec": str(spec.path), "model_type": spec.model_type})
     else:
         print(f"{spec.path} is a valid spec for {', '.join(spec.schema.model_type)}.")
+
+
+def _check_format(path: Path, json: bool) -> None:
+    from specloom.registry.formats.files import read_format
+
+    name = read_format(path).name
+    if json:
+        options.print_json({"chat_format": str(path), "name": name})
+    else:
+        print(f"{path} is a valid chat format, named {name}.")

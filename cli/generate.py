@@ -28,11 +28,12 @@ def generate(
         str | None, Option(metavar="JSON|FILE", help="Put these messages before PROMPT. /save in a chat writes them.")
     ] = None,
     json_schema: Annotated[str | None, flag(_TOOLS, "JSON|FILE", "Answer with JSON that fits this schema.")] = None,
+    regex: Annotated[str | None, flag(_TOOLS, "PATTERN", "Answer with text that fits this regular expression.")] = None,
     tools: Annotated[str | None, flag(_TOOLS, "JSON|FILE", "Offer this list of tools, in OpenAI's form.")] = None,
     tool_choice: Annotated[str | None, flag(_TOOLS, "CHOICE", "Pass auto, none, required or a tool's name.")] = None,
     parallel_tool_calls: Annotated[bool, flag(_TOOLS, None, "Allow at most one tool call in an answer.")] = True,
     tool_format: Annotated[
-        str | None, flag(_TOOLS, "FORMAT", "Read tool calls as json or xml, whatever the spec says.")
+        str | None, flag(_TOOLS, "FORMAT", "Read tool calls in this chat format, such as json or xml.")
     ] = None,
     logprobs: Annotated[
         int | None, flag(_LOGPROBS, "N", "Report each new token's log-probability, and N alternatives.")
@@ -54,6 +55,7 @@ def generate(
 
     settings: dict[str, Any] = sampling | {
         "json_schema": _document(json_schema, "--json-schema"),
+        "regex": regex,
         "tools": _document(tools, "--tools"),
         "tool_choice": _choice(tool_choice),
         "parallel_tool_calls": parallel_tool_calls,

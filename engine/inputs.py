@@ -88,15 +88,18 @@ class InputProcessor:
         """One answer to the request."""
         ids = request.ids
         room = self.context - len(ids)
+        text = Detokenizer(self.tokenizer, ids, options.stop, request.hidden)
+        text.flag(request.controls)
+        ends = {*options.stop_token_ids, *(() if options.ignore_eos else (*self._end_tokens, *request.ends))}
         return Generation(
             ids,
             room if options.max_new_tokens is None else min(room, options.max_new_tokens),
             Sampler(options, ids),
-            Detokenizer(self.tokenizer, ids, options.stop, request.hidden),
-            {*options.stop_token_ids, *(() if options.ignore_eos else self._end_tokens)},
+            text,
+            ends,
             request.boundaries,
             request.answer() if request.answer else None,
-            request.constraint.copy() if request.constraint else None,
+            request.constraint.copy(ends) if request.constraint else None,
         )
 
     def check(self, ids: Sequence[int], answer_tokens: int = 0) -> None:

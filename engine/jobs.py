@@ -1,6 +1,5 @@
 """What callers ask of the engine: to continue a sequence, to compute all of its logits, or to score it."""
 
-import json
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Collection, Container
@@ -201,21 +200,18 @@ class Generation(Job):
         logprobs = None
         reasoning = ""
         calls: list[dict[str, Any]] = []
+        deltas: list[CallDelta] = []
         if (alternatives := self._sampler.options.logprobs) is not None:
             logprobs = [] if logits is None else logprobs_of(logits[None], tokens, alternatives)
         if (answer := self._answer) is not None:
-            parts = answer.add(text, final=reason is not None)
+            parts = answer.add(text, final=reason is not None, cut_off=reason == "length")
             text = parts.text
             reasoning = parts.reasoning
             calls = parts.calls
+            deltas = parts.deltas
             if answer.complete or (answer.called and reason == "stop"):
                 reason = "tool_calls"
         cached = self.sequence.cached or 0
-        deltas = [
-            CallDelta(call["id"], name, json.dumps(arguments, ensure_ascii=False), True, "complete")
-            for call in calls
-            for name, arguments in [call["function"].values()]
-        ]
         self.pieces.append(
             Piece(text, tokens, reason, cached, logprobs, self._scored, reasoning, calls, deltas, self._text.stopped)
         )

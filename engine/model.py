@@ -112,8 +112,9 @@ class Model:
         """Continue text, token ids or chat messages.
 
         The other options are top_k, top_p, min_p, repetition_penalty, presence_penalty,
-        frequency_penalty, seed, stop, ignore_eos, logprobs, prompt_logprobs, json_schema and, for chat
-        messages, chat_template_kwargs, tools, tool_choice, parallel_tool_calls and tool_format.
+        frequency_penalty, logit_bias, seed, stop, stop_token_ids, min_tokens, ignore_eos, logprobs,
+        prompt_logprobs, json_schema, regex and, for chat messages, chat_template_kwargs, reasoning_effort,
+        continue_final_message, tools, tool_choice, parallel_tool_calls and tool_format.
         One left at None comes from the checkpoint's generation_config.json; failing that, decoding
         is greedy, to the end of the context.
         """

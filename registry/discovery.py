@@ -18,6 +18,7 @@ from specloom.weights.text_files import user_path
 SHIPPED = (Path(errors.__file__).parent / "specs").resolve()
 SUFFIXES = (".yaml", ".yml")
 _NO_CLAIM = re.compile(r"^(#.*|extends:[^&\n]*)$", re.M)  # an anchor could be used again
+_FORMAT = re.compile(r"""^[ \t{"']*format_version["']?[ \t]*:""", re.M)
 
 registered: list[Path] = []  # files and folders, by specloom.register
 
@@ -53,11 +54,16 @@ def levels(claiming: str = "") -> Iterator[Level]:
         for path in dict.fromkeys(file.resolve() for root in paths for file in files_in(root)):
             try:
                 text = read_spec_text(path)
-                if _may_claim(text, claiming) or path.stem == claiming:
+                if not is_format(text) and (_may_claim(text, claiming) or path.stem == claiming):
                     level.sources.append(parse_source(text, path))
             except SpecError as error:
                 level.broken[path] = error
         yield level
+
+
+def is_format(text: str) -> bool:
+    """Whether a file describes a chat format. Those lie in the same places as specs."""
+    return bool(_FORMAT.search(text))
 
 
 def _may_claim(text: str, name: str) -> bool:

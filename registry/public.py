@@ -6,6 +6,7 @@ import os
 from specloom.arguments import public
 from specloom.errors import SpecError
 from specloom.registry import discovery
+from specloom.registry.formats.files import is_format_file, read_format
 from specloom.registry.language.files import read_source
 from specloom.registry.spec import resolve
 from specloom.weights.text_files import user_path
@@ -18,7 +19,7 @@ def architectures() -> list[str]:
 
 @public
 def register(path: str | os.PathLike[str] | type) -> None:
-    """Add a spec file, or a folder of them, ahead of those that are shipped or installed.
+    """Add a spec file or a chat format, or a folder of them, ahead of those that are shipped or installed.
 
     A broken file is an error. In a folder it is a warning, and the others still load.
     Given a block's class, it lets specs name that block: `ValueResidual` is `block: value_residual`.
@@ -43,6 +44,9 @@ def register(path: str | os.PathLike[str] | type) -> None:
     try:
         for file in files:
             try:
+                if is_format_file(file):
+                    read_format(file)
+                    continue
                 source = read_source(file)
                 if source.header.model_type or not os.path.isdir(root):
                     validate(resolve(source))

@@ -2,7 +2,7 @@
 
 import signal
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from specloom.engine.chat.compile_check import compile_in_subprocess
-from specloom.engine.chat.grammar import Grammar
-from specloom.engine.chat.schemas import Schema
-from specloom.engine.chat.tools import Tools
+from specloom.engine.chat.grammar import Shape, write_grammar
+from specloom.engine.chat.lark import Rules
 from specloom.errors import RequestError
 
 if TYPE_CHECKING:  # it is imported only once a request needs it
@@ -31,8 +30,9 @@ class Constraint:
         self._matcher = matcher
         self._ends = ends
 
-    def copy(self) -> "Constraint":
-        return Constraint(self._matcher.deep_copy(), self._ends)
+    def copy(self, ends: Collection[int] = ()) -> "Constraint":
+        """`ends` are further tokens that end this answer."""
+        return Constraint(self._matcher.deep_copy(), {*self._ends, *ends})
 
     def masked(self, logits: Tensor) -> Tensor:
         """The logits, with -inf for each token that the grammar does not allow next."""
@@ -66,17 +66,15 @@ class Constraints:
         self._index: LLTokenizer | None = None
         self._cache: dict[str, Constraint] = {}  # by grammar, the oldest first
 
-    def make(
-        self, schema: Schema | None, tools: Tools | None = None, thinking: Sequence[str] = (), opened: bool = False
-    ) -> Constraint:
-        """The result is cached and shared, so each answer must use a copy."""
-        subject = " or ".join(name for name, given in (("tools", tools), ("json_schema", schema)) if given is not None)
-        grammar = Grammar(self._token_of)
-        lark = grammar.write(thinking, opened, schema, tools)
+    def make(self, shape: Shape, tokens: Mapping[str, int] | None = None) -> Constraint:
+        """`tokens` come from `control_tokens`. The result is cached and shared, so each answer must use a copy."""
+        subject = shape.subject
+        rules = Rules(tokens or {})
+        lark = write_grammar(rules, shape)
         if (constraint := self._cache.get(lark)) is not None:
             return constraint
-        if grammar.may_be_slow:  # the subprocess has no tokenizer, so its markers are text
-            _check_compile_time(Grammar(lambda _: None).write(thinking, opened, schema, tools), subject)
+        if rules.may_be_slow:  # the subprocess has no tokenizer, so its markers are text
+            _check_compile_time(write_grammar(Rules({}), shape), subject)
         constraint = Constraint(self._compile(lark, subject), self._ends)
         with self._lock:
             entries = [*self._cache.items(), (lark, constraint)]
@@ -91,19 +89,18 @@ class Constraints:
         if not matcher.is_error():
             matcher.compute_bitmask()  # only this finds out a schema that no value can begin
         if matcher.is_error():
-            raise RequestError(f"{subject}: the schema cannot be enforced: {_cause(matcher)}. Change it.")
+            raise RequestError(f"{subject}: the {_noun(subject)} cannot be enforced: {_cause(matcher)}. Change it.")
         return matcher
 
-    def _token_of(self, marker: str) -> int | None:
-        index = self._indexed()
-        token = self._tokenizer.backend_tokenizer.token_to_id(marker)
-        return token if token is not None and index.is_special_token(token) else None
+    def control_tokens(self, added: Mapping[str, int]) -> dict[str, int]:
+        """Those of these added tokens that llguidance tells from their spelling."""
+        return {spelling: token for spelling, token in added.items() if self._indexed().is_special_token(token)}
 
     def _indexed(self) -> "LLTokenizer":
         with self._lock:
             if self._index is None:
                 if not hasattr(self._tokenizer, "backend_tokenizer"):
-                    raise RequestError("json_schema and a forced tool_choice need a model with a tokenizer.json.")
+                    raise RequestError("json_schema, regex, and forced or strict tools need a tokenizer.json.")
                 from llguidance.hf import from_tokenizer
 
                 end = self._tokenizer.eos_token_id
@@ -121,14 +118,20 @@ def _check_compile_time(lark: str, subject: str) -> None:
     try:
         status = compile_in_subprocess(lark, seconds)
     except OSError as cause:
-        raise RequestError(f"{subject}: no process could be started to check the schema: {cause}.") from cause
+        raise RequestError(f"{subject}: no process could be started to check the {_noun(subject)}: {cause}.") from cause
     if status == -signal.SIGPROF:
         raise RequestError(
-            f"{subject}: compiling the schema takes more than its limit of {seconds:.1f} s of processor time. "
-            "Simplify it."
+            f"{subject}: compiling the {_noun(subject)} takes more than its limit of {seconds:.1f} s of processor "
+            "time. Simplify it."
         )
     if status:
-        raise RequestError(f"{subject}: compiling the schema ended its process with status {status}. Simplify it.")
+        raise RequestError(
+            f"{subject}: compiling the {_noun(subject)} ended its process with status {status}. Simplify it."
+        )
+
+
+def _noun(subject: str) -> str:
+    return "pattern" if subject == "regex" else "schema"
 
 
 def _cause(matcher: "LLMatcher") -> str:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from specloom.engine.chat.media import medium_in, refusal, refuse_media
@@ -11,6 +12,7 @@ from specloom.errors import RequestError
 Message = dict[str, Any]
 
 MAX_MESSAGES = 2**15
+MALFORMED = "malformed_arguments"
 
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # and their keys
 
@@ -40,12 +42,15 @@ def _message(given: Any, name: str, values: Allowance) -> Message:
     if not (
         isinstance(given, Mapping)
         and isinstance(given.get("role"), str)
-        and given.keys() & {"content", "tool_calls", "reasoning_content"}
+        and given.keys() & {"content", "tool_calls", "reasoning_content", "reasoning", "refusal"}
     ):
         raise RequestError(f'{name}: a chat message needs a "role" and a "content", unlike {given!r:.60}.')
     refuse_media(given, f"{name}.")
     message = {key: value for key, value in plain(given, name, values=values).items() if value is not None}
-    message["content"] = _content(message.get("content", ""), message["role"], f"{name}.content")
+    content = message.get("content", "")
+    if content == "":
+        content = message.get("refusal", "")
+    message["content"] = _content(content, message["role"], f"{name}.content")
     reasoning = message.get("reasoning_content", message.get("reasoning"))
     if reasoning is not None:
         if not isinstance(reasoning, str):
@@ -70,7 +75,7 @@ def _content(content: Any, role: str, name: str) -> Any:
         return content  # a result as data, which the template writes in its own way
     if not isinstance(content, list):
         raise RequestError(f"{name} must be text or a list of text parts, not {content!r:.60}.")
-    return "".join(_part(part, f"{name}.{index}") for index, part in enumerate(parts))
+    return "\n".join(_part(part, f"{name}.{index}") for index, part in enumerate(parts))
 
 
 def _part(part: Any, name: str) -> str:
@@ -87,17 +92,22 @@ def _part(part: Any, name: str) -> str:
     raise RequestError(f'{name} must be {{"type": "text", "text": "..."}}, not {part!r:.60}.')
 
 
+def function_of(call: Any) -> Any:
+    """The part of a call that has its name and arguments."""
+    return call.get("function", call) if isinstance(call, dict) else None
+
+
 def _read_arguments(call: Any, name: str, values: Allowance) -> None:
-    """Parse a call's arguments in place. OpenAI's clients send them as JSON text, and templates want a mapping."""
-    function = call.get("function", call) if isinstance(call, dict) else None
+    """Parse a call's arguments in place. OpenAI's clients send them as JSON text, and templates want a mapping.
+
+    Agents replay calls that were cut off. Such arguments are kept as text, so that the model sees what it wrote.
+    """
+    function = function_of(call)
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
         raise RequestError(f'{name} needs a "function" with a "name", unlike {call!r:.60}.')
-    arguments = function.get("arguments")
-    if isinstance(arguments, str):
-        try:
-            arguments = plain(json.loads(arguments.strip() or "{}"), name, values=values)
-        except (ValueError, RecursionError) as error:
-            raise RequestError(f"{name}: the arguments are not JSON: {error}.") from None
-    if not isinstance(arguments, dict | None):
-        raise RequestError(f"{name}: the arguments must be a JSON object, not {arguments!r:.60}.")
-    function["arguments"] = arguments or {}
+    arguments = written = function.get("arguments")
+    if isinstance(written, str):
+        with suppress(ValueError, RecursionError):
+            arguments = json.loads(written.strip() or "{}")
+        arguments = plain(arguments, name, values=values)
+    function["arguments"] = (arguments or {}) if isinstance(arguments, dict | None) else {MALFORMED: written}

@@ -13,7 +13,7 @@ from specloom.engine.chat.metering import Meter, TemplateTooCostly
 from specloom.engine.chat.spellings import new_mark
 from specloom.errors import RequestError
 
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _READS_PARTS = re.compile(r"""['"]text['"]|\.text\b""")
 
 
@@ -68,7 +68,7 @@ def _render(source: str, messages: Sequence[Message], variables: dict[str, Any],
 
 def _with_reasoning(message: Message) -> Message:
     """The message with its reasoning under the keys in which templates look for it."""
-    for key in _REASONING_KEYS:
+    for key in REASONING_KEYS:
         if message.get(key) is not None:
             return {"thinking": message[key], **message, "reasoning_content": message[key]}
     return message
@@ -78,7 +78,7 @@ def _extended(message: Message, key: str, ending: str) -> Message:
     text = message.get(key)
     if not isinstance(text, str):
         raise RequestError(f'continue_final_message: the last message has no text as its "{key:.60}".')
-    keys = [other for other in _REASONING_KEYS if message.get(other) == text] if key in _REASONING_KEYS else [key]
+    keys = [other for other in REASONING_KEYS if message.get(other) == text] if key in REASONING_KEYS else [key]
     return message | dict.fromkeys(keys, text + ending)
 
 

@@ -1,5 +1,7 @@
 """Escaping special tokens: where a caller's text spells one, such as <|im_end|>, it is tokenised as ordinary text.
 
+So are the other added tokens that a chat is marked with, such as <tool_call>, in what a user or a tool has written.
+
 The template is rendered with a mark after each of the caller's characters that could be part of such a spelling. In
 the result, a spelling that holds a mark came from the caller, however the template has cut and joined the strings.
 """
@@ -9,7 +11,8 @@ import re
 import secrets
 import threading
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
 from itertools import groupby, pairwise
 from typing import Any
 
@@ -31,23 +34,30 @@ def new_mark() -> str:
 class Spellings:
     """The spellings of one tokenizer's special tokens."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, markers: Collection[str] = ()) -> None:
+        """`markers` are added tokens that are not special."""
         self._tokenizer = tokenizer
         added = tokenizer.added_tokens_decoder
-        self._tokens = {index: token for index, token in added.items() if token.special and token.content}
-        self.ids: dict[str, int] = {token.content: index for index, token in self._tokens.items()}
+        self.ids: dict[str, int] = {t.content: index for index, t in added.items() if t.special and t.content}
         self.ordinary = {token.content for token in added.values() if not token.special}
-        whole = _any_of(sorted(self.ids)) or "(?!)"
-        first = _signs(text[0] for text in self.ids)
-        later = _signs(text[1:2] + text[-1] for text in self.ids)
+        self._markers = self.ordinary.intersection(markers)
+        self._guarded = self._markers.union(self.ids)
+        self._tokens = {index: token for index, token in added.items() if token.content in self._guarded}
+        self._special = set(self.ids.values())
+        whole = _any_of(sorted(self._guarded)) or "(?!)"
+        first = _signs(text[0] for text in self._guarded)
+        later = _signs(text[1:2] + text[-1] for text in self._guarded)
         self._whole = re.compile(whole)
         # Of a run such as <<<, only the last sign is marked: a spelling that begins in the run takes that one in.
         self._possible = re.compile(rf"{whole}|({first})(?!\1)|\A\s*{later}")
         self._lock = threading.Lock()
         self._escaping: _EscapingTokenizer | None = None
 
-    def markers(self, mark: str, template: str) -> Iterator[Callable[[str], str]]:
-        """Ways to mark a string. The first is thorough; the second is less likely to mislead the template."""
+    def markers(self, mark: str, template: str) -> Iterator[Callable[[bool, str], str]]:
+        """Ways to mark a string, given whether it may hold markers.
+
+        The first is thorough; the second is less likely to mislead the template.
+        """
         tags = self.ordinary.union(_TAG.findall(template))  # such as </think>, which the template looks for
         marks = Allowance(
             MAX_MARKS,
@@ -55,15 +65,18 @@ class Spellings:
             "that could begin a special token. Shorten them.",
         )
 
-        def possible(found: re.Match[str]) -> str:
+        def possible(trusted: bool, found: re.Match[str]) -> str:
             marks.spend(1)
             tag = _TAG.match(found.string, found.start())
-            if tag and found[0] not in self.ids and tag[0] in tags:
+            if (trusted and found[0] in self._markers) or (tag and found[0] not in self._guarded and tag[0] in tags):
                 return found[0]
             return found[0] + mark
 
-        yield lambda text: self._possible.sub(possible, text)
-        yield lambda text: self._whole.sub(lambda found: found[0][0] + mark + found[0][1:], text)
+        def whole(trusted: bool, found: re.Match[str]) -> str:
+            return found[0] if trusted and found[0] in self._markers else found[0][0] + mark + found[0][1:]
+
+        yield lambda trusted, text: self._possible.sub(partial(possible, trusted), text)
+        yield lambda trusted, text: self._whole.sub(partial(whole, trusted), text)
 
     def encode(self, text: str, marks: Sequence[int]) -> list[int]:
         """The ids of a prompt. `marks` are the positions in `text`, in order, that follow a caller's character."""
@@ -74,9 +87,10 @@ class Spellings:
                 callers.append(found)
             else:
                 own.append(found)
+        special = sum(found[0] in self.ids for found in own)
         if not callers:
             ids = self._plain(text)
-            if self._count(ids) <= len(own):  # else normalising the text has made a spelling
+            if self._count(ids) <= special:  # else normalising the text has made a spelling
                 return ids
         if hasattr(self._tokenizer, "backend_tokenizer"):
             with self._lock:
@@ -85,7 +99,7 @@ class Spellings:
         else:
             cuts = [0, *(found.start() + 1 for found in callers), len(text)]
             ids = [token for start, end in pairwise(cuts) for token in self._plain(text[start:end])]
-        if self._count(ids) > len(own):
+        if self._count(ids) > special:
             raise RequestError("the messages spell a special token, which this tokenizer cannot keep as text.")
         return ids
 
@@ -94,11 +108,11 @@ class Spellings:
 
     def _count(self, ids: list[int]) -> int:
         unknown = self._tokenizer.unk_token_id
-        return sum(token in self._tokens and token != unknown for token in ids)
+        return sum(token in self._special and token != unknown for token in ids)
 
 
 class _EscapingTokenizer:
-    """A copy of a tokenizer that knows its special tokens only by secret names, so their spellings are plain text.
+    """A copy of a tokenizer that knows the guarded tokens only by secret names, so their spellings are plain text.
 
     The original cannot be changed to do this, since threads share it.
     """
@@ -109,6 +123,7 @@ class _EscapingTokenizer:
         self._core = Tokenizer.from_str(original.to_str())
         self._core.no_padding()
         self._core.no_truncation()
+        self._core.add_special_tokens([token.content for token in tokens.values() if not token.special])
         self._core.add_tokens(
             [
                 AddedToken(self._names[t.content], lstrip=t.lstrip, rstrip=t.rstrip, normalized=t.normalized)

@@ -2,8 +2,9 @@
 
 import inspect
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import accumulate, takewhile
 from typing import Any
 
@@ -17,16 +18,40 @@ from specloom.engine.text.prompts import refuse_far_too_long, require_unicode
 from specloom.errors import RequestError
 
 _ROLES = ("system", "user", "assistant", "tool")
+_TRUSTED = ("system", "developer", "assistant")  # their text may hold markers such as <think>
 _QUOTED_WORD = re.compile(r"""(?<=['"])[^'"\n]+(?=['"])""")
 _SAFE_PARAMETERS = {"add_generation_prompt", "continue_final_message", "documents", "tools"}
 _SHORTEST = 8  # the fewest tokens of a prefix that are worth a snapshot
 _LATER = [{"role": "assistant", "content": "a"}, {"role": "user", "content": "b"}]
 
 
+Adapter = Callable[[Sequence[Message], Mapping[str, Any]], tuple[Sequence[Message], Mapping[str, Any]]]
+
+
+def template_source(tokenizer: Any, tools: Any) -> str:
+    if not tokenizer.chat_template:
+        raise RequestError("this model's tokenizer has no chat template, so a prompt must be text or token ids.")
+    try:
+        source = tokenizer.get_chat_template(None, tools)
+    except ValueError as cause:
+        raise RequestError(
+            f"this model has chat templates named {', '.join(sorted(tokenizer.chat_template)):.200}, "
+            "but no default one. Save one of them as chat_template.jinja."
+        ) from cause
+    # A tool that read a file with a byte-order mark has saved the mark as text, in a config or a GGUF file.
+    return source.removeprefix("\N{BYTE ORDER MARK}")
+
+
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, spellings: Spellings, variables: Mapping[str, Any], tools: list[Any]) -> None:
-        if not tokenizer.chat_template:
-            raise RequestError("this model's tokenizer has no chat template, so a prompt must be text or token ids.")
+    def __init__(
+        self,
+        tokenizer: Any,
+        spellings: Spellings,
+        variables: Mapping[str, Any],
+        tools: list[Any],
+        adapt: Adapter | None = None,
+    ) -> None:
+        """`adapt` fits messages and variables to the template. It runs after marking, so what it writes is not text."""
         reserved = inspect.signature(tokenizer.apply_chat_template).parameters.keys() | {"chat_template", "tokenize"}
         for name in variables:
             if name in reserved - _SAFE_PARAMETERS or (name == "tools" and tools):
@@ -38,15 +63,8 @@ class ChatTemplate:
         self._variables = {"add_generation_prompt": not self.continues, **given}
         if tools:
             self._variables["tools"] = tools
-        try:
-            source = tokenizer.get_chat_template(None, self._variables.get("tools"))
-        except ValueError as cause:
-            raise RequestError(
-                f"this model has chat templates named {', '.join(sorted(tokenizer.chat_template)):.200}, "
-                "but no default one. Save one of them as chat_template.jinja."
-            ) from cause
-        # A tool that read a file with a byte-order mark has saved the mark as text, in a config or a GGUF file.
-        self.source: str = source.removeprefix("\N{BYTE ORDER MARK}")
+        self._adapt = adapt
+        self.source = template_source(tokenizer, self._variables.get("tools"))
         self._roles = {*_ROLES, *_QUOTED_WORD.findall(self.source)}
         self._meter = Meter()
 
@@ -69,8 +87,8 @@ class ChatTemplate:
         mark = new_mark()
         parts: list[str] = []
         for marker in self._spellings.markers(mark, self.source):
-            marked = [plain(message, "messages", marker) for message in messages]
-            variables = {name: plain(value, name, marker) for name, value in self._variables.items()}
+            marked = [plain(each, "messages", partial(marker, each["role"] in _TRUSTED)) for each in messages]
+            variables = {name: plain(value, name, partial(marker, True)) for name, value in self._variables.items()}
             for message in marked:
                 if not self.knows(message["role"]):  # some templates spell a token from the role
                     message["role"] += mark
@@ -99,4 +117,7 @@ class ChatTemplate:
         return {length for length in lengths if length >= _SHORTEST or length == len(ids)}
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None) -> str:
-        return rendering.render(self._tokenizer, self.source, messages, variables or self._variables, self._meter)
+        variables = variables or self._variables
+        if self._adapt:
+            messages, variables = self._adapt(messages, variables)
+        return rendering.render(self._tokenizer, self.source, messages, variables, self._meter)

@@ -1,25 +1,18 @@
-"""The tools of a request, and reading a call to one."""
+"""The tools of a request, and which of them an answer may call."""
 
-import json
-import re
-import secrets
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from specloom.engine.chat.schemas import Schema, admits, alternatives, parse_argument, work_allowance
-from specloom.engine.chat.values import Allowance, as_json, read_value
+from specloom.engine.chat.schemas import Schema, alternatives
+from specloom.engine.chat.values import Allowance, as_json
 from specloom.errors import RequestError, did_you_mean
 
-OPEN = "<tool_call>"
-CLOSE = "</tool_call>"
 MAX_TOOLS = 512
 MAX_TOOLS_BYTES = 2**20
 
 ParsedCall = dict[str, Any]
 
-_FUNCTION = re.compile(r"\s*<function=([^>\n]+)>\s*(.*)</function>\s*", re.DOTALL)
-_PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>\s*(?=<parameter=|\Z)", re.DOTALL)
-_CHOICES = '"auto", "none", "required" or {"type": "function", "function": {"name": ...}}'
+_CHOICES = '"auto", "none", "required", {"type": "function", "function": {"name": ...}} or of the type "allowed_tools"'
 
 
 @dataclass(frozen=True)
@@ -38,66 +31,15 @@ class Tools:
     """The tools that an answer may call."""
 
     parameters: dict[str, Schema]  # by name
-    form: str  # "json" or "xml"
-    forced: bool  # the answer must be a call
-    several: bool  # it may make more than one
+    forced: bool = False  # the answer must be a call
+    several: bool = True  # it may make more than one
+    strict: frozenset[str] = frozenset()
 
-    def read(self, body: str) -> ParsedCall | None:
-        """The call in the text between the markers. None unless it is a well-formed call to one of these tools."""
-        try:
-            name, arguments = self._from_json(body) if self.form == "json" else self._from_xml(body)
-        except ValueError:
-            return None
-        function = {"name": name, "arguments": arguments}
-        return {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
+    def is_enforced(self, name: str) -> bool:
+        """Whether a grammar holds this tool to its schema. Only strict tools leave the others free."""
+        return self.forced or not self.strict or name in self.strict
 
-    def within_value(self, body: str) -> bool:
-        """Whether `body` breaks off in an argument, so that a closing marker after it may be mere text."""
-        if self.form == "xml":
-            return body.rfind("<parameter=") > body.rfind("</parameter>")
-        return re.sub(r"\\.", "", body).count('"') % 2 == 1
-
-    def _from_json(self, body: str) -> tuple[str, dict[str, Any]]:
-        call = read_value(body)
-        name = call.get("name") if isinstance(call, dict) else None
-        if not isinstance(name, str) or name not in self.parameters:
-            raise ValueError("no such tool")
-        arguments = call.get("arguments", call.get("parameters", {}))
-        if isinstance(arguments, str):
-            arguments = read_value(arguments)
-        if not isinstance(arguments, dict) or (len(call) > 1 and not call.keys() & {"arguments", "parameters"}):
-            raise ValueError("no object of arguments")
-        work = work_allowance()
-        for key, value in arguments.items():
-            if value is None:
-                continue
-            options = self._options(name, key, work)
-            if admits(options, value):
-                continue
-            # Models often give a number as a string, or the reverse.
-            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-            converted = parse_argument(text, options)
-            if admits(options, converted):
-                arguments[key] = converted
-        return name, arguments
-
-    def _from_xml(self, body: str) -> tuple[str, dict[str, Any]]:
-        function = _FUNCTION.fullmatch(body)
-        if not function or function[1] not in self.parameters:
-            raise ValueError("no such tool")
-        name, inner = function.groups()
-        start = 0
-        arguments = {}
-        work = work_allowance()
-        while start < len(inner):
-            parameter = _PARAMETER.match(inner, start)
-            if not parameter or ("\n<parameter=" in parameter[2] and "</parameter>" not in parameter[2]):
-                raise ValueError("a parameter is not closed")
-            arguments[parameter[1]] = parse_argument(parameter[2], self._options(name, parameter[1], work))
-            start = parameter.end()
-        return name, arguments
-
-    def _options(self, name: str, key: str, work: Allowance) -> list[Schema]:
+    def options(self, name: str, key: str, work: Allowance) -> list[Schema]:
         """The schemas that an argument may fit. Empty if the tool does not declare it, or if `work` is used up."""
         root = self.parameters[name]
         options = []
@@ -132,19 +74,39 @@ def checked_tools(tools: list[Any]) -> list[Any]:
     return tools
 
 
-def chosen(tools: list[Any], choice: Any) -> dict[str, Schema]:
-    """The tools that `tool_choice` lets the answer call: the schema of each one's parameters, by name."""
-    functions = [tool["function"] for tool in tools]
-    parameters = {function["name"]: function.get("parameters") or {"properties": {}} for function in functions}
+def chosen(tools: list[Any], choice: Any, parallel: bool) -> Tools | None:
+    """The tools that `tool_choice` lets the answer call."""
+    functions = {tool["function"]["name"]: tool["function"] for tool in tools}
+    names = list(functions)
+    mode = choice
     if name := _name_in(choice):
-        if name not in parameters:
-            raise RequestError(f'tool_choice: "{name:.60}" is not among the tools.{did_you_mean(name, parameters)}')
-        return {name: parameters[name]}
-    if choice not in ("auto", "none", "required"):
+        names = [name]
+        mode = "required"
+        parallel = False
+    elif isinstance(choice, dict) and choice.get("type") == "allowed_tools":
+        mode, names = _allowed(choice.get("allowed_tools"))
+    elif choice not in ("auto", "none", "required"):
         raise RequestError(f"tool_choice must be {_CHOICES}, not {choice!r:.60}.")
-    if choice == "required" and not tools:
+    for name in names:
+        if name not in functions:
+            raise RequestError(f'tool_choice: "{name:.60}" is not among the tools.{did_you_mean(name, functions)}')
+    if mode == "required" and not names:
         raise RequestError('tool_choice is "required", but there are no tools.')
-    return {} if choice == "none" else parameters
+    if mode == "none" or not names:
+        return None
+    parameters = {name: functions[name].get("parameters") or {"properties": {}} for name in names}
+    strict = frozenset(name for name in names if functions[name].get("strict") is True)
+    return Tools(parameters, mode == "required", parallel, strict)
+
+
+def _allowed(allowed: Any) -> tuple[str, list[str]]:
+    if isinstance(allowed, dict) and allowed.get("mode") in ("auto", "required"):
+        listed = allowed.get("tools")
+        if isinstance(listed, list) and len(listed) <= MAX_TOOLS and all(map(_name_in, listed)):
+            return allowed["mode"], [tool["function"]["name"] for tool in listed]
+    raise RequestError(
+        f'tool_choice.allowed_tools needs a "mode", "auto" or "required", and its "tools", unlike {allowed!r:.60}.'
+    )
 
 
 def _name_in(tool: Any) -> str | None:

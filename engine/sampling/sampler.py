@@ -4,15 +4,17 @@ import math
 import random
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import torch
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, ValidationError
 from torch import Tensor
 
 from specloom.blocks.core.options import Offset, Real
-from specloom.errors import ConfigError, RequestError
+from specloom.errors import ConfigError, RequestError, SpecError
 from specloom.messages import dotted, first_of, sentence
+from specloom.registry.formats.files import formats
+from specloom.registry.formats.schema import Level
 from specloom.registry.language.schema import listed
 
 MAX_PENALTY = 10_000  # far past any use, and far from overflowing a logit
@@ -31,6 +33,13 @@ TokenId = Annotated[Offset, BeforeValidator(lambda key: int(key) if isinstance(k
 
 _FIRST_TRY = 64  # tokens among which top_p is first looked for
 _FROM_CHECKPOINT = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+def _registered(name: str) -> str:
+    try:
+        return formats().named(name).name
+    except SpecError as error:
+        raise ValueError(str(error).removesuffix(".")) from None
 
 
 class SamplingOptions(BaseModel):
@@ -54,11 +63,11 @@ class SamplingOptions(BaseModel):
     prompt_logprobs: Alternatives = None
     chat_template_kwargs: dict[str, Any] = {}
     continue_final_message: bool = False
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    reasoning_effort: Level | None = None
     tools: Annotated[list[dict[str, Any]], Field(fail_fast=True)] = []
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
-    tool_format: Literal["json", "xml"] | None = None
+    tool_format: Annotated[str, AfterValidator(_registered)] | None = None
     json_schema: dict[str, Any] | None = None
     regex: Annotated[str, Field(min_length=1, max_length=MAX_REGEX)] | None = None
     _from_checkpoint: frozenset[str] = PrivateAttr(frozenset())

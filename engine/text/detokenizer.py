@@ -2,12 +2,16 @@
 
 import os
 import re
-from collections.abc import Container, Sequence
+from collections import deque
+from collections.abc import Container, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 from tokenizers.models import BPE
 
 from specloom.engine.text.stops import StopStrings
+
+FLAG = "\ud800"  # stands before a control token's spelling. No decoded text has half of a surrogate pair
 
 _CONTEXT = 8  # earlier tokens that are decoded with new ones, since a token's text depends on its neighbours
 _UNFINISHED = 3  # bytes of a character, at most
@@ -31,6 +35,10 @@ class Detokenizer:
         self._text = ""  # of the tokens that are remembered
         self._uncertain = ""  # decoded, but a later token may change it
         self._uncleaned = ""
+        self._controls: Mapping[int, str] = {}
+        self._flags: deque[int] = deque()  # their places in the answer's text
+        self._certain_length = 0
+        self._passed_length = 0
         self._begin_after(prompt)
 
     @property
@@ -49,7 +57,25 @@ class Detokenizer:
         """For an answer that a grammar holds, which the tokenizer's clean-up could make invalid."""
         self._cleans_up = False
 
+    def flag(self, controls: Mapping[int, str]) -> None:
+        """From now on, put FLAG before these tokens, which are given with their spellings."""
+        self._controls = controls
+
     def add(self, token: int) -> str:
+        return self._with_flags(self._add(token))
+
+    def finish(self) -> str:
+        return "" if self.stopped else self._with_flags(self._stops.finish(self._rest()))
+
+    def _with_flags(self, text: str) -> str:
+        start = self._passed_length
+        self._passed_length += len(text)
+        places = [0]
+        while self._flags and self._flags[0] < self._passed_length:
+            places.append(max(0, self._flags.popleft() - start))
+        return FLAG.join(text[begin:end] for begin, end in pairwise([*places, len(text)]))
+
+    def _add(self, token: int) -> str:
         if self._tokenizer is None:
             return ""
         if self._hidden is not None and token in self._hidden:
@@ -67,10 +93,10 @@ class Detokenizer:
             self._prompt_tokens = 0
             self._shorten()
         certain = self._cleaned(new[: len(new) - held])
+        self._certain_length += len(certain)
+        if token in self._controls:
+            self._flags.append(self._certain_length + len(self._rest()) - len(self._controls[token]))
         return self._stops.add(certain, self._rest().rstrip(_REPLACEMENT))
-
-    def finish(self) -> str:
-        return "" if self.stopped else self._stops.finish(self._rest())
 
     def _begin_after(self, prompt: Sequence[int]) -> None:
         count = _CONTEXT
@@ -155,6 +181,10 @@ class Detokenizer:
         return self._tokenizer.decode(
             list(tokens), skip_special_tokens=self._hidden is None, clean_up_tokenization_spaces=False
         )
+
+
+def unflagged(text: str) -> str:
+    return text.replace(FLAG, "")
 
 
 def _cleans_up(tokenizer: Any) -> bool:

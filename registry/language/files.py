@@ -40,11 +40,11 @@ def parse_source(text: str, path: Path) -> SpecSource:
     return SpecSource(path, tree, validated(Header, tree.only(Header.model_fields), tree))
 
 
-def validated(model: type[ModelT], data: Map, root: Map) -> ModelT:
+def validated(model: type[ModelT], data: Map, root: Map, owner: str = "a spec") -> ModelT:
     try:
         return model.model_validate(data)
     except ValidationError as invalid:
         error = first_of(invalid.errors())
-        path, message = sentence(error, model, "a spec", "key")
+        path, message = sentence(error, model, owner, "key")
         parts = (str(locate(root, error["loc"])), dotted(path), message)
         raise SpecError(": ".join(filter(None, parts))) from None

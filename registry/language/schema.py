@@ -116,8 +116,8 @@ class DraftRules(Section):
 class ChatRules(Section):
     """How the family's answers mark tool calls and thinking."""
 
-    tool_format: Literal["json", "xml"] | None = None
-    """What `<tool_call>` holds: a JSON object of `name` and `arguments`, or `<function=>` and `<parameter=>` tags."""
+    tool_format: Identifier | None = None
+    """The [chat format](chat.md#tools) to use if the checkpoint's template does not show one."""
     thinking: Annotated[list[Annotated[str, Field(min_length=1)]], Field(min_length=2, max_length=2)] | None = None
     """The texts that open and close the thinking."""
 

@@ -14,6 +14,7 @@ from specloom.blocks.stack.sublayer import SublayerOptions
 from specloom.errors import SpecError, did_you_mean
 from specloom.messages import dotted, first_of, sentence, shown
 from specloom.registry.config.scope import declared_keys
+from specloom.registry.formats.files import unknown_format
 from specloom.registry.language.ends import Ends
 from specloom.registry.language.expressions import ExpressionError, is_expression, keys_in, parse, plain_word_advice
 from specloom.registry.language.tree import KeyPath, Map, locate, walk
@@ -46,6 +47,7 @@ def validate(spec: Spec) -> None:
         return
     _check_expressions(spec)
     check_words(spec)
+    _check_chat(spec)
     expansion = Expansion(spec)
     for variant in variants(spec, expansion):
         _check_options(spec, variant)
@@ -59,6 +61,12 @@ def validate(spec: Spec) -> None:
             expansion.spend(sum(1 for _ in walk(weights)))
             _check_weights(spec, weights, root, sublayers)
     _valid.add(spec)
+
+
+def _check_chat(spec: Spec) -> None:
+    name = spec.schema.chat.tool_format
+    if name and (refusal := unknown_format(name)):
+        raise _error(spec, ("chat", "tool_format"), refusal)
 
 
 def variants(spec: Spec, expansion: Expansion) -> Iterator[Variant]:

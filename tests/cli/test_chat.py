@@ -267,9 +267,11 @@ def test_generate_shows_thinking_and_calls_apart(cli, folder, force, tmp_path):
     assert (report["reasoning"], len(report["tool_calls"]), report["finish_reason"]) == ("Hm.", 1, "tool_calls")
 
 
-def test_generate_enforces_a_schema_and_a_named_tool(cli, refused, llama_folder):
+def test_generate_enforces_a_schema_and_a_named_tool(cli, refused, llama_folder, folder):
     assert cli("generate", llama_folder, "Hi", "--json-schema", '{"const": "a"}').out == '"a"\n'
-    outcome = cli("generate", llama_folder, "Hi", "--tools", json.dumps([tool("f"), tool("g")]), "--tool-choice", "g")
+    assert cli("generate", llama_folder, "Hi", "--regex", "a{3}b").out == "aaab\n"
+    forcing = ["--tools", json.dumps([tool("f"), tool("g")]), "--tool-choice", "g", "--reasoning-effort", "none"]
+    outcome = cli("generate", folder, "Hi", *forcing)
     assert json.loads(outcome.out)["function"] == {"name": "g", "arguments": {}}
     assert "Invalid type" in refused("generate", llama_folder, "Hi", "--json-schema", '{"type": "a"}')
     assert "missing.json" in refused("generate", llama_folder, "Hi", "--tools", "missing.json")

@@ -55,6 +55,7 @@ def test_a_wheel_built_from_the_sdist_runs_on_native_kernels(checkout, tmp_path,
     assert done.stdout == llama.generate("Hi", 12).text.replace("\r", "\n") + "\n"
     assert "cpu backend" in done.stderr and NOT_BUILT not in done.stderr
     assert (install.site / "specloom" / "py.typed").exists()
+    assert sorted(os.listdir(install.site / "specloom" / "formats")) == sorted(os.listdir(ROOT / "formats"))
 
 
 @pytest.mark.skipif(not shutil.which("git"), reason="there is no git")

@@ -259,8 +259,7 @@ def test_calls_are_typed_by_their_schema_and_accepted_back(server, saying, strea
     _, length = prompt_of([*user(), {"role": "assistant", "content": "", "tool_calls": calls}, *results])
     assert prompt_of([*user(), message, *results]) == (1, length)
     message.tool_calls[0].function.arguments = "{"
-    with pytest.raises(openai.BadRequestError, match="arguments"):
-        prompt_of([*user(), message, *results])
+    assert prompt_of([*user(), message, *results])[1] != length
 
 
 @streamed_or_not

@@ -8,8 +8,10 @@ from hypothesis import strategies as st
 
 from specloom.engine.chat.answer import AnswerParser
 from specloom.engine.chat.tools import Tools
+from specloom.registry.formats.files import formats
 from support.chatting import functions
 
+FORMATS = formats().all
 THINKING = ("<think>", "</think>")
 PARAMETERS = {
     "f": {
@@ -34,7 +36,7 @@ PARAMETERS = {
 
 
 def parted(chunks, form, opened=False, several=True):
-    answer = AnswerParser(THINKING, opened, form and Tools(PARAMETERS, form, False, several))
+    answer = AnswerParser(FORMATS[form or "json"], opened, form and Tools(PARAMETERS, False, several))
     parts = [*(answer.add(chunk, False) for chunk in chunks), answer.add("", True)]
     calls = functions(call for part in parts for call in part.calls)
     return "".join(part.reasoning for part in parts), "".join(part.text for part in parts), calls

@@ -9,8 +9,11 @@ from hypothesis import strategies as st
 
 from specloom import SpecloomError
 from specloom.engine.chat import constraint
+from specloom.engine.chat.answer import AnswerParser
 from specloom.engine.chat.constraint import Constraints
+from specloom.engine.chat.grammar import Shape
 from specloom.engine.chat.tools import Tools
+from specloom.registry.formats.files import formats
 from support import tiny
 from support.chatting import tool, user
 
@@ -28,6 +31,15 @@ SLOW = {"allOf": [{"patternProperties": {f"^a{n}_{part}": {} for n in range(128)
 @pytest.fixture(scope="module")
 def constraints():
     return Constraints(tiny.tokenizer(), [tiny.END])
+
+
+def compiled(constraints, schema):
+    return constraints.make(Shape(schema))
+
+
+def forced(constraints, parameters, form):
+    plain = formats().named(form).model_copy(update={"thinking": None})
+    return constraints.make(Shape(form=plain, tools=Tools({"f": parameters}, True, False)))
 
 
 def accepts(made, text):
@@ -52,11 +64,11 @@ def accepts(made, text):
 def test_the_bounds_of_machine_types_are_enforced(constraints, place, kind, low, high, inside, outside):
     number = {"type": kind, "minimum": low, "maximum": high}
     if place == "root":
-        made, form = constraints.make(number), "%s"
+        made, form = compiled(constraints, number), "%s"
     elif place == "reference":
-        made, form = constraints.make({"items": {"$ref": "#/$defs/default"}, "$defs": {"default": number}}), "[%s]"
+        made, form = compiled(constraints, {"items": {"$ref": "#/$defs/default"}, "$defs": {"default": number}}), "[%s]"
     else:
-        made = constraints.make(None, Tools({"f": tool("f", a=number)["function"]["parameters"]}, place, True, False))
+        made = forced(constraints, tool("f", a=number)["function"]["parameters"], place)
         call = '{"name": "f", "arguments": {"a": %s}}'
         if place == "xml":
             call = "<function=f>\n<parameter=a>\n%s\n</parameter>\n</function>"
@@ -68,16 +80,16 @@ def test_the_bounds_of_machine_types_are_enforced(constraints, place, kind, low,
 @given(LARGE, st.sampled_from(["integer", "number"]), st.sampled_from([1, -1]), st.booleans())
 def test_a_bound_that_a_double_would_round_only_moves_inwards(constraints, bound, kind, sign, exclusive):
     key = {1: ("maximum", "exclusiveMaximum"), -1: ("minimum", "exclusiveMinimum")}[sign][exclusive]
-    made = constraints.make({"type": kind, key: bound})
+    made = compiled(constraints, {"type": kind, key: bound})
     assert not accepts(made, bound + sign * (not exclusive))
     assert accepts(made, bound - sign * 2500)
 
 
 def test_lengths_that_mean_no_limit_and_numbers_in_data(constraints):
     schema = {"type": "array", "maxItems": 2**63 - 1, "items": {"type": "string", "maxLength": 2**64}}
-    assert accepts(constraints.make(schema), '["a", "b"]')
-    assert accepts(constraints.make({"const": {"maximum": 2**60}}), json.dumps({"maximum": 2**60}))
-    choices = constraints.make({"enum": [1, 2**53 + 1]})
+    assert accepts(compiled(constraints, schema), '["a", "b"]')
+    assert accepts(compiled(constraints, {"const": {"maximum": 2**60}}), json.dumps({"maximum": 2**60}))
+    choices = compiled(constraints, {"enum": [1, 2**53 + 1]})
     assert accepts(choices, 1) and not accepts(choices, 2**53)
 
 
@@ -95,7 +107,10 @@ def test_lengths_that_mean_no_limit_and_numbers_in_data(constraints):
 @pytest.mark.parametrize("as_tool", [False, True])
 def test_a_refused_schema_leaves_the_model_usable(llama, monkeypatch, schema, words, as_tool):
     monkeypatch.setattr(constraint, "COMPILE_SECONDS", 0.05)
-    options = {"tools": [tool("f", a=schema)], "tool_choice": "required"} if as_tool else {"json_schema": schema}
+    names_alone = "{{ tools[0].function.name if tools }}{{ messages[0].content }}"  # which fit the context
+    monkeypatch.setattr(llama.tokenizer, "chat_template", names_alone)
+    forcing = {"tools": [tool("f", a=schema)], "tool_choice": "required", "tool_format": "json"}
+    options = forcing if as_tool else {"json_schema": schema}
     with pytest.raises(SpecloomError, match=words):
         llama.generate(user(), 1, **options)
     assert llama.generate("a", json_schema={"const": 1}).text == "1"
@@ -107,10 +122,10 @@ def test_only_a_schema_that_may_be_slow_is_tried_first_and_only_once(constraints
     monkeypatch.setattr(
         constraint, "compile_in_subprocess", lambda *given: tried.append(1) or compile_in_subprocess(*given)
     )
-    constraints.make({"properties": {"a": {"anyOf": [{"type": "string"}, {"type": "null"}], "title": "A"}}})
+    compiled(constraints, {"properties": {"a": {"anyOf": [{"type": "string"}, {"type": "null"}], "title": "A"}}})
     assert not tried
     for _ in range(2):
-        made = constraints.make({"patternProperties": {"^a": {"type": "integer"}}})
+        made = compiled(constraints, {"patternProperties": {"^a": {"type": "integer"}}})
         assert accepts(made, '{"ab": 1}') and not accepts(made, '{"ab": "1"}')
     assert len(tried) == 1
 
@@ -118,9 +133,10 @@ def test_only_a_schema_that_may_be_slow_is_tried_first_and_only_once(constraints
 def test_alternatives_that_multiply_are_refused_in_a_forced_call_and_left_untyped_in_a_free_one(constraints):
     parameters = {"properties": {str(n): {"type": "integer"} for n in range(250)}}
     parameters["anyOf"] = [{"properties": {"a": {"anyOf": [{"type": "string"}] * 3}}}] * 999
-    tools = Tools({"f": parameters}, "xml", True, False)
     with pytest.raises(SpecloomError, match=r"limit of 2,097,152 steps|limit of 1,048,576 bytes"):
-        constraints.make(None, tools)
+        forced(constraints, parameters, "xml")
     values = "".join(f"<parameter={n}>1</parameter>" for n in range(250))
-    arguments = tools.read(f"<function=f>{values}</function>")["function"]["arguments"]
+    parser = AnswerParser(formats().named("xml"), False, Tools({"f": parameters}))
+    (call,) = parser.add(f"<tool_call><function=f>{values}</function></tool_call>", True).calls
+    arguments = call["function"]["arguments"]
     assert (arguments["0"], arguments["249"]) == (1, "1")

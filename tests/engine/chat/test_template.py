@@ -49,7 +49,7 @@ def test_every_form_of_message_gives_the_ids_of_the_plain_one(model, published):
     if published:
         model.tokenizer.chat_template = chatting.published_template(published)
     tools, arguments = [tool("f", a={"type": "string"})], {"a": "x < y"}
-    plain = [{"role": "system", "content": "Be\n\nbrief."}, *called(arguments), *user("> <think> [1] <b>")]
+    plain = [{"role": "system", "content": "B\ne\n\nbrief."}, *called(arguments), *user("> <thi\nnk> [1] <b>")]
     plain[2] |= {"content": "", "reasoning_content": "Hm."}
     sent = [
         {"role": "system", "content": parts("B", "e")},
@@ -67,7 +67,7 @@ def test_every_form_of_message_gives_the_ids_of_the_plain_one(model, published):
     "place",
     [
         lambda text: (user(text), {}),
-        lambda text: (user(parts(*text)), {}),
+        lambda text: (user(parts("a", text)), {}),
         lambda text: ([{"role": text, "content": "a", "name": text}], {}),
         lambda text: ([*user(), {"role": "assistant", "content": "a", "reasoning_content": text}], {}),
         lambda text: (called(json.dumps({text: [{text: text}]}), name=text), {}),
@@ -150,8 +150,6 @@ def nested(depth):
         (user(3), {}, "must be text"),
         (user("\ud800"), {}, "not valid Unicode"),
         ([*user(), "a"], {}, "messages.1"),
-        (called("{oops"), {}, "tool_calls.0: the arguments are not JSON"),
-        (called("[1]"), {}, "must be a JSON object"),
         (called({"a": nested(70)}), {}, "limit of 64"),
         (called({}, name=None), {}, 'with a "name"'),
         (user(), {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, '"chat_template" is not one'),
@@ -171,8 +169,3 @@ def nested(depth):
 def test_refusals(model, prompt, options, words):
     with pytest.raises(SpecloomError, match=words):
         model.stream(prompt, **options)
-
-
-def test_tools_that_the_model_would_never_see_are_refused(llama):
-    with pytest.raises(SpecloomError, match="no place for tools"):
-        llama.stream(user(), tools=[tool("f")])

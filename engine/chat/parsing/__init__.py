@@ -1,0 +1,1 @@
+"""Reading calls from an answer as it arrives."""

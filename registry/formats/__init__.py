@@ -1,0 +1,1 @@
+"""Chat formats: files that say how a model marks its thinking and its tool calls."""
