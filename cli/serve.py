@@ -33,7 +33,7 @@ def serve(
     ] = None,
     served_name: Annotated[str | None, flag(_API, "NAME", "Give the model this id in place of MODEL.")] = None,
     tool_format: Annotated[
-        str | None, flag(_API, "FORMAT", "Read tool calls in this chat format, such as json or xml.")
+        str | None, flag(_API, "FORMAT", "Read tool calls in this chat format, whatever the template says.")
     ] = None,
     log_requests: Annotated[bool, flag(_API, None, "Print a line for each request.", "--log-requests")] = False,
     max_queue: Annotated[int, flag(_LIMITS, "N", "Answer 429 once N sequences are running or waiting.", min=1)] = 1024,
@@ -64,7 +64,7 @@ def serve(
     *,
     loading: dict[str, Any],
 ) -> None:
-    """Serve a model over OpenAI's HTTP API."""
+    """Serve a model over OpenAI's and Anthropic's HTTP APIs."""
     from specloom.serve.api.origins import named_origins, own_hosts
     from specloom.serve.running import Server, bind
 

@@ -14,6 +14,7 @@ MAX_CHOICES = 256  # of one request: its prompts times n
 MAX_TOP_LOGPROBS = 20
 MAX_ECHO = 2**25  # characters or token ids of its prompts that a response repeats
 MAX_PROMPT_LOGPROBS = 2**22  # in one response, alternatives included
+MAX_COUNTED = 2**18  # tokens of a prompt that is only counted, unless the context is longer
 MAX_MESSAGE = 1000  # characters of an error's message
 # A body up to this fraction of max_body is always read, so that large bodies that stall cannot shut everyone out.
 SMALL_BODY = 1 / 128
@@ -25,12 +26,12 @@ BODIES_AT_ONCE = 32
 class ServerSettings:
     name: str  # the model's id
     api_key: str | None = field(default=None, repr=False)
-    tool_format: str | None = None  # None follows the spec
+    tool_format: str | None = None  # None follows the chat template
     max_queue: int = 1024  # sequences, running or waiting
     max_body: int = 8 * 2**20  # bytes
     client_timeout: float = 30  # seconds that a client may take to send its headers, to send its body, or to read
     step_timeout: float = 300  # seconds that a step may go without progress before /health fails
-    keep_alive: float = 5  # seconds between the keep-alive comments of a silent stream
+    keep_alive: float = 5  # seconds between the keep-alives of a silent stream
     origins: frozenset[str] = frozenset()  # of the web pages that get CORS answers
     hosts: frozenset[str] = frozenset()  # the server's own names, besides loopback and the address that was called
 

@@ -9,8 +9,10 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from specloom.messages import shown
+from specloom.serve.api.catalog import error_shape, path_of
 from specloom.serve.api.errors import ApiError
 from specloom.serve.api.origins import ANY, LOOPBACK, origin_of
+from specloom.serve.page import PATHS
 from specloom.serve.settings import ServerSettings
 
 _PREFLIGHT_SECONDS = 600  # for which a browser may keep the answer
@@ -28,7 +30,7 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        path = path_of(scope)
         headers = Headers(scope=scope)
         origin = headers.get("origin")
         named = origin is not None and not self._settings.origins.isdisjoint((origin, ANY))
@@ -43,11 +45,13 @@ class Gate:
         answer: ASGIApp = self._app
         if named and scope["method"] == "OPTIONS" and "access-control-request-method" in headers:
             answer = _preflight(headers)  # a browser sends no key with it
+        elif path in PATHS:
+            pass  # the page's files hold nothing of the server, and the key is typed into it
         elif self._digest is not None:
             if path != "/health" and not _has_key(headers, self._digest):
-                answer = _no_key()
+                answer = error_shape(scope).response(_no_key())
         elif origin is not None and not named and not self._is_own(origin, scope):
-            answer = _foreign(origin)
+            answer = error_shape(scope).response(_foreign(origin))
         return await answer(scope, receive, stamped)
 
     def _is_own(self, origin: str, scope: Scope) -> bool:
@@ -76,22 +80,24 @@ def _preflight(asked: Headers) -> Response:
     return Response(headers=allowed)
 
 
-def _foreign(origin: str) -> Response:
+def _foreign(origin: str) -> ApiError:
     message = (
         f"a web page at {shown(origin)} may not use this server, which has no key. "
         "To let it, start the server with that origin in --allow-origin, or with --api-key."
     )
-    return ApiError(403, message, code="origin_not_allowed").response()
+    return ApiError(403, message, code="origin_not_allowed")
 
 
-def _no_key() -> Response:
-    message = 'the API key is missing or wrong. Send it as "Authorization: Bearer KEY".'
-    return ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"}).response()
+def _no_key() -> ApiError:
+    message = 'the API key is missing or wrong. Send it as "Authorization: Bearer KEY" or "x-api-key: KEY".'
+    return ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
 
 
 def _has_key(headers: Headers, digest: bytes) -> bool:
-    scheme, _, key = headers.get("authorization", "").partition(" ")
-    return hmac.compare_digest(_digest(key.strip()), digest) and scheme.lower() == "bearer"
+    """Either header will do, since Claude Code may send a different credential in each."""
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    keys = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+    return any(hmac.compare_digest(_digest(key.strip()), digest) for key in keys)
 
 
 def _digest(key: str) -> bytes:

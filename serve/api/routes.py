@@ -1,5 +1,6 @@
 """The routes, over one engine or over replicas. It knows nothing of the server that runs it."""
 
+import time
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, Protocol
@@ -11,13 +12,13 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from specloom.messages import shown
+from specloom.serve.api.catalog import PARAMETERS, error_shape
 from specloom.serve.api.errors import ApiError, failure, json_response
 from specloom.serve.api.gate import Gate
+from specloom.serve.page import page_routes
 from specloom.serve.settings import ServerSettings
 
-CHAT = "/v1/chat/completions"
-TEXT = "/v1/completions"
-_ROUTES = (CHAT, TEXT, "/v1/models", "/health", "/metrics")
+_ROUTES = (*PARAMETERS, "/v1/models", "/health", "/metrics")
 
 
 class Answerer(Protocol):
@@ -42,6 +43,21 @@ def response_counter(registry: CollectorRegistry) -> Counter:
     return Counter("specloom_http_responses", meaning, ["route", "status"], registry=registry)
 
 
+def model_card(name: str, context: int) -> dict[str, Any]:
+    """OpenAI's fields and Anthropic's. Clients look for the context length under each of three names."""
+    now = time.gmtime(created := int(time.time()))
+    return {
+        "id": name,
+        "object": "model",
+        "created": created,
+        "owned_by": "specloom",
+        "type": "model",
+        "display_name": name,
+        "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", now),
+        **dict.fromkeys(("max_model_len", "context_length", "max_input_tokens"), context),
+    }
+
+
 def check_model(settings: ServerSettings, name: str | None) -> None:
     if name not in (None, settings.name):
         message = f"there is no model {shown(name)}. This server has {shown(settings.name)}."
@@ -60,11 +76,12 @@ def routed(source: Answerer) -> FastAPI:
     app.state.settings = source.settings
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, _refuse)
-    app.router.routes += [Route(route, _Endpoint(source, route), methods=["POST"]) for route in (CHAT, TEXT)]
+    app.router.routes += [Route(route, _Endpoint(source, route), methods=["POST"]) for route in PARAMETERS]
+    app.router.routes += page_routes()
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [source.card]})
+        return json_response({"object": "list", "data": [source.card], "has_more": False})
 
     @app.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Response:
@@ -103,4 +120,4 @@ async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         message = f"there is no {request.method} {shown(request.scope['path'])}. The routes are {', '.join(_ROUTES)}."
         error = ApiError(error.status_code, message, headers=error.headers)
-    return failure(error).response()
+    return error_shape(request.scope).response(failure(error))

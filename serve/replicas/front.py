@@ -13,7 +13,8 @@ from prometheus_client.registry import Collector
 from starlette.types import Receive, Scope, Send
 
 from specloom.serve.api.bodies import Bodies, parse
-from specloom.serve.api.errors import ApiError, busy
+from specloom.serve.api.catalog import as_completion, error_shape
+from specloom.serve.api.errors import ApiError, ErrorShape, busy
 from specloom.serve.api.routes import response_counter, routed
 from specloom.serve.replicas.affinity import Affinity, PromptKey
 from specloom.serve.replicas.links import Interruptible, NotTaken, ReplicaHandle, ReplicaLink, ReplicaLost
@@ -85,7 +86,10 @@ class Front:
 
     async def generate(self, route: str, scope: Scope, receive: Receive, send: Send) -> None:
         self._loads_with_room(self._links)  # refuse before the body is read
-        await self._bodies.attend(scope, receive, lambda body, held: self._serve(route, bytes(body), held, send))
+        errors = error_shape(scope)
+        await self._bodies.attend(
+            scope, receive, lambda body, held: self._serve(route, bytes(body), held, errors, send)
+        )
 
     def _loads_with_room(self, links: Sequence[ReplicaLink]) -> dict[int, int]:
         """The load of each replica that could take a request. It raises if none could."""
@@ -95,19 +99,22 @@ class Front:
             raise busy(f"the queue of every replica is full: each holds {self.settings.max_queue:,} sequences.")
         return loads
 
-    async def _serve(self, route: str, body: bytes, holding: ExitStack, send: Send) -> None:
-        prompt = await asyncio.to_thread(lambda: PromptKey(parse(body)))
+    async def _serve(self, route: str, body: bytes, holding: ExitStack, errors: ErrorShape, send: Send) -> None:
+        prompt = await asyncio.to_thread(lambda: PromptKey(as_completion(route, parse(body))))
         untried = list(self._links)
         while True:
             link = self._links[self._affinity.choose(prompt, self._loads_with_room(untried))]
             untried.remove(link)
             try:
-                return await self._relay(link, route, body, holding, send)
+                return await self._relay(link, route, body, holding, errors, send)
             except NotTaken:
                 continue
 
-    async def _relay(self, link: ReplicaLink, route: str, body: bytes, holding: ExitStack, send: Send) -> None:
+    async def _relay(
+        self, link: ReplicaLink, route: str, body: bytes, holding: ExitStack, errors: ErrorShape, send: Send
+    ) -> None:
         begun = False
+        first = latest = b""  # of the events that have been sent
         try:
             with _as_api_errors():
                 async with self._requests.scope(), aclosing(link.answer(route, body)) as parts:
@@ -118,11 +125,13 @@ class Front:
                             holding.close()
                             await send({"type": "http.response.start", "status": part.status, "headers": part.headers})
                             begun = True
+                        latest = part.body or latest
+                        first = first or latest
                         await send({"type": "http.response.body", "body": part.body, "more_body": part.more})
         except ApiError as error:
             if not begun:
                 raise
-            await send({"type": "http.response.body", "body": f"{error.event()}data: [DONE]\n\n".encode()})
+            await send({"type": "http.response.body", "body": errors.last_events(error, first, latest).encode()})
 
 
 @contextmanager

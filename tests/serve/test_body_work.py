@@ -11,8 +11,8 @@ from specloom.engine.chat.constraint import Constraints
 from specloom.engine.chat.request import Requests
 from specloom.engine.inputs import InputProcessor
 from specloom.serve.api import bodies, service
+from specloom.serve.api.completions.parameters import TextParameters
 from specloom.serve.api.errors import ApiError
-from specloom.serve.api.schemas import TextParameters
 from specloom.serve.settings import MAX_MESSAGE, MAX_VALUES
 from support.serving import in_thread
 

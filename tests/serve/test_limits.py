@@ -126,8 +126,10 @@ def test_the_limits_themselves_are_allowed(server):
         ("chat/", "max_completion_tokens", 0),
         ("chat/", "logprobs", 2),
         ("chat/", "top_logprobs", 2),
-        ("chat/", "logit_bias", {"5": 1}),
-        ("chat/", "reasoning_effort", "low"),
+        ("chat/", "logit_bias", {"5": 101}),
+        ("chat/", "logit_bias", {"99999": 1}),
+        ("chat/", "reasoning_effort", "some"),
+        ("", "reasoning_effort", "low"),
         ("chat/", "modalities", ["text", "audio"]),
         ("chat/", "functions", [{"name": "f"}]),
         ("chat/", "echo", True),
@@ -135,6 +137,7 @@ def test_the_limits_themselves_are_allowed(server):
         ("chat/", "tools", {"type": "function"}),
         ("chat/", "response_format", {"type": "yaml"}),
         ("chat/", "response_format", {"type": "json_schema"}),
+        ("chat/", "response_format", {"type": "json_schema", "json_schema": {"type": "string"}}),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -184,13 +187,14 @@ def test_an_unknown_model_route_or_method_and_a_long_prompt_have_their_own_codes
 @pytest.mark.parametrize(
     "header", ["", "sesame", "Bearer", "Bearer sesam", "Bearer sesame2", "Basic sesame", b"Bearer \xe9"]
 )
-def test_every_path_but_health_needs_the_key(server, header):
+def test_every_path_but_health_and_the_page_needs_the_key(server, header):
     for path in (
         "/v1/models",
         "/v1/models/tiny",
         "/v1/completions",
         "/metrics",
-        "/",
+        "/v1/responses",
+        "/tokenize",
         "/docs",
         "/health/",
         "/health%2F..",

@@ -9,8 +9,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from specloom.engine.jobs import Piece
 from specloom.engine.sampling.logprobs import Logprob
-from specloom.serve.api.answers import Prompt, TextAnswer
-from specloom.serve.api.schemas import TextParameters
+from specloom.serve.api.answer import Served
+from specloom.serve.api.completions.answers import TextAnswer
+from specloom.serve.api.completions.parameters import TextParameters
 from specloom.serve.api.vocabulary import Offsets, Vocabulary
 
 TOKENS = ["<s>", "▁", "a", "▁a", "é", "<0xE2>", "<0x82>", "<0xAC>"]
@@ -37,7 +38,8 @@ def test_offsets_pass_over_what_the_text_does_not_show(vocabulary):
 
 
 def test_an_impossible_token_has_a_finite_logprob(vocabulary):
-    answer = TextAnswer("m", TextParameters.of({"prompt": "a", "logprobs": 1}), [Prompt("a", [3])], vocabulary)
+    asked = TextParameters.of({"prompt": "a", "logprobs": 1})
+    answer = TextAnswer(Served("m", 8, vocabulary), asked, asked.query(), [[3]])
     piece = Piece("a", [2], "length", logprobs=[Logprob(2, -math.inf, {4: math.nan})])
     found = json.loads(answer.whole({0: [piece]}))["choices"][0]["logprobs"]
     assert (found["token_logprobs"], found["top_logprobs"]) == ([-9999], [{"é": -9999, "a": -9999}])

@@ -13,6 +13,7 @@ import threading
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import pytest
@@ -50,7 +51,17 @@ class Address:
             http_client=openai.DefaultHttpxClient(**plain),
         )
 
+    @cached_property
+    def anthropic(self):
+        import anthropic
+
+        http = anthropic.DefaultHttpxClient(verify=False, trust_env=False, timeout=PATIENCE)
+        url = f"http://127.0.0.1:{self.port}"
+        return anthropic.Anthropic(base_url=url, api_key=self.key or "none", max_retries=0, http_client=http)
+
     def close(self):
+        if "anthropic" in vars(self):
+            self.anthropic.close()
         self.http.close()
         self.client.close()
 
@@ -76,6 +87,53 @@ class Address:
         """Sends a request for a completion, and reads nothing."""
         data = json.dumps(body).encode()
         return self.connect(self.head(f"Content-Length: {len(data)}") + data, receive_buffer)
+
+
+@contextmanager
+def answering(tokenizer, reply):
+    """Every request in this process says `reply(prompt)`, and ends. Yields the list of the prompts so far, as text.
+
+    A reply is text, or a list of texts and of functions, each of which holds the engine until it returns.
+    """
+    from specloom.engine.sampling.sampler import Sampler
+
+    prompts = []
+    original = Sampler.__init__
+
+    def begin(self, options, prompt):
+        original(self, options, prompt)
+        prompts.append(tokenizer.decode(prompt))
+        self.script = tokens(reply(prompts[-1]))
+
+    def tokens(parts):
+        for part in [parts] if isinstance(parts, str) else parts:
+            if callable(part):
+                part()
+            else:
+                yield from tokenizer.encode(part, add_special_tokens=False)
+        yield tokenizer.eos_token_id
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Sampler, "__init__", begin)
+        patch.setattr(Sampler, "draw", lambda self, *_: next(self.script))
+        yield prompts
+
+
+def xml_call(name, **arguments):
+    """As Qwen3.5 writes it."""
+    values = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
+    return f"<tool_call>\n<function={name}>\n{values}</function>\n</tool_call>"
+
+
+def events_in(text):
+    """The data of a stream's events. One that has a name must have it as its type too."""
+    events = []
+    for event in text.removesuffix("\n\n").split("\n\n"):
+        fields = dict(line.split(": ", 1) for line in event.split("\n"))
+        if fields.get("data", "[DONE]") != "[DONE]":
+            events.append(json.loads(fields["data"]))
+            assert fields.get("event") == events[-1].get("type")
+    return events
 
 
 @contextmanager
