@@ -154,7 +154,7 @@ def measure(folder: Path, arguments: argparse.Namespace) -> bool:
     def decode(state: str, peer: float) -> None:
         for prefetch in (True, False):
             set_prefetch(stacks, prefetch)
-            engine.runner._recordings.clear()
+            engine.runner.forget()
             seed = draw.randrange(2**31)
             if state == "warm":
                 list(answer(seed))

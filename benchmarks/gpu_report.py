@@ -23,6 +23,7 @@ WORKERS = str(min(8, max(1, (os.cpu_count() or 1) // 2)))
 CHECKS = {
     "Kernels": [*PYTEST, "-n", WORKERS, "tests/gpu/test_gpu_kernels.py"],
     "Quantised weights": [*PYTEST, "tests/gpu/test_gpu_packed.py"],
+    "Sampling": [*PYTEST, "tests/kernels/test_draw_tokens.py", "-k", "triton"],
     "Graphs against single launches": [*PYTEST, "tests/gpu/test_gpu_graphs.py"],
     "Self-check and placement": [*PYTEST, "tests/gpu/test_gpu_backend.py", "-k", "not agrees_with_transformers"],
     **{f"Fuzzing {spec}": [*FUZZ, spec] for spec in SPECS},

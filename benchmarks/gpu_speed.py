@@ -6,6 +6,7 @@ specloom also runs with them quantised, against the limit that their own size se
 
 import argparse
 import json
+import random
 import subprocess
 import sys
 import tempfile
@@ -44,7 +45,13 @@ WORKLOADS: dict[str, Callable[[Stopwatch, int], float]] = {
     "prefill": lambda watch, _: watch.prefill(512),
     "decode": lambda watch, tokens: watch.decode(tokens),
     "batch 16": lambda watch, tokens: watch.decode(tokens, sequences=16),
+    "sampled 16": lambda watch, tokens: sampling(watch).decode(tokens, sequences=16),
 }
+SAMPLING = {"temperature": 1.0, "top_p": 0.9, "repetition_penalty": 1.1}  # all three engines have these names
+
+
+def sampling(watch: Stopwatch) -> Stopwatch:
+    return Stopwatch(partial(watch.generate, **SAMPLING), watch.vocabulary, seed=random.randrange(2**31))
 
 
 def on_meta(config: Any) -> Any:
@@ -75,7 +82,7 @@ def load_specloom(config: Any, device: str, **options: Any) -> Generate:
     backend = "auto" if device == "cpu" else "triton"
     with mock.patch.object(transfer, "quantize", round_a_few):
         model = specloom.load(random_weights(config, device), "bfloat16", device, backend, **options)
-    return lambda prompts, count: model.generate_batch(prompts, count, temperature=0, ignore_eos=True)
+    return partial(model.generate_batch, temperature=0, ignore_eos=True)
 
 
 def load_transformers(config: Any, device: str) -> Generate:
@@ -83,10 +90,11 @@ def load_transformers(config: Any, device: str) -> Generate:
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     model.load_state_dict(random_weights(config, device), strict=False)  # a tied head has no tensor
 
-    def generate(prompts: list[list[int]], count: int) -> None:
+    def generate(prompts: list[list[int]], count: int, **options: float) -> None:
         ids = torch.tensor(prompts, device=device)
+        chosen = {"do_sample": True, "top_k": 0, **options} if options else {"do_sample": False}
         with torch.inference_mode():
-            done = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False)
+            done = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, **chosen)
         if done.cpu().shape[1] != ids.shape[1] + count:
             raise RuntimeError("transformers stopped early, which would flatter it")
 
@@ -102,9 +110,11 @@ def load_vllm(config: Any, device: str) -> Generate:
     options = {"load_format": "dummy", "skip_tokenizer_init": True, "max_model_len": CONTEXT, "max_num_seqs": 16}
     engine = vllm.LLM(folder.name, dtype="bfloat16", **options)
 
-    def generate(prompts: list[list[int]], count: int, kept: object = folder) -> None:
-        sampling = vllm.SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, detokenize=False)
-        engine.generate([{"prompt_token_ids": prompt} for prompt in prompts], sampling, use_tqdm=False)
+    def generate(prompts: list[list[int]], count: int, kept: object = folder, **options: float) -> None:
+        chosen = vllm.SamplingParams(
+            **{"temperature": 0, **options}, max_tokens=count, ignore_eos=True, detokenize=False
+        )
+        engine.generate([{"prompt_token_ids": prompt} for prompt in prompts], chosen, use_tqdm=False)
 
     return generate
 

@@ -62,7 +62,7 @@ def check(
     spec = loading.pop("spec")
     revision = loading.pop("revision")
     overrides = loading.pop("config_overrides")
-    backend = loading["backend"]
+    placed = {name: loading[name] for name in ("backend", "device")}
     trust_remote_code = loading.pop("trust_remote_code")
     is_model = os.path.exists(target) or "/" in target or target.lower().endswith(".gguf")
     is_spec = is_spec_path(target) or not is_model
@@ -106,7 +106,7 @@ def check(
     from specloom.parity.compare.comparing import compare
 
     theirs = imported(reference)
-    report = compare(target, spec, theirs, backend=backend, revision=revision, trust_remote_code=trust_remote_code)
+    report = compare(target, spec, theirs, **placed, revision=revision, trust_remote_code=trust_remote_code)
     if json:
         options.print_json(asdict(found) | {"parity": report.to_dict()})
     else:

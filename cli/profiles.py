@@ -7,9 +7,12 @@ from specloom.cli import options
 from specloom.engine.model import Model, engine_of
 from specloom.kernels.cpu import CpuBackend
 from specloom.kernels.cpu.ceilings import Ceilings, Probe
-from specloom.tools.profiling import Row, profile
+from specloom.kernels.cpu.threads import Census
+from specloom.tools.profiling import Row, latest_census, profile
 
 _TITLES = ("count", "ms", "share", "GB/s", "of memory", "GFLOP/s", "of float32")
+_CENSUS_TITLES = ("barriers", "tasks", "serial", "speed-up")
+_MANY_THREADS = (16, 64)
 
 
 def print_profiles(
@@ -18,21 +21,38 @@ def print_profiles(
     """`steps` has the prompts of each step by its title, the prefill first."""
     backend = engine_of(model).runner.backend
     ceilings = Probe(backend.library).measure() if isinstance(backend, CpuBackend) else None
-    tables = {
-        title: profile(model, prompts, index > 0, repeats, ceilings)
-        for index, (title, prompts) in enumerate(steps.items())
-    }
+    tables = {}
+    censuses = {}
+    for index, (title, prompts) in enumerate(steps.items()):
+        tables[title] = profile(model, prompts, index > 0, repeats, ceilings)
+        censuses[title] = list(filter(None, (latest_census(model, threads) for threads in _MANY_THREADS)))
     if json:
-        listed = {title: [asdict(row) for row in rows] for title, rows in tables.items()}
-        options.print_json({**setup, "ceilings": ceilings and asdict(ceilings), "steps": listed})
+        listed = {
+            name: {title: [asdict(row) for row in rows] for title, rows in by_step.items()}
+            for name, by_step in (("steps", tables), ("censuses", censuses))
+        }
+        options.print_json({**setup, "ceilings": ceilings and asdict(ceilings), **listed})
         return
     options.print_rows([*setup_rows(setup), *_described(ceilings)])
     for title, rows in tables.items():
         heading = f"{title}: {sum(row.milliseconds for row in rows):,.1f} ms"
-        width = max(len(heading), *(len(row.operation) for row in rows))
-        print()
-        for label, cells in [(heading, _TITLES), *((row.operation, _cells(row)) for row in rows)]:
-            print((label.ljust(width) + "".join(cell.rjust(12) for cell in cells)).rstrip())
+        _print_table([(heading, _TITLES), *((row.operation, _cells(row)) for row in rows)])
+    if divided := [_census_row(title, census) for title, found in censuses.items() for census in found]:
+        _print_table([("on more cores", _CENSUS_TITLES), *divided])
+
+
+def _print_table(rows: list[tuple[str, tuple[str, ...]]]) -> None:
+    width = max(len(label) for label, _ in rows)
+    print()
+    for label, cells in rows:
+        print((label.ljust(width) + "".join(cell.rjust(12) for cell in cells)).rstrip())
+
+
+def _census_row(title: str, census: Census) -> tuple[str, tuple[str, ...]]:
+    serial = census.serial_seconds / census.seconds
+    speed_up = census.seconds / census.ideal_seconds
+    cells = (f"{census.barriers:,}", f"{census.tasks:,}", f"{serial:.1%}", f"{speed_up:.1f}")
+    return f"{title}, {census.threads} threads", cells
 
 
 def setup_rows(setup: dict[str, Any]) -> list[tuple[str, Any]]:

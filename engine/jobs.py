@@ -7,7 +7,7 @@ from collections.abc import Sequence as Listed
 from contextlib import suppress
 from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,7 +16,9 @@ from specloom.blocks.stack.decoder import Tap
 from specloom.engine.chat.answer import AnswerParser
 from specloom.engine.chat.constraint import Constraint
 from specloom.engine.chat.tools import CallDelta as CallDelta
+from specloom.engine.sampling.draws import Draw
 from specloom.engine.sampling.logprobs import Logprob, logprobs_of
+from specloom.engine.sampling.masks import without
 from specloom.engine.sampling.sampler import Sampler
 from specloom.engine.schedule.sequence import Sequence
 from specloom.engine.text.detokenizer import Detokenizer
@@ -77,8 +79,14 @@ class Results:
 
     position: int  # that the first row of logits belongs to
     logits: Tensor
-    best: list[int] | None  # each row's largest, where the device has found them for the whole batch
+    first_row: int  # where they begin among the logits of the whole batch
     taps: dict[Tap, Tensor]
+
+
+class _Token(NamedTuple):
+    number: int
+    reason: FinishReason | None  # if the answer ends here whatever its text is
+    logprobs: list[Logprob] | None
 
 
 class Job(ABC):
@@ -145,12 +153,14 @@ class Generation(Job):
             text.stand_alone()
         if constraint is not None:
             text.keep_spaces()
+        self._row: tuple[Results, int] | None = None  # of logits, from which the next token is to be drawn
+        self._unwritten: _Token | None = None
         self._scored: list[Logprob | None] | None = None  # the prompt's, until a piece takes them
         if sampler.options.prompt_logprobs is not None:
             self._scored = [None]
             self.sequence.outputs_from = 0
         elif limit == 0:
-            self._emit("", [], "length", None)
+            self._emit("", [], "length", self._logprobs(None, []))
 
     @property
     def backlogged(self) -> bool:
@@ -169,40 +179,64 @@ class Generation(Job):
             self._scored += logprobs_of(results.logits, following, alternatives)
             sequence.outputs_from = len(self._scored) - 1 if last >= len(results.logits) else None
         if last < len(results.logits) and len(sequence.tokens) == sequence.limit:
-            self._emit("", [], "length", None)
-        # Each draft token that turns out right makes the next row of logits valid.
-        for row, guess in zip(range(last, len(results.logits)), (*sequence.draft, None), strict=False):
-            if self.done:
-                break
-            token = self._add(results.logits[row], results.best[row] if results.best else None)
-            if token != guess:
-                break
+            self._emit("", [], "length", self._logprobs(None, []))
+        elif last < len(results.logits):
+            self._row = results, last
 
-    def _add(self, logits: Tensor, best: int | None) -> int:
-        may_end = len(self.sequence.tokens) >= self._shortest
-        allowed = logits if self._constraint is None else self._constraint.masked(logits)
-        if not may_end:
-            allowed = _without(self._ends, allowed)
-        token = self._sampler.draw(allowed, best if allowed is logits else None)
+    @property
+    def wants_token(self) -> bool:
+        return self._row is not None and not self.done
+
+    def next_draw(self) -> Draw:
+        assert self._row
+        results, row = self._row
+        width = results.logits.shape[1]
+        mask = None if self._constraint is None else self._constraint.mask(width)
+        if len(self.sequence.tokens) < self._shortest:
+            mask = without(self._ends, mask, width)
+        return self._sampler.next_draw(results.first_row + row, width, mask)
+
+    def add(self, drawn: int, write_later: bool) -> None:
+        """Takes the result of its latest draw. With `write_later`, its text may wait for `write`."""
+        assert self._row
+        results, row = self._row
+        sequence = self.sequence
+        token = self._sampler.accept(drawn)
+        # A draft token that turns out right makes the next row of logits valid.
+        guesses = sequence.draft[len(sequence.draft) - (len(results.logits) - 1 - row) :]
+        self._row = (results, row + 1) if guesses[:1] == [token] else None
         complete = self._constraint is not None and self._constraint.add(token)
-        self._text.look_for_stops(may_end)
-        self.sequence.tokens.append(token)
-        ended = token in self._ends
-        text = "" if ended else self._text.add(token)
-        reason: FinishReason | None = None
-        if ended or complete or self._text.stopped or len(self.sequence.tokens) == self.sequence.limit:
-            text += self._text.finish()
-            reason = "stop" if ended or complete or self._text.stopped else "length"
-        self._emit(text, [token], reason, logits)
-        return token
+        sequence.tokens.append(token)
+        reason: FinishReason | None = "length" if len(sequence.tokens) == sequence.limit else None
+        if complete or token in self._ends:
+            reason = "stop"
+        self._unwritten = _Token(token, reason, self._logprobs(results.logits[row : row + 1], [token]))
+        is_first = len(sequence.tokens) == sequence.prompt_length + 1
+        may_pause = self.max_unread is not None and len(self.pieces) + 1 >= self.max_unread
+        if not write_later or reason or is_first or may_pause:
+            self.write()
 
-    def _emit(self, text: str, tokens: list[int], reason: FinishReason | None, logits: Tensor | None) -> None:
-        logprobs = None
+    def write(self) -> None:
+        """Turns the latest token into a piece, if that is still to do. Its text may end the answer."""
+        if self._unwritten is None:
+            return
+        token, reason, logprobs = self._unwritten
+        self._unwritten = None
+        self._text.look_for_stops(len(self.sequence.tokens) > self._shortest)
+        text = "" if token in self._ends else self._text.add(token)
+        if reason or self._text.stopped:
+            text += self._text.finish()
+        self._emit(text, [token], "stop" if self._text.stopped else reason, logprobs)
+
+    def _logprobs(self, logits: Tensor | None, tokens: list[int]) -> list[Logprob] | None:
+        if (alternatives := self._sampler.options.logprobs) is None:
+            return None
+        return [] if logits is None else logprobs_of(logits, tokens, alternatives)
+
+    def _emit(self, text: str, tokens: list[int], reason: FinishReason | None, logprobs: list[Logprob] | None) -> None:
         reasoning = ""
         calls: list[dict[str, Any]] = []
         deltas: list[CallDelta] = []
-        if (alternatives := self._sampler.options.logprobs) is not None:
-            logprobs = [] if logits is None else logprobs_of(logits[None], tokens, alternatives)
         if (answer := self._answer) is not None:
             parts = answer.add(text, final=reason is not None, cut_off=reason == "length")
             text = parts.text
@@ -217,13 +251,6 @@ class Generation(Job):
         )
         self._scored = None
         self.done = reason is not None
-
-
-def _without(tokens: Collection[int], logits: Tensor) -> Tensor:
-    """The logits with these tokens ruled out, unless a grammar has left no others."""
-    kept = logits.clone()
-    kept[[token for token in tokens if 0 <= token < len(kept)]] = -torch.inf
-    return logits if kept.isneginf().all() else kept
 
 
 class ForwardJob(Job):

@@ -1,20 +1,25 @@
 """One step: plan a batch, run it, and give each job its results. Only the step thread calls this."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import accumulate
 
 from torch import Tensor
 
 from specloom.blocks.stack.decoder import Tap
 from specloom.engine.execute.heartbeat import StepAbandoned
 from specloom.engine.execute.kv_cache import KVCache
-from specloom.engine.execute.runner import Recording, Runner
+from specloom.engine.execute.recording import Recording
+from specloom.engine.execute.runner import Runner
 from specloom.engine.expert_streaming.stats import ExpertStats
 from specloom.engine.expert_streaming.streaming import cache_of
-from specloom.engine.jobs import Job, Results
+from specloom.engine.jobs import Generation, Job, Results
+from specloom.engine.sampling.draws import Draw, Drawer
 from specloom.engine.schedule.scheduler import BatchPlan, Policy, Scheduler
 from specloom.engine.schedule.sequence import Sequence
 from specloom.engine.speculate.proposers import Progress, Proposer
+from specloom.kernels.batch import Span
 
 
 @dataclass
@@ -35,6 +40,9 @@ class Stepper:
         self.proposer = proposer
         self.scheduler = Scheduler(runner.bounds, policy)
         self.expert_cache = cache_of(runner.decoder)
+        self.drawer = Drawer(runner.placement.backend, runner.placement.device)
+        # A GPU runs a step by itself, so the text of the step before is written meanwhile. A CPU has no core to spare.
+        self.writes_later = runner.placement.device.type == "cuda" and proposer is None
         self.counts = Counts()
         self.jobs: dict[Sequence, Job] = {}
         self.paused: set[Job] = set()
@@ -100,32 +108,48 @@ class Stepper:
         return _AnyOf(wanted) if wanted else ()
 
     def _hand_out(self, plan: BatchPlan, result: Recording) -> list[Progress]:
-        """Each job consumes its own rows of the result. That is where a generation samples its next token."""
-        best = _argmax(result.logits, plan.outputs)
-        progress = []
-        row = 0
+        """Each job consumes its own rows of the result, and the generations then draw their next tokens."""
+        generations = [job for job in self._batch if isinstance(job, Generation)]
+        for job in generations:
+            with _failing(job):
+                job.write()
+        lengths = [len(sequence.tokens) for sequence, _ in plan.runs]
+        rows = list(accumulate((len(span.tokens) for _, span in plan.runs), initial=0))
         output = 0
-        for job, (sequence, span) in zip(self._batch, plan.runs, strict=True):
-            end = span.position + len(span.tokens)
-            length = len(sequence.tokens)
-            if span.outputs and result.logits is not None:
+        for job, (_, span), row in zip(self._batch, plan.runs, rows, strict=False):
+            if span.outputs and result.logits is not None and not job.done:
                 taps = {tap: x[row : row + len(span.tokens)] for tap, x in result.taps.items()}
-                outputs = slice(output, output + span.outputs)
-                try:
-                    job.consume(Results(end - span.outputs, result.logits[outputs], best and best[outputs], taps))
-                except Exception as error:
-                    job.fail(error)
-            self.counts.generated += len(sequence.tokens) - length
-            if sequence.draft:
-                end = len(sequence.tokens) - 1
-                self.counts.guessed += len(sequence.draft)
-                self.counts.accepted += max(0, end - length)
-                sequence.draft = []
-            decoding = len(sequence.tokens) > length and not job.done
-            progress.append(Progress(sequence, span, row, end, decoding))
-            row += len(span.tokens)
+                logits = result.logits[output : output + span.outputs]
+                with _failing(job):
+                    job.consume(Results(span.position + len(span.tokens) - span.outputs, logits, output, taps))
             output += span.outputs
-        return progress
+        # There is one more round for each draft token that some job accepts.
+        while result.logits is not None and (generations := [job for job in generations if job.wants_token]):
+            self._draw(generations, result.logits)
+        runs = zip(self._batch, plan.runs, rows, lengths, strict=False)
+        return [self._progress(job, span, row, length) for job, (_, span), row, length in runs]
+
+    def _draw(self, jobs: list[Generation], logits: Tensor) -> None:
+        draws: dict[Generation, Draw] = {}
+        for job in jobs:
+            with _failing(job):
+                draws[job] = job.next_draw()
+        tokens = self.drawer.tokens(logits, list(draws.values())) if draws else []
+        for job, token in zip(draws, tokens, strict=True):
+            with _failing(job):
+                job.add(token, self.writes_later)
+
+    def _progress(self, job: Job, span: Span, row: int, length: int) -> Progress:
+        """`length` is the one that its sequence had before this step."""
+        sequence = job.sequence
+        end = span.position + len(span.tokens)
+        self.counts.generated += len(sequence.tokens) - length
+        if sequence.draft:
+            end = len(sequence.tokens) - 1
+            self.counts.guessed += len(sequence.draft)
+            self.counts.accepted += max(0, end - length)
+            sequence.draft = []
+        return Progress(sequence, span, row, end, decoding=len(sequence.tokens) > length and not job.done)
 
     def _advance(self, batch: list[Progress]) -> None:
         self.counts.steps += 1
@@ -164,10 +188,10 @@ class _AnyOf:
         return any(tap in taps for taps in self.wanted)
 
 
-def _argmax(logits: Tensor | None, rows: int) -> list[int] | None:
-    """On a GPU, one transfer then serves every greedy request. None on a CPU, or if some row is not finite."""
-    if logits is None or logits.is_cpu:
-        return None
-    values, tokens = logits[:rows].max(1)
-    best = tokens.masked_fill(~values.isfinite(), -1).tolist()
-    return None if -1 in best else best
+@contextmanager
+def _failing(job: Job) -> Iterator[None]:
+    """An error within goes to this job alone."""
+    try:
+        yield
+    except Exception as error:
+        job.fail(error)

@@ -2,10 +2,12 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import groupby
 from typing import Self
 
+import numpy as np
 import torch
 
 from specloom.kernels.layouts import Dense, Layout, Packed
@@ -28,8 +30,28 @@ class HostOp(Op, ABC):
         """Its own launch, given the means to make that of `inner`."""
 
 
+@dataclass(frozen=True)
+class Queued:
+    """A host operation's launch that, on a GPU, only queues work there. A graph can replay it."""
+
+    launch: Launch
+
+    def __call__(self) -> None:
+        self.launch()
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """Operations as numbers alone, which a backend runs with no help from Python."""
+
+    words: np.ndarray  # int64
+    starts: list[int]  # where each operation's words begin
+    work: np.ndarray  # each operation's multiply-adds
+
+
 class Backend(ABC):
     name: str
+    encodes = False  # whether it has `encode`
     longest_launch: float = math.inf  # multiply-adds. A step can be abandoned only between launches
 
     def allocate(self, count: int, rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> Layout:
@@ -55,6 +77,14 @@ class Backend(ABC):
         """Whether one of its launches only queues work on the device, so that a graph can replay it."""
         return False
 
+    def encode(self, ops: Sequence[Op]) -> Encoded | None:
+        """None unless it can run them all."""
+        return None
+
+    def lower_encoded(self, encoded: Encoded) -> list[Launch]:
+        """The launches hold bare addresses, so the caller must keep the buffers alive."""
+        raise NotImplementedError
+
     @abstractmethod
     def declines(self, op: Op) -> str | None:
         """Why this backend cannot run `op`, or None. Reads no data, so it answers for meta tensors."""
@@ -67,7 +97,7 @@ class Backend(ABC):
 class Program:
     """A recorded step. Each run of operations that one backend accepts is a single launch, unless it is long.
 
-    So is each host operation, which no backend can capture.
+    So is each host operation.
     """
 
     def __init__(self, ops: Sequence[Op], backend: Backend, fallback: Backend) -> None:
@@ -84,27 +114,34 @@ class Program:
             if isinstance(runner, HostOp):
                 self.launches.append(runner.lower(lambda op: runner_of(op).lower([op])))
             else:
-                self.launches += map(runner.lower, _cut(list(run), runner.longest_launch))
+                listed = list(run)
+                parts = cut(map(multiply_adds, listed), runner.longest_launch)
+                self.launches += [runner.lower(listed[part]) for part in parts]
 
-    def run(self, before_launch: Callable[[], None] = lambda: None) -> None:
+    def run(self) -> None:
         for launch in self.launches:
-            before_launch()
             launch()
 
 
-def _cut(ops: Sequence[Op], longest: float) -> Iterator[list[Op]]:
-    """Runs of operations, each of which ends once its matmuls pass `longest` multiply-adds."""
-    run = []
-    work = 0
-    for op in ops:
-        run.append(op)
-        if isinstance(op, Linear):
-            work += op.x.numel() * op.weight.rows
-        elif isinstance(op, Experts):
-            work += op.inner.numel() * op.up.columns
-        if work > longest:
-            yield run
-            run = []
-            work = 0
-    if run:
-        yield run
+def multiply_adds(op: Op) -> int:
+    """Those of its matmuls."""
+    if isinstance(op, Linear):
+        return op.x.numel() * op.weight.rows
+    if isinstance(op, Experts):
+        return op.inner.numel() * op.up.columns
+    return 0
+
+
+def cut(work: Iterable[int], longest: float) -> Iterator[slice]:
+    """Runs of operations, each of which ends once its work passes `longest`."""
+    first = 0
+    end = 0
+    total = 0
+    for end, amount in enumerate(work, 1):
+        total += amount
+        if total > longest:
+            yield slice(first, end)
+            first = end
+            total = 0
+    if first < end:
+        yield slice(first, end)

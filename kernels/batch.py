@@ -30,7 +30,7 @@ class Span:
 
 @dataclass(frozen=True)
 class Shape:
-    """All that a recorded step fixes. Batches of one shape replay one recording."""
+    """All that a recording fixes."""
 
     tokens: int
     sequences: int
@@ -68,19 +68,18 @@ class Bounds:
 class Batch:
     """Fixed int32 buffers, refilled before each replay. A sequence's rows are adjacent and in order."""
 
-    def __init__(self, shape: Shape, bounds: Bounds, device: torch.device) -> None:
+    def __init__(self, shape: Shape, bounds: Bounds, device: torch.device, storage: Tensor | None = None) -> None:
+        """In a given `storage` the buffers have no gaps, so that their addresses are linear in the shape's counts."""
         self.shape = shape
         self.bounds = bounds
-        rows = shape.tokens
         sequences = shape.sequences
-        by_row = [rows] * 5
-        by_sequence = [sequences + 1, sequences, sequences]
-        tables = [sequences * shape.table_width] * len(bounds.pages)
-        sizes = [*by_row, *by_sequence, shape.outputs, *tables]
+        sizes = _sizes(shape, bounds)
         # Each part starts on 16 bytes, or a GPU kernel would be compiled again for each alignment.
-        *offsets, total = accumulate((size + -size % 4 for size in sizes), initial=0)
+        alignment = 4 if storage is None else 1
+        *offsets, total = accumulate((size + -size % alignment for size in sizes), initial=0)
         places = [slice(offset, offset + size) for offset, size in zip(offsets, sizes, strict=True)]
-        self._buffer = torch.zeros(total, dtype=torch.int32, device=device)
+        self.storage = torch.zeros(total, dtype=torch.int32, device=device) if storage is None else storage
+        self._buffer = self.storage[:total]
         parts = [self._buffer[place] for place in places]
         self.tokens, self.positions, self.horizons, self.sequence_of, self.save_slots = parts[:5]
         self.starts, self.source_slots, self.target_slots, self.output_rows = parts[5:9]
@@ -90,18 +89,18 @@ class Batch:
         self._staged = np.empty(total, np.int32)
         self._fields = [self._staged[place] for place in places]
 
-    def fill(self, spans: Sequence[Span], fillers: int = 0) -> None:
+    @staticmethod
+    def size(shape: Shape, bounds: Bounds) -> int:
+        """The entries of `storage` that it takes."""
+        return sum(_sizes(shape, bounds))
+
+    def fill(self, spans: Sequence[Span]) -> None:
         """Check every index in `spans`, then copy them to the device in one transfer.
 
-        `fillers` more runs follow, as long as the last. Their pages and slots are all NONE, so they store nothing.
+        Fillers take any sequences and rows that are left. Their pages and slots are all NONE, so they store nothing.
         """
-        filler = Span(
-            [0] * len(spans[-1].tokens), 0, 0, dict.fromkeys(self.bounds.pages, ()), outputs=spans[-1].outputs
-        )
         real = len(spans)
-        spans = [*spans, *[filler] * fillers]
-        if Shape.of(spans) != self.shape:
-            raise ValueError(f"these spans do not make a batch of {self.shape}")
+        spans = [*spans, *self._fillers(Shape.of(spans))]
         tokens, positions, horizons, sequence_of, saves, starts, sources, targets, outputs = self._fields[:9]
         self._staged.fill(NONE)
         starts[0] = 0
@@ -126,7 +125,17 @@ class Batch:
                 table.reshape(len(spans), -1)[index, : len(used)] = used
             row = end
             output += span.outputs
+        outputs[output:] = 0
         self._buffer.copy_(torch.from_numpy(self._staged))
+
+    def _fillers(self, used: Shape) -> list[Span]:
+        count = self.shape.sequences - used.sequences
+        rows = self.shape.tokens - used.tokens
+        can_fill = rows >= count > 0 or rows == count == 0
+        if not can_fill or used.outputs > self.shape.outputs or used.table_width != self.shape.table_width:
+            raise ValueError(f"these spans do not make a batch of {self.shape}")
+        no_pages = dict.fromkeys(self.bounds.pages, ())
+        return [Span([0] * ((rows + index) // count), 0, 0, no_pages, outputs=0) for index in range(count)]
 
     def _check(self, span: Span) -> None:
         bounds = self.bounds
@@ -144,6 +153,13 @@ class Batch:
             last = (end - 1) // PAGE_SIZE
             _within("page index", (last,), 0, len(span.pages[window]))
             _within("page", span.pages[window][first : last + 1], 0, count)
+
+
+def _sizes(shape: Shape, bounds: Bounds) -> list[int]:
+    by_row = [shape.tokens] * 5
+    by_sequence = [shape.sequences + 1, shape.sequences, shape.sequences]
+    tables = [shape.sequences * shape.table_width] * len(bounds.pages)
+    return [*by_row, *by_sequence, shape.outputs, *tables]
 
 
 def _within(what: str, values: Sequence[int], low: int, high: int) -> None:

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from specloom.kernels.backend import HostOp, Launch
+from specloom.kernels.backend import HostOp, Launch, Queued
 from specloom.kernels.ops import Op
 from specloom.kernels.tracer import Tracer
 
@@ -23,7 +23,7 @@ class Wire(Protocol):
 
 @dataclass(eq=False)
 class Exchange(HostOp):
-    """A collective. It is a host operation with no `inner`, so it runs between CUDA graphs and never within one."""
+    """A collective. It is a host operation with no `inner`."""
 
     label: str
     launch: Launch
@@ -33,7 +33,7 @@ class Exchange(HostOp):
         return self.label
 
     def lower(self, lower: Callable[[Op], Launch]) -> Launch:
-        return self.launch
+        return Queued(self.launch)
 
 
 class Ranks:

@@ -3,14 +3,16 @@
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from specloom.kernels.batch import Batch
+from specloom.kernels.batch import Batch, Shape
 from specloom.kernels.layouts import Array, Matrix, Reordered
 from specloom.kernels.ops import Activate, Activation, Formula, Linear, Op, Recur, Reorder
+
+ChoiceT = TypeVar("ChoiceT")
 
 
 class Workspace:
@@ -18,16 +20,21 @@ class Workspace:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self.outgrown = 0  # bytes of buffers that larger ones have replaced
         self._buffers: dict[Hashable, Tensor] = {}
 
     @property
     def nbytes(self) -> int:
         return sum(buffer.numel() for buffer in self._buffers.values())
 
+    def capacity(self, key: Hashable) -> int:
+        return self._buffers[key].numel()
+
     def view(self, key: Hashable, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
         if key not in self._buffers or self._buffers[key].numel() < size:
             # Earlier recordings keep the smaller buffer alive for as long as they are kept.
+            self.outgrown += self._buffers[key].numel() if key in self._buffers else 0
             self._buffers[key] = torch.empty(size, dtype=torch.uint8, device=self.device)
         return self._buffers[key][:size].view(dtype).view(shape)
 
@@ -48,6 +55,9 @@ class Tracer:
         self.dtype = dtype  # of activations
         self.ops: list[Op] = []
         self.marks: list[Mark] = []
+        self.choices: list[tuple[Callable[[Shape], object], object]] = []
+        self.shape_is_fixed = False
+        self.spare_bytes: list[int] = []  # by how much each buffer that was taken could have been larger
         self._workspace = workspace
         self._depth = 0
         self._kept: dict[Hashable, Tensor] = {}
@@ -60,10 +70,20 @@ class Tracer:
         self.marks.append(Mark(name, value, len(self.ops)))
         return value
 
+    def choose(self, choose: Callable[[Shape], ChoiceT]) -> ChoiceT:
+        """For a block whose operations depend on a count of the step. Only shapes that choose alike share a trace."""
+        chosen = choose(self.batch.shape)
+        self.choices.append((choose, chosen))
+        return chosen
+
+    def fix_shape(self) -> None:
+        """This trace will serve no other shape."""
+        self.shape_is_fixed = True
+
     def new(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """An uninitialised buffer that lasts until the enclosing scope ends."""
         self._depth += 1
-        return self._workspace.view(self._depth, shape, dtype or self.dtype)
+        return self._take(self._depth, shape, dtype)
 
     @contextmanager
     def scope(self) -> Iterator[None]:
@@ -86,11 +106,16 @@ class Tracer:
     def named(self, key: Hashable, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
         """An uninitialised buffer that outlives every scope. The same `key` gives the same one."""
         if key not in self._kept:
-            self._kept[key] = self._workspace.view(("kept", len(self._kept)), shape, dtype or self.dtype)
+            self._kept[key] = self._take(("kept", len(self._kept)), shape, dtype)
         return self._kept[key]
 
     def kept(self, key: Hashable) -> Tensor:
         return self._kept[key]
+
+    def _take(self, key: Hashable, shape: tuple[int, ...], dtype: torch.dtype | None) -> Tensor:
+        buffer = self._workspace.view(key, shape, dtype or self.dtype)
+        self.spare_bytes.append(self._workspace.capacity(key) - buffer.nbytes)
+        return buffer
 
     def linear(self, x: Tensor, weight: Matrix, out: Tensor | None = None) -> Tensor:
         """x @ weight.T + bias: [T, columns] to [T, rows], or per matrix of a stack with a middle axis."""

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 import torch
 
 from specloom.engine.execute.placement import dtype_name
-from specloom.engine.execute.runner import Recording
 from specloom.engine.model import Model, engine_of, inputs_of
 from specloom.engine.sampling.sampler import SamplingOptions
 from specloom.kernels import ops
 from specloom.kernels.backend import HostOp, Program
 from specloom.kernels.cpu import CpuBackend
 from specloom.kernels.cpu.ceilings import Ceilings
+from specloom.kernels.cpu.threads import Census
 from specloom.kernels.layouts import Joined, Layout
 from specloom.kernels.reference import ReferenceBackend
 
@@ -49,11 +49,11 @@ def profile(model: Model, prompts: list[list[int]], decode: bool, repeats: int, 
         for job in jobs:
             if job.error:
                 raise job.error
-        recording = engine.runner.latest
-        costs = _costs(model, recording)
-        runs = [_seconds(model, recording) for _ in range(repeats)]
+        listed = engine.runner.latest_ops()
+        costs = _costs(model, listed)
+        runs = [_seconds(model, listed) for _ in range(repeats)]
     totals: dict[str, list[float]] = defaultdict(lambda: [0.0] * 4)
-    for op, cost, *times in zip(recording.program.ops, costs, *runs, strict=True):
+    for op, cost, *times in zip(listed, costs, *runs, strict=True):
         label = _label(_inner(op))
         amounts = (1, statistics.median(times), *cost)
         totals[label] = [a + b for a, b in zip(totals[label], amounts, strict=True)]
@@ -67,17 +67,26 @@ def profile(model: Model, prompts: list[list[int]], decode: bool, repeats: int, 
     return sorted(rows, key=lambda row: -row.milliseconds)
 
 
+def latest_census(model: Model, threads: int) -> Census | None:
+    """Of the latest step, if the native kernels ran all of it. It too spoils the cache."""
+    runner = engine_of(model).runner
+    listed = runner.latest_ops()
+    if isinstance(runner.backend, CpuBackend) and runner.backend.encode(listed):
+        return runner.backend.census(listed, threads)
+    return None
+
+
 def latest_cost(model: Model) -> tuple[int, int]:
     """The bytes that the products of the latest step had to read, and their arithmetic. It too spoils the cache."""
-    costs = _costs(model, engine_of(model).runner.latest)
+    costs = _costs(model, engine_of(model).runner.latest_ops())
     return sum(size for size, work in costs if work), sum(work for _, work in costs)
 
 
-def _costs(model: Model, recording: Recording) -> list[tuple[int, int]]:
+def _costs(model: Model, listed: list[ops.Op]) -> list[tuple[int, int]]:
     """The step is run as far as each mixture, whose choices lie in a buffer that later operations reuse."""
     costs = []
     pending = []
-    for op in recording.program.ops:
+    for op in listed:
         pending.append(op)
         if isinstance(inner := _inner(op), ops.Experts):
             Program(pending, engine_of(model).runner.backend, ReferenceBackend()).run()
@@ -90,9 +99,8 @@ def _inner(op: ops.Op) -> ops.Op:
     return op.inner if isinstance(op, HostOp) else op
 
 
-def _seconds(model: Model, recording: Recording) -> list[float]:
+def _seconds(model: Model, listed: list[ops.Op]) -> list[float]:
     backend = engine_of(model).runner.backend
-    listed = recording.program.ops
     if isinstance(backend, CpuBackend) and not any(backend.declines(op) for op in listed):
         return backend.seconds(listed)
     return [_alone(Program([op], backend, ReferenceBackend()), model.device) for op in listed]

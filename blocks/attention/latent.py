@@ -16,7 +16,7 @@ from specloom.blocks.core.norm import NormOverride, OptionalNorm
 from specloom.blocks.core.options import Count, Draw, Flag, Offset, OptionError, Scale, part
 from specloom.blocks.core.parameters import Axis
 from specloom.kernels import ops
-from specloom.kernels.batch import PAGE_SIZE
+from specloom.kernels.batch import PAGE_SIZE, Shape
 from specloom.kernels.tracer import Tracer
 
 MOST_EXPANDED = 2**27  # bytes of keys and values that the plain form holds at once
@@ -161,6 +161,7 @@ class LatentAttention(Block[LatentAttentionOptions]):
         return tracer.linear(mixed, self.v)
 
     def _plain(self, tracer: Tracer, q: Tensor, at_once: int) -> Tensor:
+        tracer.fix_shape()  # `in_order` lies outside the workspace
         batch = tracer.batch
         if self.rope:
             self.rope.rotate(tracer, q[..., self.options.key_dim :])
@@ -196,9 +197,11 @@ class LatentAttention(Block[LatentAttentionOptions]):
 
         A step's shape does not say how its rows are divided. Among several sequences, one might have a single row.
         """
+        return tracer.choose(self._heads_at_once) if self.scorer.sees_all(tracer) else 0
+
+    def _heads_at_once(self, shape: Shape) -> int:
         options = self.options
-        shape = tracer.batch.shape
-        if shape.sequences > 1 or not self.scorer.sees_all(tracer):
+        if shape.sequences > 1:
             return 0
         # Multiply-adds for each head and each key.
         width = options.key_dim + options.rope_dim + options.value_dim

@@ -211,6 +211,8 @@ def top_blocks(
     blocks = -(-batch.shape.table_width * PAGE_SIZE // block)
     # A multiple of 16 rows keeps every slice aligned alike, so that a GPU compiles its kernels once.
     step = max(16, MOST_SCORES // (groups * blocks) // 16 * 16)
+    if tracer.choose(lambda shape: shape.tokens > step):
+        tracer.fix_shape()
     with tracer.scope():
         buffer = tracer.new(min(step, tokens), groups, blocks, dtype=torch.float32)
         for first in range(0, tokens, step):

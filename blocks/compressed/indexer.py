@@ -50,6 +50,7 @@ class BlockIndexer:
         self.compressor = Compressor(compress, Axis("indexer.head_dim", 1, options.head_dim), rope, window, builder)
         self.reach = (options.blocks + 1) * compress.size - 1  # the longest context in which every block is chosen
         builder.cache_layout.budgets.add(self.reach)
+        builder.cache_layout.long_steps = True
 
     def forward(self, tracer: Tracer, x: Tensor, source: Tensor) -> Tensor | None:
         """The numbers of each row's blocks. None if no sequence of this step can have more than are chosen."""

@@ -53,6 +53,7 @@ def checked_forward(block: Any, tracer: Tracer, x: Tensor) -> Tensor:
     if not is_plug_in(kind):
         out: Tensor = block.forward(tracer, x)
         return out
+    tracer.fix_shape()  # it may use the number of rows in any way
     first = len(tracer.ops)
     with blaming(kind):
         out = block.forward(tracer, x)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from specloom.blocks.core.blame import blaming
+from specloom.blocks.core.blame import blaming, is_plug_in
 from specloom.blocks.core.cache_layout import CacheLayout
 from specloom.blocks.core.norm import Norm
 from specloom.blocks.core.parameters import Parameter
@@ -87,7 +87,8 @@ class Decoder:
         x = self._merged(tracer, streams, partial(watch, None)) if rest is None else streams.flatten(1)
         if not tracer.batch.shape.outputs:
             return None, tapped
-        rows = tracer.new(tracer.batch.shape.outputs, x.shape[1])
+        # By name, so that the sublayers that are left take the same buffers as they do in every other layer.
+        rows = tracer.named("output rows", (tracer.batch.shape.outputs, x.shape[1]))
         tracer.run(ops.Gather(x, tracer.batch.output_rows, rows))
         if rest is not None:
             streams = rows.unflatten(1, streams.shape[1:])
@@ -99,6 +100,8 @@ class Decoder:
         """[tokens, streams, hidden]."""
         if self.residual is None:
             return x.unsqueeze(1)
+        if is_plug_in(type(self.residual)):
+            tracer.fix_shape()
         with blaming(type(self.residual)):
             return self.residual.forward(tracer, x).view(len(x), self.residual.options.streams, x.shape[1])
 

@@ -6,12 +6,11 @@ from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from specloom.engine.chat.compile_check import compile_in_subprocess
 from specloom.engine.chat.grammar import Shape, write_grammar
 from specloom.engine.chat.lark import Rules
+from specloom.engine.sampling.masks import mask_from, set_allowed
 from specloom.errors import RequestError
 
 if TYPE_CHECKING:  # it is imported only once a request needs it
@@ -34,14 +33,13 @@ class Constraint:
         """`ends` are further tokens that end this answer."""
         return Constraint(self._matcher.deep_copy(), {*self._ends, *ends})
 
-    def masked(self, logits: Tensor) -> Tensor:
-        """The logits, with -inf for each token that the grammar does not allow next."""
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        allowed = np.unpackbits(bits, count=len(logits), bitorder="little").view(bool)  # padded, if the head is wider
-        allowed[[token for token in self._ends if 0 <= token < len(allowed)]] = self._matcher.is_accepting()
-        if self._matcher.is_error() or not allowed.any():
+    def mask(self, width: int) -> np.ndarray:
+        """The tokens that the grammar allows next, for logits of this width."""
+        mask = mask_from(self._matcher.compute_bitmask(), width)
+        set_allowed(mask, self._ends, self._matcher.is_accepting(), width)
+        if self._matcher.is_error() or not mask.any():
             raise self._failure()
-        return torch.from_numpy(np.where(allowed, logits.float().cpu().numpy(), np.float32("-inf")))
+        return mask
 
     def add(self, token: int) -> bool:
         """Advance by one token. Returns whether the answer is now complete."""

@@ -1,25 +1,53 @@
-"""Replaying decoding steps as CUDA graphs, which spares the host a launch for every kernel."""
+"""Replaying steps as CUDA graphs, which spares the host a launch for every kernel.
+
+A graph has one shape. So each step is padded with filler sequences, up to the next of a few sizes.
+"""
 
 import gc
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
+from itertools import groupby
 
 import torch
 
-from specloom.kernels.backend import Backend, Launch, Program
+from specloom.kernels.backend import Backend, Launch
 from specloom.kernels.batch import Shape, Span
 
-BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64)  # sequences
+BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, *range(64, 289, 32))  # sequences, and rows of logits
+MOST_FILLERS = 32  # the widest gap between those
 LONGEST_RUN = 16  # tokens: the last one accepted, and those drafted after it
 
 
-def graph_shape(spans: Sequence[Span]) -> Shape | None:
-    """The padded shape under which a step is replayed, or None for one whose shape is unlikely to recur."""
+def most_rows(max_batch_tokens: int) -> int:
+    """Those of a full step, once it is padded."""
+    return max_batch_tokens + min(max_batch_tokens, MOST_FILLERS)
+
+
+def graph_shape(spans: Sequence[Span], max_batch_tokens: int, context: int) -> Shape:
+    """The padded shape under which a step is replayed."""
+    shape = Shape.of(spans)
     length = len(spans[0].tokens)
-    alike = all(len(span.tokens) == span.outputs == length for span in spans)
-    if not alike or length > LONGEST_RUN or len(spans) > BUCKETS[-1]:
-        return None
-    return Shape.of(spans).padded(next(size for size in BUCKETS if size >= len(spans)))
+    if length <= LONGEST_RUN and all(len(span.tokens) == span.outputs == length for span in spans):
+        return shape.padded(_bucket(shape.sequences))
+    if shape.sequences == 1 and shape.tokens == max_batch_tokens:  # a whole chunk of one prompt
+        return shape
+    sequences = _bucket(shape.sequences + 1)
+    least = shape.tokens + sequences - shape.sequences  # each filler has a row
+    tokens = max(least, min(_token_bucket(least), most_rows(max_batch_tokens)))
+    if tokens - shape.tokens > context:  # a filler would have positions that the model lacks
+        return shape
+    outputs = min(_bucket(shape.outputs), tokens) if shape.outputs else 0
+    return Shape(tokens, sequences, outputs, shape.table_width)
+
+
+def _bucket(count: int) -> int:
+    return next(size for size in BUCKETS if size >= count)
+
+
+def _token_bucket(tokens: int) -> int:
+    step = 16 if tokens <= 64 else 64 if tokens <= 512 else 128
+    return tokens + -tokens % step
 
 
 class Capturer:
@@ -57,12 +85,21 @@ class Capturer:
         return graph.replay
 
 
-def run_and_capture(program: Program, backend: Backend, capturer: Capturer) -> list[Launch]:
-    """Runs the program once, and returns launches that repeat it: a graph for each that allows one.
+def run_and_capture(launches: Sequence[Launch], backend: Backend, capturer: Capturer) -> list[Launch]:
+    """Runs them once, and returns launches that repeat them: a graph for each run that allows one.
 
     The run is the step itself, so recurrent state advances once. It also compiles the kernels and lets
     cuBLAS take its memory for this stream, neither of which may happen during capture.
     """
+    replays: list[Launch] = []
     with capturer.on_own_stream():
-        program.run()
-        return [capturer.capture(launch) if backend.can_capture(launch) else launch for launch in program.launches]
+        _run_all(launches)
+        for capturable, group in groupby(launches, backend.can_capture):
+            run = list(group)
+            replays += [capturer.capture(partial(_run_all, run))] if capturable else run
+    return replays
+
+
+def _run_all(launches: Sequence[Launch]) -> None:
+    for launch in launches:
+        launch()

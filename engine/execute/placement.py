@@ -1,5 +1,6 @@
 """Choosing the type, device and backend of a model, and knowing how much memory there is."""
 
+import gc
 import logging
 import os
 from collections.abc import Iterator
@@ -26,6 +27,7 @@ from specloom.limits import ProcessLimit, tightest_limit, within_limits
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 BACKENDS = ("reference", "cpu", "triton")
+LEAST_CAPABILITY = (8, 0)  # before it, the kernels get no tensor cores and outgrow shared memory
 
 # What a limit on the process must leave beside the memory plan, in bytes.
 LIMIT_HEADROOM = 2**29  # the tokenizer and its libraries, reading, and the last region of weights
@@ -174,11 +176,10 @@ def choose_backend(name: str, device: torch.device) -> Backend:
 
 
 def _triton_backend(device: torch.device, strict: bool) -> Backend:
-    if find_spec("triton") is None:
-        missing = "the triton backend needs the triton package, which is not installed. It exists for Linux only"
+    if obstacle := _triton_obstacle(device):
         if strict:
-            raise ResourceError(f"{missing}: run pip install triton there, or use backend auto.")
-        logging.getLogger("specloom").warning("The slower reference backend is in use: %s.", missing)
+            raise ResourceError(f"{obstacle}, or use backend auto.")
+        logging.getLogger("specloom").warning("The slower reference backend is in use: %s.", obstacle)
         return ReferenceBackend()
     from specloom.kernels.triton import TritonBackend, interpreting
 
@@ -194,6 +195,20 @@ def _triton_backend(device: torch.device, strict: bool) -> Backend:
     return TritonBackend(strict)
 
 
+def _triton_obstacle(device: torch.device) -> str | None:
+    """With its remedy."""
+    if find_spec("triton") is None:
+        return (
+            "the triton backend needs the triton package, which is not installed. It exists for Linux only: "
+            "run pip install triton there"
+        )
+    if device.type == "cuda" and (capability := torch.cuda.get_device_capability(device)) < LEAST_CAPABILITY:
+        return "the triton backend needs a GPU of sm_80 or later, and {} is sm_{}{}. Choose another".format(
+            device, *capability
+        )
+    return None
+
+
 @cache
 def _say_not_built() -> None:
     logging.getLogger("specloom").warning(
@@ -205,6 +220,8 @@ def _say_not_built() -> None:
 def available_memory(device: torch.device, processes: int = 1) -> int:
     """For each of so many `processes`. They share the host's memory, but each has a GPU and limits of its own."""
     if device.type == "cuda":
+        gc.collect()
+        torch.cuda.empty_cache()  # the driver counts what torch has kept of a closed model as used
         return torch.cuda.mem_get_info(device)[0]
     free = _host_memory() // processes
     limit = tightest_limit()

@@ -1,40 +1,31 @@
-"""Recording the forward for each shape of batch, and replaying it."""
+"""Recording the forward, and replaying it for each batch."""
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Container, Sequence
-from dataclasses import dataclass, replace
+from contextlib import AbstractContextManager
+from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from specloom.blocks.stack.decoder import Decoder, Tap
-from specloom.engine.execute.cuda_graphs import Capturer, graph_shape, run_and_capture
+from specloom.engine.execute.cuda_graphs import Capturer, graph_shape, most_rows, run_and_capture
 from specloom.engine.execute.heartbeat import Heartbeat
 from specloom.engine.execute.placement import Placement, out_of_memory, refuse_forked_gpu
-from specloom.kernels.backend import Launch, Program
+from specloom.engine.execute.recording import Recording
+from specloom.engine.execute.resizing import Resizable, Trace
+from specloom.kernels.backend import Program
 from specloom.kernels.batch import Batch, Bounds, Shape, Span
+from specloom.kernels.ops import Op
 from specloom.kernels.reference import ReferenceBackend
 from specloom.kernels.tracer import Tracer, Workspace
 
 KEPT_RECORDINGS = 32
-KEPT_GRAPHS = 128
-WORTH_RETRACING = 2**26  # bytes of growth in the workspace
+KEPT_TRACES = 64  # that can be resized
+KEPT_GRAPHS = 256
+MOST_OUTGROWN = 2**26  # bytes of old buffers that recordings may keep alive
 
 Key = tuple[Shape, Container[Tap]]
-
-
-@dataclass
-class Recording:
-    """Its outputs are views of the workspace, valid until the next step of any shape."""
-
-    batch: Batch
-    program: Program
-    logits: Tensor | None
-    taps: dict[Tap, Tensor]
-    replays: list[Launch] | None = None  # the program's launches, once they are captured
-
-    def without_fillers(self, shape: Shape) -> "Recording":
-        logits = None if self.logits is None else self.logits[: shape.outputs]
-        return replace(self, logits=logits, taps={tap: x[: shape.tokens] for tap, x in self.taps.items()})
 
 
 class Runner:
@@ -51,55 +42,136 @@ class Runner:
         self.backend = placement.backend.using(self.workspace)
         graphs = placement.cuda_graphs and placement.device.type == "cuda" and self.backend.name == "triton"
         self.capturer = Capturer(placement.device) if graphs else None
-        # Kept apart, so that prompts of many lengths do not push out the graphs.
+        self._largest = Shape(tokens=1, sequences=1, outputs=1, table_width=1)
         self._recordings: OrderedDict[Key, Recording] = OrderedDict()
-        self._graphs: OrderedDict[Key, Recording] = OrderedDict()
+        self._resizables: deque[tuple[Container[Tap], Resizable]] = deque(maxlen=KEPT_TRACES)
 
     @property
     def failure(self) -> str | None:
         """Why no step can ever run again, as when another rank has died."""
         return None
 
-    def trace(self, shape: Shape, taps: Container[Tap] = ()) -> tuple[Tracer, Tensor | None, dict[Tap, Tensor]]:
-        batch = Batch(shape, self.bounds, self.placement.device)
+    def reserve(self, largest: Shape, taps: Container[Tap] = ()) -> None:
+        """Give the workspace its full size, so that no step moves the buffers of earlier recordings."""
+        self._largest = largest
+        tokens = most_rows(largest.tokens) if self.capturer else largest.tokens
+        with self._short_of_memory(largest):
+            self.trace(replace(largest, tokens=tokens), taps)
+            if largest.outputs == tokens > 1:  # the last layer goes another way when some rows need no logits
+                self.trace(replace(largest, outputs=tokens - 1), taps)
+            if self.decoder.cache_layout.long_steps:  # a long context takes buffers that a short one does not
+                self.trace(Shape(tokens, 1, 1, table_width=Shape.width_for(self.bounds.positions)))
+        self.forget()
+
+    def forget(self) -> None:
+        """Drop every recording. Graphs go all together, since one that is destroyed frees what cuBLAS gave them all."""
+        self._recordings.clear()
+        self._resizables.clear()
+        self.workspace.outgrown = 0
+
+    def trace(
+        self, shape: Shape, taps: Container[Tap] = (), storage: Tensor | None = None
+    ) -> tuple[Tracer, Tensor | None, dict[Tap, Tensor]]:
+        batch = Batch(shape, self.bounds, self.placement.device, storage)
         tracer = Tracer(batch, self.workspace, self.placement.activation_dtype)
         return tracer, *self.decoder.forward(tracer, taps)
+
+    def latest_ops(self) -> list[Op]:
+        """The operations of the last step, on its own batch and with no taps."""
+        tracer = Tracer(self.latest.batch, self.workspace, self.placement.activation_dtype)
+        self.decoder.forward(tracer)
+        return tracer.ops
 
     def run(self, spans: Sequence[Span], taps: Container[Tap] = ()) -> Recording:
         refuse_forked_gpu(self.placement.device)
         shape = Shape.of(spans)
-        what = f"a step of {shape.tokens:,} tokens, {shape.outputs:,} of them with logits"
-        with out_of_memory(self.placement.device, what, "a smaller max_batch_tokens, max_context or memory"):
-            if self.capturer and (padded := graph_shape(spans)):
-                recording = self._recording((padded, taps), self._graphs, KEPT_GRAPHS)
-                recording.batch.fill(spans, fillers=padded.sequences - len(spans))
-                if recording.replays is None:
-                    recording.replays = run_and_capture(recording.program, self.backend, self.capturer)
-                else:
-                    for replay in recording.replays:
-                        replay()
-                return recording.without_fillers(shape)
-            recording = self._recording((shape, taps), self._recordings, KEPT_RECORDINGS)
+        with self._short_of_memory(shape):
+            if self.capturer:
+                return self._replay_graphs(spans, taps, self.capturer).without_fillers(shape)
+            recording = self._recording(shape, taps)
+            if len(self._recordings) > KEPT_RECORDINGS:
+                self._recordings.popitem(last=False)
             recording.batch.fill(spans)
-            recording.program.run(self._before_launch)
+            for launch in recording.launches:
+                self._before_launch()
+                launch()
             return recording
+
+    def _replay_graphs(self, spans: Sequence[Span], taps: Container[Tap], capturer: Capturer) -> Recording:
+        shape = graph_shape(spans, self._largest.tokens, self.bounds.positions)
+        if len(self._recordings) >= KEPT_GRAPHS and (shape, taps) not in self._recordings:
+            self.forget()
+        recording = self._recording(shape, taps)
+        recording.batch.fill(spans)
+        self._before_launch()
+        if recording.replays is None:
+            recording.replays = run_and_capture(recording.launches, self.backend, capturer)
+        else:
+            for replay in recording.replays:
+                replay()
+        return recording
 
     def _before_launch(self) -> None:
         self.heartbeat.beat()
 
-    def _recording(self, key: Key, kept: OrderedDict[Key, Recording], most: int) -> Recording:
-        if key not in kept:
-            size = self.workspace.nbytes
-            tracer, logits, tapped = self.trace(*key)
-            if self.workspace.nbytes > size + WORTH_RETRACING:  # its first layers hold buffers that later ones outgrew
-                tracer, logits, tapped = self.trace(*key)
-            program = Program(tracer.ops, self.backend, ReferenceBackend())
-            if self.workspace.nbytes > size:  # the others would keep the outgrown buffers alive
-                self._recordings.clear()
-                self._graphs.clear()
-            kept[key] = Recording(tracer.batch, program, logits, tapped)
-            if len(kept) > most:
-                kept.popitem(last=False)
-        kept.move_to_end(key)
-        self.latest = kept[key]
+    def _short_of_memory(self, shape: Shape) -> AbstractContextManager[None]:
+        what = f"a step of {shape.tokens:,} tokens, {shape.outputs:,} of them with logits"
+        return out_of_memory(self.placement.device, what, "a smaller max_batch_tokens, max_context or memory")
+
+    def _recording(self, shape: Shape, taps: Container[Tap]) -> Recording:
+        key = shape, taps
+        if key not in self._recordings:
+            self._recordings[key] = self._resized(shape, taps) or self._recorded(shape, taps)
+        self._recordings.move_to_end(key)
+        self.latest = self._recordings[key]
         return self.latest
+
+    def _resized(self, shape: Shape, taps: Container[Tap]) -> Recording | None:
+        """From an earlier trace, if one fits."""
+        for tapped, resizable in self._resizables:
+            if tapped == taps and resizable.trace.fits(shape):
+                return self._resize(resizable, shape, taps)
+        return None
+
+    def _resize(self, resizable: Resizable, shape: Shape, taps: Container[Tap]) -> Recording | None:
+        storage = resizable.trace.tracer.batch.storage
+
+        def retrace(neighbour: Shape) -> Trace | None:
+            if Batch.size(neighbour, self.bounds) > len(storage):
+                return None
+            trace, moved = self._trace(neighbour, taps, storage)
+            return None if moved else trace
+
+        return resizable.recording(shape, retrace)
+
+    def _recorded(self, shape: Shape, taps: Container[Tap]) -> Recording:
+        storage = self._batch_storage(shape) if self.backend.encodes else None
+        trace, moved = self._trace(shape, taps, storage)
+        if moved:  # its first layers may hold buffers that later ones outgrew
+            trace, _ = self._trace(shape, taps, storage)
+        ops = trace.tracer.ops
+        encoded = self.backend.encode(ops)
+        if encoded and not trace.tracer.shape_is_fixed:
+            self._resizables.appendleft((taps, Resizable(trace, encoded, self.backend)))
+        if encoded:
+            launches = self.backend.lower_encoded(encoded)
+        else:
+            launches = Program(ops, self.backend, ReferenceBackend()).launches
+        if self.workspace.outgrown > MOST_OUTGROWN:
+            self.forget()
+        return Recording(trace.tracer.batch, launches, trace.logits, trace.taps, ops)
+
+    def _trace(self, shape: Shape, taps: Container[Tap], storage: Tensor | None) -> tuple[Trace, bool]:
+        """With whether a buffer had to move. No earlier trace can be resized after that."""
+        outgrown = self.workspace.outgrown
+        trace = Trace(*self.trace(shape, taps, storage))
+        moved = self.workspace.outgrown > outgrown
+        if moved:
+            self._resizables.clear()
+        return trace, moved
+
+    def _batch_storage(self, shape: Shape) -> Tensor:
+        """Room for the batch of any step with this width of page table. Only what is written takes memory."""
+        widest = replace(self._largest, table_width=shape.table_width)
+        size = max(Batch.size(shape, self.bounds), Batch.size(widest, self.bounds))
+        return torch.empty(size, dtype=torch.int32, device=self.placement.device)

@@ -9,7 +9,7 @@ from specloom.engine.execute.kv_cache import KVCache
 from specloom.engine.execute.placement import Placement, in_units, out_of_memory
 from specloom.engine.execute.runner import Runner
 from specloom.engine.expert_streaming.streaming import install, set_prefetch
-from specloom.engine.load.memory import MemoryPlan
+from specloom.engine.load.memory import MemoryPlan, reserve_workspace
 from specloom.engine.load.options import LoadOptions
 from specloom.engine.load.tables import leave_tables_on_disk
 from specloom.engine.schedule.scheduler import Policy
@@ -43,12 +43,17 @@ def allocate(
     with out_of_memory(placement.device, what, "a smaller memory or max_context, or kv_dtype int8"):
         cache = new_cache(stacks, plan.bounds, plan.page_dtype, placement.device)
     runner = new_runner(stacks[0], placement, plan.bounds)
+    runners = [runner]
     proposer: Proposer | None = None
     if isinstance(mtp := stacks[-1], MtpDecoder):
         inputs = mtp.join.allocate(plan.max_batch_tokens, placement.activation_dtype, placement.device)
-        proposer = MtpProposer(options.speculate, new_runner(mtp, placement, plan.bounds, runner.heartbeat), inputs)
+        runners.append(new_runner(mtp, placement, plan.bounds, runner.heartbeat))
+        proposer = MtpProposer(options.speculate, runners[-1], inputs)
     elif options.speculate:
         proposer = NgramProposer(options.speculate)
+    if placement.device.type != "meta":
+        for each in runners:
+            reserve_workspace(each, stacks, plan.max_batch_tokens)
     policy = Policy(
         plan.max_batch_tokens,
         recurrent=plan.cost.slot > 0,

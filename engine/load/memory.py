@@ -255,17 +255,19 @@ def require_memory(
 
 def _workspace(stacks: Sequence[Decoder], meta: Placement, bounds: Bounds, tokens: int) -> int:
     """That of the largest step, found by recording it."""
-    shape = Shape(tokens, min(tokens, MAX_SEQUENCES), min(tokens, MAX_OUTPUTS), table_width=1)
     total = 0
     for stack in stacks:
         if isinstance(stack, MtpDecoder):
             total += stack.join.allocate(tokens, meta.activation_dtype, _META).nbytes
         runner = Runner(stack, meta, bounds)
-        runner.trace(shape, [HIDDEN] if len(stacks) > 1 else ())
-        if stack.cache_layout.long_steps:  # a long context takes buffers that a short one does not
-            runner.trace(Shape(tokens, 1, 1, table_width=Shape.width_for(bounds.positions)))
+        reserve_workspace(runner, stacks, tokens)
         total += runner.workspace.nbytes
     return total
+
+
+def reserve_workspace(runner: Runner, stacks: Sequence[Decoder], tokens: int) -> None:
+    largest = Shape(tokens, min(tokens, MAX_SEQUENCES), min(tokens, MAX_OUTPUTS), table_width=1)
+    runner.reserve(largest, [HIDDEN] if len(stacks) > 1 else ())
 
 
 def _slots(cost: CacheCost, spare: int, options: LoadOptions) -> int:

@@ -9,7 +9,7 @@ import threading
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NoReturn
@@ -26,7 +26,7 @@ from specloom.engine.load.assembly import allocate
 from specloom.engine.load.opening import open_source
 from specloom.engine.load.options import LoadOptions
 from specloom.engine.parallel.link import Link, Lost, ProcessGroup
-from specloom.engine.parallel.orders import Recipe, unpack_plan, unpack_span
+from specloom.engine.parallel.orders import Recipe, SpanUnpacker, unpack_plan
 from specloom.engine.parallel.processes import READY, local_link
 from specloom.engine.speculate.proposers import HIDDEN, MtpProposer
 from specloom.errors import SpecloomError
@@ -49,6 +49,7 @@ class _Part:
     stacks: Sequence[Decoder]
     runners: dict[str, Runner]  # by the class of their stack
     cache: KVCache
+    unpacker: SpanUnpacker = field(default_factory=SpanUnpacker)
 
 
 class Follower:
@@ -132,7 +133,7 @@ class Follower:
 
     def _step(self, number: int, stack: str, watched: bool, copies: list[Any], spans: list[Any]) -> None:
         part = self._parts[number]
-        batch = list(map(unpack_span, spans))
+        batch = part.unpacker.unpack(spans)
         runner = part.runners[stack]
         part.cache.copy(copies)
         broadcast_inputs(runner.decoder, batch, self._link.group(runner.placement.device))

@@ -15,13 +15,14 @@ from specloom import errors
 from specloom.blocks.stack.decoder import Tap
 from specloom.engine.execute.kv_cache import KVCache
 from specloom.engine.execute.placement import Placement, available_memory, dtype_name
-from specloom.engine.execute.runner import Recording, Runner
+from specloom.engine.execute.recording import Recording
+from specloom.engine.execute.runner import Runner
 from specloom.engine.load.loaded import Loaded
 from specloom.engine.load.memory import MemoryPlan
 from specloom.engine.load.options import LoadOptions
 from specloom.engine.parallel.follower import broadcast_inputs
 from specloom.engine.parallel.followers import Followers, followers_for
-from specloom.engine.parallel.orders import Recipe, pack_plan, pack_span
+from specloom.engine.parallel.orders import Recipe, SpanPacker, pack_plan
 from specloom.kernels.batch import PageGroup, Span
 from specloom.kernels.collectives import Ranks
 from specloom.kernels.cpu.threads import thread_count
@@ -41,6 +42,7 @@ class Leader:
         self.number = next(_numbers)
         self._device = device
         self.copies: list[tuple[PageGroup, int, int]] = []  # of pages: they go with the next step
+        self.packer = SpanPacker()
         # torchrun sets the threads of its own ranks.
         self._threads = max(1, thread_count() // followers.link.size) if followers.processes else None
         weakref.finalize(self, followers.released.append, self.number)
@@ -146,7 +148,7 @@ class _Runner(Runner):
         copies = leader.copies
         leader.copies = []
         order = {"number": leader.number, "stack": type(self.decoder).__name__, "watched": bool(taps)}
-        with leader.followers.ordering(do="step", copies=copies, spans=list(map(pack_span, spans)), **order):
+        with leader.followers.ordering(do="step", copies=copies, spans=leader.packer.pack(spans), **order):
             with leader.own_threads():
                 broadcast_inputs(self.decoder, spans, leader.followers.link.group(device))
                 recording = super().run(spans, taps)

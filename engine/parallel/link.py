@@ -90,11 +90,12 @@ class Link:
         if device.type != "cuda":
             return self.host
         if self._gpus is None:
-            if self.neighbours == self.size:
-                os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
             nccl: Any = dist.ProcessGroupNCCL
             options = nccl.Options()
             options._timeout = FOREVER  # when it runs out, torch ends the whole process
+            # NCCL has one interface for a whole process, so the user's own groups leave us no choice.
+            if self.neighbours == self.size and not dist.is_initialized():
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
             self._gpus = ProcessGroup(
                 nccl(dist.PrefixStore("nccl", self._store), self.rank, self.size, options), self.rank
             )

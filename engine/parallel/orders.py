@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
 import torch
@@ -44,12 +45,43 @@ def unpack_plan(packed: list[Any], stacks: Sequence[Decoder]) -> MemoryPlan:
     return MemoryPlan(0, 0, 0, CacheCost.of(stacks, dtype), dtype, tokens, bounds, tables=tables)
 
 
-def pack_span(span: Span) -> list[Any]:
-    pages = [(group, list(table)) for group, table in span.pages.items()]
-    rest = [span.source_slot, span.target_slot, list(span.saves), span.outputs]
-    return [list(map(int, span.tokens)), span.position, span.horizon, pages, *rest]
+class SpanPacker:
+    """Packs each step's spans for a `SpanUnpacker`, which must get every one of them, in order.
+
+    A page table is sent as the number of a table of the step before, and the pages that have been added to it.
+    """
+
+    def __init__(self) -> None:
+        self._sent: dict[int, tuple[int, list[int]]] = {}  # by the table's identity: its number, and a copy
+
+    def pack(self, spans: Sequence[Span]) -> list[Any]:
+        before = self._sent
+        self._sent = {}
+        numbers = count()
+        packed = []
+        for span in spans:
+            tables = []
+            for group, table in span.pages.items():
+                pages = list(table)
+                number, earlier = before.get(id(table), (None, []))
+                extends = pages[: len(earlier)] == earlier
+                tables.append([group, number, pages[len(earlier) :]] if extends else [group, None, pages])
+                self._sent[id(table)] = next(numbers), pages
+            rest = [span.source_slot, span.target_slot, list(span.saves), span.outputs]
+            packed.append([list(map(int, span.tokens)), span.position, span.horizon, tables, *rest])
+        return packed
 
 
-def unpack_span(packed: list[Any]) -> Span:
-    tokens, position, horizon, pages, *rest = packed
-    return Span(tokens, position, horizon, dict(pages), *rest)
+class SpanUnpacker:
+    def __init__(self) -> None:
+        self._tables: list[list[int]] = []
+
+    def unpack(self, packed: list[Any]) -> list[Span]:
+        before = self._tables
+        self._tables = []
+        spans = []
+        for tokens, position, horizon, tables, *rest in packed:
+            pages = {group: added if number is None else before[number] + added for group, number, added in tables}
+            self._tables += pages.values()
+            spans.append(Span(tokens, position, horizon, pages, *rest))
+        return spans

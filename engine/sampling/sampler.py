@@ -1,17 +1,18 @@
-"""The options of `generate`, and drawing a token under them."""
+"""The options of `generate`, and what they ask of each draw."""
 
-import math
 import random
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
-import torch
+import numpy as np
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, ValidationError
-from torch import Tensor
 
 from specloom.blocks.core.options import Offset, Real
+from specloom.engine.sampling.adjustments import Adjustments
+from specloom.engine.sampling.draws import Draw
 from specloom.errors import ConfigError, RequestError, SpecError
+from specloom.kernels.batch import NONE
 from specloom.messages import dotted, first_of, sentence
 from specloom.registry.formats.files import formats
 from specloom.registry.formats.schema import Level
@@ -31,7 +32,10 @@ Probability = Annotated[Real, Field(ge=0, le=1)]
 Stops = Annotated[list[Annotated[str, Field(min_length=1, max_length=1000)]], Field(max_length=64)]
 TokenId = Annotated[Offset, BeforeValidator(lambda key: int(key) if isinstance(key, str) and key.isdecimal() else key)]
 
-_FIRST_TRY = 64  # tokens among which top_p is first looked for
+# Temperatures that float32 holds. Those beyond draw the same tokens.
+_COLDEST = 1e-30
+_HOTTEST = 1e30
+_FLOAT32_BITS = 24
 _FROM_CHECKPOINT = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
@@ -113,74 +117,29 @@ class Sampler:
     def __init__(self, options: SamplingOptions, prompt: Sequence[int]) -> None:
         self.options = options
         self._random = random.Random(None if options.seed is None else hex(options.seed))  # an int loses its sign
-        self._seen = set(prompt)
-        self._generated: Counter[int] = Counter()
-        self._biased = torch.tensor(list(options.logit_bias), dtype=torch.int64)
-        self._biases = torch.tensor(list(options.logit_bias.values()), dtype=torch.float32)
+        self._prompt = prompt
+        self._counts: Counter[int] = Counter()  # in the answer
+        self._adjustments: Adjustments | None = None  # until the width of the logits is known
 
-    def draw(self, logits: Tensor, best: int | None = None) -> int:
-        """`best` is the place of the largest logit, if that is known and finite."""
+    def next_draw(self, row: int, width: int, mask: np.ndarray | None) -> Draw:
+        """From that row of a step's logits, which have this width."""
         options = self.options
-        penalized = options.repetition_penalty != 1 or options.presence_penalty or options.frequency_penalty
-        if best is not None and options.temperature == 0 and not (penalized or options.logit_bias):
-            return best
-        logits = self._penalized(logits.float().cpu())
-        scores = logits.numpy()
-        best = int(scores.argmax())  # a NaN counts as the largest
-        if not math.isfinite(scores[best]):
+        if self._adjustments is None:
+            self._adjustments = Adjustments(width, options.logit_bias, options.repetition_penalty)
+            self._adjustments.note_prompt(self._prompt)
+        temperature = options.temperature and min(max(options.temperature, _COLDEST), _HOTTEST)
+        uniform = self._random.getrandbits(_FLOAT32_BITS) / 2**_FLOAT32_BITS
+        settings = (temperature, options.top_p, options.min_p, uniform)
+        return Draw(row, settings, min(options.top_k, width), *self._adjustments.arrays(), mask)
+
+    def accept(self, token: int) -> int:
+        """Checks and counts what its latest draw gave."""
+        if token == NONE:
             raise RequestError("the model's logits are not finite. Its weights are damaged, or overflow this dtype.")
-        token = best if options.temperature == 0 else self._sample(logits - logits[best])
-        self._seen.add(token)
-        self._generated[token] += 1
+        options = self.options
+        if options.repetition_penalty != 1 or options.presence_penalty or options.frequency_penalty:
+            assert self._adjustments
+            self._counts[token] += 1
+            cost = options.presence_penalty + options.frequency_penalty * self._counts[token]
+            self._adjustments.note_answer(token, cost)
         return token
-
-    def _penalized(self, logits: Tensor) -> Tensor:
-        options = self.options
-        if options.logit_bias:
-            present = self._biased < len(logits)
-            logits = logits.index_add(0, self._biased[present], self._biases[present])
-        if options.repetition_penalty != 1:
-            seen = torch.tensor(list(self._seen))
-            seen = seen[seen < len(logits)]  # a head may have fewer rows than the vocabulary
-            scores = logits[seen]
-            penalty = options.repetition_penalty
-            logits = logits.index_put((seen,), torch.where(scores > 0, scores / penalty, scores * penalty))
-        if self._generated and (options.presence_penalty or options.frequency_penalty):
-            tokens, counts = torch.tensor(list(self._generated.items())).T
-            cost = options.presence_penalty + options.frequency_penalty * counts.float()
-            logits = logits.index_add(0, tokens, cost, alpha=-1)
-        return logits
-
-    def _sample(self, logits: Tensor) -> int:
-        """The largest of `logits` is 0."""
-        options = self.options
-        tokens = None
-        if 0 < options.top_k < len(logits):
-            least = (
-                logits.topk(options.top_k).values[-1].clamp(min=torch.finfo(logits.dtype).min)
-            )  # a grammar may leave fewer
-            (kept,) = (logits >= least).nonzero().T  # with any that tie
-            logits, order = logits[kept].sort(descending=True)
-            tokens = kept[order]
-        weights = (logits.double() / options.temperature).exp()
-        if options.top_p < 1:
-            total = weights.sum()
-            if tokens is None:
-                weights, tokens = _likeliest(weights, float(options.top_p * total))
-            before = weights.cumsum(0) - weights
-            weights = weights[: max(1, int((before < options.top_p * total).sum()))]
-        totals = weights.masked_fill(weights < options.min_p, 0).cumsum(0)
-        index = int(torch.searchsorted(totals, totals[-1] * (1 - self._random.random())))
-        return index if tokens is None else int(tokens[index])
-
-
-def _likeliest(weights: Tensor, wanted: float) -> tuple[Tensor, Tensor]:
-    """Enough of the largest to weigh `wanted`, in order, and their places. Seldom more than a few dozen."""
-    count = _FIRST_TRY
-    while True:
-        values, places = weights.topk(min(count, len(weights)))
-        missing = wanted - float(values.sum())
-        least = float(values[-1])
-        if missing <= 0 or least == 0 or count >= len(weights):
-            return values, places
-        count = max(4 * count, count + int(min(missing / least, len(weights))))  # none of the rest outweighs `least`

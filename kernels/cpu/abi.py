@@ -16,6 +16,7 @@ from specloom.kernels.cpu.fields import (
     ngram,
     pointwise,
     recurrent,
+    sampling,
     sparse,
     streams,
 )
@@ -101,5 +102,5 @@ OPERANDS: dict[str, Fields] = {
 }
 
 # An operation's kind is its index here. kernels/ops/ says what the fields mean. None becomes 0, or a view with no data.
-_FAMILIES = (attention, compressed, experts, linear, ngram, pointwise, recurrent, sparse, streams)
+_FAMILIES = (attention, compressed, experts, linear, ngram, pointwise, recurrent, sampling, sparse, streams)
 OPERATIONS = {kind: fields for family in _FAMILIES for kind, fields in family.FIELDS.items()}

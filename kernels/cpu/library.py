@@ -24,7 +24,7 @@ class Library:
         size = ctypes.c_int64
         number = ctypes.c_int
         address = ctypes.c_void_p
-        self._handle.specloom_run.argtypes = [address, size, number, size, address, ctypes.c_char_p, size]
+        self._handle.specloom_run.argtypes = [address, size, number, size, address, address, ctypes.c_char_p, size]
         self.write_rows = self._handle.specloom_write_rows
         self.write_rows.argtypes = [address, size, size, size, address, size]
         self.ceiling = self._handle.specloom_ceiling
@@ -46,11 +46,19 @@ class Library:
         function.restype = None
         return function
 
-    def run(self, records: "array[int]", count: int, threads: int, grain: int, seconds: int | None = None) -> None:
-        """`seconds` is the address of a double for each operation."""
+    def run(
+        self,
+        records: "array[int]",
+        count: int,
+        threads: int,
+        grain: int,
+        seconds: int | None = None,
+        census: int | None = None,
+    ) -> None:
+        """`seconds` is the address of a double for each operation, and `census` that of a struct Census."""
         message = ctypes.create_string_buffer(_MESSAGE_BYTES)
         address, _ = records.buffer_info()
-        status = self._handle.specloom_run(address, count, threads, grain, seconds, message, _MESSAGE_BYTES)
+        status = self._handle.specloom_run(address, count, threads, grain, seconds, census, message, _MESSAGE_BYTES)
         raise_for(status, message.value)
 
     def call_on_threads(self, callback: Callable[[], None], threads: int) -> None:

@@ -2,6 +2,8 @@
 
 import math
 import os
+from collections.abc import Collection
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
@@ -14,22 +16,43 @@ _SET_BY_ENVIRONMENT = "OMP_NUM_THREADS" in os.environ or "MKL_NUM_THREADS" in os
 _TORCH_DEFAULT = None if _SET_BY_ENVIRONMENT else torch.get_num_threads()
 
 
+@dataclass(frozen=True)
+class Census:
+    """How a step would be divided among some number of threads."""
+
+    threads: int
+    barriers: int
+    tasks: int
+    seconds: float  # on one thread
+    serial_seconds: float  # the part of that which is not divided
+    ideal_seconds: float  # with a core for each thread, free barriers and no limit on bandwidth
+
+
 def thread_count() -> int:
-    """torch's count, if someone has set it. Its default may include cores that a container cannot use."""
+    """torch's count, if someone has set it. Its default may include cores that a container cannot use.
+
+    Threads beyond the processors could only take turns, and would spend them waiting for each other.
+    """
     threads = torch.get_num_threads()
-    if threads == _TORCH_DEFAULT:
-        return min(threads, usable_cores(_SYSTEM))
-    return threads
+    return min(threads, usable_cores(_SYSTEM) if threads == _TORCH_DEFAULT else usable_processors(_SYSTEM))
 
 
 @cache
 def usable_cores(system: Path = _SYSTEM) -> int:
-    """The physical cores in this process's affinity mask, and no more than its container's quota."""
-    if not hasattr(os, "sched_getaffinity"):
-        return os.cpu_count() or 1
-    cores = len({_physical_core(system, cpu) for cpu in os.sched_getaffinity(0)})
+    """The physical cores among the usable processors."""
+    cores = len({_physical_core(system, cpu) for cpu in _processors()})
+    return min(cores, usable_processors(system))
+
+
+@cache
+def usable_processors(system: Path = _SYSTEM) -> int:
+    """The logical processors in this process's affinity mask, and no more than its container's quota."""
     quota = cpu_quota(system / "fs/cgroup")
-    return cores if quota is None else min(cores, math.ceil(quota))
+    return len(_processors()) if quota is None else min(len(_processors()), math.ceil(quota))
+
+
+def _processors() -> Collection[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
 
 
 def _physical_core(system: Path, cpu: int) -> str:

@@ -17,5 +17,6 @@ from specloom.kernels.ops.linear import *
 from specloom.kernels.ops.ngram import *
 from specloom.kernels.ops.pointwise import *
 from specloom.kernels.ops.recurrent import *
+from specloom.kernels.ops.sampling import *
 from specloom.kernels.ops.sparse import *
 from specloom.kernels.ops.streams import *

@@ -31,7 +31,9 @@ class Op:
         return type(self).__name__
 
     def _expect(self, tensor: Tensor | None, *shape: int) -> None:
-        if tensor is not None and (tensor.shape != shape or (shape[-1] > 1 and tensor.stride(-1) != 1)):
+        if tensor is not None and (
+            tensor.shape != shape or (tensor.numel() and shape[-1] > 1 and tensor.stride(-1) != 1)
+        ):
             raise ValueError(f"{self.name}: {list(tensor.shape)} is not {list(shape)} with dense rows")
 
     def _expect_scales(self, pages: Tensor, scales: Tensor | None) -> None:

@@ -15,11 +15,12 @@ from specloom.kernels.reference import (
     ngram,
     pointwise,
     recurrent,
+    sampling,
     sparse,
     streams,
 )
 
-_FAMILIES = (attention, compressed, custom, experts, linear, ngram, pointwise, recurrent, sparse, streams)
+_FAMILIES = (attention, compressed, custom, experts, linear, ngram, pointwise, recurrent, sampling, sparse, streams)
 _FUNCTIONS = {kind: function for family in _FAMILIES for kind, function in family.FUNCTIONS.items()}
 
 

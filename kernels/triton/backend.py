@@ -13,7 +13,7 @@ from torch import Tensor
 
 from specloom.errors import ResourceError
 from specloom.kernels import ops
-from specloom.kernels.backend import Backend, Launch
+from specloom.kernels.backend import Backend, Launch, Queued
 from specloom.kernels.layouts import Layout, Reordered
 from specloom.kernels.reference import ReferenceBackend
 from specloom.kernels.tracer import Workspace
@@ -56,7 +56,7 @@ class TritonBackend(Backend):
         return bound
 
     def can_capture(self, launch: Launch) -> bool:
-        return isinstance(launch, Queue) and not launch.reads_on_host
+        return isinstance(launch, Queued) or (isinstance(launch, Queue) and not launch.reads_on_host)
 
     def declines(self, op: ops.Op) -> str | None:
         if type(op) not in PLANNERS:

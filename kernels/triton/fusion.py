@@ -25,13 +25,14 @@ from specloom.kernels.triton import (
     pointwise,
     recurrent,
     routing,
+    sampling,
     sparse,
     streams,
 )
 from specloom.kernels.triton.aliasing import apart, same
 from specloom.kernels.triton.calls import Calls, Target
 
-KERNELS = compressed.KERNELS | mixers.KERNELS | ngram.KERNELS | sparse.KERNELS | streams.KERNELS
+KERNELS = compressed.KERNELS | mixers.KERNELS | ngram.KERNELS | sampling.KERNELS | sparse.KERNELS | streams.KERNELS
 PLANNERS: ops.Table[Calls] = {
     **{kind: kernel.plan for kind, kernel in KERNELS.items()},
     ops.Activate: pointwise.activate,

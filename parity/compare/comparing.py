@@ -47,6 +47,7 @@ def compare(
     reference: Any = None,
     *,
     backend: str = "auto",
+    device: str | torch.device = "auto",
     revision: str | None = None,
     trust_remote_code: bool = False,
 ) -> CompareReport:
@@ -54,6 +55,7 @@ def compare(
 
     `reference` is a model class, a live module, another folder, or a safetensors file that holds
     `input_ids`, `logits` and optionally `hidden_states.N`. Left out, it is the source's own class.
+    The spec runs on the CPU unless `device` or `backend` asks for a GPU. The reference always does.
     A class gets a quantised checkpoint's weights decoded, by the format's makers where their package is installed.
     """
     opened = open_source(source, revision=revision, code=trust_remote_code)
@@ -78,8 +80,10 @@ def compare(
                 "agreement would prove nothing. Give its own class or modeling code as the reference"
             )
             return CompareReport(blueprint.model_type, name, Failure(message))
+    if device == "auto" and backend != "triton":  # a GPU may have no room for the model in float32
+        device = "cpu"
     open_model = partial(
-        load, source, "float32", "cpu", backend, spec, revision=revision, trust_remote_code=trust_remote_code
+        load, source, "float32", device, backend, spec, revision=revision, trust_remote_code=trust_remote_code
     )
     with open_model() as model:
         tokens = tokens if recorded else _tokens(model, blueprint)
@@ -93,7 +97,7 @@ def compare(
                 module = make()
                 theirs = trace(module, tokens, layers, hidden)
             if decoding and reads_text:
-                predicted = prediction(tokens, ours.logits, module.get_input_embeddings().weight)
+                predicted = prediction(tokens, ours.logits.cpu(), module.get_input_embeddings().weight)
         except SpecloomError:
             raise
         except Exception as cause:

@@ -13,6 +13,7 @@ from specloom.engine.sampling.sampler import SamplingOptions
 from specloom.serve.api.routes import routed
 from specloom.serve.api.service import Service
 from specloom.serve.settings import ServerSettings
+from specloom.tools.warming import warm_up
 
 
 def create_app(model: Model, settings: ServerSettings) -> FastAPI:
@@ -30,4 +31,5 @@ def loaded_app(source: str, loading: Mapping[str, Any], settings: ServerSettings
     with load(source, **loading) as model:
         if model.tokenizer is None:
             logging.getLogger("specloom.serve").warning("%s has no tokenizer: it takes ids, and gives no text.", source)
+        warm_up(model)
         yield create_app(model, settings)

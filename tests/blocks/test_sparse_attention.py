@@ -37,7 +37,7 @@ def trial_of(config, folder):
 
 
 def last_step(model, kind):
-    return [op for op in engine_of(model).runner.latest.program.ops if isinstance(op, kind)]
+    return [op for op in engine_of(model).runner.latest_ops() if isinstance(op, kind)]
 
 
 def test_a_long_run_expands_a_few_heads_at_a_time(tmp_path, backend, monkeypatch):

@@ -209,7 +209,7 @@ def test_in_a_terminal(terminal, monkeypatch):
         time.sleep(0.01)
         return next(scripts.setdefault(self, iter(start)), ord("z"))
 
-    monkeypatch.setattr(Sampler, "draw", endless)
+    monkeypatch.setattr(Sampler, "accept", endless)
     with terminal() as press:
         press(b"", READY)
         press(b"dropped\x03", rb"dropped.*\n.*>")

@@ -20,6 +20,8 @@ def test_a_profile_accounts_for_every_product(cli, llama_folder, llama, backend)
     report = json.loads(done.out)
     assert list(report["steps"]) == ["prefill", "decode of 1", "decode of 3"]
     assert (report["ceilings"] is None) == (backend == "reference")
+    threads = [census["threads"] for census in report["censuses"]["prefill"]]
+    assert threads == ([] if backend == "reference" else [16, 64])
     weights = sum(p.numel for p in loaded_of(llama).stacks[0].weights.parameters if p.columns and p.role != "embedding")
     for sequences in (1, 3):
         rows = {row["operation"]: row for row in report["steps"][f"decode of {sequences}"]}

@@ -40,7 +40,7 @@ def test_a_busy_engine_fills_its_budget_and_stays_within_it(kind, options):
 
 def test_the_default_step_is_the_largest_whose_workspace_fits():
     config, chosen = tiny.config(), []
-    for kibibytes in (500, 700, 1000, 1400, 2200, 9000):
+    for kibibytes in (500, 700, 1000, 1400, 1800, 2200, 9000):
         model = specloom.from_config(config, "cpu", memory=kibibytes * 1024)
         chosen.append(engine_of(model).stepper.scheduler.policy.max_batch_tokens)
     assert chosen == sorted(chosen) and set(chosen) == set(BATCH_TOKENS)

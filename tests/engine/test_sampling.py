@@ -1,10 +1,15 @@
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
 import transformers
 
 import specloom
+from specloom.engine.execute.placement import choose_backend
+from specloom.engine.jobs import Completion
+from specloom.engine.model import engine_of, inputs_of
+from specloom.engine.sampling.draws import Drawer
 from specloom.engine.sampling.sampler import Sampler, SamplingOptions
 from support import tiny
 
@@ -17,6 +22,17 @@ PROCESSORS = {  # in the order in which transformers applies them
     "top_p": transformers.TopPLogitsWarper,
     "min_p": transformers.MinPLogitsWarper,
 }
+
+
+@pytest.fixture
+def drawer(backend):
+    device = torch.device("cpu")
+    return Drawer(choose_backend(backend, device), device)
+
+
+def next_token(drawer, sampler, logits):
+    (token,) = drawer.tokens(logits[None], [sampler.next_draw(0, len(logits), None)])
+    return sampler.accept(token)
 
 
 @pytest.mark.parametrize(
@@ -35,18 +51,17 @@ PROCESSORS = {  # in the order in which transformers applies them
     ],
     ids=str,
 )
-def test_draws_follow_transformers_distribution(options, monkeypatch):
+def test_draws_follow_transformers_distribution(options, drawer):
     scores = LOGITS[None].clone()
     for name, processor in PROCESSORS.items():
         if name in options:
             scores = processor(options[name])(torch.tensor([PROMPT]), scores)
-    expected, draws, counts = scores[0].softmax(0), 400, Counter()
-    for index in range(draws):
-        sampler = Sampler(SamplingOptions(**options), PROMPT)
-        # Evenly spread numbers give each token its share to within one draw.
-        monkeypatch.setattr(sampler._random, "random", lambda index=index: (index + 0.5) / draws)
-        counts[sampler.draw(LOGITS)] += 1
-    assert [counts[token] / draws for token in range(9)] == pytest.approx(expected.tolist(), abs=1.01 / draws)
+    expected = scores[0].softmax(0)
+    draw = Sampler(SamplingOptions(**options), PROMPT).next_draw(0, len(LOGITS), None)
+    # Evenly spread numbers give each token its share to within one draw.
+    draws = [replace(draw, settings=(*draw.settings[:3], (index + 0.5) / 400)) for index in range(400)]
+    counts = Counter(drawer.tokens(LOGITS[None], draws))
+    assert [counts[token] / 400 for token in range(9)] == pytest.approx(expected.tolist(), abs=1.01 / 400)
     assert all(expected[token] > 0 for token in counts)
 
 
@@ -57,17 +72,18 @@ def test_draws_follow_transformers_distribution(options, monkeypatch):
         ({"presence_penalty": 1.5}, [0, 1, 0, 0, 0]),
         ({"frequency_penalty": 0.7}, [0, 0, 1, 0, 1]),
         ({"repetition_penalty": 2}, [1, 0, 0, 0, 0]),  # it alone counts the prompt
+        ({"logit_bias": {2: 4, 7: 9}, "frequency_penalty": 1.2}, [2, 2, 0, 2, 1]),
     ],
 )
-def test_penalties(options, expected):
+def test_penalties(options, expected, drawer):
     sampler, logits = Sampler(SamplingOptions(**options), [0]), torch.tensor([3.0, 2.0, 0.5])
-    assert [sampler.draw(logits) for _ in expected] == expected
+    assert [next_token(drawer, sampler, logits) for _ in expected] == expected
     assert logits.tolist() == [3.0, 2.0, 0.5]
 
 
-def test_top_k_keeps_every_token_that_ties_at_the_cut():
+def test_top_k_keeps_every_token_that_ties_at_the_cut(drawer):
     sampler = Sampler(SamplingOptions(temperature=1, top_k=2, seed=0), [0])
-    assert {sampler.draw(torch.tensor([0.9, 1.0, 1.1, 1.0])) for _ in range(60)} == {1, 2, 3}
+    assert {next_token(drawer, sampler, torch.tensor([0.9, 1.0, 1.1, 1.0])) for _ in range(60)} == {1, 2, 3}
 
 
 def test_seeds(llama):
@@ -90,17 +106,33 @@ def test_the_checkpoints_defaults_apply_until_overridden(llama_folder, llama):
     assert specloom.load(llama_folder, device="cpu").generate("a") == llama.generate("a", 14, repetition_penalty=1.2)
 
 
-@pytest.mark.parametrize(("spread", "options"), [(6, {"top_p": 0.999}), (6, {"top_k": 500}), (1, {"top_p": 0.3})])
-def test_a_large_vocabulary_is_never_sorted_whole(spread, options, monkeypatch):
-    logits = torch.randn(20_000, generator=torch.Generator().manual_seed(0)) * spread
-    if "top_k" in options:
-        logits[100:] = -torch.inf  # as a grammar leaves them
-    weights, order = logits.double().softmax(0).sort(descending=True)
-    weights = weights[weights.cumsum(0) - weights < options.get("top_p", 1)]
-    expected = order[torch.searchsorted(weights.cumsum(0), weights.sum() * (1 - 1e-3))]
-    sizes, sort, topk = [], torch.Tensor.sort, torch.Tensor.topk
-    monkeypatch.setattr(torch.Tensor, "sort", lambda x, **rest: sizes.append(len(x)) or sort(x, **rest))
-    monkeypatch.setattr(torch.Tensor, "topk", lambda x, count: sizes.append(count) or topk(x, count))
-    sampler = Sampler(SamplingOptions(temperature=1, **options), [0])
-    monkeypatch.setattr(sampler._random, "random", lambda: 1e-3)
-    assert sampler.draw(logits) == expected and 64 < max(sizes) < 5000
+def test_a_seeded_answer_does_not_depend_on_its_neighbours(llama):
+    own = {"max_new_tokens": 12, "temperature": 1.5, "top_p": 0.9, "presence_penalty": 0.5, "seed": 3}
+    others = [{"max_new_tokens": 5, "min_tokens": 5, "logit_bias": {9: 3}}, {"max_new_tokens": 9, "top_k": 2}]
+    inputs = inputs_of(llama)
+    jobs = [inputs.generation([5, 6], inputs.options(options)) for options in (others[0], own, others[1])]
+    engine_of(llama).run(jobs)
+    assert Completion.of(jobs[1].pieces).token_ids == llama.generate([5, 6], **own).token_ids
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+def test_text_that_is_written_a_step_later_is_the_same(llama, family):
+    """As on a GPU. A stop string is then found when the next step has already run."""
+    model = specloom.from_config(tiny.config(family, vocab_size=len(llama.tokenizer)), "cpu")
+    model.tokenizer = llama.tokenizer
+    prompt = tiny.tokens(30)
+    options = {"max_new_tokens": 20, "logit_bias": dict.fromkeys(model.tokenizer.encode("abcdefgh"), 50), "logprobs": 1}
+    options |= {"temperature": 5, "seed": 0}
+    text = model.generate(prompt, **options).text
+
+    def answers():
+        streams = [list(model.stream(prompt, stop=stop, **options)) for stop in ([], [text[7:11]])]
+        return [[(piece.text, piece.token_ids, piece.finish_reason) for piece in pieces] for pieces in streams]
+
+    expected = answers()
+    assert [pieces[-1][2] for pieces in expected] == ["length", "stop"]
+    stepper = engine_of(model).stepper
+    before = stepper.counts.steps
+    stepper.writes_later = True
+    assert answers() == expected
+    assert stepper.counts.steps - before == sum(map(len, expected)) + 1

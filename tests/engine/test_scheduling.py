@@ -265,7 +265,13 @@ def tokens_of(*pieces):
 
 @pytest.mark.parametrize(
     ("owner", "name"),
-    [(Runner, "run"), (CacheManager, "_take"), (CacheManager, "_store"), (CacheManager, "_release"), (Sampler, "draw")],
+    [
+        (Runner, "run"),
+        (CacheManager, "_take"),
+        (CacheManager, "_store"),
+        (CacheManager, "_release"),
+        (Sampler, "accept"),
+    ],
     ids=lambda value: getattr(value, "__name__", value),
 )
 def test_ctrl_c_at_any_point_stops_only_its_own_call(hybrid, answers, monkeypatch, owner, name):

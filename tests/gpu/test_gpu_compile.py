@@ -15,7 +15,7 @@ pytest.importorskip("triton")
 SHARED_MEMORY = {"80": 99 * 1024, "90": 227 * 1024}
 ON_TENSOR_CORES = {"_attend", "_linear", "_grouped_matmul", "_delta_systems", "_delta_chunks"}
 OTHERS = {"_look_up", "_norm", "_angles", "_prepare", "_merge", "_activate", "_route", "_sort", "_combine"}
-OTHERS |= {"_add", "_add_parts", "_convolve", "_delta_rows"}
+OTHERS |= {"_add", "_add_parts", "_convolve", "_delta_rows", "_draw_tokens"}
 
 
 def compile_all():

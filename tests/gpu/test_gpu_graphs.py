@@ -5,27 +5,23 @@ then as on a GPU; only CUDA's own part goes untested.
 """
 
 import gc
-from contextlib import nullcontext
+import random
 
 import pytest
 import torch
 
 import specloom
 from specloom.engine.execute.cuda_graphs import BUCKETS, LONGEST_RUN, Capturer, graph_shape
+from specloom.engine.execute.runner import KEPT_GRAPHS
 from specloom.engine.model import engine_of
-from specloom.kernels.batch import Shape, Span
+from specloom.engine.schedule.scheduler import Policy, Scheduler
+from specloom.engine.schedule.sequence import Sequence
+from specloom.kernels.batch import Bounds, Shape, Span
 from specloom.parity.fuzz.serving import serving_mismatch
 from support import tiny
-from support.gpu import DEVICE, needs_gpu
+from support.gpu import DEVICE, KeepingCapturer, needs_gpu
 
 SMALL = {"num_attention_heads": 2, "num_key_value_heads": 1, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
-
-
-class KeepingCapturer:
-    on_own_stream = nullcontext
-
-    def capture(self, launch):
-        return launch
 
 
 class Counted:
@@ -72,19 +68,59 @@ def spans_of(count, length=1, position=0, outputs=None):
 
 
 def test_each_count_of_sequences_takes_the_least_bucket_that_holds_it():
-    for count in range(1, 65):
+    for count in range(1, 257):
         size = min(size for size in BUCKETS if size >= count)
-        assert graph_shape(spans_of(count)) == Shape(size, size, size, 64)
-        assert graph_shape(spans_of(count, 4)) == Shape(4 * size, size, 4 * size, 64)
+        assert graph_shape(spans_of(count), 1024, 4096) == Shape(size, size, size, 64)
+        assert graph_shape(spans_of(count, 4), 1024, 4096) == Shape(4 * size, size, 4 * size, 64)
 
 
 @pytest.mark.parametrize(
-    "spans",
-    [spans_of(65), spans_of(1, LONGEST_RUN + 1), spans_of(2, 4, outputs=1), spans_of(1, 1) + spans_of(1, 3)],
-    ids=["many", "long", "prompts", "ragged"],
+    ("spans", "expected"),
+    [
+        (spans_of(1, 1024, outputs=0), Shape(1024, 1, 0, 64)),
+        (spans_of(1, 70, outputs=1), Shape(128, 2, 1, 64)),
+        (spans_of(1, LONGEST_RUN + 1), Shape(32, 2, 24, 64)),
+        (spans_of(1, 1) + spans_of(1, 3), Shape(16, 4, 4, 64)),
+        (spans_of(32) + spans_of(1, 992, outputs=0), Shape(1056, 48, 32, 64)),
+    ],
+    ids=["chunk", "prompt", "scored", "ragged", "full"],
 )
-def test_other_steps_are_not_captured(spans):
-    assert graph_shape(spans) is None
+def test_other_steps_are_padded_too(spans, expected):
+    assert graph_shape(spans, 1024, 4096) == expected
+
+
+@pytest.mark.parametrize("users", [32, 128])
+def test_a_busy_server_replays_nearly_every_step(users):
+    """300 requests through the real scheduler, with prompts of 200 to 2,000 tokens and answers of 100 to 400."""
+    draw = random.Random(0)
+    scheduler = Scheduler(Bounds(10, 4096, {None: 2**15}, 256), Policy(1024))
+    lengths = [(draw.randint(200, 2000), draw.randint(100, 400)) for _ in range(300)]
+    shapes = []
+    real = 0
+    while lengths or scheduler.has_work:
+        while lengths and len(scheduler.running) + len(scheduler.waiting) < users:
+            prompt, answer = lengths.pop()
+            scheduler.add(Sequence([0] * prompt, prompt + answer))
+        plan = scheduler.plan()
+        shapes.append(graph_shape([span for _, span in plan.runs], 1024, 4096))
+        real += plan.tokens
+        for sequence, span in plan.runs:
+            sequence.tokens += [0] * span.outputs
+            scheduler.advance(sequence, span, span.position + len(span.tokens))
+            if len(sequence.tokens) == sequence.limit:
+                scheduler.remove(sequence)
+    assert len(set(shapes)) < min(KEPT_GRAPHS, len(shapes) / 10)
+    assert sum(shape.tokens for shape in shapes) < 1.1 * real
+
+
+def test_fillers_beside_prompts_change_no_answer():
+    prompts = [tiny.tokens(length, seed=length) for length in (5, 23, 2)]
+    (graphed, runner), (eager, _) = (model_of(wanted, "qwen3_5_text", max_batch_tokens=20) for wanted in (True, False))
+    ours, theirs = (model.generate_batch(prompts, 2, logprobs=0) for model in (graphed, eager))
+    for padded, plain in zip(ours, theirs, strict=True):
+        assert padded.token_ids == plain.token_ids
+        assert padded.logprobs[-1].logprob == pytest.approx(plain.logprobs[-1].logprob, abs=1e-4)
+    assert runner.capturer.captures >= 2
 
 
 @pytest.mark.parametrize("length", [1, 3], ids=["decode", "verification"])
@@ -167,10 +203,11 @@ def test_capture_takes_no_memory_and_a_replay_gives_the_same_bits(dtype):
     for position in range(4):
         spans = spans_of(4, 1, position)
         assert torch.equal(runner.run(spans).logits, eager.run(spans).logits)
-    launches = runner.run(spans_of(4)).program.launches
+    launches = runner.run(spans_of(4)).launches
     with runner.capturer.on_own_stream():
         before = torch.cuda.memory_stats()["allocation.all.allocated"]
-        runner.run(spans_of(4)).program.run()
+        for launch in launches:
+            launch()
         assert torch.cuda.memory_stats()["allocation.all.allocated"] == before
     assert all(map(runner.backend.can_capture, launches))
 

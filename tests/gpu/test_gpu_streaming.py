@@ -25,5 +25,6 @@ def test_fetches_run_between_graphs(tmp_path, monkeypatch):
     tiny.assert_same(
         runner.latest.logits[0].cpu(), tiny.logits(reference, prompt + tiny.greedy(reference, prompt, 2))[-1]
     )
-    assert graphs == runner.latest.program.launches[::2] and len(runner.latest.replays) == 5
+    assert [graph.args[0] for graph in graphs[-3:]] == [[launch] for launch in runner.latest.launches[::2]]
+    assert len(runner.latest.replays) == 5
     assert engine_of(model).stats().experts.host_hits

@@ -42,7 +42,7 @@ def test_a_refill_leaves_nothing_of_the_last():
 
 def test_spans_of_another_shape_are_refused():
     with pytest.raises(ValueError, match="do not make a batch"):
-        filled(FIRST, SECOND).fill([FIRST])
+        filled(FIRST).fill([FIRST, SECOND])
 
 
 @pytest.mark.parametrize(

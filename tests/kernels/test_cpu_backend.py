@@ -102,7 +102,7 @@ def test_threads_default_to_the_physical_cores_that_may_be_used(monkeypatch, tmp
     monkeypatch.setattr(threads.os, "sched_getaffinity", lambda _: {0, 1, 2, 4}, raising=False)
     monkeypatch.setattr(threads, "_SYSTEM", tmp_path)
     monkeypatch.setattr(threads, "_TORCH_DEFAULT", 8)
-    for torchs, expected in ((8, cores), (6, 6)):
+    for torchs, expected in ((8, cores), (2, 2)):
         monkeypatch.setattr(torch, "get_num_threads", lambda count=torchs: count)
         assert threads.thread_count() == expected
 

@@ -317,8 +317,8 @@ def test_a_request_that_fails_harms_no_other(start, monkeypatch, llama):
             raise RuntimeError("a secret")
         return original(self, *arguments)
 
-    server, original, expected = start(), Sampler.draw, llama.generate("b", 40, ignore_eos=True).text
-    monkeypatch.setattr(Sampler, "draw", draw)
+    server, original, expected = start(), Sampler.accept, llama.generate("b", 40, ignore_eos=True).text
+    monkeypatch.setattr(Sampler, "accept", draw)
     other = server.client.completions.create(
         model="tiny", prompt="b", max_tokens=9999, stream=True, extra_body={"ignore_eos": True}
     )

@@ -57,7 +57,7 @@ def force(monkeypatch):
 
     def install(tokens):
         scripts = {}
-        monkeypatch.setattr(Sampler, "draw", lambda self, *_: next(scripts.setdefault(self, iter(tokens))))
+        monkeypatch.setattr(Sampler, "accept", lambda self, *_: next(scripts.setdefault(self, iter(tokens))))
 
     return install
 

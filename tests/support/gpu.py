@@ -1,7 +1,7 @@
 """Runs operations on the Triton kernels: on a GPU where there is one, else under the interpreter."""
 
 import copy
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from importlib.util import find_spec
 
@@ -142,3 +142,10 @@ def assert_matches(setting, build, dtype, tolerance=2e-5, roundings=1):
     for actual, expected in zip(ours.buffers(), theirs.buffers(), strict=True):
         limit = tolerance if actual.is_floating_point() else 0
         torch.testing.assert_close(actual, expected, rtol=limit, atol=limit, equal_nan=True)
+
+
+class KeepingCapturer:
+    on_own_stream = nullcontext
+
+    def capture(self, launch):
+        return launch

@@ -18,6 +18,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
+from specloom.engine.sampling.draws import operation
+from specloom.engine.sampling.sampler import Sampler, SamplingOptions
 from specloom.kernels import ops
 from specloom.kernels.layouts import Dense, Packed
 from specloom.kernels.triton.calls import Call
@@ -106,6 +108,7 @@ def stored_launches(turn, turns, thorough):
     router, ids = Dense(blank(1, 256, 2048, dtype=torch.float32)), blank(1, dtype=torch.int32)
     listed += [linear(router, tokens) for tokens in (heights if thorough else heights[2 * turn :][:1])]
     listed.append(ops.Embed(packed("nvfp4", 1, 9, 2048), ids, blank(1, 2048)))
+    listed.append(operation(blank(2, 151_936), [Sampler(SamplingOptions(), []).next_draw(0, 151_936, None)]))
     return unchecked_backend(PROCESSORS).lower(listed).calls
 
 

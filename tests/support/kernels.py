@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -88,10 +89,12 @@ class Buffers:
 
 @contextmanager
 def thread_count(threads: int) -> Iterator[None]:
+    """Whether or not there are processors for them."""
     before = torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
-        yield
+        with patch("specloom.kernels.cpu.threads.usable_processors", lambda _: threads):
+            yield
     finally:
         torch.set_num_threads(before)
 

@@ -30,7 +30,7 @@ int main() {
     const i64* w = words.data();
     char reply[256] = {};  // a status, and a message
     if (w[0] == 0)
-      reply[0] = specloom_run(w + 4, w[1], w[2], w[3], nullptr, reply + 1, sizeof reply - 1);
+      reply[0] = specloom_run(w + 4, w[1], w[2], w[3], nullptr, nullptr, reply + 1, sizeof reply - 1);
     else
       specloom_write_rows(reinterpret_cast<void*>(w[1]), w[2], w[3], w[4], reinterpret_cast<void*>(w[5]), w[6]);
     std::fwrite(reply, 1, sizeof reply, stdout);

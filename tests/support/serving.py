@@ -115,7 +115,7 @@ def answering(tokenizer, reply):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Sampler, "__init__", begin)
-        patch.setattr(Sampler, "draw", lambda self, *_: next(self.script))
+        patch.setattr(Sampler, "accept", lambda self, *_: next(self.script))
         yield prompts
 
 
@@ -179,7 +179,7 @@ def _scripted(folder):
     from specloom.cli.main import main
     from specloom.engine.sampling.sampler import Sampler
 
-    original = Sampler.draw
+    original = Sampler.accept
 
     def draw(self, *arguments):
         if not hasattr(self, "script"):
@@ -189,7 +189,7 @@ def _scripted(folder):
             until((folder / self.script.pop(0)).exists)
         return original(self, *arguments) if self.script is None else self.script.pop(0)
 
-    Sampler.draw = draw
+    Sampler.accept = draw
     main(sys.argv[2:])
 
 

@@ -170,10 +170,12 @@ void multiply_on_amx(const Matmul& matmul, ThreadPool& pool) {
   const i64 most = std::min(kAmxBlockPairs, jobs * pairs / (kTasksPerThread * pool.threads));
   const i64 block = cached ? 1 : std::max<i64>(1, most);
   const i64 blocks = ceil_div(pairs, block);
-  const AmxScope scope;
-  pool.parallel_for(jobs * blocks, [&](i64 task) {
-    const i64 first = task % blocks * 2 * block;
-    const Range panels{first, std::min(panel_count(matmul.weight), first + 2 * block)};
-    AmxTask<Reader>(matmul, inputs, task / blocks, panels, pool).run();
+  pool.parallel_for_ranges(jobs * blocks, [&](i64 begin, i64 end) {
+    const AmxScope scope;
+    for (i64 task = begin; task < end; task++) {
+      const i64 first = task % blocks * 2 * block;
+      const Range panels{first, std::min(panel_count(matmul.weight), first + 2 * block)};
+      AmxTask<Reader>(matmul, inputs, task / blocks, panels, pool).run();
+    }
   });
 }

@@ -127,17 +127,10 @@ void multiply_rounded(const Matmul& matmul, i64 rows, ThreadPool& pool, Unpacker
   const i64 count = x.size[0] * groups;
   const i64 stride = Format::inputs(columns);
   const i64 floats = count * stride * sizeof(Input) / sizeof(float);
-  // Each thread rounds a lone row for itself, which is quicker than a barrier.
-  const bool shared = count > 1;
-  float* scratch = shared ? pool.shared_scratch(floats) : pool.spare_scratch(floats);
-  const View<Input> rounded{reinterpret_cast<Input*>(scratch), {}, {groups * stride, stride, 1}};
-  const auto round = [&](i64 i) {
+  const View<Input> rounded{reinterpret_cast<Input*>(pool.shared_scratch(floats)), {}, {groups * stride, stride, 1}};
+  pool.team_for(count * columns).parallel_for(count, [&](i64 i) {
     Format::round(x.at(i / groups, i % groups), columns, rounded.at(i / groups, i % groups));
-  };
-  if (shared)
-    pool.parallel_for(count, round);
-  else if (count)
-    round(0);
+  });
   multiply_in_place<Format>(matmul, rounded, rows, pool, unpacker);
 }
 

@@ -5,7 +5,7 @@
 #include "activation.h"
 
 struct Experts : ExpertsFields {
-  // The choices in order of slot. Each thread sorts them for itself, which is quicker than a barrier.
+  // The choices in order of slot.
   struct Order {
     std::vector<i64> starts;    // [count + 1]: each slot's first place
     std::vector<i64> place_of;  // [T * k]: kNone for a choice that is left to another pass
@@ -38,12 +38,12 @@ struct Experts : ExpertsFields {
       if (up_bias) first.bias.data += up.rows;
       multiply(first, typical_rows, pool);
     }
-    pool.parallel_for(places, [&](i64 place) {
+    pool.team_for(2 * places * width).parallel_for(places, [&](i64 place) {
       float* row = inner.at(place);
       activate(activation, row, inner.size[1] == width ? nullptr : row + width, row, width);
     });
     multiply(second, typical_rows, pool);
-    pool.parallel_for(tokens, [&](i64 token) { combine(order, token); });
+    pool.team_for(places * down.rows / 2).parallel_for(tokens, [&](i64 token) { combine(order, token); });
   }
 
   static Floats one_group(const Floats& matrix, i64 rows) {

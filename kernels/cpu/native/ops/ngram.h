@@ -10,8 +10,8 @@ struct HashNgrams : HashNgramsFields {
 
   void run(ThreadPool& pool) const {
     const i64 past = sizes.size[0];
-    std::vector<i64> window(past + 1);  // the latest tokens, newest first
     pool.parallel_for_dynamic(batch.sequences, [&](i64 sequence) {
+      std::vector<i64> window(past + 1);  // the latest tokens, newest first
       const auto restore = [&](i64 slot) {
         for (i64 j = 0; j < past; j++)
           window[j] = boundary + (slot == kNone ? 0 : i64(state.at(slot)[past - 1 - j]));

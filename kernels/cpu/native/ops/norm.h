@@ -1,16 +1,17 @@
 // Root-mean-square and layer norms, with an optional gate.
 #pragma once
 
-#include "../runtime/thread_pool.h"
+#include "../runtime/row_wise.h"
 #include "activation.h"
 
 struct Norm : NormFields {
   i64 work() const { return x.size[0] * x.size[1] * x.size[2] * (gate ? 3 : 1); }
 
-  void run(ThreadPool& pool) const {
+  Touched touched() const { return {&out, {&x, &gate}}; }
+
+  void run_row(i64 row, ThreadPool& pool) const {
     float* scratch = pool.own_scratch(2 * x.size[2]);
-    pool.parallel_for(x.size[0] * x.size[1],
-                      [&](i64 task) { normalise(task / x.size[1], task % x.size[1], scratch); });
+    for (i64 group = 0; group < x.size[1]; group++) normalise(row, group, scratch);
   }
 
   void normalise(i64 row, i64 group, float* scratch) const {

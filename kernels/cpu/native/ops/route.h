@@ -10,9 +10,9 @@ struct Route : RouteFields {
   void run(ThreadPool& pool) const {
     const i64 experts = logits.size[1];
     const i64 k = ids.size[1];
-    float* scores = pool.own_scratch(3 * experts + groups);
-    float* choices = scores + experts;
     pool.parallel_for(logits.size[0], [&](i64 row) {
+      float* scores = pool.own_scratch(3 * experts + groups);
+      float* choices = scores + experts;
       score(logits.at(row), scores);
       for (i64 i = 0; i < experts; i++) choices[i] = comparable(bias ? scores[i] + bias[i] : scores[i]);
       if (top_groups < groups) bar_groups(choices, choices + experts);

@@ -347,6 +347,19 @@ struct ScanFields {
   Pair step_range;
 };
 
+struct DrawTokensFields {
+  Floats logits;
+  Indices logit_rows;
+  Floats settings;
+  Indices top_k;
+  Indices starts;
+  Indices adjusted;
+  Floats adjustments;
+  Indices mask_of;
+  Indices masks;
+  Indices out;
+};
+
 struct PoolPagesFields {
   Batch batch;
   Indices table;
@@ -443,6 +456,7 @@ using Operations = OperationList<
     struct Convolve,
     struct DeltaRule,
     struct Scan,
+    struct DrawTokens,
     struct PoolPages,
     struct ScorePages,
     struct TopBlocks,
@@ -452,4 +466,4 @@ using Operations = OperationList<
     struct WeighStreams>;
 
 // Tells a library that was built from other declarations than these.
-EXPORT i64 specloom_abi_checksum() { return 2409401772; }
+EXPORT i64 specloom_abi_checksum() { return 3341828580; }

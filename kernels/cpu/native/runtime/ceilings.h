@@ -1,17 +1,14 @@
 // Measures this machine's peak memory bandwidth and arithmetic rates, for a profile to compare with.
 #pragma once
 
-#include <chrono>
+#include <atomic>
 
-#include "thread_pool.h"
+#include "operands.h"
+#include "threads.h"
 
 #ifdef SPECLOOM_AMX
 #include "../simd/amx.h"
 #endif
-
-inline double now() {
-  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
-}
 
 // Keeps the work that made `x` from being optimised away.
 template <class V>
@@ -53,15 +50,18 @@ EXPORT double specloom_ceiling(int ceiling, int threads, const char* data, i64 b
   double done_by_each = 0;
   double seconds = 0;
   int started = 1;
-  ThreadPool::launch(threads, [&](ThreadPool& pool) {
-    pool.barrier();
+  std::atomic<int> ready{0};
+  std::atomic<int> finished{0};
+  on_threads(threads, [&](int thread, int team) {
+    ready++;
+    wait_until([&] { return ready == team; });
     const double start = now();
     double done = 0;
     if (kind == Ceiling::kRead) {
-      const i64 own_bytes = bytes / pool.threads / kLine * kLine;
+      const i64 own_bytes = bytes / team / kLine * kLine;
       done = own_bytes;
       with_constant<4>(streams,
-                       [&](auto count) { read_through<count()>(data + pool.thread * own_bytes, own_bytes); });
+                       [&](auto count) { read_through<count()>(data + thread * own_bytes, own_bytes); });
     } else if (kind == Ceiling::kFloat32) {
       repeat<Vec>(kRounds, [x = Vec(any)](Vec& sum) INLINED { add_product(sum, x, sum); });
       done = 2.0 * kRounds * kChains * kLanes;
@@ -91,11 +91,12 @@ EXPORT double specloom_ceiling(int ceiling, int threads, const char* data, i64 b
       done = 8.0 * kRounds * kChains * kLanes;
     }
 #endif
-    pool.barrier();
-    if (pool.thread == 0) {
+    finished++;
+    if (thread == 0) {
+      wait_until([&] { return finished == team; });
       done_by_each = done;
       seconds = now() - start;
-      started = pool.threads;
+      started = team;
     }
   });
   return started * done_by_each / seconds;

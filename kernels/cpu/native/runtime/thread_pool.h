@@ -1,27 +1,17 @@
-// The thread pool that runs one launch, and its scratch memory.
+// What an operation uses to divide its work, and its scratch memory.
 #pragma once
 
-#include <atomic>
 #include <cstdlib>
-#include <exception>
-#include <memory>
 #include <new>
-#include <thread>
-#include <vector>
-
-#ifdef _OPENMP
-#include <omp.h>
-#endif
 
 #include "operands.h"
+#include "task_board.h"
 
 // Memory that is kept between launches. Growing it loses its contents.
 class Scratch {
  public:
-  bool holds(i64 floats) const { return floats <= capacity_; }
-
   float* get(i64 floats) {
-    if (!holds(floats)) {
+    if (floats > capacity_) {
       const i64 bytes = round_up(floats * sizeof(float), kLine);
       void* larger = nullptr;
       if (posix_memalign(&larger, kLine, bytes)) throw std::bad_alloc();
@@ -39,141 +29,115 @@ class Scratch {
   i64 capacity_ = 0;
 };
 
-// What the threads of a pool synchronise through.
-struct PoolState {
-  alignas(kLine) std::atomic<i64> next_task{0};
-  alignas(kLine) std::atomic<int> arrived{0};
-  alignas(kLine) std::atomic<int> round{0};
-  std::atomic<bool> failed{false};
-  std::exception_ptr failure;  // the first exception that any thread threw
+// What some number of threads would make of a launch. One thread finds it out, by timing each loop.
+struct Census {
+  double seconds;           // of the whole launch
+  double parallel_seconds;  // in loops that would be divided
+  double longest_shares;    // what those loops would take with a core for each thread, in seconds
+  double loops;             // each ends in a barrier
+  double tasks;
 };
 
-// One thread's handle on the pool. Every thread must make the same calls in the same order.
+// An operation's `run` is called on one thread, the leader. Only the bodies of its loops run on the others.
 class ThreadPool {
  public:
-  ThreadPool(int thread, int threads, PoolState& state, Scratch* own, Scratch& shared)
-      : thread(thread), threads(threads), state_(state), own_(own), shared_(shared) {}
+  const int threads;  // the team that its loops are divided among
 
-  const int thread;  // this thread's number, from 0
-  const int threads;
-
-  // A pool of this thread alone.
-  ThreadPool serial() const { return ThreadPool(0, 1, state_, own_, shared_); }
-
-  // A thread that has thrown never arrives. The others then throw too, and so never read its unfinished work.
-  void barrier() {
-    if (threads == 1) return;
-    const int round = state_.round.load();
-    if (state_.arrived.fetch_add(1) == threads - 1) {
-      state_.arrived.store(0, std::memory_order_relaxed);
-      state_.next_task.store(0, std::memory_order_relaxed);
-      state_.round.store(round + 1);
-      return;
-    }
-    wait([&] { return state_.round.load() != round; });
+  // The same pool, with no more threads than `work` cycles can keep busy.
+  ThreadPool team_for(i64 work) const {
+    return ThreadPool(team_size(work, grain_, threads), grain_, board_, census_, depth_);
   }
 
-  // Calls body(begin, end) on ranges that cover [0, count), then waits at a barrier.
-  // The first ranges are long, so that memory is read in order.
-  // Later ones shrink, so that a slow thread does not hold up the rest.
+  // For the body of a loop that runs another operation. It has one thread, and other scratch memory.
+  ThreadPool nested() const { return ThreadPool(1, grain_, nullptr, nullptr, 1); }
+
+  // Calls body(begin, end) on ranges that cover [0, count), and returns when all have ended.
   template <class Body>
-  void parallel_for_ranges(i64 count, Body body) {
-    if (threads == 1) return body(i64(0), count);
-    for (i64 begin = state_.next_task.load(); begin < count;) {
-      const i64 end = begin + ceil_div(count - begin, 2 * threads);
-      if (!state_.next_task.compare_exchange_weak(begin, end)) continue;
-      body(begin, end);
-      begin = state_.next_task.load();
-    }
-    barrier();
+  void parallel_for_ranges(i64 count, Body body) const {
+    divide(count, false, body);
   }
 
-  // Calls body(i) for each i in [0, count), then waits at a barrier.
+  // Calls body(i) for each i in [0, count).
   template <class Body>
-  void parallel_for(i64 count, Body body) {
-    parallel_for_ranges(count, [&](i64 begin, i64 end) {
-      for (i64 i = begin; i < end; i++) body(i);
-    });
+  void parallel_for(i64 count, Body body) const {
+    divide(count, false, each_of(body));
   }
 
-  // The same, but a thread claims one task at a time. This suits tasks of unequal size.
+  // The same, but threads claim one task at a time, in order. This suits tasks of unequal size.
   template <class Body>
-  void parallel_for_dynamic(i64 count, Body body) {
-    if (threads == 1) return parallel_for(count, body);
-    for (i64 i; (i = state_.next_task.fetch_add(1)) < count;) body(i);
-    barrier();
+  void parallel_for_dynamic(i64 count, Body body) const {
+    divide(count, true, each_of(body));
   }
 
-  // Two separate buffers that only this thread uses.
-  float* own_scratch(i64 floats) { return own_[0].get(floats); }
-  float* spare_scratch(i64 floats) { return own_[1].get(floats); }
+  // Two separate buffers of the calling thread. A loop's body must ask for them itself.
+  float* own_scratch(i64 floats) const { return scratch(0).get(floats); }
+  float* spare_scratch(i64 floats) const { return scratch(1).get(floats); }
 
-  // One buffer for the whole pool. Every thread must ask for the same size.
-  float* shared_scratch(i64 floats) {
-    if (!shared_.holds(floats)) {
-      barrier();  // everyone has seen that it is too small
-      if (thread == 0) shared_.get(floats);
-      barrier();
-    }
-    return shared_.get(floats);
+  // A buffer that the leader takes before a loop, for every thread to use.
+  float* shared_scratch(i64 floats) const { return scratch(2).get(floats); }
+
+  // One more thread for each `grain` cycles.
+  static int team_size(i64 work, i64 grain, int most) {
+    return grain ? std::min<i64>(1 + work / grain, most) : most;
   }
 
-  // Calls body(pool) on up to `threads` threads, the caller among them. Rethrows the first failure.
+  // Calls body(pool) as the leader of up to `threads` threads. With a census, no other thread is woken.
   template <class Body>
-  static void launch(int threads, Body body) {
-    // Each calling thread has a pool of its own, so launches from different threads share nothing.
-    // The first buffer is for the whole pool, and each thread has two of the rest.
-    static thread_local std::vector<Scratch> kept;
-    if (int(kept.size()) <= 2 * threads) kept.resize(2 * threads + 1);
-    Scratch* const scratch = kept.data();
-    PoolState state;
-    const auto guarded = [&](auto action) {
+  static void launch(int threads, i64 grain, Census* census, Body body) {
+    threads = std::min(threads, kMostThreads);
+    if (threads == 1 || census) return body(ThreadPool(threads, grain, nullptr, census, 0));
+    TaskBoard board(threads);
+    std::exception_ptr failure;
+    on_threads(threads, [&](int thread, int count) {
+      if (thread) return board.serve(thread);
       try {
-        action();
+        body(ThreadPool(count, grain, &board, nullptr, 0));
       } catch (...) {
-        if (!state.failed.exchange(true)) state.failure = std::current_exception();
+        failure = std::current_exception();
       }
-    };
-    const auto work_as = [&](int thread, int count) {
-      ThreadPool pool(thread, count, state, scratch + 1 + 2 * thread, scratch[0]);
-      guarded([&] { body(pool); });
-    };
-    if (threads == 1) {
-      work_as(0, 1);
-    } else {
-#ifdef _OPENMP
-#pragma omp parallel num_threads(threads)
-      work_as(omp_get_thread_num(), omp_get_num_threads());
-#else
-      // Without OpenMP the threads are started for each call, and end with it.
-      std::vector<std::thread> others;
-      guarded([&] {
-        for (int thread = 1; thread < threads; thread++) others.emplace_back(work_as, thread, threads);
-        work_as(0, threads);
-      });
-      for (std::thread& other : others) other.join();
-#endif
-    }
-    if (state.failure) std::rethrow_exception(state.failure);
+      board.close();
+    });
+    if (failure) std::rethrow_exception(failure);
   }
 
  private:
-  struct Abandoned {};
+  ThreadPool(int threads, i64 grain, TaskBoard* board, Census* census, int depth)
+      : threads(threads), grain_(grain), board_(board), census_(census), depth_(depth) {}
 
-  template <class Condition>
-  void wait(Condition done) {
-    for (i64 spins = 0; !done(); spins++) {
-      if (state_.failed.load()) throw Abandoned();
-      if (spins > 1000) std::this_thread::yield();  // the thread that is awaited may need this very core
-#if defined(__x86_64__)
-      __builtin_ia32_pause();
-#elif defined(__aarch64__)
-      __asm__ volatile("isb");
-#endif
-    }
+  template <class Body>
+  static auto each_of(Body& body) {
+    return [&body](i64 begin, i64 end) {
+      for (i64 i = begin; i < end; i++) body(i);
+    };
   }
 
-  PoolState& state_;
-  Scratch* own_;
-  Scratch& shared_;
+  // Each body is compiled once, whichever way it is run.
+  template <class Body>
+  void divide(i64 count, bool singly, Body body) const {
+    const auto call = [](void* given, i64 begin, i64 end) { (*static_cast<Body*>(given))(begin, end); };
+    dispatch(count, singly, call, &body);
+  }
+
+  OUTLINED void dispatch(i64 count, bool singly, TaskBoard::Call call, void* body) const {
+    const int team = std::min<i64>(threads, count);
+    if (team <= 1 || count > kMostTasks) return call(body, 0, count);
+    if (!census_) return board_->run(count, team, singly, call, body);
+    const double start = now();
+    call(body, 0, count);
+    const double seconds = now() - start;
+    census_->parallel_seconds += seconds;
+    census_->longest_shares += seconds * ceil_div(count, team) / count;
+    census_->loops++;
+    census_->tasks += count;
+  }
+
+  Scratch& scratch(int index) const {
+    static thread_local Scratch kept[2][3];
+    return kept[depth_][index];
+  }
+
+  const i64 grain_;
+  TaskBoard* const board_;
+  Census* const census_;
+  const int depth_;  // 1 if nested
 };

@@ -1,6 +1,8 @@
 // Causal attention over the KV cache: dividing the work, and finishing the softmax.
 #pragma once
 
+#include <numeric>
+
 #include "attention_decode.h"
 #include "attention_prefill.h"
 #include "expand_pages.h"
@@ -22,8 +24,7 @@ struct Attend : Attention {
     const i64 count = tasks.size();
     const i64 heads = q.size[1];
     const i64 record = width_of(values) + 2;  // floats in a stored Partial
-    // With fewer tasks than threads, each task's keys are divided too, and the parts merged.
-    const i64 parts = count > 0 && count < pool.threads ? ceil_div(pool.threads, count) : 1;
+    const i64 parts = parts_of_keys(count, pool.threads);
     float* partials = parts > 1 ? pool.shared_scratch(batch.rows * heads * parts * record) : nullptr;
 
     pool.parallel_for_dynamic(count * parts, [&](i64 task) {
@@ -37,12 +38,18 @@ struct Attend : Attention {
       });
     });
     if (parts == 1) return;
-    pool.parallel_for(batch.rows * heads, [&](i64 task) {
+    pool.team_for(batch.rows * heads * parts * record).parallel_for(batch.rows * heads, [&](i64 task) {
       finish(task / heads, task % heads, parts, [&](i64 part) {
         const float* from = partials + (task * parts + part) * record;
         return Partial{from[0], from[1], from + 2};
       });
     });
+  }
+
+  // With few tasks, the keys of each are divided too, so that every thread gets about as much.
+  static i64 parts_of_keys(i64 tasks, i64 threads) {
+    if (tasks == 0 || tasks >= 2 * threads) return 1;
+    return std::min(threads / std::gcd(tasks, threads), 2 * ceil_div(threads, tasks));
   }
 
   // In one task.

@@ -41,11 +41,11 @@ struct AttendCompressed : AttendCompressedFields {
     // With fewer rows than threads, each row's keys are divided too, and the parts merged.
     const i64 parts = batch.rows > 0 && batch.rows < pool.threads ? ceil_div(pool.threads, batch.rows) : 1;
     float* states = parts > 1 ? pool.shared_scratch(batch.rows * parts * state_size()) : nullptr;
-    float* scratch = pool.own_scratch((strips() * kStrip + kKeyBlock) * width() + kKeyBlock * kStrip);
     pool.parallel_for_dynamic(batch.rows * parts, [&](i64 task) {
       const i64 row = task / parts;
       const i64 part = task % parts;
       const i64 count = candidates(row);
+      float* scratch = pool.own_scratch((strips() * kStrip + kKeyBlock) * width() + kKeyBlock * kStrip);
       float* state = states ? states + task * state_size() : pool.spare_scratch(state_size());
       attend(row, {count * part / parts, count * (part + 1) / parts}, state, scratch);
       if (states) return;

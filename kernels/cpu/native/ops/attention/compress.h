@@ -15,10 +15,10 @@ struct Compress : CompressFields {
   }
 
   void run(ThreadPool& pool) const {
-    float* scratch = pool.own_scratch(4 * out.size[1]);
     pool.parallel_for_dynamic(batch.rows, [&](i64 row) {
       std::fill_n(out.at(row), out.size[1], 0.0f);
       if (!ends_block(row)) return;
+      float* scratch = pool.own_scratch(4 * out.size[1]);
       with_entry_type(pages, [&](auto type) { pool_block<decltype(type)>(row, scratch); });
     });
   }

@@ -27,10 +27,7 @@ struct ExpandPages : ExpandPagesFields {
     const i64 heads = heads_of(keys);
     const i64 stretch = round_up(ceil_div(length(), ceil_div(2 * pool.threads, heads)), kRows);
     const i64 stretches = ceil_div(length(), stretch);
-    // Each thread multiplies alone, so it needs scratch memory that the pool does not share.
-    PoolState state;
-    Scratch scratch[3];
-    ThreadPool alone(0, 1, state, scratch, scratch[2]);
+    ThreadPool alone = pool.nested();
     pool.parallel_for_dynamic(heads * stretches, [&](i64 task) {
       const i64 first = task % stretches * stretch;
       expand(task / stretches, {first, std::min(length(), first + stretch)}, pool, alone);

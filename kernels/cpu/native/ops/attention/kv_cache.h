@@ -1,7 +1,7 @@
 // The paged KV cache: finding a sequence's position in it, and writing there.
 #pragma once
 
-#include "../../runtime/thread_pool.h"
+#include "../../runtime/row_wise.h"
 
 template <class T>
 constexpr bool kScaled = std::is_same_v<T, std::int8_t>;
@@ -59,14 +59,14 @@ INLINE Entry<T> entry_at(const KvPages& pages, const Indices& table, i64 sequenc
 struct WritePages : WritePagesFields {
   i64 work() const { return x.size[0] * x.size[1] * x.size[2]; }
 
-  void run(ThreadPool& pool) const {
-    pool.parallel_for(batch.rows, [&](i64 row) {
-      const i64 sequence = checked("sequence", batch.sequence_of[row], 0, batch.sequences);
-      with_entry_type(pages, [&](auto type) {
-        for (i64 head = 0; head < heads_of(pages); head++)
-          entry_at<decltype(type)>(pages, table, sequence, head, batch.positions[row])
-              .set(x.at(row, head), width_of(pages));
-      });
+  Touched touched() const { return {nullptr, {&x, nullptr}}; }
+
+  void run_row(i64 row, ThreadPool&) const {
+    const i64 sequence = checked("sequence", batch.sequence_of[row], 0, batch.sequences);
+    with_entry_type(pages, [&](auto type) {
+      for (i64 head = 0; head < heads_of(pages); head++)
+        entry_at<decltype(type)>(pages, table, sequence, head, batch.positions[row])
+            .set(x.at(row, head), width_of(pages));
     });
   }
 };

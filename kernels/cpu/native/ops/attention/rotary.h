@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "../../runtime/thread_pool.h"
+#include "../../runtime/row_wise.h"
 
 struct Angles : AnglesFields {
   i64 work() const { return 32 * out.size[0] * out.size[2]; }
@@ -23,31 +23,31 @@ struct Angles : AnglesFields {
 struct Rotate : RotateFields {
   i64 work() const { return x.size[0] * x.size[1] * x.size[2] / 2; }
 
-  void run(ThreadPool& pool) const {
+  Touched touched() const { return {&x, {&x, &angles}}; }
+
+  void run_row(i64 row, ThreadPool&) const {
     const i64 pairs = angles.size[2];
-    pool.parallel_for(x.size[0], [&](i64 row) {
-      const float* cosines = angles.at(row, 0);
-      const float* sines = angles.at(row, 1);
-      for (i64 head = 0; head < x.size[1]; head++) {
-        float* values = x.at(row, head);
-        if (interleaved) {
-          for (i64 i = 0; i < pairs; i++) {
-            const float a = values[2 * i];
-            const float b = values[2 * i + 1];
-            values[2 * i] = a * cosines[i] - b * sines[i];
-            values[2 * i + 1] = b * cosines[i] + a * sines[i];
-          }
-        } else {
-          for_vectors(pairs, [&](i64 i, auto lanes) INLINED {
-            const Vec a = load(values + i, lanes);
-            const Vec b = load(values + pairs + i, lanes);
-            const Vec cos = load(cosines + i, lanes);
-            const Vec sin = load(sines + i, lanes);
-            store(values + i, a * cos - b * sin, lanes);
-            store(values + pairs + i, b * cos + a * sin, lanes);
-          });
+    const float* cosines = angles.at(row, 0);
+    const float* sines = angles.at(row, 1);
+    for (i64 head = 0; head < x.size[1]; head++) {
+      float* values = x.at(row, head);
+      if (interleaved) {
+        for (i64 i = 0; i < pairs; i++) {
+          const float a = values[2 * i];
+          const float b = values[2 * i + 1];
+          values[2 * i] = a * cosines[i] - b * sines[i];
+          values[2 * i + 1] = b * cosines[i] + a * sines[i];
         }
+      } else {
+        for_vectors(pairs, [&](i64 i, auto lanes) INLINED {
+          const Vec a = load(values + i, lanes);
+          const Vec b = load(values + pairs + i, lanes);
+          const Vec cos = load(cosines + i, lanes);
+          const Vec sin = load(sines + i, lanes);
+          store(values + i, a * cos - b * sin, lanes);
+          store(values + pairs + i, b * cos + a * sin, lanes);
+        });
       }
-    });
+    }
   }
 };

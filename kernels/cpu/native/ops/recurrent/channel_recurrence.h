@@ -34,10 +34,10 @@ struct ChannelDeltaRule : ChannelDeltaRuleFields {
   i64 work() const { return batch.rows * state.size[1] * state.size[2] * state.size[3] / 2; }
 
   void run(ThreadPool& pool) const {
-    float* scratch = pool.spare_scratch(kMostCarried * Prepared::kArrays * state.size[2]);
+    const auto scratch = [&] { return pool.spare_scratch(kMostCarried * Prepared::kArrays * state.size[2]); };
     carry_heads(
-        batch, state, pool, [&](auto... given) { advance(scratch, given...); },
-        [&](auto... given) { decode(scratch, given...); });
+        batch, state, pool, [&](auto... given) { advance(scratch(), given...); },
+        [&](auto... given) { decode(scratch(), given...); });
   }
 
   float strength_of(i64 row, i64 head) const { return 1 / (1 + std::exp(-beta.at(row)[head])); }
@@ -112,12 +112,12 @@ struct ChannelScan : ChannelScanFields {
   void run(ThreadPool& pool) const {
     const i64 depth = state.size[1];
     const i64 blocks = ceil_div(x.size[1], kChannels);
-    // Both are [vectors of channels, depth, kLanes].
-    float* current = pool.own_scratch(2 * depth * kChannels);
-    float* rates = current + depth * kChannels;
     pool.parallel_for_dynamic(batch.sequences * blocks, [&](i64 task) {
       const i64 first = task % blocks * kChannels;
       const i64 width = std::min(kChannels, x.size[1] - first);
+      // Both are [vectors of channels, depth, kLanes].
+      float* current = pool.own_scratch(2 * depth * kChannels);
+      float* rates = current + depth * kChannels;
       const auto each_vector = [&](auto body) INLINED {
         for (i64 n = 0; n < depth; n++)
           for_vectors(width,

@@ -13,11 +13,11 @@ struct Convolve : ConvolveFields {
   void run(ThreadPool& pool) const {
     const i64 blocks = ceil_div(x.size[1], kChannels);
     const i64 taps = weight.size[0];
-    float* restored = pool.own_scratch(taps * kChannels);
-    std::vector<const float*> window(taps);  // the latest inputs, oldest first
     pool.parallel_for_dynamic(batch.sequences * blocks, [&](i64 task) {
       const i64 first = task % blocks * kChannels;
       const i64 width = std::min(kChannels, x.size[1] - first);
+      float* restored = pool.own_scratch(taps * kChannels);
+      std::vector<const float*> window(taps);  // the latest inputs, oldest first
       // The source is copied, since a save may overwrite it while it is still in the window.
       const auto restore = [&](i64 slot) {
         for (i64 j = 0; j < taps - 1; j++) {

@@ -149,7 +149,6 @@ void carry_heads(const Batch& batch, const Floats& state, ThreadPool& pool, Adva
   const i64 depth = state.size[2];
   const i64 width = state.size[3];
   const i64 size = depth * round_up(width, kBand);
-  float* bands = pool.own_scratch(size);
   if (only_decodes(batch))
     return pool.parallel_for(batch.sequences * heads, [&](i64 task) {
       const i64 row = task / heads;
@@ -157,10 +156,11 @@ void carry_heads(const Batch& batch, const Floats& state, ThreadPool& pool, Adva
       const auto at = [&](i64 slot) { return state.at(checked("slot", slot, 0, state.size[0]), head); };
       const InPlace own{at(batch.source_slots[row]), at(batch.target_slots[row]), depth, width,
                         state.stride[2]};
-      decode(head, row, own, bands);
+      decode(head, row, own, pool.own_scratch(size));
     });
   pool.parallel_for_dynamic(batch.sequences * heads, [&](i64 task) {
     const i64 head = task % heads;
+    float* bands = pool.own_scratch(size);
     const auto each_piece = [&](i64 slot, auto body) {
       for (i64 i = 0; i < depth; i++) {
         float* row = state.at(slot, head, i);
