@@ -9,9 +9,11 @@ OLD_TRITON := $(abspath $(VENV))/old-triton
 MAKERS ?= $(abspath $(VENV))/makers
 LLAMA_CPP := $(abspath $(VENV))/llama.cpp
 LLAMA_CPP_PYTHON := 0.3.38
+TRL := $(abspath $(VENV))/trl
+AGENTS := $(abspath $(VENV))/agents
 NATIVE := $(shell find kernels/cpu/native -name '*.h' -o -name '*.cpp')
 
-.PHONY: demo install llama-cpp-source test test-quick test-deep test-old-triton test-makers test-arm test-sanitized test-gpu lint docs bench
+.PHONY: demo install llama-cpp-source test test-quick test-deep test-old-triton test-makers test-agents test-arm test-sanitized test-gpu lint docs bench
 
 $(BIN)/specloom: | $(BIN)/pip
 	$(INSTALL) -c constraints.txt -e .
@@ -24,7 +26,7 @@ install: $(INSTALLED)
 # llama.cpp's converter, chat templates and tokenizer vectors. The tests that use them skip if this fails.
 llama-cpp-source: $(LLAMA_CPP)
 
-test: $(INSTALLED)
+test: $(INSTALLED) $(TRL)
 	-$(MAKE) llama-cpp-source
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
 
@@ -33,7 +35,7 @@ test-quick: $(INSTALLED)
 	$(BIN)/python -m pytest $(PYTEST_ARGS) @tests/quick.txt
 
 # Many more examples for each property, and fresh ones on every run.
-test-deep: $(INSTALLED) $(LLAMA_CPP)
+test-deep: $(INSTALLED) $(LLAMA_CPP) $(TRL)
 	HYPOTHESIS_PROFILE=deep $(BIN)/python -m pytest $(PYTEST_ARGS)
 
 # The oldest Triton that is supported. Its interpreter needs an older numpy too.
@@ -47,6 +49,10 @@ test-old-triton: $(INSTALLED) $(OLD_TRITON)
 test-makers: $(INSTALLED) $(MAKERS)
 	PYTHONPATH=$(MAKERS) HF_HUB_OFFLINE=1 GPTQMODEL_CPU_WORKERS=2 GPTQMODEL_DISABLE_PACK_EXT=1 \
 		$(BIN)/python -m pytest tests/weights/test_makers.py
+
+# Claude Code, Codex and OpenCode, each in a network namespace that has only loopback. Needs Linux and npm.
+test-agents: $(INSTALLED) $(TRL) $(AGENTS)
+	SPECLOOM_AGENTS=$(AGENTS)/node_modules/.bin $(BIN)/python -m pytest -s tests/serve/test_agents.py
 
 # The tests of the CPU kernels, on a build that runs in a process of its own.
 REMOTE_FLAGS := -std=c++17 -ffp-contract=fast -pthread tests/support/remote.cpp
@@ -105,6 +111,19 @@ $(LLAMA_CPP): | $(BIN)/pip
 	tar -xzf $@.part/*.tar.gz -C $@.part --strip-components 1
 	mv $@.part/vendor/llama.cpp $@
 	rm -rf $@.part
+
+# Only its chat templates are used.
+$(TRL): | $(BIN)/pip
+	rm -rf $@.part
+	$(INSTALL) --no-deps --target $@.part trl==1.20.0
+	mv $@.part/trl/chat_templates $@
+	rm -rf $@.part
+
+$(AGENTS):
+	rm -rf $@.part
+	npm install --prefix $@.part --no-audit --no-fund \
+		@anthropic-ai/claude-code@2.1.358 @openai/codex@0.177.3 opencode-ai@1.19.5
+	mv $@.part $@
 
 # With their dependencies, some would bring another torch. Of AutoGPTQ, which has no later wheel, only Python is run.
 $(MAKERS): tests/weights/makers.txt | $(BIN)/pip

@@ -1,6 +1,7 @@
 """A tiny model that thinks and calls tools, with a tokenizer laid out as Qwen's."""
 
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from tokenizers import AddedToken
 from support import llama_cpp, tiny
 
 CHECKPOINTS = Path(__file__).resolve().parents[3] / "shared" / "checkpoints"
+TRL_TEMPLATES = Path(sys.prefix, "trl")  # `make test` puts them there
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]  # added tokens that are not special
 
 TEMPLATE = (
@@ -53,6 +55,12 @@ def script(force, tokenizer, text):
 
 def functions(calls):
     return [(call["function"]["name"], call["function"]["arguments"]) for call in calls]
+
+
+def trl_templates():
+    if not TRL_TEMPLATES.is_dir():
+        pytest.skip("TRL's chat templates are absent: `make test` downloads them")
+    return TRL_TEMPLATES
 
 
 def published_template(name):

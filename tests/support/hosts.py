@@ -1,6 +1,7 @@
 """Two hosts on one machine: network namespaces that are joined by a veth pair, and have no route to anything else.
 
 `run` calls a function on the first host. The function starts programs on the second with `Hosts.start`.
+`run_alone` calls one in a namespace that has only loopback.
 """
 
 import importlib
@@ -25,7 +26,17 @@ _ADD_VETH = f"ip link add name {INTERFACES[0]} type veth peer name {INTERFACES[1
 
 def run(function, *arguments):
     """Calls `function(hosts, *arguments)` in a new process. It must be in `support`, and arguments arrive as text."""
-    command = [*_unshare(), sys.executable, "-m", "support.hosts", function.__module__, function.__name__, *arguments]
+    _run("pair", function, arguments)
+
+
+def run_alone(function, *arguments):
+    """As `run`, but with no `hosts`. Returns what the function prints."""
+    return _run("alone", function, arguments)
+
+
+def _run(network, function, arguments):
+    called = [function.__module__, function.__name__, *arguments]
+    command = [*_unshare(), sys.executable, "-m", "support.hosts", network, *called]
     with tempfile.TemporaryDirectory() as home:  # pytest's own folders are too deep to hold Ray's sockets
         # No proxy or cluster that the user has named may be passed on.
         variables = {name: os.environ[name] for name in ("PATH", "LD_LIBRARY_PATH") if name in os.environ}
@@ -34,6 +45,7 @@ def run(function, *arguments):
         done = subprocess.run(command, env=variables, cwd=home, capture_output=True, text=True, timeout=_LONGEST_RUN)
         logs = [f"--- {log.name}\n{log.read_text()}" for log in sorted(Path(home).glob("*.log"))]
     assert done.returncode == 0, "\n".join([*logs, done.stdout, done.stderr])
+    return done.stdout
 
 
 def _unshare():
@@ -85,5 +97,15 @@ def _output(*command):
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
+def _main(network, module, name, *arguments):
+    if network == "pair":
+        arguments = (Hosts(), *arguments)
+    else:
+        assert not _output("ip", "-oneline", "address"), "this is not a new network namespace"
+        _output("ip", "link", "set", "lo", "up")
+        assert not _output("ip", "route")
+    getattr(importlib.import_module(module), name)(*arguments)
+
+
 if __name__ == "__main__":
-    getattr(importlib.import_module(sys.argv[1]), sys.argv[2])(Hosts(), *sys.argv[3:])
+    _main(*sys.argv[1:])
