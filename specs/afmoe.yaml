@@ -2,7 +2,8 @@
 spec_version: 1
 model_type: afmoe
 architectures: [AfmoeForCausalLM]
-extends: [parts/decoder, parts/qk_norm, parts/local_rope, parts/balanced_experts]
+extends: [parts/decoder, parts/qk_norm, parts/local_rope, parts/balanced_experts, parts/gguf_routing,
+          parts/gguf_windows]
 
 config:
   defaults: {head_dim: 128, rms_norm_eps: 1e-5, max_position_embeddings: 16384, mup_enabled: false,
@@ -31,6 +32,21 @@ weights:
       mixer: {gate: self_attn.gate_proj, post_norm: post_attention_layernorm}
       ffn: {norm: pre_mlp_layernorm, post_norm: post_mlp_layernorm,
             router: mlp.router.gate, choice_bias: mlp.expert_bias}
+  gguf:
+    architecture: afmoe
+    config:
+      mup_enabled: true
+      num_dense_layers: $leading_dense_block_count or 0
+      route_scale: $expert_weights_scale or 1.0
+    fixed: {expert_weights_norm: true}
+    derived: {dense_layers: $num_dense_layers}
+    metadata: {expert_weights_norm: true}
+    constraints:
+      ($layer_types[$layer] == full_attention) == ($layer % 4 == 3):
+        llama.cpp leaves positions out of every fourth layer here, and of no other
+    names:
+      layer:
+        mixer: {gate: attn_gate, permuted: $remove}
 
 fuzz:
   unreachable:

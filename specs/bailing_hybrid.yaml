@@ -2,7 +2,8 @@
 spec_version: 1
 model_type: bailing_hybrid
 architectures: [BailingHybridForCausalLM]
-extends: parts/channel_delta_names
+extends: [parts/channel_delta_names, parts/gguf, parts/gguf_expert_groups, parts/gguf_latent_attention,
+          parts/gguf_channel_delta_net]
 
 config:
   required: [intermediate_size, num_attention_heads]
@@ -90,6 +91,28 @@ weights:
       ffn:
         moe: {choice_bias: [gate.expert_bias, gate.e_score_correction_bias]}
     draft_layers: $num_nextn_predict_layers
+  gguf:
+    architecture: bailingmoe3
+    config:
+      kda_lower_bound: $kda.gate_lower_bound
+      expert_swiglu_limit_list: at($swiglu_clamp_exp, $layer) or 0
+      share_expert_swiglu_limit_list: at($swiglu_clamp_shexp, $layer) or 0
+    fixed: {kda.safe_gate: true}
+    metadata:
+      kda.safe_gate: true
+      kda.head_dim: $linear_head_dim
+      ssm.conv_kernel: $linear_conv_kernel_dim
+      expert_shared_feed_forward_length: $moe_intermediate_size * $n_shared_experts
+      swiglu_clamp_exp: $expert_swiglu_limit_list[$layer]
+      swiglu_clamp_shexp: $share_expert_swiglu_limit_list[$layer]
+    names:
+      layer:
+        mixer:
+          channel_delta_net:
+            conv: {shape: [1, -1, 1, $linear_conv_kernel_dim]}
+            decay: ssm_f_a
+            gate: ssm_g_a
+            stored_as: {log_rate: exp}
 
 fuzz:
   values:

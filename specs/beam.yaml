@@ -2,8 +2,8 @@
 spec_version: 1
 model_type: beam
 architectures: [BeamForCausalLM]
-extends: [parts/decoder, parts/qk_norm, parts/windows, parts/post_norms, parts/balanced_experts,
-          parts/mlp_layer_types]
+extends: [parts/decoder, parts/qk_norm, parts/windows, parts/post_norms, parts/balanced_experts, parts/mlp_layer_types,
+          parts/gguf_expert_groups, parts/gguf_windows]
 
 config:
   defaults: {num_key_value_heads: 8, head_dim: 128, sliding_window: 512, max_position_embeddings: 8192,
@@ -46,6 +46,21 @@ weights:
     layer:
       mixer: {gate: self_attn.gate_proj, gate_bias: self_attn.gate_bias}
       ffn: {norm: pre_feedforward_layernorm}
+  gguf:
+    architecture: beam
+    config:
+      final_logit_softcapping: $final_logit_softcapping or null
+      _rope_by_kind:
+        sliding_attention: {rope_type: default, rope_theta: $rope.freq_base_swa or $rope.freq_base or 10000.0}
+      rope_parameters: $config._rope_by_kind
+    fixed: {rope.scaling.type: none, rope.scaling.factor: 1.0}
+    derived: {rope_settings: $rope_parameters.sliding_attention}
+    metadata: {attention.temperature_scale: 0.1, attention.temperature_length: 2048}
+    cautions:
+      sliding_attention in $layer_types: llama.cpp needs a sliding layer here
+    names:
+      layer:
+        mixer: {gate: attn_gate, gate_bias: attn_gate.bias, permuted: $remove}
 
 fuzz:
   assume:

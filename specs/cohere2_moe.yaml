@@ -2,7 +2,7 @@
 spec_version: 1
 model_type: cohere2_moe
 architectures: [Cohere2MoeForCausalLM]
-extends: [parts/decoder, parts/local_rope, parts/experts, parts/mlp_layer_types]
+extends: [parts/decoder, parts/local_rope, parts/experts, parts/mlp_layer_types, parts/gguf_routing, parts/gguf_windows]
 
 config:
   defaults: {head_dim: 128, max_position_embeddings: 8192, tie_word_embeddings: true, logit_scale: 0.0625,
@@ -48,3 +48,23 @@ layer:
             branch_scale: {match: $shared_expert_combination_strategy, cases: {sum: 1, average: 0.5}}
 
 head: {scale: $logit_scale}
+
+weights:
+  gguf:
+    architecture: cohere2moe
+    config:
+      intermediate_size: $expert_feed_forward_length
+      prefix_dense_intermediate_size: $feed_forward_length or $expert_feed_forward_length
+      rms_norm_eps: $attention.layer_norm_rms_epsilon or null
+      layer_norm_eps: $attention.layer_norm_epsilon or 1e-5
+      logit_scale: $logit_scale
+      expert_selection_fn: softmax if $expert_gating_func == 1 else sigmoid
+      num_shared_experts: $expert_shared_count or 0
+    fixed: {expert_gating_func: [1, 2], expert_weights_scale: [0.0, 1.0]}
+    metadata:
+      feed_forward_length: $prefix_dense_intermediate_size
+      expert_feed_forward_length: $intermediate_size
+      expert_gating_func: 1 if $expert_selection_fn == softmax else 2
+      expert_shared_feed_forward_length: $intermediate_size * $num_shared_experts or null
+      expert_weights_norm: $norm_topk_prob or $expert_selection_fn == softmax
+    names: {layer: {mixer: {permuted: $remove}}}

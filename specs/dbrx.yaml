@@ -2,6 +2,7 @@
 spec_version: 1
 model_type: dbrx
 architectures: [DbrxForCausalLM]
+extends: parts/gguf
 
 config:
   required: [d_model, n_heads]
@@ -44,6 +45,23 @@ weights:
         norm: norm_attn_norm.norm_2
         router: ffn.router.layer
         experts: {prefix: ffn.experts.mlp, gate: w1, up: v1, down: {name: w2, transpose: true}}
+  gguf:
+    architecture: dbrx
+    config:
+      d_model: $embedding_length
+      n_heads: $attention.head_count
+      attn_config.kv_n_heads: $attention.head_count_kv
+      attn_config.clip_qkv: $attention.clamp_kqv or null
+      ffn_config.ffn_hidden_size: $feed_forward_length
+      ffn_config.moe_num_experts: $expert_count
+      ffn_config.moe_top_k: $expert_used_count
+    derived: {head_width: $d_model // $n_heads}
+    fixed: {expert_count: $remove, attention.layer_norm_epsilon: 1e-5}
+    metadata: {attention.layer_norm_epsilon: 1e-5, attention.clamp_kqv: $attn_config.clip_qkv or 0}
+    names:
+      layer:
+        mixer: {q: $remove, k: $remove, v: $remove}
+        ffn: {norm: attn_output_norm}
 
 fuzz:
   always: [attn_config.clip_qkv, attn_config.rope_theta]  # transformers cannot run without either

@@ -2,7 +2,7 @@
 spec_version: 1
 model_type: deepseek_v2
 architectures: [DeepseekV2ForCausalLM]
-extends: [llama, parts/latent_attention, parts/experts]
+extends: [llama, parts/latent_attention, parts/experts, parts/gguf_expert_groups, parts/gguf_latent_attention]
 
 config:
   required: [intermediate_size, num_attention_heads, num_experts_per_tok]
@@ -23,6 +23,18 @@ layer:
           match: $topk_method
           cases: {greedy: {}, group_limited_greedy: {groups: {count: $n_group, top_k: $topk_group}}}
         shared: {width: $moe_intermediate_size * $n_shared_experts, bias: $mlp_bias}
+
+weights:
+  gguf:
+    architecture: deepseek2
+    config:
+      topk_method: group_limited_greedy if $config.topk_group < $config.n_group else greedy
+    fixed: {expert_gating_func: 1}
+    derived: {drops_groups: $topk_method == group_limited_greedy and $topk_group < $n_group}
+    metadata: {expert_gating_func: 1}
+    vectors: $remove
+    cautions:
+      not $mlp_bias: llama.cpp has no biases in this MLP
 
 fuzz:
   assume:

@@ -2,7 +2,8 @@
 spec_version: 1
 model_type: deepseek_v3
 architectures: [DeepseekV3ForCausalLM]
-extends: [parts/decoder, parts/latent_attention, parts/balanced_experts]
+extends: [parts/decoder, parts/latent_attention, parts/balanced_experts, parts/gguf_expert_groups,
+          parts/gguf_latent_attention]
 
 config:
   defaults: {max_position_embeddings: 4096, first_k_dense_replace: 3, num_nextn_predict_layers: 1,
@@ -11,3 +12,10 @@ config:
 
 layer:
   ffn: {bias: false}
+
+weights:
+  gguf:
+    architecture: deepseek2
+    when: $expert_count and ($shapes['blk.*.exp_probs_b.bias'] or not $shapes['blk.*.ffn_gate_inp.weight'])
+    fixed:
+      expert_gating_func: 2 if $shapes['blk.*.ffn_gate_inp.weight'] else $expert_gating_func

@@ -2,7 +2,8 @@
 spec_version: 1
 model_type: deepseek_v32
 architectures: [DeepseekV32ForCausalLM]
-extends: [parts/decoder, parts/token_indexer, parts/balanced_experts, parts/mlp_layer_types]
+extends: [parts/decoder, parts/token_indexer, parts/balanced_experts, parts/mlp_layer_types, parts/gguf_expert_groups,
+          parts/gguf_token_indexer]
 
 config:
   defaults: {max_position_embeddings: 163840, first_k_dense_replace: 3, num_nextn_predict_layers: 1,
@@ -11,3 +12,6 @@ config:
 
 layer:
   ffn: {bias: false}
+
+weights:
+  gguf: {architecture: deepseek32}

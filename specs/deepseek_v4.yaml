@@ -3,7 +3,8 @@
 spec_version: 1
 model_type: deepseek_v4
 architectures: [DeepseekV4ForCausalLM]
-extends: parts/hyper_connections
+extends: [parts/hyper_connections, parts/gguf, parts/gguf_routing, parts/gguf_partial_rope,
+          parts/gguf_hyper_connections]
 
 config:
   required: [num_attention_heads]
@@ -133,6 +134,86 @@ weights:
             - {prefix: experts, gate+up: gate_up_proj, down: down_proj}
           shared: {prefix: shared_experts, gate: [w1, gate_proj], up: [w3, up_proj], down: [w2, down_proj]}
     skip: [mtp.*, model.mtp.*]  # the draft head
+  gguf:
+    architecture: deepseek4
+    own_head: true
+    config:
+      intermediate_size: $remove
+      num_experts: $remove
+      head_dim: $attention.key_length
+      q_lora_rank: $attention.q_lora_rank
+      o_groups: $attention.output_group_count
+      o_lora_rank: $attention.output_lora_rank
+      sliding_window: $attention.sliding_window
+      compress_ratios: $attention.compress_ratios[$layer]
+      index_n_heads: $attention.indexer.head_count
+      index_head_dim: $attention.indexer.key_length
+      index_topk: $attention.indexer.top_k
+      hc_sinkhorn_iters: $hyper_connection.sinkhorn_iterations
+      mlp_layer_types: hash_moe if $layer < ($hash_layer_count or 0) else moe
+      scoring_func: sigmoid if $expert_gating_func == 2 else sqrtsoftplus
+      swiglu_limit: at($swiglu_clamp_exp, 0)
+      mlp_bias: $shapes['blk.0.ffn_down_shexp.bias'] != null
+      _rope:  # only the compressed layers scale their positions
+        rope_theta: $attention.compress_rope_freq_base
+        partial_rotary_factor: $config.partial_rotary_factor
+        cases: {yarn: {attention_factor: 1.0}}
+      _rope_by_kind:
+        main: {rope_type: default, rope_theta: $rope.freq_base, partial_rotary_factor: $config.partial_rotary_factor}
+        compress: $config._rope
+      rope_parameters: $config._rope_by_kind
+    fixed:
+      expert_gating_func: [2, 4]  # sigmoid, or the root of softplus
+      swiglu_clamp_exp: [null, "repeat($config.swiglu_limit, $block_count)"]
+      swiglu_clamp_shexp: $swiglu_clamp_exp
+      embedding_length_out: $embedding_length * $config.hc_mult
+    derived:
+      rope_settings: $rope_parameters.compress
+      rotary_width: int($head_dim * ($rope_settings.partial_rotary_factor if $rope_by_kind else $rope_share))
+    metadata:
+      attention.head_count_kv: 1
+      attention.compress_ratios: 0 if $layer_types[$layer] == sliding_attention
+        else 4 if $layer_types[$layer] == compressed_sparse_attention else 128
+      attention.compress_rope_freq_base: $rope_settings.rope_theta if $rope_by_kind else $compress_rope_theta
+      rope.freq_base: $rope_parameters.main.rope_theta or $rope_theta
+      hash_layer_count: len(positions($mlp_layer_types, 'hash_moe'))
+      leading_dense_block_count: null
+      expert_gating_func: 2 if $scoring_func == sigmoid else 4
+      expert_shared_count: 1
+      expert_weights_norm: true
+      swiglu_clamp_exp: repeat($swiglu_limit, $num_hidden_layers)
+    cautions:
+      $scoring_func == sqrtsoftplus: llama.cpp has no other scoring here
+      $hc_mult == 4: llama.cpp has four streams here
+      not $mlp_bias: llama.cpp has no biases in this MLP
+    names:
+      layer:
+        mixer:
+          compressed_attention:
+            q_latent: attn_q_a
+            q_norm: attn_q_a_norm
+            q: attn_q_b
+            kv: attn_kv
+            kv_norm: attn_kv_a_norm
+            sinks: attn_sinks
+            group_out: attn_output_a
+            out: attn_output_b
+            compressor:
+              kv: attn_compressor_kv
+              pool_gate: attn_compressor_gate
+              pool_bias:
+                name: attn_compressor_ape
+                shape: ["$sparse_block if $layer_types[$layer] == compressed_sparse_attention else $heavy_block", -1]
+              norm: attn_compressor_norm
+            indexer:
+              q: indexer.attn_q_b
+              weights: indexer.proj
+              kv: indexer_compressor_kv
+              pool_gate: indexer_compressor_gate
+              pool_bias: {name: indexer_compressor_ape, shape: [$sparse_block, -1]}
+              norm: indexer_compressor_norm
+        ffn:
+          token_experts: {name: ffn_gate_tid2eid, shape: [-1, $num_experts_per_tok]}
 
 fuzz:
   values:

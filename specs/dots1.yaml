@@ -2,7 +2,7 @@
 spec_version: 1
 model_type: dots1
 architectures: [Dots1ForCausalLM]
-extends: [parts/decoder, parts/qk_norm, parts/windows, parts/balanced_experts]
+extends: [parts/decoder, parts/qk_norm, parts/windows, parts/balanced_experts, parts/gguf_expert_groups]
 
 config:
   required: [intermediate_size, num_attention_heads, num_experts, num_experts_per_tok, n_shared_experts]
@@ -13,3 +13,12 @@ config:
 
 layer:
   ffn: {bias: false}
+
+weights:
+  gguf:
+    architecture: dots1
+    own_head: true
+    config: {sliding_window: null}
+    cautions:
+      $num_key_value_heads == $num_attention_heads: llama.cpp needs a key head for each query head here
+    names: {layer: {mixer: {permuted: $remove}}}

@@ -2,7 +2,7 @@
 spec_version: 1
 model_type: ernie4_5_moe
 architectures: [Ernie4_5_MoeForCausalLM]
-extends: [parts/decoder, parts/experts]
+extends: [parts/decoder, parts/experts, parts/gguf_experts]
 
 config:
   defaults: {num_key_value_heads: 4, rms_norm_eps: 1e-5, max_position_embeddings: 131072, use_bias: false,
@@ -36,6 +36,22 @@ weights:
       ffn:
         choice_bias: [mlp.moe_statics.e_score_correction_bias, mlp.gate.moe_statics.e_score_correction_bias]
     skip: ["*mtp_*"]  # the draft head
+  gguf:
+    architecture: ernie4_5-moe
+    config:
+      use_bias: $config.attention_bias
+      moe_layer_start_index: $leading_dense_block_count or 0
+      moe_layer_interval: $interleave_moe_layer_step
+      moe_num_shared_experts: ($shapes['blk.*.ffn_up_shexp.weight'] or [0])[0] // $expert_feed_forward_length
+    inert:
+      expert_shared_count: older files lack it, so the tensors are measured
+    metadata:
+      expert_shared_feed_forward_length: $moe_intermediate_size * $moe_num_shared_experts
+    cautions:
+      not $attention_bias: $remove
+      not $use_bias: llama.cpp has no biases in this model
+      $sparse or $layer < $moe_layer_start_index: llama.cpp needs experts in every layer after the first that has them
+    names: {layer: {mixer: {permuted: $remove}}}
 
 fuzz:
   values: {moe_norm_min: [1e-12, 1e-10], moe_num_shared_experts: [1, 0, 2], moe_layer_end_index: [-1, 1, 2],

@@ -45,6 +45,57 @@ weights:
   safetensors:
     layer:
       attention: {prefix: self_attn, q: q_proj, k: k_proj, v: v_proj, out: o_proj}
+  gguf:
+    architecture: falcon-h1
+    own_head: true  # the embedding and the head have different factors
+    config:
+      mamba_d_ssm: $ssm.inner_size
+      mamba_rms_norm: $shapes['blk.0.ssm_norm.weight'] != null
+      mamba_norm_before_gate: false
+      projectors_bias: $shapes['blk.0.ssm_out.bias'] != null
+      embedding_multiplier: 1.0
+      lm_head_multiplier: 1.0
+      attention_in_multiplier: 1.0
+      attention_out_multiplier: 1.0
+      key_multiplier: 1.0
+      ssm_in_multiplier: 1.0
+      ssm_out_multiplier: 1.0
+      ssm_multipliers: [1.0, 1.0, 1.0, 1.0, 1.0]
+      mlp_multipliers: [1.0, 1.0]
+    folded: [embedding_multiplier, lm_head_multiplier, attention_in_multiplier, attention_out_multiplier,
+             key_multiplier, ssm_in_multiplier, ssm_out_multiplier, ssm_multipliers, mlp_multipliers]
+    fixed: {rope.dimension_count: $config.head_dim, rope.scaling.finetuned: $remove}
+    derived: {rotary_width: $head_dim}
+    metadata: {attention.head_count_kv: $num_key_value_heads}
+    cautions:
+      $scan_width == 2 * $hidden_size: $remove
+      not $projectors_bias: llama.cpp has no biases on a state space's projections
+      not $attention_bias: llama.cpp has no bias on the attention's output here
+    names:
+      stored_as: {embedding: $embedding_multiplier, head: $lm_head_multiplier}
+      layer:
+        mixer:
+          state_space:
+            stored_as:
+              gate: $ssm_in_multiplier * at($ssm_multipliers or 1, 0)
+              x: $ssm_in_multiplier * at($ssm_multipliers or 1, 1)
+              b: $ssm_in_multiplier * at($ssm_multipliers or 1, 2)
+              c: $ssm_in_multiplier * at($ssm_multipliers or 1, 3)
+              step: $ssm_in_multiplier * at($ssm_multipliers or 1, 4)
+              out: $ssm_out_multiplier
+        attention:
+          q+k+v: attn_qkv
+          q: attn_q
+          k: attn_k
+          v: attn_v
+          out: attn_output
+          stored_as:
+            q | v: $attention_in_multiplier
+            k: $attention_in_multiplier * $key_multiplier
+            out: $attention_out_multiplier
+        ffn:
+          norm: {name: ffn_norm, bare: true}
+          stored_as: {gate: "$mlp_multipliers[0]", down: "$mlp_multipliers[1]"}
 
 fuzz:
   values: {mlp_multipliers: [[0.6, 1.7], [1.3, 0.4], null], mamba_d_ssm: [36, 24, 60, null]}

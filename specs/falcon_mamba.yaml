@@ -10,3 +10,9 @@ config:
 layer:
   mixer:
     selection_norm: {weight: false, eps: $mixer_rms_eps}
+
+weights:
+  gguf:
+    architecture: mamba
+    when: $ssm.dt_b_c_rms
+    metadata: {ssm.dt_b_c_rms: true}

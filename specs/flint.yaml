@@ -2,7 +2,7 @@
 spec_version: 1
 model_type: flint
 architectures: [FlintForCausalLM]
-extends: [parts/decoder, parts/qk_norm, parts/local_rope, parts/experts]
+extends: [parts/decoder, parts/qk_norm, parts/local_rope, parts/experts, parts/gguf_routing, parts/gguf_windows]
 
 config:
   defaults: {num_key_value_heads: 4, head_dim: 128, max_position_embeddings: 262144, sliding_window: 513,
@@ -28,6 +28,17 @@ weights:
     layer:
       mixer: {sinks: [self_attn.softmax_offset, self_attn.sinks]}
       ffn: {shared: {prefix: mlp.shared_expert}}
+  gguf:
+    architecture: flint
+    own_head: true
+    config:
+      mlp_only_layers: positions($config.mlp_layer_types, 'dense')
+    fixed: {expert_weights_scale: [0.0, 1.0]}
+    derived: {dense_layers: len($mlp_only_layers)}
+    metadata:
+      expert_shared_count: 1
+      attention.rope_pattern: $layer_types[$layer] == sliding_attention
+    names: {layer: {mixer: {permuted: $remove}}}
 
 fuzz:
   values:

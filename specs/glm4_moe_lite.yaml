@@ -9,3 +9,6 @@ config:
              max_position_embeddings: 202752, num_experts: 64, num_experts_per_tok: 4,
              moe_intermediate_size: 1536, n_group: 1, topk_group: 1, routed_scaling_factor: 1.8}
   derived: {first_k_dense_replace: 1}
+
+weights:
+  gguf: {architecture: deepseek2, when: false}

@@ -2,7 +2,7 @@
 spec_version: 1
 model_type: glm4v_moe
 architectures: [Glm4vMoeForConditionalGeneration]
-extends: [parts/decoder, parts/partial_rope, parts/balanced_experts]
+extends: [parts/decoder, parts/partial_rope, parts/balanced_experts, parts/gguf_glm4_moe]
 
 config:
   section: text_config
@@ -21,6 +21,12 @@ weights:
   safetensors:
     prefix: model.language_model
     skip: [model.visual.*]
+  gguf:
+    architecture: glm4moe
+    when: false
+    derived: {sections: $rope_parameters.mrope_section}
+    metadata:
+      rope.dimension_sections: $sections and [$sections[0], $sections[1], $sections[2], 0]
 
 fuzz:
   values:

@@ -3,7 +3,8 @@
 spec_version: 1
 model_type: glm5_next
 architectures: [Glm5NextForConditionalGeneration]
-extends: [parts/channel_delta_names, parts/hyper_connections]
+extends: [parts/channel_delta_names, parts/hyper_connections, parts/gguf, parts/gguf_expert_groups,
+          parts/gguf_token_indexer, parts/gguf_channel_delta_net, parts/gguf_hyper_connections]
 
 config:
   section: text_config
@@ -110,6 +111,35 @@ weights:
           index_gate_bias: indexer.index_kpool_compress_ape
     skip: [model.visual.*]
     draft_layers: $num_nextn_predict_layers
+  gguf:
+    architecture: glm5-next
+    own_head: true
+    config:
+      layer_types: indexed_attention if at($attention.head_count_kv, $layer) else linear_attention
+      indexer_types: shared if $attention.indexer.types and not at($attention.indexer.types, $layer) else full
+      index_kpool: $attention.indexer.kpool
+      linear_lower_bound: $kda.gate_lower_bound or null
+      hc_sinkhorn_iters: $hyper_connection.sinkhorn_iterations
+      swiglu_limit: at($swiglu_clamp_exp, 0) or null
+    fixed:
+      attention.indexer.kpool_select_tail: true
+      attention.layer_norm_epsilon: 1e-6
+      swiglu_clamp_shexp: $swiglu_clamp_exp
+    metadata:
+      attention.indexer.types: $indexer_types[$layer] != shared
+      attention.indexer.kpool_select_tail: true
+      attention.layer_norm_epsilon: 1e-6
+      kda.gate_lower_bound: $linear_attn_config.gate_lower_bound or (-5.0 if $linear_attn_config.safe_gate else null)
+      swiglu_clamp_exp: $swiglu_limit
+    cautions:
+      $hc_mult == 4: llama.cpp has four streams here
+      $index_kpool > 1: llama.cpp needs blocks of several keys here
+    names:
+      layer:
+        mixer:
+          channel_delta_net: {log_rate: {shape: [-1]}}
+          latent_attention: {kv_latent: attn_kv_a_mqa, index_gate: indexer_compressor_gate,
+                             index_gate_bias: indexer_compressor_ape}
 
 fuzz:
   values:

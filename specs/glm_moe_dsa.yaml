@@ -20,5 +20,16 @@ layer:
       rope: {layout: interleaved}
       reuse: $indexer_types[$layer] == shared
 
+weights:
+  gguf:
+    architecture: glm-dsa
+    config:
+      # A file with no list is GLM-5.2's if its context is a million tokens, as in llama.cpp.
+      indexer_types: full if (at($attention.indexer.types, $layer) if $attention.indexer.types
+        else $context_length < 1048576 or $layer < 2 or $layer % 4 == 2) else shared
+    metadata:
+      attention.indexer.types: $indexer_types[$layer] != shared
+    names: {skip: [blk.*.indexer.*]}  # some files have an indexer in the layers that share one
+
 fuzz:
   values: {index_topk_pattern: [FSFSS, FFSSF, [full, shared, shared, full, shared]]}

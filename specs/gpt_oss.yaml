@@ -2,7 +2,7 @@
 spec_version: 1
 model_type: gpt_oss
 architectures: [GptOssForCausalLM]
-extends: [parts/decoder, parts/windows]
+extends: [parts/decoder, parts/windows, parts/gguf_experts, parts/gguf_windows]
 
 config:
   defaults: {num_key_value_heads: 8, head_dim: 64, attention_bias: true, sliding_window: 128,
@@ -34,6 +34,25 @@ weights:
           prefix: mlp.experts
           gate+up: {name: gate_up_proj, bias: gate_up_proj_bias, transpose: true, ungroup: width}
           down: {name: down_proj, bias: down_proj_bias, transpose: true}
+  gguf:
+    architecture: gpt-oss
+    own_head: true
+    config:
+      _period: 2
+      rope_parameters:
+        cases:
+          yarn:  # the published models' files are older than this key, and those models do not truncate
+            truncate: $rope.scaling.original_context_length != 4096 if $rope.scaling.yarn_truncate == null
+              else $rope.scaling.yarn_truncate
+    metadata:
+      rope.scaling.yarn_truncate: $rope_settings.truncate != false if $rope_is_yarn else null
+    cautions:
+      not $attention_bias: $remove
+      $attention_bias: llama.cpp needs the attention's biases here
+    names:
+      layer:
+        mixer: {permuted: $remove}
+        ffn: {norm: post_attention_norm}
 
 fuzz:
   assume:

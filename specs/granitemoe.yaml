@@ -23,3 +23,7 @@ weights:
         experts:
           - {prefix: block_sparse_moe, gate+up: input_linear, down: output_linear}
           - {prefix: block_sparse_moe.experts, gate+up: gate_up_proj, down: down_proj}
+  gguf:
+    architecture: granitemoe
+    config: {num_local_experts: $expert_count, num_experts_per_tok: $expert_used_count}
+    fixed: {expert_count: $remove}

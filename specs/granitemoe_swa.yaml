@@ -2,7 +2,7 @@
 spec_version: 1
 model_type: granitemoe_swa
 architectures: [GraniteMoeSWAForCausalLM]
-extends: [granitemoeshared, parts/windows]
+extends: [granitemoeshared, parts/windows, parts/gguf_windows]
 
 config:
   defaults: {sliding_window: 128}
@@ -22,6 +22,19 @@ weights:
   safetensors:
     layer:
       mixer: {sinks: self_attn.sinks}
+  gguf:
+    architecture: granite_swa
+    when: $expert_count
+    config:
+      layer_rope_theta: $config.rope_parameters.rope_theta
+        if not $attention.rope_pattern or $attention.rope_pattern[$layer] else 0
+    metadata:
+      attention.rope_pattern: $layer_rope_theta[$layer] != 0
+      rope.freq_base: max($layer_rope_theta) or $rope_settings.rope_theta
+    names:
+      layer:
+        ffn:
+          shared: {gate: $remove, up: $remove, gate+up: ffn_up_shexp}
 
 fuzz:
   values: {layer_rope_theta: [10000.0, 0, 100.0]}

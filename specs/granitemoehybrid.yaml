@@ -2,7 +2,7 @@
 spec_version: 1
 model_type: granitemoehybrid
 architectures: [GraniteMoeHybridForCausalLM]
-extends: [granitemoeshared, parts/state_space]
+extends: [granitemoeshared, parts/state_space, parts/gguf_hybrid, parts/gguf_state_space]
 
 config:
   defaults: {position_embedding_type: null, shared_intermediate_size: 1024}
@@ -26,6 +26,22 @@ weights:
     layer:
       ffn:
         gated_mlp: {prefix: shared_mlp, gate+up: input_linear, down: output_linear}
+  gguf:
+    architecture: [granitehybrid, granite, granitemoe]  # the converter takes the last two if every layer attends
+    when: $logit_scale and $ssm.state_size
+    config:
+      layer_types: full_attention if $config._kv_heads[$layer] else linear_attention
+      position_embedding_type: nope if $rope.scaling.finetuned == false else rope
+      num_local_experts: $expert_count or 0
+      num_experts_per_tok: $expert_used_count or 0
+      shared_intermediate_size: $expert_shared_feed_forward_length or (0 if $expert_count else $feed_forward_length)
+    fixed: {rope.scaling.finetuned: $remove, expert_used_count: $remove}
+    metadata:
+      rope.scaling.finetuned: $position_embedding_type == rope
+      feed_forward_length: $intermediate_size if $num_local_experts else $shared_intermediate_size
+      expert_used_count: $num_experts_per_tok if $num_local_experts else 0
+    cautions:
+      $scan_width == 2 * $hidden_size: llama.cpp needs a state space of twice the hidden size
 
 fuzz:
   values:

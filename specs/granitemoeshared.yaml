@@ -18,3 +18,8 @@ weights:
     layer:
       ffn:
         shared: {prefix: shared_mlp, gate+up: input_linear, down: output_linear}
+  gguf:
+    architecture: granitemoe
+    when: $expert_shared_feed_forward_length and not $ssm.state_size
+    config: {shared_intermediate_size: $expert_shared_feed_forward_length or 0}
+    metadata: {expert_shared_feed_forward_length: $shared_intermediate_size or null}

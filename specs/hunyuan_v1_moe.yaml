@@ -2,7 +2,7 @@
 spec_version: 1
 model_type: hunyuan_v1_moe
 architectures: [HunYuanMoEV1ForCausalLM]
-extends: [hunyuan_v1_dense, parts/experts]
+extends: [hunyuan_v1_dense, parts/experts, parts/gguf_experts]
 
 config:
   defaults: {num_experts: 1, num_experts_per_tok: 1}
@@ -23,6 +23,17 @@ weights:
   safetensors:
     layer:
       ffn: {router: mlp.gate.wg, shared: {prefix: mlp.shared_mlp}}
+  gguf:
+    architecture: hunyuan-moe
+    fixed:
+      expert_feed_forward_length: $feed_forward_length
+      expert_shared_feed_forward_length: $feed_forward_length
+      expert_shared_count: 1
+    metadata:
+      expert_used_count: at($num_experts_per_tok, 0)
+      expert_feed_forward_length: $intermediate_size
+      expert_shared_feed_forward_length: $intermediate_size
+      expert_shared_count: 1
 
 fuzz:
   values: {num_experts_per_tok: [[2, 1, 3, 2, 1], 2, 1, 3]}  # a count for each layer, or one for all

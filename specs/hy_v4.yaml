@@ -2,7 +2,8 @@
 spec_version: 1
 model_type: hy_v4
 architectures: [HYV4ForCausalLM]
-extends: [parts/decoder, parts/token_indexer, parts/balanced_experts, parts/mlp_layer_types]
+extends: [parts/decoder, parts/token_indexer, parts/balanced_experts, parts/mlp_layer_types, parts/gguf_expert_groups,
+          parts/gguf_token_indexer, parts/gguf_hyper_connections]
 
 config:
   defaults: {qk_nope_head_dim: 192, v_head_dim: 256, rms_norm_eps: 1e-5, max_position_embeddings: 262144,
@@ -50,3 +51,13 @@ weights:
           - {prefix: ffn_hc, projection: fn, scale: scale, offset: base}
           - {prefix: [hc_mlp_layer.hc_pre, hc_pre.hc_mlp_layer], projection: hc_fn, scale: hc_scale, offset: hc_base}
     skip: ["*.rotary_emb.inv_freq", "*mtp_layers.*"]
+  gguf:
+    architecture: hy_v4
+    own_head: true
+    config:
+      hc_magnitude: $hyper_connection.magnitude
+      swiglu_limit: at($swiglu_clamp_exp, 0) or null
+      indexer_types: full if at($attention.indexer.types, $layer) else shared
+    metadata:
+      swiglu_clamp_exp: $swiglu_limit
+      attention.indexer.types: $indexer_types[$layer] != shared

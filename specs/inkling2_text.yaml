@@ -3,6 +3,7 @@
 spec_version: 1
 model_type: inkling2_text
 architectures: [Inkling2ForCausalLM]
+extends: [parts/gguf, parts/gguf_experts]
 
 config:
   defaults: {num_attention_heads: 48, num_key_value_heads: 8, head_dim: 128, swa_num_attention_heads: 48,
@@ -142,6 +143,80 @@ weights:
       ffn_conv: {conv: "layers.{layer}.mlp_sconv"}
       head_input: {query: attn_res.output_query}
     skip: [model.mtp.*]
+  gguf:
+    architecture: inkling2
+    config:
+      intermediate_size: $remove
+      num_experts: $remove
+      moe_intermediate_size: $expert_feed_forward_length
+      unpadded_vocab_size: $vocab_size_unpadded
+      layer_types: hybrid_sliding if $attention.sliding_window_pattern[$layer] else hybrid
+      _full: (positions($config.layer_types, 'hybrid') or [0])[0]
+      _sliding: (positions($config.layer_types, 'hybrid_sliding') or [0])[0]
+      num_attention_heads: at($attention.head_count, $config._full)
+      num_key_value_heads: at($attention.head_count_kv, $config._full)
+      head_dim: $attention.key_length
+      swa_num_attention_heads: at($attention.head_count, $config._sliding)
+      swa_num_key_value_heads: at($attention.head_count_kv, $config._sliding)
+      swa_head_dim: $attention.key_length_swa
+      sliding_window_size: $attention.sliding_window
+      d_rel: $attention.relative_length
+      rel_extent: $attention.relative_extent
+      rel_l2_clip_threshold: $attention.relative_clip
+      qk_l2_clip_threshold: $attention.qk_clip
+      log_scaling_n_floor: $attention.log_scale_floor
+      log_scaling_alpha: $attention.log_scale_alpha
+      conv_kernel_size: $shortconv.l_cache
+      n_layers_per_attn_res_block: $attn_res.block_size
+      route_scale: $expert_weights_scale or 1.0
+      mlp_gate_softcap: $activation.situ_beta
+      mlp_up_softcap: $activation.situ_linear_beta
+      final_logit_softcapping: $final_logit_softcapping or null
+    fixed: {rope.dimension_count: 0, expert_gating_func: 2, expert_weights_scale: $remove}
+    derived:
+      slides: $layer_types[$layer] == hybrid_sliding
+    metadata:
+      attention.head_count: $swa_num_attention_heads if $slides else $num_attention_heads
+      attention.head_count_kv: $swa_num_key_value_heads if $slides else $num_key_value_heads
+      attention.value_length_swa: $swa_head_dim
+      attention.sliding_window_pattern: $slides
+      rope.dimension_count: 0
+    names:
+      head+head_padding: output
+      layer:
+        mixer_input: {query: attn_res_query}
+        key_input: {norm: attn_k_inp_norm}
+        value_input: {norm: attn_v_inp_norm}
+        mixer:
+          norm: attn_norm if $layer_types[$layer] == hybrid_sliding else attn_q_inp_norm
+          relative_attention:
+            q: attn_q
+            k: attn_k
+            v: attn_v
+            r: attn_rel
+            gate: attn_gate
+            sinks: attn_sink_proj
+            out: attn_output
+            q_gain:
+              name: attn_q_clip
+              shape: [-1, "$swa_head_dim if $layer_types[$layer] == hybrid_sliding else $head_dim"]
+            r_gain: {name: attn_rel_clip, shape: [-1, $d_rel]}
+            profiles: attn_rel_bias
+            k_conv:
+              conv: attn_k_conv
+              fixed_taps: {name: attn_k_conv, transpose: true}
+              dynamic_taps: attn_k_conv_proj
+              permuted: &oldest_first {fixed_taps: {swap: [1, $conv_kernel_size], backwards: true}}
+            v_conv:
+              conv: attn_v_conv
+              fixed_taps: {name: attn_v_conv, transpose: true}
+              dynamic_taps: attn_v_conv_proj
+              permuted: *oldest_first
+        mixer_conv: {conv: attn_post_conv}
+        ffn_input: {query: {name: ffn_res_query, shape: [-1]}}
+        ffn: {experts: {gate: $remove, up: $remove}}
+        ffn_conv: {conv: ffn_post_conv}
+        head_input: {query: {name: /output_res_query, shape: [-1]}}
 
 fuzz:
   values: {unpadded_vocab_size: [33, $vocab_size], n_layers_per_attn_res_block: [2, 1, 3]}

@@ -2,6 +2,7 @@
 spec_version: 1
 model_type: jamba
 architectures: [JambaForCausalLM]
+extends: [parts/gguf, parts/gguf_hybrid, parts/gguf_channel_state_space, parts/gguf_experts]
 
 config:
   required: [intermediate_size, num_attention_heads]
@@ -68,6 +69,34 @@ weights:
           experts:  # one by one, or stacked
             - {prefix: "experts.{expert}", gate: gate_proj, up: up_proj, down: down_proj}
             - {prefix: experts, gate+up: gate_up_proj, down: down_proj}
+  gguf:
+    architecture: jamba
+    config:
+      _attends: $config._kv_heads[$layer] > 0
+      _attending: positions($config._attends, true) or [$block_count]
+      attn_layer_offset: $config._attending[0]
+      attn_layer_period: $config._attending[1] - $config._attending[0] if len($config._attending) > 1
+        else $block_count + 1
+      _routes: $shapes['blk.{layer}.ffn_gate_inp.weight'] != null
+      _routing: positions($config._routes, true) or [$block_count]
+      expert_layer_offset: $config._routing[0]
+      expert_layer_period: $config._routing[1] - $config._routing[0] if len($config._routing) > 1
+        else $block_count + 1
+      head_dim: ($shapes['blk.*.attn_output.weight'] or [0, $embedding_length])[1] // $attention.head_count
+      mamba_expand: $ssm.inner_size // $embedding_length
+      mamba_d_state: $ssm.state_size
+      mamba_dt_rank: $ssm.time_step_rank
+      mamba_d_conv: $ssm.conv_kernel
+      mamba_conv_bias: $shapes['blk.*.ssm_conv1d.bias'] != null
+      mamba_proj_bias: $shapes['blk.*.ssm_in.bias'] != null
+    derived: {recurrent: $layer % $attn_layer_period != $attn_layer_offset}
+    metadata:
+      ssm.inner_size: $mamba_expand * $hidden_size
+      ssm.time_step_rank: ceil($hidden_size / 16) if $mamba_dt_rank == auto else $mamba_dt_rank
+    cautions:
+      $mamba_expand == 2: llama.cpp needs a state space of twice the hidden size
+      $mamba_conv_bias and not $mamba_proj_bias: llama.cpp has a bias on the convolution, and none on the projections
+      $num_attention_heads * $head_dim == $hidden_size: llama.cpp needs heads that fill the hidden size here
 
 fuzz:
   values: {attn_layer_period: [2, 3, 1], attn_layer_offset: [1, 0, 2], expert_layer_period: [2, 3, 1],

@@ -2,7 +2,8 @@
 spec_version: 1
 model_type: kimi_linear
 architectures: [KimiLinearForCausalLM]
-extends: parts/channel_delta_names
+extends: [parts/channel_delta_names, parts/gguf, parts/gguf_expert_groups, parts/gguf_latent_attention,
+          parts/gguf_channel_delta_net]
 
 config:
   required: [intermediate_size, num_attention_heads]
@@ -84,6 +85,12 @@ weights:
           experts:  # one by one, or stacked
             - {prefix: "experts.{expert}", gate: w1, up: w3, down: w2}
             - {prefix: experts, gate+up: gate_up_proj, down: down_proj}
+  gguf:
+    architecture: kimi-linear
+    own_head: true
+    config: {norm_topk_prob: true}
+    cautions:
+      not $q_lora_rank: llama.cpp has no latent queries here
 
 fuzz:
   values:

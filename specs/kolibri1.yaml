@@ -2,7 +2,7 @@
 spec_version: 1
 model_type: kolibri1
 architectures: [Kolibri1ForCausalLM]
-extends: [parts/decoder, parts/qk_norm, parts/local_rope, parts/experts]
+extends: [parts/decoder, parts/qk_norm, parts/local_rope, parts/experts, parts/gguf_routing, parts/gguf_windows]
 
 config:
   required: [num_attention_heads]
@@ -37,3 +37,10 @@ weights:
       ffn:
         post_norm: [post_ffn_norm, post_mlp_layernorm]
         choice_bias: [moe.router.expert_bias, mlp.gate.e_score_correction_bias]
+  gguf:
+    architecture: kolibri1
+    own_head: true
+    fixed: {expert_weights_scale: [0.0, 1.0], expert_shared_count: 1, leading_dense_block_count: 0}
+    metadata: {expert_shared_count: 1}
+    cautions: $remove
+    names: {layer: {mixer: {permuted: $remove}}}

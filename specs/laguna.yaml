@@ -3,7 +3,8 @@ spec_version: 1
 model_type: laguna
 architectures: [LagunaForCausalLM]
 extends: [parts/decoder, parts/qk_norm, parts/windows, parts/rope_by_kind_only, parts/balanced_experts,
-          parts/mlp_layer_types]
+          parts/mlp_layer_types, parts/gguf_routing, parts/gguf_windows, parts/gguf_rope_by_kind,
+          parts/gguf_partial_rope]
 
 config:
   defaults: {num_key_value_heads: 8, head_dim: 128, max_position_embeddings: 131072, sliding_window: 512,
@@ -40,6 +41,29 @@ weights:
       ffn:
         choice_bias: [mlp.experts.e_score_correction_bias, mlp.gate.e_score_correction_bias]
         shared: {prefix: [mlp.shared_expert, mlp.shared_experts]}
+  gguf:
+    architecture: laguna
+    config:
+      num_attention_heads_per_layer: at($attention.head_count, $layer)
+      num_attention_heads: $config.num_attention_heads_per_layer[0]
+      head_dim: $attention.key_length
+      gating: $shapes['blk.0.attn_gate.weight'] == [$config.num_attention_heads, $embedding_length]
+      moe_routed_scaling_factor: $expert_weights_scale or 1.0
+      # With no list, the first of every four layers sees everything.
+      _slides: at($attention.sliding_window_pattern, $layer) if $attention.sliding_window_pattern else $layer % 4
+      _rope: {partial_rotary_factor: $config.partial_rotary_factor}
+      _rope_by_kind:
+        sliding_attention:
+          partial_rotary_factor: ($rope.dimension_count_swa or $rope.dimension_count) / $config.head_dim
+    fixed: {expert_weights_norm: true}
+    metadata:
+      attention.head_count: $num_attention_heads_per_layer[$layer]
+      attention.sliding_window: $sliding_window if sliding_attention in $layer_types else null
+      rope.dimension_count_swa: int($head_dim * ($rope_parameters.sliding_attention.partial_rotary_factor or 1))
+      expert_weights_norm: true
+    names:
+      layer:
+        mixer: {gate: attn_gate, permuted: $remove}
 
 fuzz:
   values:

@@ -2,7 +2,7 @@
 spec_version: 1
 model_type: lfm2
 architectures: [Lfm2ForCausalLM]
-extends: [parts/decoder, parts/qk_norm]
+extends: [parts/decoder, parts/qk_norm, parts/gguf_short_convolution]
 
 config:
   defaults: {num_key_value_heads: 8, conv_L_cache: 3, conv_bias: false, full_attn_idxs: null, norm_eps: 1e-5,
@@ -40,3 +40,13 @@ weights:
         out: self_attn.out_proj
         short_convolution: {prefix: conv, in_gate+out_gate+x: in_proj, conv: conv, out: out_proj}
       ffn: {norm: ffn_norm, gate: feed_forward.w1, up: feed_forward.w3, down: feed_forward.w2}
+  gguf:
+    architecture: lfm2
+    config:
+      layer_types: full_attention if $config._kv_heads[$layer] else conv
+      block_auto_adjust_ff_dim: false
+    metadata:
+      feed_forward_length: $rounded_width if $block_auto_adjust_ff_dim else $block_ff_dim
+    cautions:
+      $num_attention_heads * $head_dim == $hidden_size: llama.cpp needs heads that fill the hidden size here
+    names: {final_norm: token_embd_norm}

@@ -2,7 +2,7 @@
 spec_version: 1
 model_type: lfm2_moe
 architectures: [Lfm2MoeForCausalLM]
-extends: [lfm2, parts/experts]
+extends: [lfm2, parts/experts, parts/gguf_experts]
 
 config:
   required: [intermediate_size, num_attention_heads, layer_types]
@@ -32,3 +32,13 @@ weights:
         experts:  # one by one, or stacked
           - {prefix: "feed_forward.experts.{expert}", gate: w1, up: w3, down: w2}
           - {prefix: feed_forward.experts, gate+up: gate_up_proj, down: down_proj}
+  gguf:
+    architecture: lfm2moe
+    config:
+      num_dense_layers: $leading_dense_block_count or 0
+      use_expert_bias: $shapes['blk.*.exp_probs_b.bias'] != null
+    fixed: {expert_gating_func: 2}  # sigmoid
+    metadata: {feed_forward_length: $intermediate_size, expert_gating_func: 2}
+    cautions:
+      not $attention_bias: $remove
+      $use_expert_bias or not $sparse: llama.cpp needs the experts' balancing bias here

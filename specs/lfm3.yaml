@@ -2,7 +2,8 @@
 spec_version: 1
 model_type: lfm3
 architectures: [Lfm3ForCausalLM]
-extends: [parts/decoder, parts/qk_norm, parts/rope_by_kind_only]
+extends: [parts/decoder, parts/qk_norm, parts/rope_by_kind_only, parts/gguf_short_convolution, parts/gguf_windows,
+          parts/gguf_rope_by_kind]
 
 config:
   defaults: {num_key_value_heads: 4, head_dim: 128, sliding_window: 256, conv_L_cache: 7, conv_bias: false,
@@ -42,3 +43,19 @@ weights:
         gate: [self_attn.gate_proj, self_attn.g_proj]
         short_convolution: {prefix: conv, in_gate+out_gate+x: in_proj, conv: conv, out: out_proj}
       ffn: {norm: ffn_norm, post_norm: post_ffn_norm, gate: feed_forward.w1, up: feed_forward.w3, down: feed_forward.w2}
+  gguf:
+    architecture: lfm3
+    config:
+      layer_types: conv if not $config._kv_heads[$layer] else sliding_attention if $config._slides[$layer]
+        else full_attention
+      use_sandwich_norm: $shapes['blk.0.post_ffw_norm.weight'] != null
+      use_attention_gate: $shapes['blk.*.attn_gate.weight'] != null
+    vectors:
+      rope_freqs.weight: rope_divisors($rope_settings, $head_dim) if full_attention in $layer_types else null
+    cautions:
+      $use_attention_gate: llama.cpp needs the attention's gate here
+      sliding_attention in $layer_types: llama.cpp needs a sliding layer here
+      not $attention_bias: llama.cpp has no bias on the attention's output here
+    names:
+      layer:
+        mixer: {gate: attn_gate}

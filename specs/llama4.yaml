@@ -12,3 +12,4 @@ weights:
     prefix: language_model.model
     head: /language_model.lm_head
     skip: [vision_model.*, multi_modal_projector.*]
+  gguf: {architecture: llama4, when: false}

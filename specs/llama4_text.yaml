@@ -2,7 +2,7 @@
 spec_version: 1
 model_type: llama4_text
 architectures: [Llama4ForCausalLM]
-extends: parts/decoder
+extends: [parts/decoder, parts/gguf_experts, parts/gguf_rope_table]
 
 config:
   defaults: {num_key_value_heads: 8, head_dim: 128, rms_norm_eps: 1e-5, max_position_embeddings: 131072,
@@ -55,6 +55,18 @@ weights:
           experts: {prefix: experts, gate+up: {name: gate_up_proj, transpose: true},
                     down: {name: down_proj, transpose: true}}
           shared: {prefix: shared_expert, gate: gate_proj, up: up_proj, down: down_proj}
+  gguf:
+    architecture: llama4
+    config:
+      intermediate_size: $expert_feed_forward_length
+      intermediate_size_mlp: $feed_forward_length
+      interleave_moe_layer_step: $interleave_moe_layer_step
+      no_rope_layers: 1 if ($attention.rope_pattern[$layer] if $attention.rope_pattern else ($layer + 1) % 4) else 0
+      attention_chunk_size: null if $attention.sliding_window == 0 else 8192
+      use_qk_norm: $expert_count != 128  # no key says so: Maverick has none
+    fixed: {attention.sliding_window: 0}
+    metadata: {feed_forward_length: $intermediate_size_mlp}
+    names: {layer: {mixer: {permuted: $remove}}}
 
 fuzz:
   assume:

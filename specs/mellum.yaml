@@ -2,7 +2,8 @@
 spec_version: 1
 model_type: mellum
 architectures: [MellumForCausalLM]
-extends: [parts/decoder, parts/qk_norm, parts/windows, parts/rope_by_kind_only, parts/experts, parts/mlp_layer_types]
+extends: [parts/decoder, parts/qk_norm, parts/windows, parts/rope_by_kind_only, parts/experts, parts/mlp_layer_types,
+          parts/gguf_experts, parts/gguf_skipped_drafts, parts/gguf_windows, parts/gguf_rope_by_kind]
 
 config:
   defaults: {num_key_value_heads: 4, head_dim: 128, sliding_window: 1024, max_position_embeddings: 131072,
@@ -17,6 +18,14 @@ layer:
 weights:
   safetensors:
     skip: [mtp.*]  # the draft head
+  gguf:
+    architecture: mellum
+    own_head: true
+    config: {norm_topk_prob: $expert_weights_norm != false}
+    metadata:
+      attention.sliding_window: $sliding_window if sliding_attention in $layer_types else null
+      expert_weights_norm: $norm_topk_prob
+    names: {layer: {mixer: {permuted: $remove}}}
 
 fuzz:
   unreachable:

@@ -2,7 +2,8 @@
 spec_version: 1
 model_type: mimo_v2_flash
 architectures: [MiMoV2FlashForCausalLM]
-extends: [parts/decoder, parts/windows, parts/rope_by_kind_only, parts/balanced_experts, parts/mlp_layer_types]
+extends: [parts/decoder, parts/windows, parts/rope_by_kind_only, parts/balanced_experts, parts/mlp_layer_types,
+          parts/gguf_expert_groups, parts/gguf_windows, parts/gguf_rope_by_kind, parts/gguf_partial_rope]
 
 config:
   defaults: {num_key_value_heads: 4, head_dim: 192, v_head_dim: 128, attention_value_scale: 0.707,
@@ -38,3 +39,26 @@ weights:
     layer:
       mixer: {sinks: [self_attn.attention_sink_bias, self_attn.sinks]}
     skip: [model.mtp.*]  # the draft head
+  gguf:
+    architecture: mimo2
+    own_head: true
+    config:
+      num_key_value_heads: at($attention.head_count_kv, 0) // (2 if $config._slides[0] else 1)
+      v_head_dim: $attention.value_length
+      attention_value_scale: $attention.value_scale or 1.0
+      attention_bias: $shapes['blk.0.attn_q*.bias'] != null
+      mlp_layer_types: sparse if $shapes['blk.{layer}.ffn_gate_inp.weight'] else dense
+      norm_topk_prob: true
+      routed_scaling_factor: 1.0
+      _rope: {partial_rotary_factor: $config.partial_rotary_factor}
+      _rope_by_kind:
+        sliding_attention: {partial_rotary_factor: $config.partial_rotary_factor}
+    fixed: {attention.value_length: $remove, expert_weights_scale: [0.0, 1.0], expert_weights_norm: true}
+    derived:
+      rotary_width: int($head_dim * ($rope_settings.partial_rotary_factor or (1 if $rope_settings.factor else 0.334)))
+    metadata:
+      attention.head_count_kv: $num_key_value_heads * (2 if $layer_types[$layer] == sliding_attention else 1)
+      attention.value_length: $v_head_dim
+      leading_dense_block_count: null
+    cautions: $remove
+    names: {layer: {mixer: {permuted: $remove}}}

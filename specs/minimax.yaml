@@ -35,3 +35,20 @@ weights:
                                     out_norm: norm, out: out_proj}
     # These follow from the config.
     skip: ["*.rotary_emb.inv_freq", "*.slope_rate", "*.query_decay", "*.key_decay", "*.diagonal_decay"]
+  gguf:
+    architecture: minimax-01
+    config:
+      layer_types: linear_attention if $shapes['blk.{layer}.attn_gate.weight'] else full_attention
+      full_attn_alpha_factor: $residual_scale
+      linear_attn_alpha_factor: $residual_scale
+      mlp_alpha_factor: $residual_scale
+    metadata:
+      residual_scale: $mlp_alpha_factor
+      attention.recurrent_layers: $layer_types[$layer] == linear_attention
+    vectors: $remove
+    names:
+      layer:
+        mixer:
+          permuted: $remove
+          decaying_linear_attention: {q+k+v: {name: attn_qkv, ungroup: heads}, gate: attn_gate, out_norm: attn_norm_2,
+                                      out: attn_output}

@@ -2,7 +2,7 @@
 spec_version: 1
 model_type: minimax_m2
 architectures: [MiniMaxM2ForCausalLM]
-extends: [mixtral, parts/qk_norm]
+extends: [mixtral, parts/qk_norm, parts/gguf_partial_rope]
 
 config:
   defaults: {head_dim: 128, rms_norm_eps: 1e-6, max_position_embeddings: 196608, rope_theta: 5000000.0,
@@ -17,6 +17,14 @@ weights:
   safetensors:
     layer:
       ffn: {moe: {choice_bias: e_score_correction_bias}}
+  gguf:
+    architecture: minimax-m2
+    own_head: true
+    config: {sliding_window: $remove}
+    fixed: {expert_gating_func: 2}  # sigmoid
+    metadata: {expert_gating_func: 2, expert_feed_forward_length: $intermediate_size}
+    vectors: $remove
+    names: {layer: {mixer: {permuted: $remove}}}
 
 fuzz:
   values: {rotary_dim: [4, 8, 6]}

@@ -2,7 +2,7 @@
 spec_version: 1
 model_type: minimax_m3_vl_text
 architectures: [MiniMaxM3VLForCausalLM]
-extends: [parts/decoder, parts/qk_norm]
+extends: [parts/decoder, parts/qk_norm, parts/gguf_routing, parts/gguf_partial_rope]
 
 config:
   defaults: {num_key_value_heads: 4, head_dim: 128, max_position_embeddings: 524288, rope_theta: 5000000.0,
@@ -80,6 +80,38 @@ weights:
             - {prefix: shared_experts, gate+up: gate_up_proj, down: down_proj}
             - {prefix: shared_experts, gate: gate_proj, up: up_proj, down: down_proj}
     skip: ["*.rotary_emb.inv_freq", "mtp.*", "*.mtp.*"]
+  gguf:
+    architecture: minimax-m3
+    own_head: true
+    config:
+      intermediate_size: $expert_feed_forward_length
+      dense_intermediate_size: $feed_forward_length
+      shared_intermediate_size: $expert_feed_forward_length * $expert_shared_count
+      layer_types: indexed_attention if (at($attention.indexer.types, $layer) if $attention.indexer.types
+        else $layer >= $config.first_k_dense_replace) else full_attention
+      index_n_heads: $attention.indexer.head_count
+      index_head_dim: $attention.indexer.key_length
+      index_topk_blocks: $attention.indexer.top_k
+      index_block_size: $attention.indexer.block_size
+      index_local_blocks: $attention.indexer.local_blocks
+    fixed: {expert_weights_norm: true}
+    metadata:
+      feed_forward_length: $dense_intermediate_size
+      expert_shared_count: max($shared_intermediate_size // $intermediate_size, 1)
+      expert_weights_norm: true
+      attention.indexer.types: $layer_types[$layer] != full_attention
+    cautions: $remove
+    names:
+      stored_as: {final_norm: one_plus}
+      layer:
+        mixer:
+          permuted: $remove
+          index_q: indexer.q_proj
+          index_k: indexer.k_proj
+          index_q_norm: indexer.q_norm
+          index_k_norm: indexer.k_norm
+          stored_as: {norm | q_norm | k_norm | index_q_norm | index_k_norm: one_plus}
+        ffn: {stored_as: {norm: one_plus}}
 
 fuzz:
   always: [index_n_heads, index_block_size, index_topk_blocks, num_key_value_heads]

@@ -2,7 +2,7 @@
 spec_version: 1
 model_type: mistral4
 architectures: [Mistral4ForCausalLM]
-extends: [parts/decoder, parts/latent_attention, parts/experts]
+extends: [parts/decoder, parts/latent_attention, parts/experts, parts/gguf_expert_groups, parts/gguf_latent_attention]
 
 config:
   defaults: {kv_lora_rank: 256, q_lora_rank: 1024, qk_nope_head_dim: 64, max_position_embeddings: 1048576,
@@ -36,6 +36,21 @@ layer:
           groups: {count: $n_group, top_k: $topk_group, best: 2}
           scale: $routed_scaling_factor
         shared: {width: $moe_intermediate_size * $n_shared_experts}
+
+weights:
+  gguf:
+    architecture: mistral4
+    config:
+      rope_parameters:
+        # The converter leaves the temperature out, so a file that has none gets the published model's.
+        llama_4_scaling_beta: 0.1 if $attention.temperature_scale == null else $attention.temperature_scale
+        original_max_position_embeddings: &period $rope.scaling.original_context_length or $context_length
+    fixed: {expert_gating_func: 1, attention.temperature_length: *period}
+    metadata:
+      expert_gating_func: 1
+      attention.temperature_scale: $rope_parameters.llama_4_scaling_beta
+      attention.temperature_length: $rope_parameters.original_max_position_embeddings
+      rope.scaling.original_context_length: $rope_parameters.original_max_position_embeddings
 
 fuzz:
   values:

@@ -2,7 +2,7 @@
 spec_version: 1
 model_type: mixtral
 architectures: [MixtralForCausalLM]
-extends: parts/decoder
+extends: [parts/decoder, parts/gguf_rope_table]
 
 config:
   defaults: {num_key_value_heads: 8, sliding_window: null, rms_norm_eps: 1e-5, rope_theta: 1000000.0,
@@ -34,3 +34,4 @@ weights:
     config: {num_local_experts: $expert_count, num_experts_per_tok: $expert_used_count,
              sliding_window: $attention.sliding_window or null}
     fixed: {expert_count: $remove}
+    metadata: {attention.sliding_window: null}  # llama.cpp would ignore it

@@ -2,6 +2,7 @@
 spec_version: 1
 model_type: nemotron_h
 architectures: [NemotronHForCausalLM]
+extends: [parts/gguf, parts/gguf_hybrid, parts/gguf_state_space, parts/gguf_expert_groups]
 
 config:
   required: [intermediate_size, num_attention_heads]
@@ -80,6 +81,57 @@ weights:
           experts: {prefix: ["experts.{expert}", experts], up: up_proj, down: down_proj}
           shared: {prefix: shared_experts, up: up_proj, down: down_proj}
     skip: [mtp.*]  # the draft head
+  gguf:
+    architecture: [nemotron_h, nemotron_h_moe]
+    config:
+      layers_block_type: moe if $shapes['blk.{layer}.ffn_gate_inp.weight']
+        else mlp if $shapes['blk.{layer}.ffn_up.weight']
+        else full_attention if $config._kv_heads[$layer] else linear_attention
+      layer_norm_epsilon: $attention.layer_norm_rms_epsilon or $attention.layer_norm_epsilon
+      intermediate_size: ($shapes['blk.*.ffn_up.weight'] or [1])[0]
+      mlp_bias: $shapes['blk.*.ffn_up*.bias'] != null
+      mamba_num_heads: $ssm.time_step_rank
+      mamba_head_dim: $ssm.inner_size // $ssm.time_step_rank
+      ssm_state_size: $ssm.state_size
+      use_bias: $config.mamba_proj_bias
+      num_experts: $remove
+      num_local_experts: $expert_count or 0
+      num_experts_per_tok: $expert_used_count or 0
+      moe_intermediate_size: $expert_feed_forward_length or 0
+      moe_shared_expert_intermediate_size: $expert_shared_feed_forward_length or 0
+      moe_latent_size: $moe_latent_size or null
+    fixed: {rope.dimension_count: $remove}
+    inert:
+      rope.*: there are no positions
+      feed_forward_length: the tensors say which layers have an MLP, and how wide
+    derived:
+      recurrent: $kinds[$layer] not in [full_attention, attention, '*']
+      has_experts: moe in $kinds or E in $kinds
+      drops_groups: $has_experts and $topk_group < $n_group
+    metadata:
+      outer.general.architecture: nemotron_h_moe if $has_experts else nemotron_h
+      attention.layer_norm_epsilon: $layer_norm_epsilon
+      feed_forward_length: $moe_intermediate_size if $kinds[$layer] in [moe, E]
+        else $intermediate_size if $kinds[$layer] in [mlp, '-'] else 0
+      ssm.inner_size: $mamba_num_heads * $mamba_head_dim
+      expert_count: $n_routed_experts if $has_experts else null
+      expert_used_count: $num_experts_per_tok if $has_experts else null
+    cautions:
+      not $has_experts or not $mlp_bias and $kinds[$layer] not in [mlp, '-']:
+        llama.cpp has neither plain MLPs nor biases beside these experts
+    names:
+      layer:
+        mixer:  # the converter reorders queries and keys alike, which changes no score
+          state_space: {out_norm: {shape: [$n_groups, -1]}}
+          mlp: {up: ffn_up, down: ffn_down}
+          moe:
+            router: ffn_gate_inp
+            choice_bias: exp_probs_b.bias
+            latent_in: ffn_latent_down
+            latent_out: ffn_latent_up
+            experts: {up: ffn_up_exps, down: ffn_down_exps}
+            shared: {up: ffn_up_shexp, down: ffn_down_shexp}
+        ffn: $remove
 
 fuzz:
   values:

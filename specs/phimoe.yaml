@@ -2,7 +2,7 @@
 spec_version: 1
 model_type: phimoe
 architectures: [PhimoeForCausalLM, PhiMoEForCausalLM]
-extends: mixtral
+extends: [mixtral, parts/gguf_longrope]
 
 config:
   defaults: {num_local_experts: 16, router_jitter_noise: 0.01, lm_head_bias: false}
@@ -29,6 +29,20 @@ weights:
   safetensors:
     layer:
       ffn: {moe: {router: [gate, router]}}
+  gguf:
+    architecture: phimoe
+    own_head: true
+    config:
+      lm_head_bias: $shapes['output.bias'] != null
+      rope_parameters:
+        short_mscale: $rope.scaling.attn_factor or 1.0
+        long_mscale: $rope.scaling.attn_factor or 1.0
+    derived: {longrope_gain: $rope_settings.short_mscale}
+    vectors: {rope_freqs.weight: $remove}
+    cautions:
+      $attention_bias and $lm_head_bias: llama.cpp needs the biases of the attention and the head here
+      $num_attention_heads * $head_dim == $hidden_size: llama.cpp needs heads that fill the hidden size here
+    names: {layer: {mixer: {permuted: $remove}}}
 
 fuzz:
   values:

@@ -32,7 +32,13 @@ weights:
       ffn: {shared: {prefix: mlp.shared_expert}, shared_gate: mlp.shared_expert_gate}
   gguf:
     architecture: qwen2moe
-    config: {norm_topk_prob: false}
+    own_head: true
+    config:
+      norm_topk_prob: false
+      qkv_bias: $shapes['blk.0.attn_q*.bias'] != null
+    cautions:
+      not $attention_bias: $remove
+      $num_attention_heads * $head_dim == $hidden_size: llama.cpp needs heads that fill the hidden size here
     names: {layer: {mixer: {permuted: $remove}}}
 
 fuzz:

@@ -31,10 +31,13 @@ weights:
     skip: [mtp.*]
   gguf:
     architecture: qwen3next
+    metadata: {rope.dimension_sections: null}
     names:
       layer:
         mixer:
           gated_delta_net:
             q+k+v+gate: {name: ssm_in, ungroup: key_heads}
             beta+decay: {name: ssm_ba, ungroup: key_heads}
+            beta: $remove
+            decay: $remove
             permuted: $remove

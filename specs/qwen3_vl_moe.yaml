@@ -2,7 +2,7 @@
 spec_version: 1
 model_type: qwen3_vl_moe
 architectures: [Qwen3VLMoeForConditionalGeneration]
-extends: [qwen3_vl, parts/experts]
+extends: [qwen3_vl, parts/experts, parts/gguf_experts]
 
 config:
   defaults: {num_key_value_heads: 16, head_dim: null, num_experts: 60, num_experts_per_tok: 4, decoder_sparse_step: 1}
@@ -23,6 +23,7 @@ weights:
             gate+up: {name: gate_up_proj, transpose: true}
             down: {name: down_proj, transpose: true}
           - {prefix: "mlp.experts.{expert}", gate: gate_proj, up: up_proj, down: down_proj}
+  gguf: {architecture: qwen3vlmoe}
 
 fuzz:
   values:

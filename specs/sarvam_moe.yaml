@@ -20,3 +20,14 @@ weights:
              q_norm: query_layernorm, k_norm: key_layernorm}
           - {prefix: self_attn, q: q_proj, k: k_proj, v: v_proj, out: o_proj, q_norm: q_norm, k_norm: k_norm}
       ffn: {choice_bias: [mlp.gate.expert_bias, mlp.gate.e_score_correction_bias]}
+  gguf:
+    architecture: bailingmoe2
+    own_head: true
+    cautions:
+      $use_qk_norm: llama.cpp needs the norms on queries and keys here
+      not $attention_bias: llama.cpp has no biases in this attention
+      $num_attention_heads * $head_dim == $hidden_size: llama.cpp needs heads that fill the hidden size here
+    names:
+      layer:
+        mixer: {q: $remove, k: $remove, v: $remove}
+        ffn: {norm: ffn_norm}

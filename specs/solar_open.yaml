@@ -2,7 +2,7 @@
 spec_version: 1
 model_type: solar_open
 architectures: [SolarOpenForCausalLM]
-extends: [parts/decoder, parts/balanced_experts]
+extends: [parts/decoder, parts/balanced_experts, parts/gguf_glm4_moe]
 
 config:
   required: [num_attention_heads]
@@ -13,3 +13,9 @@ config:
 layer:
   mixer: {out_bias: false}
   ffn: {width: $moe_intermediate_size, bias: false}
+
+weights:
+  gguf:
+    architecture: glm4moe
+    when: false
+    derived: {dense_layers: 0, rotary_width: $head_dim}

@@ -16,6 +16,7 @@ from specloom.registry.config.scope import MAX_LAYERS, Scope
 from specloom.registry.language.editing import at
 from specloom.registry.language.expressions import ExpressionError, is_expression, parse
 from specloom.registry.language.files import SpecSource
+from specloom.registry.language.schema import listed
 from specloom.registry.language.tree import Map, Where, plain, walk
 from specloom.registry.spec import LOCAL_SPEC, Spec, SpecLike, gguf_architectures, load_spec, resolve
 from specloom.registry.validate.outline import keys_under
@@ -189,6 +190,7 @@ class Metadata(Scope):
                 message = "this is not implemented." if supported is None else f"only {only} is implemented."
                 raise self.fault(message, [full_key(self._architecture, name)], None)
         known = {*fixed, *keys_under(self._rules.only(("when", "config", "fixed")))}
+        known.update(listed(self._rules.get("integers", [])))
         inert = self.spec.schema.weights.gguf.inert if self.spec.schema.weights.gguf else []
         implied = []
         for key, value in self._file.metadata.items():

@@ -13,7 +13,7 @@ from torch import Tensor
 from specloom.blocks.core.integers import Integers
 from specloom.blocks.core.parameters import Parameter
 from specloom.engine.gguf.config import gguf_config, gguf_spec
-from specloom.engine.gguf.metadata import MetadataWriter, rules_of
+from specloom.engine.gguf.metadata import MetadataWriter, full_key, rules_of
 from specloom.engine.load.tying import untied
 from specloom.errors import CheckpointError, ConfigError
 from specloom.kernels.protocols import SingleRank
@@ -74,12 +74,19 @@ class Layout:
         self.vectors = writer.tensors("vectors")
         self.unused = {name: tuple(shape) for name, shape in writer.tensors("unused").items()}
         self.numbers = rules.in_metadata
-        self.fills = list(preferred_layout(build(source.spec, source.scope.outer, scope.origin, "gguf").planner))
+        target = build(source.spec, source.scope.outer, scope.origin, "gguf")
+        self.fills = list(preferred_layout(target.planner))
+        self.integers = {}  # the full key of each tensor that is written as metadata
         shapes = {name: (len(values),) for name, values in self.vectors.items()} | self.unused
         self.stored = {name: Stored(shape, "F32", self.origin) for name, shape in shapes.items()}
         for fill, _, pieces in self.fills:
             kind = "I64" if isinstance(fill.parts[0], Integers) else "F32"
             self.stored[fill.name] = Stored(_stored_shape(fill, pieces), kind, self.origin)
+            if fill.name in rules.integers:
+                (part,) = fill.parts
+                _, initial = target.builder.weights.constants[part.place, part.role]  # the source's replace these
+                self.integers[fill.name] = full_key(self.architecture, fill.name)
+                self.metadata[self.integers[fill.name]] = initial.tolist()
         self._refuse_losses(source, rules.folded)
 
     def vector(self, name: str) -> list[float] | None:
@@ -128,6 +135,8 @@ def gguf_export(source: Blueprint, tensors: Tensors) -> Export:
     for key in layout.numbers:
         numbers = [exported.pop(f"blk.{layer}.{key}") for layer in range(len(source.layers))]
         metadata[key] = [float(next(number.rows())) for number in numbers]
+    for name, key in layout.integers.items():
+        metadata[key] = torch.cat(list(exported.pop(name).rows())).flatten().numpy().astype("uint64")
     return Export(layout.architecture, metadata, list(exported.values()))
 
 

@@ -77,6 +77,7 @@ class GgufTensors:
         self.main_type = max(weights, key=weights.__getitem__, default="F32")
         self.stored = {name: self._stored(entry) for name, entry in self.entries.items()}
         self._numbers: dict[str, float] = {}
+        self._integers: dict[str, Tensor] = {}
 
     def with_numbers(self, keys: Sequence[str], layers: int) -> "GgufTensors":
         """A view in which each layer's number under these keys of the metadata is a tensor, `blk.N.key`."""
@@ -91,9 +92,26 @@ class GgufTensors:
         view.stored = self.stored | dict.fromkeys(view._numbers, Stored((1,), "F32", self.origin))
         return view
 
+    def with_integers(self, names: Sequence[str]) -> "GgufTensors":
+        """A view in which the lists under these keys of the architecture's metadata are tensors of those names."""
+        view = copy.copy(self)
+        view._integers = {}
+        for name in names:
+            key = f"{self.metadata['general.architecture']}.{name}"
+            values = self.metadata.get(key, [])
+            if not isinstance(values, list) or not all(type(value) is int and 0 <= value < 2**63 for value in values):
+                raise CheckpointError(f"{self.origin}: {key} must be a list of whole numbers, from 0 to 2**63 - 1.")
+            if values:
+                view._integers[name] = torch.tensor(values, dtype=torch.int64)
+        stored = {name: Stored((len(values),), "I64", self.origin) for name, values in view._integers.items()}
+        view.stored = self.stored | stored
+        return view
+
     def read(self, name: str, first: int, count: int) -> Tensor:
         if name in self._numbers:
             return torch.tensor([self._numbers[name]], dtype=torch.float32)
+        if name in self._integers:
+            return self._integers[name][first : first + count]
         entry = self.entries[name]
         kind = entry.type
         within = first % kind.columns

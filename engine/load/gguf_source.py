@@ -60,5 +60,5 @@ class GgufSource(Source):
 def _matched(file: GgufTensors, blueprint: Blueprint) -> tuple[Tensors, LoadPlan]:
     rules = blueprint.spec.schema.weights.gguf
     numbered = file.with_numbers(rules.in_metadata if rules else (), len(blueprint.layers))
-    tensors = with_multipliers(numbered, blueprint.planner)
+    tensors = with_multipliers(numbered.with_integers(rules.integers if rules else ()), blueprint.planner)
     return tensors, blueprint.plan(tensors)

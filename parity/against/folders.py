@@ -17,6 +17,7 @@ from transformers import PreTrainedConfig
 from specloom.blocks.stack.decoder import EveryTap, Tap
 from specloom.errors import ConfigError, RequestError, SpecError, did_you_mean
 from specloom.parity.against.engines import INPUT
+from specloom.parity.against.published import round_as_published
 from specloom.parity.against.variants import Usual, tiny_configs
 from specloom.parity.bounds import FLOAT32_BOUND, excess, largest_error
 from specloom.parity.configs.branches import Outline
@@ -39,6 +40,8 @@ def case_of(config: dict[str, Any], seed: int) -> Case:
 def write_example(space: Space, case: Case, folder: Path, class_name: str | None = None) -> tuple[Trial, list[int]]:
     """Writes the checkpoint and its input. Raises Inconclusive if the reference cannot run the config."""
     trial = Trial(space.reference, case, folder)
+    if round_as_published(space.model_type, trial.module):
+        trial.write(folder, case.layout)
     config = _with_defaults(case.config, space.reference.config(case.config))
     config["architectures"] = [class_name or space.reference.model_class.__name__]
     (folder / "config.json").write_text(json.dumps(config, indent=2))

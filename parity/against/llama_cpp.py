@@ -15,6 +15,7 @@ from torch import Tensor
 from specloom.engine.loader import load
 from specloom.errors import RequestError, SpecloomError
 from specloom.parity.against.engines import LOGITS, SECONDS, Child, NoLogits, OtherEngine, Verdict, read_logits
+from specloom.parity.against.published import published
 from specloom.parity.reference import brief
 from specloom.registry.spec import Spec
 from specloom.tools.convert.gguf_file import convert_to_gguf
@@ -51,6 +52,7 @@ class Converter:
         """Writes float32. Unless `own_vocabulary`, the file's tokens are only numbers. Raises NoLogits."""
         if not own_vocabulary:
             _write_tokenizer(folder)
+            folder = published(folder)
         arguments = {"folder": str(folder), "file": str(file), "flags": list(flags), "own_vocabulary": own_vocabulary}
         self._child.do("is not converted", **arguments)
 

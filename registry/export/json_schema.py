@@ -32,7 +32,7 @@ _TENSOR = {
     "permuted": {"type": ["object", "string", "null"], "description": "Roles, as `a | b`, whose rows were reordered."},
     "stored_as": {
         "type": ["object", "string", "null"],
-        "description": "Roles, as `a | b`, that are stored as `one_plus` (1 + x) or `negative_exp` (-exp(x)).",
+        "description": "Roles, as `a | b`, that are stored as `one_plus` (1 + x), `exp` or `negative_exp` (-exp(x)).",
     },
     "after_layers": {"type": "boolean", "description": "The draft's layers are numbered on from the model's."},
     "prefix": {"type": ["string", "array"], "description": "Joined before the names within. A list is alternatives."},

@@ -88,6 +88,8 @@ class GgufRules(Section):
     """Config keys that count a table's rows, each with the count to write. Added rows repeat the first."""
     in_metadata: Identifiers = []
     """Metadata, by full key, that holds a learned number for each layer. `names` finds it as `blk.{layer}.<key>`."""
+    integers: Identifiers = []
+    """Metadata that holds a tensor of whole numbers, such as a hash's constants. `names` finds it under that key."""
     names: dict[str, Any]
     """The names of the tensors."""
 

@@ -71,7 +71,7 @@ weights:
     derived:
       rope_settings: $rope_parameters.full_attention or $rope_parameters
       rope_is_yarn: $rope_settings.rope_type == yarn
-      head_width: $head_dim or $hidden_size // $num_attention_heads
+      head_width: $head_dim or $num_attention_heads and $hidden_size // $num_attention_heads
       heads_add_up: $head_width * $num_attention_heads == $hidden_size
       rotary_width: $rope_settings and $head_width
       axis_pairs: $rope_settings.mrope_section or repeat($rotary_width // 2, 3)

@@ -19,7 +19,18 @@ weights:
     fixed:
       rope.dimension_count: int($attention.key_length * ($rope.dimension_count / $attention.key_length))
       nextn_predict_layers: $remove
-    inert: [rope.scaling.finetuned, pooling_type, rope.dimension_sections]  # on text, every axis has one position
+    derived:
+      rotary_width: int($head_dim * ($rope_settings.partial_rotary_factor or 1))
+      pairs: $rotary_width // 2
+    metadata:
+      block_count: $num_hidden_layers
+      nextn_predict_layers: null
+      ssm.inner_size: $linear_num_value_heads * $linear_value_head_dim
+      attention.recurrent_layers: $layer_types[$layer] == linear_attention
+      rope.dimension_sections: [($pairs + 2) // 3, ($pairs + 1) // 3, $pairs // 3, 0]  # the three axes take turns
+    cautions:
+      $linear_key_head_dim == $linear_value_head_dim: llama.cpp has one width for the DeltaNet's keys and values
+      not $attention_bias: llama.cpp has no bias on the attention's output here
     names:
       stored_as: {final_norm: one_plus}
       layer:
@@ -33,7 +44,7 @@ weights:
             beta: ssm_beta
             decay: ssm_alpha
             conv: ssm_conv1d
-            log_rate: ssm_a
+            log_rate: {name: ssm_a, bare: true}
             decay_bias: ssm_dt.bias
             out_norm: ssm_norm
             out: ssm_out

@@ -6,8 +6,13 @@ weights:
     config:
       intermediate_size: $feed_forward_length or $expert_feed_forward_length
       num_experts: $expert_count
+      num_local_experts: $expert_count
       num_experts_per_tok: $expert_used_count
       moe_intermediate_size: $expert_feed_forward_length or $feed_forward_length // $expert_used_count
       shared_expert_intermediate_size: $expert_shared_feed_forward_length or $feed_forward_length
       norm_topk_prob: true
     fixed: {expert_count: $expert_count}
+    metadata:
+      expert_feed_forward_length: $moe_intermediate_size or $intermediate_size
+    cautions:
+      not $attention_bias: llama.cpp has no bias on the attention's output here

@@ -62,7 +62,7 @@ def mixer(text):
         (mixer("permuted: {v: {swap: [2, $heads]}}"), r"\$heads is not declared"),
         (mixer("permuted: {v: {swap: [2, 0]}}"), "0 will not do"),
         (mixer("permuted: v"), "a map from roles to changes"),
-        (mixer("stored_as: {norm: squared}"), "must be one_plus or negative_exp"),
+        (mixer("stored_as: {norm: squared}"), "must be one_plus or exp or negative_exp"),
     ],
 )
 def test_a_faulty_map_is_refused_with_its_line(tmp_path, rules, words):

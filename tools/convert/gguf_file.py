@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import gguf
+import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Type
 from gguf import GGUFValueType, LlamaFileType
@@ -155,6 +156,9 @@ def _write(path: Path, export: Export, text: Mapping[str, Any], types: Mapping[s
     writer.add_file_type(_FILE_TYPES[max(weights.keys() - {Type.I32}, key=lambda kind: (weights[kind], kind))])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     for key, value in {**export.metadata, **text}.items():
+        if isinstance(value, np.ndarray):
+            writer.add_key_value(key, value.tolist(), GGUFValueType.ARRAY, GGUFValueType.UINT64)
+            continue
         is_count = type(value) is int and value >= 0 and key != "general.sampling.top_k"
         writer.add_key_value(key, value, GGUFValueType.UINT32 if is_count else GGUFValueType.get_type(value))
 

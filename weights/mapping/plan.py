@@ -245,8 +245,8 @@ def _check(fill: Fill, tensors: Tensors, explain: Explain) -> None:
     if stored.fault:
         raise CheckpointError(f"{stored.file}: {stored.fault}")
     if isinstance(fill.parts[0], Integers):
-        if stored.dtype not in ("I64", "torch.int64"):
-            raise CheckpointError(f"{stored.file}: {fill.name} is of type {stored.dtype}, but must be I64.")
+        if stored.dtype not in ("I64", "I32", "torch.int64"):
+            raise CheckpointError(f"{stored.file}: {fill.name} is of type {stored.dtype}, but must be I64 or I32.")
     elif stored.dtype not in FLOAT_TYPES and not stored.quantized:
         raise CheckpointError(
             f"{stored.file}: {fill.name} is of type {stored.dtype}, but the config names no quantisation that "

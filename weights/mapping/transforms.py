@@ -14,7 +14,7 @@ from specloom.errors import CheckpointError, SpecError
 
 CHANGE_KEYS = ("permuted", "stored_as")  # of a group of names; each maps roles, as `a | b`, to a change
 
-StoredForm = Literal["one_plus", "negative_exp"]
+StoredForm = Literal["one_plus", "exp", "negative_exp"]
 
 
 class Permutation(Options):
@@ -28,6 +28,8 @@ class Permutation(Options):
     """Rows at the start that keep their places."""
     every: Count | None = None
     """Rows from the start of one run to that of the next, where some rows after each run keep their places."""
+    backwards: Flag = False
+    """The rows of each run are reversed before that."""
     columns: Flag = False
     """It reorders the columns instead."""
 
@@ -43,6 +45,8 @@ class Permutation(Options):
         """Where each row or column is stored."""
         moved, still = torch.arange(self.after, size).view(-1, self.run).tensor_split([self._moved], dim=1)
         moved = moved.unflatten(1, (self.swap[1], self.swap[0], self.unit)).transpose(1, 2).flatten(1)
+        if self.backwards:
+            moved = moved.flip(1)
         return torch.cat([torch.arange(self.after), torch.cat([moved, still], dim=1).flatten()])
 
 
@@ -58,6 +62,8 @@ class Change:
             values = values[:, self.columns.places(values.shape[1]).argsort()]
         if self.form == "one_plus":
             return values.float() + 1
+        if self.form == "exp":
+            return values.float().exp()
         if self.form == "negative_exp":
             return values.float().exp().neg()
         return values.float() * self.form if isinstance(self.form, float) else values
@@ -70,10 +76,12 @@ class Change:
             raise CheckpointError(
                 f"{tensor} must hold -exp(x), but has values that are not negative. Convert it again."
             )
+        if self.form == "exp" and not (values >= 0).all():
+            raise CheckpointError(f"{tensor} must hold exp(x), but has negative values. Convert it again.")
         if self.form == "one_plus":
             return values.float() - 1
-        if self.form == "negative_exp":
-            return values.float().neg().log()
+        if self.form in ("exp", "negative_exp"):
+            return values.float().abs().log()
         return values.float() / self.form if isinstance(self.form, float) else values
 
 
@@ -98,7 +106,7 @@ def change_of(parameter: Parameter, group: Mapping[str, Any], where: object) -> 
         raise SpecError(f"{where}: stored_as: {parameter.role} cannot be stored as {form!r:.40}.")
     elif not is_weight:
         form = None
-    if order is None or 1 in order.swap or (order.columns and not is_weight):
+    if order is None or (1 in order.swap and not order.backwards) or (order.columns and not is_weight):
         return Change(form=form)
     axis = parameter.columns if order.columns else parameter.rows
     size = axis.size if axis else 0

@@ -32,6 +32,9 @@ def convert(folder: str, file: str, flags: list[str], own_vocabulary: bool) -> N
         name = conversion.get_model_architecture(config, conversion.ModelType.TEXT)
         model_class = conversion.get_model_class(name)
         model_class.set_vocab = _number_tokens
+        for inner in vars(model_class).values():  # a class may leave the work to one that it holds
+            if isinstance(inner, type):
+                inner.set_vocab = _number_tokens  # type: ignore[attr-defined]
         if model_class.supports_mtp_export:
             flags.append("--no-mtp")  # transformers saves no draft head
     sys.argv[1:] = [folder, "--outfile", file, *flags]
