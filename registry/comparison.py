@@ -1,7 +1,7 @@
 """Whether two blueprints compute the same function of the same weights, and which config keys tell them apart."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
@@ -12,6 +12,8 @@ from specloom.blocks.core.activation import ActivationOptions
 from specloom.blocks.ffn.router import GroupOptions
 from specloom.blocks.stack.residual import RESIDUAL
 from specloom.blocks.stack.sublayer import Sublayer, SublayerOptions
+from specloom.messages import shown
+from specloom.registry.config.scope import ABSENT
 from specloom.registry.factory import Blueprint
 from specloom.registry.language.ends import Ends
 from specloom.registry.language.tree import KeyPath, Map, trail
@@ -44,6 +46,27 @@ def differences(first: Blueprint, second: Blueprint) -> Iterator[Difference]:
     for index, node in enumerate(first.layers):
         for path in _differing(_layer(first, index, context), _layer(second, index, context)):
             yield Difference(f"{_dotted(path)} in layer {index}", _blamed(first, second, node, path))
+
+
+def described(first: Blueprint, second: Blueprint, keys: Collection[str]) -> tuple[str, str]:
+    """The keys of a difference as `key = value`, for each blueprint. A nested setting is named by its path."""
+    given = [key for key in keys if first.scope.given(key) is not ABSENT]
+    ours = []
+    theirs = []
+    for key in sorted(given or keys):
+        for path, value, other in _settings((key,), first.scope.values[key], second.scope.values.get(key)):
+            ours.append(first.scope.describe([key]) if len(path) == 1 else f"{_dotted(path)} = {shown(value)}")
+            if other is not None:
+                theirs.append(f"{_dotted(path)} = {shown(other)}")
+    return ", ".join(ours), ", ".join(theirs)
+
+
+def _settings(path: KeyPath, ours: Any, theirs: Any) -> Iterator[tuple[KeyPath, Any, Any]]:
+    if isinstance(ours, Mapping) and isinstance(theirs, Mapping):
+        for key, value in ours.items():
+            yield from _settings((*path, key), value, theirs.get(key))
+    elif not alike(ours, theirs):
+        yield path, ours, theirs
 
 
 def _ends(blueprint: Blueprint) -> dict[str, Any]:

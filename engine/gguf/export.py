@@ -17,8 +17,7 @@ from specloom.engine.gguf.metadata import MetadataWriter, full_key, rules_of
 from specloom.engine.load.tying import untied
 from specloom.errors import CheckpointError, ConfigError
 from specloom.kernels.protocols import SingleRank
-from specloom.messages import shown
-from specloom.registry.comparison import differences
+from specloom.registry.comparison import described, differences
 from specloom.registry.config.overrides import overridden
 from specloom.registry.discovery import SHIPPED
 from specloom.registry.factory import Blueprint, build
@@ -103,11 +102,10 @@ class Layout:
         read_back = build(spec, config, self.origin, "gguf")
         source = _with_keys(source, {key: config[key] for key in folded if key in config})
         for option, keys in differences(source, read_back):
-            values = read_back.scope.values
-            instead = ", ".join(f"{key} = {shown(values[key])}" for key in sorted(keys) if key in values)
+            lost, instead = described(source, read_back, keys)
             raise ConfigError(
                 f'{scope.origin}: GGUF\'s architecture "{self.architecture}" cannot hold '
-                f"{source.scope.describe(keys) or 'this model'}: {option} would change"
+                f"{lost or 'this model'}: {option} would change"
                 f"{f', since the file would mean {instead}' if instead else ''}. "
                 "Convert it to a folder instead, or accept the change with --set.",
                 sorted(keys),

@@ -80,6 +80,14 @@ def write(path, architecture, metadata, tensors, **options):
     return path
 
 
+def contents(path):
+    """A float32 file's metadata, but for what `write` adds, and its tensors, as the `gguf` package reads them."""
+    reader = gguf.GGUFReader(path)
+    fields = {key: field for key, field in reader.fields.items() if not key.startswith(("GGUF.", "general."))}
+    tensors = {tensor.name: torch.tensor(tensor.data) for tensor in reader.tensors}
+    return {key: field.contents() for key, field in fields.items()}, tensors
+
+
 def vocabulary():
     """That of `tiny.tokenizer`, padded as the converter pads."""
     tokens = tiny.tokenizer().convert_ids_to_tokens(range(tiny.OTHER_END + 1))
@@ -206,7 +214,6 @@ def _converted(name, tensor, config, architecture):
 _RELATIVES = {  # by the entry of `tiny.FAMILIES` whose sizes they take
     "mistral": ("llama", {"sliding_window": None}),
     "mixtral": ("llama", {"num_local_experts": 5, "num_experts_per_tok": 2}),
-    "qwen2": ("llama", {}),
     "qwen2_moe": ("qwen3_moe", {"shared_expert_intermediate_size": 26}),
     "qwen3_moe": ("qwen3_moe", {"norm_topk_prob": True}),
 }
@@ -214,7 +221,7 @@ _RELATIVES = {  # by the entry of `tiny.FAMILIES` whose sizes they take
 
 def reference(model_type, **changes):
     """A tiny model of any type that has a GGUF map, with only the settings that GGUF can express."""
-    sizes, own = _RELATIVES.get(model_type, (model_type, {}))
+    sizes, own = _RELATIVES.get(model_type, (model_type if model_type in tiny.FAMILIES else "llama", {}))
     settings = transformers.AutoConfig.for_model(**tiny.config(sizes, **own | changes) | {"model_type": model_type})
     model = transformers.AutoModelForCausalLM.from_config(settings, attn_implementation="eager").eval()
     model.set_experts_implementation("eager")

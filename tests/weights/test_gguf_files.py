@@ -181,8 +181,9 @@ def test_metadata_that_is_inconsistent_or_not_implemented(tmp_path, llama_refere
 
 def test_files_that_are_no_model_of_ours(tmp_path, llama_reference, refused, path):
     metadata, tensors = metadata_of(llama_reference.config), tensors_of(llama_reference)
-    message = refused("check", write(tmp_path / "a.gguf", "granite", metadata, tensors))
-    assert 'architecture "granite". There are maps for llama, qwen2,' in message
+    message = refused("check", write(tmp_path / "a.gguf", "novel", metadata, tensors))
+    assert 'architecture "novel". There are maps for' in message
+    assert "llama, " in message
     assert "only a vocabulary" in refused("check", write(tmp_path / "b.gguf", "llama", metadata, {}))
     assert 'there is no file "missing.gguf"' in refused("generate", "missing.gguf", "Hi")
     assert "has no revision" in refused("check", path, "--revision", "main")
