@@ -32,7 +32,11 @@ weights:
     names:
       layer:
         mixer: {permuted: $remove}
-        ffn: {above: xielu.alpha_p, below: xielu.alpha_n, slope: xielu.beta, ceiling: xielu.eps}
+        ffn:
+          above: {name: xielu.alpha_p, bare: true}
+          below: {name: xielu.alpha_n, bare: true}
+          slope: {name: xielu.beta, bare: true}
+          ceiling: {name: xielu.eps, bare: true}
 
 fuzz:
   values: {hidden_act: [xielu, relu2]}

@@ -21,7 +21,9 @@ weights:
       ffn: {gate+up: mlp.gate_up_proj}
   gguf:
     architecture: phi3
-    config: {sliding_window: $attention.sliding_window or null}
+    config:
+      sliding_window: $attention.sliding_window or null
+      original_max_position_embeddings: $rope.scaling.original_context_length or $context_length
     metadata: {attention.sliding_window: $sliding_window or 0}
     cautions:
       $heads_add_up: llama.cpp needs heads that add up to the hidden size

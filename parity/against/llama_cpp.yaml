@@ -27,6 +27,7 @@ falcon_h1: {always: {head_dim: $hidden_size // $num_attention_heads}}
 gemma2: {usual: {head_dim: 16, query_pre_attn_scalar: $head_dim}}
 gemma3: &gemma3 {usual: {head_dim: 16, query_pre_attn_scalar: $head_dim, num_hidden_layers: 6}}
 gemma3_text: *gemma3
+gemma3n_text: {usual: {vocab_size_per_layer_input: $vocab_size}}
 gemma4: &gemma4
   usual:
     num_hidden_layers: 6
@@ -42,7 +43,8 @@ glm4v:
 glm5_next: {usual: {linear_num_heads: $num_attention_heads}}
 glm_moe_dsa: {always: {scoring_func: sigmoid}}
 glm_ocr: {usual: {head_dim: 16, rope_parameters: {partial_rotary_factor: 1.0, mrope_section: [$head_dim // 2 - 1, 1, 0]}}}
-gpt2: {always: {n_ctx: 1024}}
+gpt-sw3: &gpt2 {always: {n_ctx: 1024}}
+gpt2: *gpt2
 granitemoehybrid: {usual: {layer_types: [mamba, attention], position_embedding_type: nope, mamba_n_heads: 2}}
 hunyuan_v1_moe: {usual: {num_experts: 4, num_experts_per_tok: 2, rope_parameters: null}}
 inkling2_text: {usual: {layer_types: [hybrid_sliding, hybrid]}}
@@ -71,14 +73,16 @@ mistral4:
 mpt: {class: MPTForCausalLM}
 nemotron_h: {usual: {layers_block_type: [linear_attention, moe, full_attention, moe]}}
 olmoe: {usual: {num_key_value_heads: $num_attention_heads}}
+param2moe: {class: Param2MoEForCausalLM}
 phi: {usual: {num_key_value_heads: $num_attention_heads, intermediate_size: 4 * $hidden_size}}
 phimoe: {class: PhiMoEForCausalLM, usual: {attention_bias: true, lm_head_bias: true}}
 qwen3_5: {usual: {linear_key_head_dim: 8, linear_value_head_dim: $linear_key_head_dim}}
 qwen3_5_moe: {usual: {linear_key_head_dim: 8, linear_value_head_dim: $linear_key_head_dim}}
 qwen3_moe: {usual: {norm_topk_prob: true}}
 qwen3_next: {usual: {linear_key_head_dim: 8, linear_value_head_dim: $linear_key_head_dim}}
-qwen4_exp:
+qwen4_exp: &qwen4_exp
   usual: {linear_key_head_dim: 8, linear_value_head_dim: $linear_key_head_dim, output_gate_type: sigmoid,
           ple_layer_ids: [2], indexer_compress_ratio: 4, indexer_budget: 8}
+qwen4_exp_text: *qwen4_exp
 sarvam_moe: {class: SarvamMoEForCausalLM}
 solar_open: {always: {partial_rotary_factor: 1.0}}

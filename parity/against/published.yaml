@@ -56,6 +56,9 @@ glm5_next:
     linear_attn_config.head_dim: $linear_attn_config.head_dim
     linear_attn_config.short_conv_kernel_size: $linear_attn_config.short_conv_kernel_size
     linear_attn_config.gate_lower_bound: $linear_attn_config.gate_lower_bound
+gpt_neox:
+  keys:
+    rotary_pct: $rope_parameters.partial_rotary_factor
 granitemoehybrid:
   keys:
     layer_types: attention if $layer_types[$layer] in [attention, full_attention] else mamba
@@ -134,9 +137,10 @@ phimoe:
     original_max_position_embeddings: $rope_parameters.original_max_position_embeddings or $max_position_embeddings
 qwen3_vl_moe:
   transposed: experts\.
-qwen4_exp:
+qwen4_exp: &qwen4_exp
   keys:
     partial_rotary_factor: $rope_parameters.partial_rotary_factor or 1.0
+qwen4_exp_text: *qwen4_exp
 sarvam_moe:
   keys:
     model_type: null

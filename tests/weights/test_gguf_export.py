@@ -56,7 +56,7 @@ def test_learned_numbers_go_into_the_metadata(tmp_path):
     theirs, metadata, tensors = exported(tmp_path, "apertus")
     assert metadata["xielu.alpha_p"] == [layer.mlp.act_fn.alpha_p.item() for layer in theirs.model.layers]
     path = gguf_files.write(tmp_path / "short.gguf", "apertus", metadata | {"xielu.beta": [0.5]}, tensors)
-    with pytest.raises(SpecloomError, match="xielu.beta must hold a number for each of its 2 layers"):
+    with pytest.raises(SpecloomError, match=r"xielu\.beta must hold a number for each of its 2 layers"):
         specloom.load(path, device="cpu")
 
 
@@ -124,14 +124,18 @@ def test_a_wrapper_is_written_as_its_text_model():
         ("helium", {"head_dim": 6}, 'GGUF has no architecture for "helium"'),
         ("llama", {"hidden_act": "gelu"}, 'cannot hold hidden_act = "gelu": .* would mean hidden_act = "silu"'),
         ("mistral", {"sliding_window": 5}, "cannot hold sliding_window = 5: mixer.window in layer 0"),
-        ("gemma2", {"query_pre_attn_scalar": 9}, "cannot hold query_pre_attn_scalar = 9: .* = 16"),
+        (
+            "gemma2",
+            {"query_pre_attn_scalar": 9, "tie_word_embeddings": True},
+            "hold query_pre_attn_scalar = 9: .* = 16",
+        ),
         ("gemma", {}, "cannot hold tie_word_embeddings = false"),
         (
             "qwen3",
             {"rope_parameters": STRETCHED | {"rope_type": "yarn", "attention_factor": 0.9}},
             "hold rope_parameters.attention_factor = 0.9:",
         ),
-        ("gpt_neox", {"hidden_act": "relu"}, 'hidden_act = "relu": GGUF cannot hold this: its activation is always'),
+        ("gpt_neox", {"hidden_act": "relu", "head_dim": 6}, '"relu": GGUF cannot hold this: its activation is always'),
     ],
 )
 def test_an_option_that_the_file_would_lose_is_refused_by_name(model_type, changes, words):

@@ -129,7 +129,7 @@ def _choose_types(export: Export, blueprint: Blueprint, precision: Precision, us
         kinds = [fitting_type(storage, tensor.shape[-1]) if storage else usual for storage in asked]
         if None in kinds:
             misfits.append(tensor.name)
-        types[tensor.name] = max((usual if kind is None else kind for kind in kinds), key=_width)
+        types[tensor.name] = max((usual if kind is None else kind for kind in kinds), key=_width, default=usual)
     for remark in precision.remarks(blueprint.decoder):
         _log.warning("%s", remark)
     if misfits:
