@@ -44,11 +44,11 @@ test-old-triton: $(INSTALLED) $(OLD_TRITON)
 	PYTHONPATH=$(OLD_TRITON) $(BIN)/python -m pytest $(PYTEST_ARGS) -W ignore::DeprecationWarning \
 		tests/gpu/test_gpu_compile.py tests/gpu/test_gpu_kernels.py tests/gpu/test_gpu_packed.py
 
-# Quantised checkpoints as GPTQModel, ModelOpt, AutoAWQ and AutoGPTQ write them.
+# Quantised checkpoints as GPTQModel, ModelOpt, AutoAWQ, AutoGPTQ, bitsandbytes and mlx-lm write them.
 # GPTQModel needs two workers. It packs in Python here, which spares compiling its extension.
 test-makers: $(INSTALLED) $(MAKERS)
 	PYTHONPATH=$(MAKERS) HF_HUB_OFFLINE=1 GPTQMODEL_CPU_WORKERS=2 GPTQMODEL_DISABLE_PACK_EXT=1 \
-		$(BIN)/python -m pytest tests/weights/test_makers.py
+		$(BIN)/python -m pytest tests/weights/test_makers.py tests/weights/test_bitsandbytes.py tests/weights/test_mlx.py
 
 # Claude Code, Codex and OpenCode, each in a network namespace that has only loopback. Needs Linux and npm.
 test-agents: $(INSTALLED) $(TRL) $(AGENTS)

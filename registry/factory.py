@@ -26,12 +26,13 @@ from specloom.registry.config.scope import Scope
 from specloom.registry.language.ends import Ends
 from specloom.registry.language.files import ModelT
 from specloom.registry.language.tree import KeyPath, Map, locate, merge, trail
-from specloom.registry.layer_names import renumbered, stored_names
+from specloom.registry.layer_names import stored_names
 from specloom.registry.spec import Spec
 from specloom.registry.validate.validation import block_of, rule_of, steps_of, validate
-from specloom.weights.mapping.names import WeightMap, alternatives
+from specloom.registry.weight_maps import mlx_weight_map, names_in_layer, weight_map
 from specloom.weights.mapping.plan import LoadPlan, Planner
 from specloom.weights.readers.converted import planner_for
+from specloom.weights.readers.mlx_layout import MlxPlanner, is_from_mlx
 from specloom.weights.readers.quantized.config import read_quantization
 from specloom.weights.readers.quantized.description import Quantization
 from specloom.weights.tensors import Tensors
@@ -77,7 +78,10 @@ class Blueprint:
         return build(self.spec, self.scope.outer, self.scope.origin, self.format, collective or self.builder.collective)
 
     def plan(self, tensors: Tensors) -> LoadPlan:
-        return planner_for(tensors, self.decoder, self.planner).match(tensors, self._explain)
+        planner = self.planner
+        if is_from_mlx(tensors):
+            planner = MlxPlanner(planner, mlx_weight_map(self.scope), tensors)
+        return planner_for(tensors, self.decoder, planner).match(tensors, self._explain)
 
     def keys_behind(self, parameters: Sequence[Parameter]) -> set[str]:
         """Those of the config that set their shapes."""
@@ -152,9 +156,7 @@ def assemble(
         rule.block if rule else None,
     )
 
-    outside = scope.bind(names.without("layer", "draft"), locate(names, ()))
-    skip = [pattern for pattern in alternatives(outside.pop("skip", None)) if pattern]
-    planner = Planner(builder.weights.parameters, WeightMap(outside, layer_names, skip, format))
+    planner = Planner(builder.weights.parameters, weight_map(scope, names, layer_names, format))
     return Blueprint(scope, decoder, planner, ends, bound_layers, builder, format)
 
 
@@ -198,7 +200,7 @@ def build_layers(
         declared = len(builder.weights.parameters)
         with scope.in_layer(index):
             bound_layers.append(scope.bind(spec.tree["layer"], spec.tree.where["layer"]))
-            layer_names.append(renumbered(scope.bind(names.get("layer"), locate(names, ["layer"]))))
+            layer_names.append(names_in_layer(scope, names))
         layers.append(_layer(scope, bound_layers[-1], rule, replace(builder, place=Place(index))))
         tensors += sum(p.stack.size if p.stack else 1 for p in builder.weights.parameters[declared:])
         _require_within_limits(scope, builder, tensors)

@@ -12,6 +12,7 @@ from specloom.registry.language.tree import locate, merge
 from specloom.weights.mapping.names import WeightMap, alternatives
 from specloom.weights.mapping.plan import LoadPlan, Planner
 from specloom.weights.readers.converted import planner_for
+from specloom.weights.readers.mlx_layout import is_from_mlx
 from specloom.weights.tensors import Tensors
 
 
@@ -23,6 +24,8 @@ class MtpHead:
 
     def plan(self, tensors: Tensors) -> LoadPlan | None:
         """None where the checkpoint has none of its tensors, as many fine-tunes do not."""
+        if is_from_mlx(tensors):  # mlx-lm drops them, so there is no rule for how they would be stored
+            return None
         planner = planner_for(tensors, self.decoder, self.blueprint.planner)
         names = (way.name for parameter in planner.parameters for way in planner.ways(parameter))
         if not any(name in tensors.stored for name in names):

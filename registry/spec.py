@@ -46,7 +46,8 @@ class Spec:
 
     def without_gguf(self) -> "Spec":
         """For a copy that is to become another family's spec, which must not claim this one's files."""
-        return Spec.of(self.path, _without(self.tree, _GGUF)) if "gguf" in self.tree["weights"] else self
+        tree = _without(_without(self.tree, _GGUF), ("weights", "mlx"))
+        return Spec.of(self.path, tree) if self.tree["weights"].keys() & {"gguf", "mlx"} else self
 
     def to_yaml(self) -> str:
         return to_yaml(self.tree.only(SpecFile.model_fields))

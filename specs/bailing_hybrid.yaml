@@ -113,6 +113,9 @@ weights:
             decay: ssm_f_a
             gate: ssm_g_a
             stored_as: {log_rate: exp}
+  mlx:
+    layer:
+      ffn: {moe: {router: gate.gate_proj}}
 
 fuzz:
   values:

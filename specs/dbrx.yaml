@@ -62,6 +62,9 @@ weights:
       layer:
         mixer: {q: $remove, k: $remove, v: $remove}
         ffn: {norm: attn_output_norm}
+  mlx:
+    layer:
+      ffn: {experts: {prefix: "ffn.experts.{expert}"}}
 
 fuzz:
   always: [attn_config.clip_qkv, attn_config.rope_theta]  # transformers cannot run without either

@@ -96,6 +96,20 @@ weights:
         ffn:
           norm: {name: ffn_norm, bare: true}
           stored_as: {gate: "$mlp_multipliers[0]", down: "$mlp_multipliers[1]"}
+  mlx:  # its scales are multiplied into the weights
+    stored_as: {embedding: $embedding_multiplier, head: $lm_head_multiplier}
+    layer:
+      mixer:
+        state_space:
+          stored_as:
+            gate: $ssm_in_multiplier * ($ssm_multipliers[0] if $ssm_multipliers else 1)
+            x: $ssm_in_multiplier * ($ssm_multipliers[1] if $ssm_multipliers else 1)
+            b: $ssm_in_multiplier * ($ssm_multipliers[2] if $ssm_multipliers else 1)
+            c: $ssm_in_multiplier * ($ssm_multipliers[3] if $ssm_multipliers else 1)
+            step: $ssm_in_multiplier * ($ssm_multipliers[4] if $ssm_multipliers else 1)
+            out: $ssm_out_multiplier
+      attention: {stored_as: {q | k: $attention_in_multiplier, out: $attention_out_multiplier}}
+      ffn: {stored_as: {gate: "$mlp_multipliers[0]", down: "$mlp_multipliers[1]"}}
 
 fuzz:
   values: {mlp_multipliers: [[0.6, 1.7], [1.3, 0.4], null], mamba_d_ssm: [36, 24, 60, null]}

@@ -27,6 +27,7 @@ weights:
       prefix: layers.{layer}
       mixer: {q+k+v: {name: attention.query_key_value}, out: attention.dense}
     skip: ["*.attention.bias", "*.attention.masked_bias", "*.rotary_emb.inv_freq"]
+  mlx: {head: embed_out, layer: {prefix: "h.{layer}"}}
   gguf:
     architecture: gptneox
     config:

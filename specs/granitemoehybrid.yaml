@@ -42,6 +42,9 @@ weights:
       expert_used_count: $num_experts_per_tok if $num_local_experts else 0
     cautions:
       $scan_width == 2 * $hidden_size: llama.cpp needs a state space of twice the hidden size
+  mlx:
+    layer:
+      ffn: {gated_mlp: {prefix: mlp, gate+up: $remove, gate: gate_proj, up: up_proj, down: down_proj}}
 
 fuzz:
   values:

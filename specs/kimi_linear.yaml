@@ -91,6 +91,10 @@ weights:
     config: {norm_topk_prob: true}
     cautions:
       not $q_lora_rank: llama.cpp has no latent queries here
+  mlx:
+    layer:
+      mixer: {channel_delta_net: {conv: q_conv.conv + k_conv.conv + v_conv.conv}}
+      ffn: {moe: {choice_bias: e_score_correction_bias}}
 
 fuzz:
   values:

@@ -64,6 +64,9 @@ weights:
     names:
       layer:
         mixer: {gate: attn_gate, permuted: $remove}
+  mlx:
+    layer:
+      ffn: {router: [mlp.gate.proj, mlp.gate]}
 
 fuzz:
   values:

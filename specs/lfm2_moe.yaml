@@ -42,3 +42,6 @@ weights:
     cautions:
       not $attention_bias: $remove
       $use_expert_bias or not $sparse: llama.cpp needs the experts' balancing bias here
+  mlx:
+    layer:
+      ffn: {gate: feed_forward.gate_proj, up: feed_forward.up_proj, down: feed_forward.down_proj}

@@ -70,4 +70,9 @@ weights:
     draft: {prefix: mtp, token_norm: pre_fc_norm_embedding, hidden_norm: pre_fc_norm_hidden, join: fc,
             final_norm: norm}
     skip: [model.visual.*, mtp.*]  # the vision tower; the draft head, unless speculating
+  mlx:
+    stored_as: {final_norm: one_plus}
+    layer:
+      mixer: {stored_as: {norm: one_plus}, attention: {stored_as: {q_norm | k_norm: one_plus}}}
+      ffn: {stored_as: {norm: one_plus}}
   gguf: {architecture: qwen35}

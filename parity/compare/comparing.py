@@ -19,7 +19,7 @@ from specloom.engine.load.opening import open_source
 from specloom.engine.load.source import Source
 from specloom.engine.loader import load
 from specloom.engine.model import Model, engine_of, inputs_of
-from specloom.errors import ResourceError, SpecloomError
+from specloom.errors import CheckpointError, ResourceError, SpecloomError
 from specloom.parity.bounds import FLOAT32_BOUND, excess
 from specloom.parity.compare.decoded import Decoding, with_decoded_weights
 from specloom.parity.compare.report import CompareReport
@@ -30,6 +30,7 @@ from specloom.parity.reference import ReferenceUnavailable, brief, class_name, f
 from specloom.parity.reports import Failure
 from specloom.registry.factory import Blueprint
 from specloom.weights.readers.converted_folder import WEIGHTS as CONVERTED
+from specloom.weights.readers.mlx_layout import is_from_mlx
 
 TEXT = (
     "A loom holds one set of threads taut, the warp, while another is passed through them. In 1804 a chain "
@@ -149,10 +150,23 @@ def _reference(
             "transformers cannot be run on the same weights. Give recorded logits as the reference, or measure how "
             "far it is from its source: check --parity --quantize exact --reference SOURCE."
         )
+    if _rearranged_by_mlx(opened, blueprint):
+        raise ReferenceUnavailable(
+            f"mlx-lm has rearranged the tensors of {opened.name}, so transformers cannot be run on the same weights. "
+            "Give recorded logits as the reference."
+        )
     found = find_reference(folder if reference is None else reference, blueprint.model_type, trust)
     if decoding:
         return found.model_class, lambda: with_decoded_weights(found, opened, blueprint, decoding)
     return found.model_class, lambda: found.load(folder, torch.float32)
+
+
+def _rearranged_by_mlx(opened: Source, blueprint: Blueprint) -> bool:
+    tensors, plan = opened.match(blueprint)
+    try:
+        return is_from_mlx(tensors) and blueprint.planner.match(tensors, lambda parameters: "").fills != plan.fills
+    except CheckpointError:
+        return True
 
 
 def _in_float32(module: torch.nn.Module) -> torch.nn.Module:

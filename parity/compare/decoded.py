@@ -84,7 +84,7 @@ def _decoded_state(source: Source, blueprint: Blueprint, decoding: Decoding) -> 
 def _makers_decoder(source: Source, decoding: Decoding) -> Decode | None:
     found = quantization_settings(source.config)
     assert found
-    maker = maker_of(found[1])
+    maker = maker_of(*found)
     if not maker:
         decoding.obstacle = "no other decoder of it runs on a CPU"
         return None

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from specloom.weights.readers.quantized.config import method_of
 from specloom.weights.readers.quantized.gptq import is_gptqmodel_fp8
 from specloom.weights.readers.quantized.side_file import is_modelopt
 
@@ -37,12 +39,11 @@ class Maker:
         return find_spec(self.module) is not None
 
 
-def maker_of(settings: Mapping[str, Any]) -> Maker | None:
-    """None where no package decodes the format on a CPU."""
+def maker_of(key: str, settings: Mapping[str, Any]) -> Maker | None:
+    """`key` is where the config has the settings. None where no package decodes the format on a CPU."""
     if is_modelopt(settings) or is_modelopt(settings.get("quantization")):
         return Maker("nvidia-modelopt", "modelopt", _modelopt)
-    method = settings.get("quant_method")
-    match str(getattr(method, "value", method)).lower():
+    match method_of(key, settings).lower():
         case "fp8" if not is_gptqmodel_fp8(settings):
             return Maker("transformers", "transformers", _transformers_fp8)
         case "mxfp4":
@@ -51,6 +52,10 @@ def maker_of(settings: Mapping[str, Any]) -> Maker | None:
             return Maker("compressed-tensors", "compressed_tensors", _compressed_tensors)
         case "gptq" | "awq" | "fp8":
             return Maker("gptqmodel", "gptqmodel", _gptqmodel)
+        case "bitsandbytes":
+            return Maker("bitsandbytes", "bitsandbytes", _bitsandbytes)
+        case "mlx":
+            return Maker("mlx", "mlx", _mlx)
     return None
 
 
@@ -167,5 +172,33 @@ def _modelopt(settings: dict[str, Any]) -> Decode:
             kind = qtensor.INT8QTensor if algorithm == "W8A16" else qtensor.FP8QTensor
             options["scale"] = scale.reshape(-1, 1)
         return kind(torch.Size(weight.shape), torch.float32, weight.parts["weight"]).dequantize(**options)
+
+    return decode
+
+
+def _bitsandbytes(settings: dict[str, Any]) -> Decode:
+    from bitsandbytes import functional
+
+    def decode(weight: Weight) -> Tensor:
+        codes = weight.parts["weight"]
+        if "SCB" in weight.parts:
+            return functional.int8_vectorwise_dequant(codes, weight.parts["SCB"])
+        parts = {name: part for name, part in weight.parts.items() if name != "weight"}
+        state = functional.QuantState.from_dict(parts, codes.device)
+        state.dtype = torch.float32
+        return functional.dequantize_4bit(codes, state)
+
+    return decode
+
+
+def _mlx(settings: dict[str, Any]) -> Decode:
+    import mlx.core as mx
+
+    def decode(weight: Weight) -> Tensor:
+        own = settings.get(weight.module)
+        own = own if isinstance(own, dict) else settings
+        parts = {name: mx.array(_widened(part).numpy()) for name, part in weight.parts.items()}
+        options = {"group_size": own.get("group_size"), "bits": own.get("bits"), "mode": own.get("mode", "affine")}
+        return torch.from_numpy(np.array(mx.dequantize(parts.pop("weight"), **parts, **options, dtype=mx.float32)))
 
     return decode

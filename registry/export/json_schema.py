@@ -73,7 +73,8 @@ def spec_schema(installed: bool = True) -> dict[str, Any]:
     for definition in schema["$defs"].values():
         definition.pop("required", None)
         definition["properties"] = {key: _or_expression(value) for key, value in definition["properties"].items()}
-    schema["$defs"]["Weights"]["properties"]["safetensors"]["anyOf"][0] = _ref("Names")
+    for key in ("safetensors", "mlx"):
+        schema["$defs"]["Weights"]["properties"][key]["anyOf"][0] = _ref("Names")
     schema["$defs"]["GgufRules"]["properties"]["names"]["anyOf"][0] = _ref("Names")
     properties = schema["properties"]
     properties |= {key: _or_expression(properties[key]) for key in ("config", "draft", "chat", "fuzz")}

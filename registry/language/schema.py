@@ -101,6 +101,8 @@ class Weights(Section):
     """For safetensors and PyTorch files."""
     gguf: GgufRules | None = None
     """For GGUF files."""
+    mlx: dict[str, Any] | None = None
+    """What mlx-lm changes in this family beyond its usual layout. For its files, this is merged over `safetensors`."""
 
 
 class DraftRules(Section):

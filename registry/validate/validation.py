@@ -56,7 +56,8 @@ def validate(spec: Spec) -> None:
         if rules is None:
             continue
         root = tuple(names_key(format).split("."))
-        _check_mtp_head(spec, spec.names(format), root)
+        if format != "mlx":  # that has only changes, and its files have no MTP head
+            _check_mtp_head(spec, spec.names(format), root)
         for weights in expansion.of(spec.names(format)):
             expansion.spend(sum(1 for _ in walk(weights)))
             _check_weights(spec, weights, root, sublayers)

@@ -11,7 +11,7 @@ from specloom.kernels.schemes import Scheme
 from support import gpu_cases as cases
 from support.gpu import DEVICE, Placed, assert_matches, built, unchecked_backend
 from support.kernels import CPU, Setting
-from support.packed import SCHEMES, random_rows
+from support.packed import ODD, SCHEMES, random_rows
 
 from specloom.kernels.triton import self_check  # isort: skip (support.gpu skips where it is missing)
 from specloom.kernels.triton.samples import STEPS, Sample  # isort: skip
@@ -23,7 +23,7 @@ def every_row(make, table):
     return ops.Embed(table, torch.arange(table.rows, dtype=torch.int32), make.blank(table.rows, table.columns))
 
 
-@pytest.mark.parametrize("scheme", SCHEMES.values(), ids=SCHEMES)
+@pytest.mark.parametrize("scheme", [*SCHEMES.values(), *ODD], ids=[*SCHEMES, *map(str, ODD)])
 def test_a_format_decodes_to_the_same_bits(scheme):
     """The rows end within a block, a group and a span, in their second tile."""
 

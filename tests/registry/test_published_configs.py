@@ -45,15 +45,12 @@ def test_parameter_count(folder):
 
 
 @pytest.mark.parametrize("folder", cases(quantized=True))
-def test_quantised_checkpoints_are_planned_at_their_size_or_refused_by_format(folder, cli):
+def test_quantised_checkpoints_are_planned_at_their_size(folder, cli):
     outcome = cli("check", folder, "--json", "--dtype", "bfloat16")
-    if format_of(folder) == "MLX":
-        assert outcome.status == 2 and "quantised (MLX)" in outcome.err
-        return
     assert outcome.status == 0, outcome.err
     report = json.loads(outcome.out)
     assert format_of(folder).lower() in report["quantization"].lower()
-    # Each keeps its tables at 16 bits, and some their attention too.
-    low, high = (8, 9.5) if format_of(folder) == "fp8" else (4, 5.5)
+    # Most keep their tables at 16 bits, and some their attention too.
+    low, high = (8, 9.5) if format_of(folder) == "fp8" or "8bit" in folder.name else (4, 5.5)
     size = sum(sum(sizes.values()) for sizes in report["storage"].values())  # with the experts that would be streamed
     assert low < 8 * size / report["parameters"] < high

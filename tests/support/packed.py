@@ -34,6 +34,7 @@ SCHEMES = {
     "nf4": Scheme("nf4", 64, "float32"),
 }
 ODD = [Scheme("int4", 16, zeros=True), Scheme("int6", 48, "float32", zeros=True), Scheme("int5", 64, "e8m0")]
+ODD += [Scheme("int2", 64, zeros=True), Scheme("int3", 128, "bfloat16", minima=True)]
 
 
 def random_parts(scheme, rows, columns, generator):

@@ -69,6 +69,17 @@ def saved(folder, form, family="llama", chosen=PROJECTIONS, stacked=False, **cha
     return quantize_folder(folder, model, form.settings, form.write, chosen)
 
 
+def edit_tensor(folder, name, change):
+    """With no `change`, the tensor is removed."""
+
+    def edit(tensors):
+        old = tensors.pop(name, None)
+        if change:
+            tensors[name] = change(old).clone(memory_format=torch.contiguous_format)
+
+    tiny.edit_tensors(folder, edit)
+
+
 def schemes(model):
     """The name of the scheme of each matrix in the layers, by role; None where it is not packed."""
     found = {}
@@ -292,11 +303,11 @@ FORMATS = {
     "awq one group": (awq(-1), "int4/row"),
     "gptq": (gptq(), "int4/32"),
     "gptq zeros that borrow": (gptq(by_gptqmodel=True), "int4/32"),
-    "gptq 2 bits, zeros that borrow": (gptq(2, by_gptqmodel=True), "int4/32"),
+    "gptq 2 bits, zeros that borrow": (gptq(2, by_gptqmodel=True), "int2/32"),
     "gptq v2, partial group": (gptq(group=64, version="gptq_v2"), "int4/64"),
     "gptq 8 bits, one group": (gptq(8, -1), "int8/row"),
-    "gptq 3 bits": (gptq(3), "int4/32"),
-    "gptq 2 bits": (gptq(2), "int4/32"),
+    "gptq 3 bits": (gptq(3), "int3/32"),
+    "gptq 2 bits": (gptq(2), "int2/32"),
     "gptq g_idx": (gptq(order="shuffled"), "int4/32"),
     "gptq uneven g_idx": (gptq(order="uneven"), None),
     "gptq groups of 8": (gptq(group=8), None),
@@ -315,7 +326,7 @@ FORMATS = {
     "ct int4 zeros": (compressed("pack-quantized", torch.float16, **_INT4, symmetric=False), "int4/32"),
     "ct int4 actorder": (compressed("pack-quantized", **_INT4, symmetric=False, actorder="group"), "int4/32"),
     "ct int4 unpacked": (compressed("int-quantized", **_INT4, symmetric=False), "int4/32"),
-    "ct int3": (compressed("pack-quantized", **_INT4 | {"num_bits": 3}), "int4/32"),
+    "ct int3": (compressed("pack-quantized", **_INT4 | {"num_bits": 3}), "int3/32"),
     "ct int6 zeros": (compressed("pack-quantized", **_INT4 | {"num_bits": 6}, symmetric=False), "int6/32"),
     "ct int8 channel": (compressed("int-quantized", strategy="channel"), "int8/row"),
     "ct int8 packed zeros": (compressed("pack-quantized", group_size=-1, symmetric=False), "int8/row"),

@@ -8,38 +8,12 @@ import pytest
 import torch
 import transformers
 
-import specloom
 from support import quantized, tiny
+from support.makers import IDS, assert_near_the_source, assert_proved, installed, our_logits
 from support.quantized import Format
 
-IDS = tiny.tokens(20)
 SIZES = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 4}
 SIZES |= {"head_dim": 32, "num_hidden_layers": 1}
-
-
-def installed(package):
-    """Only absence skips: a package that fails as it is imported fails the test."""
-    found = importlib.util.find_spec(package)
-    if found is None:
-        pytest.skip(f"{package} is not installed; make test-makers runs this")
-    return found
-
-
-def our_logits(folder):
-    return tiny.logits(specloom.load(folder, "float32", "cpu"), IDS)
-
-
-def assert_proved(folder, package):
-    report = specloom.compare(folder)
-    report.assert_passed()
-    assert report.decoding.package == package
-    assert report.decoding.confirmed == report.decoding.tensors > 0, report.decoding.obstacle
-
-
-def assert_near_the_source(folder, model, most):
-    """No decoder is involved. Weights that are decoded wrongly move the logits by more than their own size."""
-    theirs = tiny.logits(model, IDS)
-    assert 0 < (our_logits(folder) - theirs).norm() / theirs.norm() < most
 
 
 @pytest.fixture(scope="module")

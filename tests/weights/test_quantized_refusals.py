@@ -65,12 +65,7 @@ def folder(_written, tmp_path, name):
     ],
 )
 def test_a_tensor_that_is_missing_or_misshapen(folder, refused, suffix, change, words):
-    def edit(tensors):
-        old = tensors.pop(f"{UP}.{suffix}", None)
-        if change:
-            tensors[f"{UP}.{suffix}"] = change(old).clone(memory_format=torch.contiguous_format)
-
-    tiny.edit_tensors(folder, edit)
+    quantized.edit_tensor(folder, f"{UP}.{suffix}", change)
     message = refused("generate", folder, "Hi")
     assert f"{UP}.{suffix}" in message and words in message, message
 
@@ -119,8 +114,12 @@ def group(**changes):
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        ({"quant_method": "bitsandbytes", "load_in_4bit": True}, "quantised (bitsandbytes)"),
-        ({"load_in_8bit": True}, "quantised (bitsandbytes)"),
+        ({"quant_method": "bitsandbytes"}, "quantised (bitsandbytes, with load_in_4bit and load_in_8bit both false)"),
+        ({"load_in_4bit": True, "bnb_4bit_quant_type": "af4"}, 'bitsandbytes, bnb_4bit_quant_type = "af4"'),
+        ({"quant_method": "mlx", "bits": 7}, "bits = 7"),
+        ({"quant_method": "mlx", "mode": "mxfp4", "group_size": 64}, "group_size = 64"),
+        ({"quant_method": "mlx", "lm_head": {"mode": "ternary"}}, 'mode = "ternary"'),
+        ({"quant_method": "mlx", "hadamard_size": 128}, "with hadamard_size"),
         ({"quant_method": "exl3"}, "quantised (exl3)"),
         ({"bits": 4}, "quantised (of an unknown kind)"),
         ("int4", "quantised (int4)"),

@@ -10,9 +10,11 @@ from torch import Tensor
 
 from specloom.errors import CheckpointError
 from specloom.weights.mapping.plan import Fill, Planner
-from specloom.weights.readers.quantized.description import Quantization
+from specloom.weights.readers.quantized.bitsandbytes import bitsandbytes_matrix
+from specloom.weights.readers.quantized.description import CodeLayout, Quantization
 from specloom.weights.readers.quantized.expected import TABLES, module_of
 from specloom.weights.readers.quantized.matrix import QuantizedMatrix
+from specloom.weights.readers.quantized.mlx import mlx_matrix
 from specloom.weights.readers.quantized.raw import RawTensors
 from specloom.weights.readers.quantized.shapes import EncodingMismatch, checked
 from specloom.weights.tensors import FLOAT_TYPES, Stored, Tensors
@@ -25,7 +27,10 @@ ACTIVATION_SCALES = re.compile(
 _SUFFIXES = "packed|blocks|scales|shape|zero_point|g_idx|global_scale|scale_inv|(?:weight_)?scale(?:_2)?"
 _BESIDE_WEIGHT = re.compile(rf"(.*?)_({_SUFFIXES})")
 _BESIDE_MODULE = re.compile(r"(.*)\.(qweight|qzeros|g_idx|scales)")
+_BESIDE_CODES = re.compile(r"(.*)\.(?:scales|biases|global_scale|SCB|weight_format)")
+_WITHIN_WEIGHT = re.compile(r"(.*\.weight)\.(?:(?:nested_)?(?:absmax|quant_map)|quant_state\.\w+)")
 _PACKED = (".qweight", ".weight_packed", "_blocks")
+_CHECKS = {"mlx": mlx_matrix, "bitsandbytes": bitsandbytes_matrix}  # of the layouts that have their own
 _PROJECTIONS = {"q", "k", "v", "out", "gate", "up", "down"}  # every maker quantises these unless it lists them
 _REMEDY = "Check that config.json belongs to these weights."
 
@@ -50,6 +55,7 @@ class QuantizedTensors:
 
     def __init__(self, files: Tensors, quantization: Quantization, planner: Planner) -> None:
         self.origin = files.origin
+        self.files = files
         self._raw = RawTensors(files)
         self._quantization = quantization
         self.stored: dict[str, Stored] = {}
@@ -60,11 +66,12 @@ class QuantizedTensors:
         for name, own in weights.items():
             self.stored[name] = self._logical(name, own, name in tables)
         self._drop_idle_biases({fill.name for fill in fills})
-        self._fault_plain_projections(fills)
+        if not (quantization.optional and self._matrices):
+            self._fault_plain_projections(fills)
 
     def read(self, name: str, first: int, count: int) -> Tensor:
         if name not in self._matrices:
-            return self._raw.files.read(name, first, count)
+            return self.files.read(name, first, count)
         columns = self.stored[name].shape[-1]
         row, skip = divmod(first, columns)
         return self._matrices[name].decoded(row, -(-(skip + count) // columns)).flatten()[skip : skip + count]
@@ -74,6 +81,9 @@ class QuantizedTensors:
 
     def column_order(self, name: str) -> Tensor:
         return self._matrices[name].order()
+
+    def has_layout(self, layout: CodeLayout) -> bool:
+        return any(matrix.encoding.layout == layout for matrix in self._matrices.values())
 
     def parts(self, name: str) -> dict[str, Tensor]:
         """The tensors that hold a quantised weight, as they are stored, by their own names."""
@@ -92,17 +102,17 @@ class QuantizedTensors:
             # Few makers have a way to say that a table is quantised.
             if not (encoding := (table and find(module, table=True)) or find(module)):
                 raise EncodingMismatch(f"{own[0]} is of a quantised weight, but the config leaves {module} unquantised")
-            matrix = self._matrices[name] = checked(self._raw, name, own, encoding)
+            matrix = self._matrices[name] = _CHECKS.get(encoding.layout, checked)(self._raw, name, own, encoding)
         except EncodingMismatch as mismatch:
             return replace(some, fault=f"{mismatch}. {_REMEDY}")
         return Stored(
             matrix.shape,
-            str(encoding),
+            str(matrix.encoding),
             raw[matrix.names["codes"]].file,
             quantized=True,
             scheme=matrix.scheme,
             reordered=matrix.reordered and matrix.scheme is not None,
-            upright=encoding.layout in ("blocks", "awq", "gptq"),
+            upright=encoding.layout in ("blocks", "awq", "gptq", "bitsandbytes"),
             extents=tuple(extent for part in matrix.names.values() for extent in raw[part].extents),
         )
 
@@ -147,6 +157,11 @@ def _weights(stored: Mapping[str, Stored]) -> dict[str, list[str]]:
 
 
 def _owner(name: str, stored: Mapping[str, Stored]) -> str:
+    if found := _WITHIN_WEIGHT.fullmatch(name):
+        return found[1]
+    found = _BESIDE_CODES.fullmatch(name)
+    if found and (codes := stored.get(f"{found[1]}.weight")) and codes.dtype not in FLOAT_TYPES:
+        return f"{found[1]}.weight"
     if found := _BESIDE_MODULE.fullmatch(name):
         packed = found[2] != "scales" or f"{found[1]}.qweight" in stored or f"{found[1]}.qzeros" in stored
         return f"{found[1]}.weight" if packed else name

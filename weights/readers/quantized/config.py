@@ -4,19 +4,25 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from specloom.weights.readers.quantized.bitsandbytes import bitsandbytes
 from specloom.weights.readers.quantized.compressed_tensors import compressed_tensors
 from specloom.weights.readers.quantized.description import CHANNEL, TENSOR, Encoding, Quantization, ScaleBlock
 from specloom.weights.readers.quantized.gptq import awq, gptq, gptqmodel_fp8, is_gptqmodel_fp8
+from specloom.weights.readers.quantized.mlx import MLX, mlx
 from specloom.weights.readers.quantized.settings import QuantizationSettings
 from specloom.weights.readers.quantized.side_file import is_modelopt
 
 KEYS = ("quantization_config", "compression_config", "quantization")
+_MLX_KEY = "quantization"
 
 
 def quantization_settings(config: Mapping[str, Any]) -> tuple[str, Any] | None:
     """The key and its value, at the top or within a section."""
     sections = [config, *(value for value in config.values() if isinstance(value, Mapping))]
-    return next(((key, section[key]) for section in sections for key in KEYS if section.get(key)), None)
+    found = [(key, section[key]) for section in sections for key in KEYS if section.get(key)]
+    # MLX reads only its own key. The others may still describe the checkpoint that it converted.
+    of_mlx = (each for each in found if each[0] == _MLX_KEY and isinstance(each[1], Mapping) and "bits" in each[1])
+    return next(of_mlx, found[0] if found else None)
 
 
 def unquantized(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -42,15 +48,20 @@ def read_quantization(config: Mapping[str, Any], origin: str) -> Quantization | 
         settings = QuantizationSettings(values, origin, key, "ModelOpt")
         settings.refuse_other_weights()
         return _modelopt(settings)
-    method = values.get("quant_method")
-    if not method:
-        method = "MLX" if "quantization" in (key, *config) else "of an unknown kind"
-        method = "bitsandbytes" if "load_in_4bit" in values or "load_in_8bit" in values else method
-    settings = QuantizationSettings(values, origin, key, str(getattr(method, "value", method)))
+    settings = QuantizationSettings(values, origin, key, method_of(key, values))
     if settings.method.lower() not in _READERS:
         raise settings.unsupported()
     settings.refuse_other_weights()
     return _READERS[settings.method.lower()](settings)
+
+
+def method_of(key: str, values: Mapping[str, Any]) -> str:
+    """The format's name. MLX and older bitsandbytes give none."""
+    if method := values.get("quant_method"):
+        return str(getattr(method, "value", method))
+    if "load_in_4bit" in values or "load_in_8bit" in values:
+        return "bitsandbytes"
+    return MLX if key == _MLX_KEY else "of an unknown kind"
 
 
 def _e4m3(*blocks: ScaleBlock) -> Encoding:
@@ -119,4 +130,6 @@ _READERS: dict[str, Callable[[QuantizationSettings], Quantization]] = {
     "awq": awq,
     "gptq": gptq,
     "compressed-tensors": compressed_tensors,
+    "bitsandbytes": bitsandbytes,
+    "mlx": mlx,
 }

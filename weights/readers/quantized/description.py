@@ -12,9 +12,10 @@ TENSOR: ScaleBlock = (0, 0)
 CHANNEL: ScaleBlock = (1, 0)
 
 # Where codes are: under the weight's own name, in weight_packed, in NAME_blocks, or transposed in qweight.
-CodeLayout = Literal["plain", "packed", "blocks", "awq", "gptq"]
+# The last two have modules of their own.
+CodeLayout = Literal["plain", "packed", "blocks", "awq", "gptq", "mlx", "bitsandbytes"]
 
-_INTEGERS: dict[int, Code] = {2: "int4", 3: "int4", 4: "int4", 5: "int5", 6: "int6", 7: "int8", 8: "int8"}
+_INTEGERS: dict[int, Code] = {2: "int2", 3: "int3", 4: "int4", 5: "int5", 6: "int6", 7: "int8", 8: "int8"}
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Encoding:
     """How one matrix is stored."""
 
     layout: CodeLayout
-    kind: Literal["int", "e4m3", "e2m1"]
+    kind: Literal["int", "e4m3", "e2m1", "nf4", "fp4"]
     bits: int
     blocks: tuple[ScaleBlock, ...]  # any of these, the likeliest first: the scales' shape tells which
     scale: ScaleType = "float16"  # the usual type, and the only one where it is e4m3
@@ -32,12 +33,15 @@ class Encoding:
     divides: bool = False  # whether a weight is its code divided by the scale
     outer: Literal["times", "over"] | None = None  # how a global scale applies
     ordered: bool = False  # whether each column's group must be stored
+    minima: bool = False  # whether each group stores what its lowest code stands for
 
     def __str__(self) -> str:
         if self.kind == "int":
             return f"int{self.bits}"
         if self.kind == "e2m1":
-            return "NVFP4" if self.outer else "MXFP4"
+            return "NVFP4" if self.scale == "e4m3" else "MXFP4"
+        if self.kind != "e4m3":
+            return self.kind.upper()
         return "MXFP8" if self.scale == "e8m0" else "FP8"
 
     @property
@@ -49,7 +53,8 @@ class Encoding:
         group = block[1]
         if group % 16 and group < columns:
             return None
-        return Scheme(self.code, 0 if group >= columns else group, scale, zeros, "row" if self.outer else None)
+        outer: Literal["row"] | None = "row" if self.outer else None
+        return Scheme(self.code, 0 if group >= columns else group, scale, zeros, outer, self.minima)
 
 
 @dataclass(frozen=True)
@@ -61,6 +66,7 @@ class Quantization:
     ignored: Patterns | None = None
     head: bool = False  # whether the output head is quantised unless it is ignored
     complete: bool = True  # false where the maker leaves some modules alone without listing them
+    optional: bool = False  # whether any weights, though not all, may be stored in floats whatever the config says
 
     @property
     def name(self) -> str:

@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 
 from specloom.errors import CheckpointError
-from specloom.kernels.schemes import BITS, E2M1, Scheme
+from specloom.kernels.codebooks import codebook
+from specloom.kernels.schemes import BITS, Scheme
 from specloom.weights.readers.quantized.bits import awq_fields, fields, transposed
 from specloom.weights.readers.quantized.description import Encoding, ScaleBlock
 from specloom.weights.readers.quantized.raw import RawTensors
-
-_E2M1 = (*E2M1, *(-value for value in E2M1))
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,7 +19,7 @@ class QuantizedMatrix:
     """Rows are outputs, counted through all the matrices of a stack. The shapes of its tensors have been checked."""
 
     raw: RawTensors
-    names: Mapping[str, str]  # of the stored tensors, by their part: codes, scales, zeros, outer, groups
+    names: Mapping[str, str]  # of the stored tensors, by their part: codes, scales, zeros, outer, groups and so on
     encoding: Encoding
     shape: tuple[int, ...]
     block: ScaleBlock
@@ -43,21 +42,22 @@ class QuantizedMatrix:
         groups = self._groups() if self.reordered else torch.arange(columns) // (self.block[1] or columns)
         codes = parts["codes"]
         scales = parts["scales"]
-        if self.encoding.kind == "int":
-            values = codes.float() - (parts["zeros"][:, groups] if "zeros" in parts else self._middle)
+        if book := codebook(self.encoding.code):
+            values = torch.from_numpy(book.levels)[codes.int()]
         elif self.encoding.kind == "e4m3":
             values = codes.view(torch.float8_e4m3fn).float()
         else:
-            values = torch.tensor(_E2M1, dtype=torch.float32)[codes.int()]
+            values = codes.float() - (parts["zeros"][:, groups] if "zeros" in parts else self._middle)
         scales = torch.exp2(scales.float() - 127) if scales.dtype == torch.uint8 else scales.float()
-        return values.mul_((scales * parts.get("outer", 1.0))[:, groups])
+        values.mul_((scales * parts.get("outer", 1.0))[:, groups])
+        return values.sub_(parts["minima"][:, groups]) if "minima" in parts else values
 
     def order(self) -> Tensor:
         return self._groups().argsort(stable=True).int()
 
     @property
     def _middle(self) -> int:
-        return 1 << (self.encoding.bits - 1)
+        return 0 if self.encoding.minima else 1 << (self.encoding.bits - 1)
 
     def _groups(self) -> Tensor:
         return self.raw.whole(self.names["groups"]).long()

@@ -9,7 +9,7 @@ from specloom.weights.readers.quantized.description import Encoding, ScaleBlock
 from specloom.weights.readers.quantized.matrix import QuantizedMatrix
 from specloom.weights.readers.quantized.raw import RawTensors
 
-_SCALE_TYPES: dict[str, ScaleType] = {
+SCALE_TYPES: dict[str, ScaleType] = {
     "F32": "float32",
     "BF16": "bfloat16",
     "F16": "float16",
@@ -17,7 +17,7 @@ _SCALE_TYPES: dict[str, ScaleType] = {
     "F8_E8M0": "e8m0",
     "U8": "e8m0",
 }
-_WIDE = ("F32", "BF16", "F16")
+WIDE = ("F32", "BF16", "F16")
 _POWERS = ("U8", "F8_E8M0")
 _INDICES = ("I32", "I64")
 
@@ -45,18 +45,18 @@ def checked(raw: RawTensors, name: str, stored: Collection[str], encoding: Encod
     """`stored` are all the tensors that belong to the weight `name`."""
     names = _names(name, stored, encoding)
     shape = _shape(raw, names, encoding)
-    _require_type(raw, names["scales"], _scale_types(encoding), encoding)
+    require_type(raw, names["scales"], _scale_types(encoding), encoding)
     if encoding.layout in ("awq", "gptq"):
         block = encoding.blocks[0]
         rows = shape[0]
         groups = _grid(shape, block)[-1]
-        _require_shape(raw, names["scales"], (groups, rows), shape, encoding)
-        _require_type(raw, names["zeros"], ["I32"], encoding)
-        _require_shape(raw, names["zeros"], (groups, _words(rows, encoding)), shape, encoding)
+        require_shape(raw, names["scales"], (groups, rows), shape, encoding)
+        require_type(raw, names["zeros"], ["I32"], encoding)
+        require_shape(raw, names["zeros"], (groups, _words(rows, encoding)), shape, encoding)
     else:
         block = _block(raw, names["scales"], shape, encoding.blocks, encoding)
         _check_beside_scales(raw, names, shape, block, encoding)
-    scale: ScaleType = "float32" if encoding.divides else _SCALE_TYPES[raw.dtype(names["scales"])]
+    scale: ScaleType = "float32" if encoding.divides else SCALE_TYPES[raw.dtype(names["scales"])]
     scheme = encoding.scheme(block, shape[-1], scale, "zeros" in names)
     reordered, regular = _grouping(raw, names, name, shape, block, encoding)
     return QuantizedMatrix(raw, names, encoding, shape, block, scheme if regular else None, reordered)
@@ -67,7 +67,7 @@ def _scale_types(encoding: Encoding) -> tuple[str, ...]:
         return ("F8_E4M3",)
     if encoding.scale == "e8m0":
         return _POWERS
-    return _WIDE + _POWERS if encoding.kind == "e4m3" and not encoding.divides else _WIDE
+    return WIDE + _POWERS if encoding.kind == "e4m3" and not encoding.divides else WIDE
 
 
 def _names(name: str, stored: Collection[str], encoding: Encoding) -> dict[str, str]:
@@ -85,9 +85,16 @@ def _names(name: str, stored: Collection[str], encoding: Encoding) -> dict[str, 
     for part in (part for part in needed if needed[part] and part not in names):
         also = f" or {name}_scale_inv" if part == "scales" and str(encoding) == "FP8" else ""
         raise EncodingMismatch(f"{usual[part]}{also} is missing, but {encoding} needs it beside {min(stored)}")
+    require_parts(names, stored, encoding)
+    return names
+
+
+def require_parts(names: Mapping[str, str], stored: Collection[str], encoding: Encoding) -> None:
+    """`names` are the tensors that a weight must have, by part, and `stored` those that it has."""
+    for name in (name for name in names.values() if name not in stored):
+        raise EncodingMismatch(f"{name} is missing, but {encoding} needs it beside {min(stored)}")
     if strays := set(stored) - set(names.values()):
         raise EncodingMismatch(f"{min(strays)} has no place beside {names['codes']} in {encoding}")
-    return names
 
 
 def _shape(raw: RawTensors, names: Mapping[str, str], encoding: Encoding) -> tuple[int, ...]:
@@ -95,7 +102,7 @@ def _shape(raw: RawTensors, names: Mapping[str, str], encoding: Encoding) -> tup
     name = names["codes"]
     layout = encoding.layout
     dtypes = {"e4m3": ["F8_E4M3"], "e2m1": ["U8", "I8"], "int": ["I8" if layout == "plain" else "I32"]}
-    _require_type(raw, name, dtypes[encoding.kind], encoding)
+    require_type(raw, name, dtypes[encoding.kind], encoding)
     stored = raw.stored[name].shape
     ranks = {"blocks": (3, 4), "awq": (2,), "gptq": (2,)}.get(layout, (2, 3))
     if len(stored) not in ranks or 0 in stored or (layout == "blocks" and stored[-1] != 16):
@@ -108,8 +115,8 @@ def _shape(raw: RawTensors, names: Mapping[str, str], encoding: Encoding) -> tup
         return *stored[:-2], stored[-2] * 32
     if "shape" not in names:
         return *stored[:-1], stored[-1] * (2 if encoding.kind == "e2m1" else 1)
-    _require_type(raw, names["shape"], _INDICES, encoding)
-    _require_shape(raw, names["shape"], (len(stored),), stored, encoding)
+    require_type(raw, names["shape"], _INDICES, encoding)
+    require_shape(raw, names["shape"], (len(stored),), stored, encoding)
     shape = tuple(raw.whole(names["shape"]).tolist())
     if stored != (*shape[:-1], _words(shape[-1], encoding) if layout == "packed" else shape[-1]):
         raise EncodingMismatch(
@@ -136,15 +143,15 @@ def _check_beside_scales(
     raw: RawTensors, names: Mapping[str, str], shape: tuple[int, ...], block: ScaleBlock, encoding: Encoding
 ) -> None:
     if "outer" in names:
-        _require_type(raw, names["outer"], _WIDE, encoding)
+        require_type(raw, names["outer"], WIDE, encoding)
         _block(raw, names["outer"], shape, [(0, 0)], encoding)
     if "zeros" in names:
         packs = encoding.layout == "packed" and block[0] == 1 and len(shape) == 2
-        _require_type(raw, names["zeros"], ["I32"] * packs + ["I8"], encoding)
+        require_type(raw, names["zeros"], ["I32"] * packs + ["I8"], encoding)
         if raw.dtype(names["zeros"]) == "I8":
             _block(raw, names["zeros"], shape, [block], encoding)
         else:
-            _require_shape(raw, names["zeros"], (_words(shape[0], encoding), _grid(shape, block)[-1]), shape, encoding)
+            require_shape(raw, names["zeros"], (_words(shape[0], encoding), _grid(shape, block)[-1]), shape, encoding)
 
 
 def _grouping(
@@ -160,8 +167,8 @@ def _grouping(
                 f"{missing} is missing, but the config says that columns were grouped by activation order"
             )
         return False, True
-    _require_type(raw, names["groups"], _INDICES, encoding)
-    _require_shape(raw, names["groups"], (columns,), shape, encoding)
+    require_type(raw, names["groups"], _INDICES, encoding)
+    require_shape(raw, names["groups"], (columns,), shape, encoding)
     groups = raw.whole(names["groups"]).long()
     plain = torch.arange(columns) // (block[1] or columns)
     if torch.equal(groups, plain) or (not encoding.ordered and bool((groups == -1).all())):  # -1 is "never set"
@@ -184,12 +191,12 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
     return [size for size in shape if size != 1]
 
 
-def _require_type(raw: RawTensors, name: str, allowed: Sequence[str], encoding: Encoding) -> None:
+def require_type(raw: RawTensors, name: str, allowed: Sequence[str], encoding: Encoding) -> None:
     if raw.dtype(name) not in allowed:
         raise EncodingMismatch(f"{name} is of type {raw.dtype(name)}, but {encoding} needs {' or '.join(allowed)}")
 
 
-def _require_shape(
+def require_shape(
     raw: RawTensors, name: str, needed: tuple[int, ...], shape: tuple[int, ...], encoding: Encoding
 ) -> None:
     if raw.stored[name].shape != needed:
