@@ -63,7 +63,7 @@ def needed(folder: Path, tokens: int) -> int:
 
     source = open_source(folder)
     found = inspect(source, source.blueprint(None, None), "bfloat16", "cpu", "auto")
-    return found.weight_bytes + tokens * found.bytes_per_token + found.bytes_per_sequence
+    return found.weight_bytes + tokens * found.bytes_per_token + found.window_bytes + found.bytes_per_sequence
 
 
 def read_through(path: Path) -> tuple[int, float]:

@@ -193,7 +193,12 @@ def _reserved_rows(found: "Inspection") -> Rows:
     """What loading would set aside besides the weights, and the budget that sizes it."""
     reserved = found.kv_cache_bytes + found.state_bytes + found.workspace_bytes + found.process_bytes
     yield "reserved", f"{_size(reserved)} besides the weights"
-    yield "  KV cache", f"{_size(found.kv_cache_bytes)}, at {_size(found.bytes_per_token)} a token"
+    rates = []
+    if found.bytes_per_token or not found.window_bytes:
+        rates.append(f"{_size(found.bytes_per_token)} a token")
+    if found.window_bytes:
+        rates.append(f"{_size(found.window_bytes)} a sequence for full windows")
+    yield "  KV cache", f"{_size(found.kv_cache_bytes)}, at {' and '.join(rates)}"
     if found.state_bytes:
         yield "  recurrent state", f"{_size(found.state_bytes)}, at {_size(found.bytes_per_sequence)} a sequence"
     yield "  workspace", f"{_size(found.workspace_bytes)} for steps of {found.max_batch_tokens:,} tokens"

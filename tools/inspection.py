@@ -42,7 +42,8 @@ class Inspection:
     storage: dict[str, dict[str, int]]  # bytes, by role and then by format
     notices: list[str]  # what loading would say of that
     expert_cache: dict[str, Any] | None  # where experts would be streamed, and so are not among the weights
-    bytes_per_token: int
+    bytes_per_token: int  # in the layers that keep every token of the context
+    window_bytes: int  # that one sequence holds at most, in the layers that keep only a window
     bytes_per_sequence: int  # whatever its length
     bytes_at_context: int  # all that one sequence of the whole context holds
     kv_cache_bytes: int  # reserved for the pages of all sequences
@@ -100,6 +101,8 @@ def inspect(
         notices.append(tables_notice(memory.tables))
     cost = memory.cost
     context = memory.bounds.positions
+    held = {group: size * pages_at_once(group, context) for group, size in cost.pages.items()}
+    windows = [group for group in held if group is not None and group < context]
     return Inspection(
         model_type=blueprint.model_type,
         spec=str(blueprint.spec.path),
@@ -114,9 +117,10 @@ def inspect(
         storage=bytes_by_role(stacks, chosen),
         notices=notices,
         expert_cache=memory.experts.summary() if memory.experts else None,
-        bytes_per_token=sum(cost.pages.values()) // PAGE_SIZE,
+        bytes_per_token=sum(size for group, size in cost.pages.items() if group not in windows) // PAGE_SIZE,
+        window_bytes=sum(held[group] for group in windows),
         bytes_per_sequence=cost.slot,
-        bytes_at_context=cost.slot + sum(size * pages_at_once(group, context) for group, size in cost.pages.items()),
+        bytes_at_context=cost.slot + sum(held.values()),
         kv_cache_bytes=sum(count * cost.pages[group] for group, count in memory.bounds.pages.items()),
         state_bytes=memory.bounds.slots * cost.slot,
         process_bytes=memory.reserve,

@@ -67,6 +67,17 @@ def test_recurrent_layers_keep_a_float32_slot_and_nothing_a_token(check, dtype, 
     assert report["bytes_per_sequence"] == (LAYERS - len(attending)) * items * 4
 
 
+@pytest.mark.parametrize(("context", "growing", "pages"), [(200, 1, 2 * 3), (30, 3, 0)])
+def test_a_window_shorter_than_the_context_costs_nothing_a_token(check, cli, tmp_path, context, growing, pages):
+    kinds = ["sliding_attention", "full_attention", "sliding_attention"]
+    config = {"model_type": "gemma2", "num_hidden_layers": 3, "layer_types": kinds, "sliding_window": 32}
+    report = check(config | {"num_key_value_heads": 2, "head_dim": 10}, "--dtype", "float32", "--max-context", context)
+    token = 2 * 2 * 10 * 4
+    assert (report["bytes_per_token"], report["window_bytes"]) == (growing * token, pages * 16 * token)
+    text = cli("check", tmp_path / "config.json", "--dtype", "float32", "--max-context", context).out
+    assert ("160 bytes a token and 15.0 KiB a sequence for full windows" in text) == bool(pages)
+
+
 @pytest.mark.parametrize(
     "config",
     [LATENT, LATENT | {"q_lora_rank": None}, SCAN, CONVOLUTION | {"full_attn_idxs": []}],
