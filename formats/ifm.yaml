@@ -1,5 +1,6 @@
 # IFM's K2 Horizon.
 format_version: 1
+mentions: [<ifm|tool_calls>]
 thinking: [<ifm|think>, </ifm|think>]
 calls:
   open: "<ifm|tool_calls>\n"
@@ -8,3 +9,5 @@ calls:
 arguments:
   kind: tagged
   argument: "<ifm|arg_key>{key}</ifm|arg_key>\n<ifm|arg_value>{value}</ifm|arg_value>\n"
+effort:
+  levels: [high]  # the lower ones think between other markers

@@ -8,7 +8,7 @@ from specloom.engine.chat.lark import ANY, COMBINING, Rules, checked, either, li
 from specloom.engine.chat.schemas import Schema, alternatives, choices, is_quoted, references, work_allowance
 from specloom.engine.chat.tools import Tools
 from specloom.errors import RequestError
-from specloom.registry.formats.schema import ChatFormat, around, first_word, split
+from specloom.registry.formats.schema import ChatFormat, around, filled, first_word, split
 
 _ON_KEYS = {"minProperties", "maxProperties", "patternProperties", "propertyNames", "dependentRequired"}
 _UNENFORCED = {"dependentSchemas", "dependencies", "not", "if"}
@@ -18,6 +18,7 @@ _SLOTS = {
     "index": "/[0-9]{1,4}/",
     "type": "/number|integer|boolean|object|array|null/",
 }
+_ANY_KEY = r"/[\w.-]+/"
 _SCALAR = {"type": ["number", "boolean", "null"]}
 _BARE_DEPTH = 4  # deeper values are written as JSON, which ends a schema that refers to itself
 
@@ -80,6 +81,8 @@ class CallGrammar:
             self._refuse(schema, _ON_KEYS | _UNENFORCED)
             if kind == "tagged":
                 forms.append(self._listed(name, schema, "", lambda key, value: self._tagged(key, value, root)))
+            elif kind == "nested":
+                forms.append(self._elements(name, schema, root, 1))
             elif kind == "keywords":
                 forms.append(self._listed(name, schema, '", "', lambda key, value: self._keyword(key, value, root)))
             else:
@@ -103,11 +106,20 @@ class CallGrammar:
                 value = rules.rule(value)
                 whole = rules.rule(rf'"{{" (/[\w-]+:/ {value} ("," /[\w-]+:/ {value})*)? "}}"')
             return whole
+        if self._arguments.element:
+            opening, closing = (around(tag, "key") for tag in self._arguments.element)
+            begin = f"{rules.marker(opening[0])} {rules.closed(_ANY_KEY, opening[1])}"
+            text = rules.closed(self._text({}, [opening[0], closing[0]]), closing[0])
+            end = rules.closed(_ANY_KEY, closing[1])
+            element = rules.rule(f"{begin} {text} {end}")
+            for _ in range(_BARE_DEPTH):
+                element = rules.rule(f"{begin} ({text} | {element}+ {rules.marker(closing[0])}) {end}")
+            return f"{element}*"
         forms = []
         for pattern in self._arguments.patterns.values():
             head, tail = around(pattern, "value")
             before, after = around(head, "key")
-            key = rules.closed(r"/[\w.-]+/", split(after)[0])
+            key = rules.closed(_ANY_KEY, split(after)[0])
             rest = self._filled(after.removeprefix(split(after)[0]), {})
             forms.append(f"{rules.marker(before)} {key} {rest} {rules.closed(self._tag_text({}, pattern), tail)}")
         return f"{either(forms)}*"
@@ -159,6 +171,30 @@ class CallGrammar:
     def _tag_text(self, schema: Schema, pattern: str) -> str:
         return self._text(schema, [first_word(pattern), around(pattern, "value")[1].strip()])
 
+    def _elements(self, name: str, schema: Schema, root: Schema, depth: int) -> str:
+        return self._listed(name, schema, "", lambda key, value: self._element(name, key, value, root, depth + 1))
+
+    def _element(self, name: str, key: str, schema: Schema, root: Schema, depth: int) -> str:
+        """With elements inside it where the schema is simple. Otherwise it holds JSON, which the reader takes too."""
+        assert self._arguments.element
+        rules = self._rules
+        tags = self._arguments.element
+        self._check_key(key, around(tags[0], "key")[1][0])
+        opening, closing = (filled(tag, key=key) for tag in tags)
+        forms = []
+        for one in alternatives(schema, root, self._work):
+            if _is_bare(one):
+                forms.append(rules.closed(self._text(one, [around(tag, "key")[0] for tag in tags]), closing))
+                continue
+            if depth <= _BARE_DEPTH and _is_simple(one, "object", "properties"):
+                content = f"({self._elements(name, one, root, depth)})"
+            elif depth <= _BARE_DEPTH and _is_simple(one, "array", "items"):
+                content = rules.rule(self._element(name, self._arguments.item, one["items"], root, depth + 1)) + "*"
+            else:
+                content = self._json(one, root)
+            forms.append(f"{content} {rules.marker(closing)}")
+        return f"{rules.marker(opening)} {either(forms or [self._json(schema, root)])}"
+
     def _bare_object(self, name: str, schema: Schema, root: Schema, depth: int) -> str:
         def member(key: str, value: Schema) -> str:
             self._check_key(key, ":{}'\"")
@@ -173,12 +209,11 @@ class CallGrammar:
             return self._json(schema, root)
         forms = []
         for one in alternatives(schema, root, self._work):
-            simple = not (choices(one) or one.keys() & (_ON_KEYS | _ON_ITEMS | _UNENFORCED))
             if _is_bare(one) and self._arguments.quote:
                 forms.append(self._raw_string(one))
-            elif simple and one.get("type") == "object" and "properties" in one:
+            elif _is_simple(one, "object", "properties"):
                 forms.append(self._bare_object(name, one, root, depth))
-            elif simple and one.get("type") == "array" and isinstance(one.get("items"), dict):
+            elif _is_simple(one, "array", "items"):
                 item = self._rules.rule(self._bare_value(name, one["items"], root, depth + 1))
                 forms.append(f'"[" ({item} ("," {item})*)? "]"')
             else:
@@ -236,6 +271,12 @@ def _self_contained(schema: Schema | bool, root: Schema) -> Schema:
     for part, _ in references(whole):
         part["$ref"] = "#/$defs/root" + part["$ref"][1:]
     return whole
+
+
+def _is_simple(schema: Schema, kind: str, keyword: str) -> bool:
+    """Whether it is of this type, and that keyword alone says what is in it."""
+    has_more = choices(schema) or schema.keys() & (_ON_KEYS | _ON_ITEMS | _UNENFORCED)
+    return schema.get("type") == kind and isinstance(schema.get(keyword), dict) and not has_more
 
 
 def _is_bare(schema: Schema) -> bool:

@@ -39,15 +39,18 @@ class Tools:
         """Whether a grammar holds this tool to its schema. Only strict tools leave the others free."""
         return self.forced or not self.strict or name in self.strict
 
-    def options(self, name: str, key: str, work: Allowance) -> list[Schema]:
-        """The schemas that an argument may fit. Empty if the tool does not declare it, or if `work` is used up."""
+    def options(self, name: str, key: str | None, work: Allowance, outer: list[Schema] | None = None) -> list[Schema]:
+        """The schemas that an argument may fit. Empty if the tool does not declare it, or if `work` is used up.
+
+        With `outer`, they are those of a member of such a value, or of its items if there is no key.
+        """
         root = self.parameters[name]
         options = []
         try:
-            for whole in alternatives(root, root, work):
+            for whole in outer or alternatives(root, root, work):
                 properties = whole.get("properties")
                 known = properties if isinstance(properties, dict) else {}
-                schema = known.get(key, whole.get("additionalProperties", False))
+                schema = known.get(key, whole.get("items" if key is None else "additionalProperties", False))
                 if schema is not False:
                     options += alternatives(schema, root, work)
         except RequestError:

@@ -69,6 +69,16 @@ def _argument(pattern: str) -> str:
     return pattern
 
 
+def _element(patterns: list[str]) -> list[str]:
+    for pattern in patterns:
+        if _slots(pattern, "key") != ["key"] or not all(around(pattern, "key")) or len(pattern.split()) > 1:
+            raise ValueError("each tag of an element needs one {key} between two markers, and no space")
+    opening, closing = (around(pattern, "key")[0] for pattern in patterns)
+    if opening.startswith(closing):
+        raise ValueError("the two tags of an element must differ before {key}")
+    return patterns
+
+
 def _id(pattern: str) -> str:
     if not {"id", "index"}.intersection(_slots(pattern, "name", "id", "index")):
         raise ValueError("it needs {id} or {index}, or two calls would have the same id")
@@ -84,6 +94,7 @@ CallPatterns = Annotated[
     list[Annotated[_Short, AfterValidator(_call)]], Field(min_length=1, max_length=16), BeforeValidator(listed)
 ]
 ArgumentPattern = Annotated[_Short, AfterValidator(_argument)]
+ElementTags = Annotated[list[_Short], Field(min_length=2, max_length=2), AfterValidator(_element)]
 
 
 class _Part(BaseModel):
@@ -117,7 +128,7 @@ class Calls(_Part):
 
 
 class Arguments(_Part):
-    kind: Literal["json", "bare_keys", "keywords", "tagged"] = "json"
+    kind: Literal["json", "bare_keys", "keywords", "tagged", "nested"] = "json"
     quote: Marker | None = None
     """A string between two of these has no escapes."""
     argument: ArgumentPattern | None = None
@@ -126,6 +137,10 @@ class Arguments(_Part):
     """A tagged argument that is a string."""
     other: ArgumentPattern | None = None
     """A tagged argument that is written as JSON."""
+    element: ElementTags | None = None
+    """The opening and closing tags of a nested value."""
+    item: Identifier = "item"
+    """The key of each element of a nested list."""
     sorted: bool = False
     """Whether the model writes keys in the order of the alphabet."""
 
@@ -135,6 +150,8 @@ class Arguments(_Part):
             raise ValueError('the kind "tagged" needs "argument", or both "string" and "other"')
         if self.kind != "tagged" and self.patterns:
             raise ValueError(f'"{next(iter(self.patterns))}" needs the kind "tagged"')
+        if (self.kind == "nested") != bool(self.element):
+            raise ValueError('the kind "nested" and "element" need each other')
         if self.quote and self.kind not in ("bare_keys", "keywords"):
             raise ValueError('"quote" needs the kind "bare_keys" or "keywords"')
         return self
@@ -183,7 +200,7 @@ class ChatFormat(_Part):
         for pattern in self.calls.call:
             if "{object}" in pattern and kind != "json":
                 raise ValueError(f'an {{object}} holds JSON, so its arguments cannot be of the kind "{kind}"')
-            if kind in ("keywords", "tagged") and not first_word(around(pattern, "arguments")[1]):
+            if kind in ("keywords", "tagged", "nested") and not first_word(around(pattern, "arguments")[1]):
                 raise ValueError(f'with arguments of the kind "{kind}", a call needs a marker after {{arguments}}')
         return self
 

@@ -19,6 +19,7 @@ PROBE_PARAMETERS = {
     "properties": {"count": {"type": "integer", "description": "N."}, "words": {"type": "string", "description": "W."}},
     "required": ["count", "words"],
 }
+NO_THOUGHT = {"reasoning_content": ""}
 
 _TOOLS: list[dict[str, Any]] = [
     {"type": "function", "function": {"name": name, "description": "Tool.", "parameters": PROBE_PARAMETERS}}
@@ -42,11 +43,13 @@ class Prober:
         self._tokenizer = tokenizer
         self._source = source
         self._meter = Meter()
+        self.reply_keys: Message = {}  # which every message of the assistant is given
 
     def render(self, messages: Sequence[Message], **variables: Any) -> str:
         """Empty if the template refuses."""
         with suppress(RequestError):
             variables = {"add_generation_prompt": True, **variables}
+            messages = [self.reply_keys | each if each["role"] == "assistant" else each for each in messages]
             return rendering.render(self._tokenizer, self._source, messages, variables, self._meter)
         return ""
 
@@ -70,11 +73,15 @@ class Habits:
     later_system: bool = True  # it is rendered where it stands
     repeated_roles: bool = True
     empty_reply: bool = True
+    needs_thought: bool = False  # it fails on a reply that has none, not even an empty one
 
 
 def habits_of(prober: Prober) -> Habits:
     if "quokka" not in prober.render([_QUESTION]):
         return Habits()
+    conversation = [_QUESTION, _REPLY, _LATER_QUESTION]
+    if not prober.render(conversation):
+        prober.reply_keys = NO_THOUGHT
     with_tools = prober.render([_QUESTION], tools=_TOOLS)
     variables = {"tools": _TOOLS} if PROBE_NAME in with_tools else {}
     later = prober.render([_SYSTEM, _QUESTION, _REPLY, _LATER_QUESTION, _LATER_SYSTEM])
@@ -85,6 +92,7 @@ def habits_of(prober: Prober) -> Habits:
         later_system=0 <= later.find("jackal") < later.find("ocelot"),
         repeated_roles=bool(prober.render([_QUESTION, _QUESTION, _REPLY, _REPLY, _LATER_QUESTION])),
         empty_reply=bool(prober.render([_QUESTION, _REPLY | {"content": ""}, _LATER_QUESTION])),
+        needs_thought=bool(prober.reply_keys and prober.render(conversation)),
         **_call_habits(prober, variables),
     )
 

@@ -10,6 +10,7 @@ from itertools import groupby, takewhile
 from typing import Any
 
 from specloom.engine.chat.dialect.dialect import Dialect
+from specloom.engine.chat.dialect.habits import NO_THOUGHT
 from specloom.engine.chat.dialect.writing import describe_tools, write_calls, write_result
 from specloom.engine.chat.messages import Message, function_of
 from specloom.engine.chat.parsing.literals import dumped
@@ -56,6 +57,8 @@ class History:
             result = list(_alternating(result))
         if not habits.user_after_result:
             result = list(_acknowledged(result))
+        if habits.needs_thought:
+            result = [NO_THOUGHT | message if message["role"] == "assistant" else message for message in result]
         return result, variables
 
     def _identified(self, messages: Sequence[Message]) -> Iterator[Message]:

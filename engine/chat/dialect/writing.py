@@ -5,7 +5,7 @@ from typing import Any
 
 from specloom.engine.chat.parsing.literals import dumped
 from specloom.engine.chat.schemas import type_of
-from specloom.registry.formats.schema import ChatFormat, filled
+from specloom.registry.formats.schema import Arguments, ChatFormat, filled
 
 _EXAMPLE = {"name": "tool_name", "arguments": {"parameter": "value"}}
 
@@ -41,6 +41,8 @@ def write_result(content: Any) -> str:
 def _arguments(form: ChatFormat, arguments: Mapping[str, Any]) -> str:
     if form.arguments.kind == "keywords":
         return ", ".join(f"{key}={dumped(value)}" for key, value in arguments.items())
+    if form.arguments.kind == "nested":
+        return _nested(form.arguments, arguments)
     if form.arguments.kind != "tagged":
         return dumped(arguments)
     patterns = form.arguments.patterns
@@ -50,3 +52,12 @@ def _arguments(form: ChatFormat, arguments: Mapping[str, Any]) -> str:
         pattern = patterns.get("string" if is_text else "other") or patterns["argument"]
         parts.append(filled(pattern, key=key, value=value if is_text else dumped(value), type=type_of(value)))
     return "".join(parts)
+
+
+def _nested(form: Arguments, value: Any) -> str:
+    if not isinstance(value, Mapping | list):
+        return value if isinstance(value, str) else dumped(value)
+    assert form.element
+    opening, closing = form.element
+    members = value.items() if isinstance(value, Mapping) else [(form.item, item) for item in value]
+    return "".join(filled(opening, key=key) + _nested(form, each) + filled(closing, key=key) for key, each in members)

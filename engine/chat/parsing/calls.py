@@ -8,6 +8,7 @@ from typing import Any
 
 from specloom.engine.chat.parsing.cursor import Cursor, Malformed, Reading, Sink
 from specloom.engine.chat.parsing.draft import Draft, TextValue, bare_value, coerced, keeps, quoted_value
+from specloom.engine.chat.parsing.elements import Elements
 from specloom.engine.chat.parsing.literals import MAX_WORD, Literals, dumped
 from specloom.engine.chat.schemas import Schema
 from specloom.engine.chat.tools import CallDelta, ParsedCall, Tools
@@ -69,6 +70,10 @@ class CallReader:
             yield from self._object()
         elif self._arguments.kind == "tagged":
             yield from self._tagged(first_word(tail))
+        elif self._arguments.kind == "nested":
+            elements = Elements(self._cursor, self._arguments, self._draft)
+            while not (yield from self._cursor.follows(self._cursor.expect(first_word(tail)))):
+                yield from elements.argument()
         elif self._arguments.kind == "keywords":
             yield from self._keywords(head, tail)
         else:

@@ -14,7 +14,7 @@ def markers_of(form: ChatFormat, calls: bool) -> list[str]:
     texts = [*(form.thinking or ()), *form.framing]
     if calls:
         texts += [form.calls.open, *form.calls.call, form.calls.separator, form.calls.close]
-        texts += [*form.arguments.patterns.values(), form.arguments.quote or ""]
+        texts += [*form.arguments.patterns.values(), *(form.arguments.element or ()), form.arguments.quote or ""]
     return texts
 
 

@@ -41,6 +41,10 @@ class Draft:
         self._keys.add(key)
         return self._tools.options(self.name, key, self._work)
 
+    def within(self, options: list[Schema], key: str | None) -> list[Schema]:
+        """The schemas of a member of a value, or of its items if there is no key."""
+        return self._tools.options(self.name, key, self._work, options)
+
     def write(self, text: str, end: Literal["complete", "broken"] | None = None) -> None:
         if text or end:
             self._emit(CallDelta(self._id, self.name, text, not self.begun, end))
