@@ -52,7 +52,7 @@ def _thought(rules: Rules, form: ChatFormat, shape: Shape, following: str) -> st
     ends = [rules.up_to(ANY, closing)]
     if not shape.has_free_text:  # a model that spelled the marker would otherwise think for ever
         ends.append(rules.up_to(ANY, closing, spelled=True))
-    rest = rf"{either(ends)} /\n\n?/? {following}"
+    rest = rf"{either(ends)} /\n{{1,3}}/? {following}"
     return rest if shape.opened else f"({rules.marker(opening)} {rest})?"
 
 
@@ -64,8 +64,8 @@ def _answers(rules: Rules, form: ChatFormat, shape: Shape, following: str) -> li
     calls = CallGrammar(rules, form, shape.tools)
     answers = [calls.section()]
     if not shape.has_free_text:
-        if form.text and not form.next:  # the text's markers stand even where it is empty
-            answers.append(f"{text_start} {rules.marker(closing)} {calls.section()}")
+        if form.text:  # the text's markers may stand even where it is empty
+            answers.append(f"{text_start} {rules.marker(closing)} {following} {calls.section()}")
         return answers if shape.tools.forced else [*answers, f"{text_start} {_text(rules, shape)}"]
     if form.text:
         starts = either(rules.marker(marker) for marker in (opening, *form.ignore))

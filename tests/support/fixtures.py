@@ -8,6 +8,7 @@ import pytest
 import specloom
 from specloom.cli.main import main
 from specloom.engine.load import filling
+from specloom.engine.sampling.masks import mask_from
 from specloom.engine.sampling.sampler import Sampler
 from specloom.kernels.cpu import instruction_sets
 from specloom.registry import discovery
@@ -58,6 +59,26 @@ def force(monkeypatch):
     def install(tokens):
         scripts = {}
         monkeypatch.setattr(Sampler, "accept", lambda self, *_: next(scripts.setdefault(self, iter(tokens))))
+
+    return install
+
+
+@pytest.fixture
+def prefer(monkeypatch):
+    """prefer(tokens) makes every request answer with them for as long as its grammar lets it."""
+
+    def install(tokens):
+        scripts, next_draw = {}, Sampler.next_draw
+
+        def preferring(self, row, width, mask):
+            token = next(scripts.setdefault(self, iter(tokens)), None)
+            if token is not None and (mask is None or int(mask[token // 32]) >> token % 32 & 1):
+                mask = mask_from((1 << token).to_bytes(token // 8 + 1, "little"), width)
+            else:
+                scripts[self] = iter(())
+            return next_draw(self, row, width, mask)
+
+        monkeypatch.setattr(Sampler, "next_draw", preferring)
 
     return install
 

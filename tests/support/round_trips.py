@@ -14,6 +14,7 @@ from functools import cached_property
 import jinja2
 from jinja2.sandbox import SandboxedEnvironment
 
+from specloom import SpecloomError
 from specloom.engine.chat.request import Requests
 from specloom.engine.sampling.sampler import SamplingOptions
 from specloom.engine.text.detokenizer import FLAG
@@ -44,7 +45,7 @@ _ENDS = [
     *("<end>", "<|im_end|>", "<|eot_id|>", "<|eot|>", "<turn|>", "<|user|>", "</assistant>", "[e~[", "<seed:eos>"),
     *("<｜end▁of▁sentence｜>", "<|END_OF_TURN_TOKEN|>", "<|end_of_text|>", "<|role_end|>", "<|end_of_msg|>"),  # noqa: RUF001
     *("<|content_model_end_sampling|>", "<end_of_sentence>", "<|ifm|im_end|>", "<sep>", "<｜hy_eos:opensource｜>"),  # noqa: RUF001
-    *("<|message_sep|>", "<SPECIAL_12>", "\n<|end|>\n"),
+    *("<|message_sep|>", "<SPECIAL_12>", "<|START_OF_TURN_TOKEN|><|SYSTEM_TOKEN|>", "\n<|end|>\n"),
 ]
 _OPENED = {"<think>": "\n</think>\n\n", "reasoning steps:": "\n[BEGIN FINAL RESPONSE]\n"}  # and what closes each
 _THINKING = {"enable_thinking": True, "thinking": True}
@@ -134,9 +135,9 @@ class Template:
             prompt, whole = (each.rpartition("What now?")[2] for each in (prompt, whole))
             shared = re.sub(r"<[^<>]*\Z", "", os.path.commonprefix([prompt, whole]))  # noqa: RUF071
             answer = whole.removeprefix(shared)
-            for opening, closing in _OPENED.items():
-                if prompt.rstrip().endswith(opening) and closing.strip() not in answer:
-                    answer = thought + closing + answer
+        for opening, closing in _OPENED.items():
+            if prompt.rstrip().endswith(opening) and closing.strip() not in answer:
+                answer = thought + closing + answer
         return re.split("|".join(map(re.escape, _ENDS)), answer)[0]
 
     def read(self, request, answer, chance):
@@ -149,6 +150,8 @@ class Template:
                 text += chr(token)
             elif token in request.controls:
                 text += "\xff" + request.controls[token].encode().decode("latin-1")
+            elif request.hidden is not None and token not in request.hidden:
+                text += self.tokenizer.decode([token]).encode().decode("latin-1")
         text = text.encode("latin-1").decode(errors="surrogateescape").replace("\udcff", FLAG)
         cuts = [0, *sorted(chance.choices(range(len(text) + 1), k=len(text) // 3)), len(text)]
         parser = request.answer()
@@ -156,7 +159,10 @@ class Template:
 
     def fault(self, examples, without=()):
         """The first difference between what is written and what is read back."""
-        request = self.request()
+        try:
+            request = self.request()
+        except SpecloomError as error:
+            return str(error)
         for seed in range(examples):
             chance = random.Random(seed)
             names = [tool["function"]["name"] for tool in chance.choices(TOOLS, k=[2, 1, 0, 3][seed % 4])]

@@ -43,12 +43,14 @@ class Prober:
         self._tokenizer = tokenizer
         self._source = source
         self._meter = Meter()
-        self.reply_keys: Message = {}  # which every message of the assistant is given
+        # What a template may be unable to do without.
+        self.variables: dict[str, Any] = {}
+        self.reply_keys: Message = {}
 
     def render(self, messages: Sequence[Message], **variables: Any) -> str:
         """Empty if the template refuses."""
         with suppress(RequestError):
-            variables = {"add_generation_prompt": True, **variables}
+            variables = {"add_generation_prompt": True, **self.variables, **variables}
             messages = [self.reply_keys | each if each["role"] == "assistant" else each for each in messages]
             return rendering.render(self._tokenizer, self._source, messages, variables, self._meter)
         return ""
@@ -63,7 +65,7 @@ class Habits:
     writes_calls: bool = True
     written_call: str = ""  # the probe's call as an answer has it
     arguments_as_text: bool = False
-    no_content_with_calls: bool = False  # it knows a call by a content of None
+    no_content_with_calls: bool = False  # it leaves out the calls of a message that has content
     several_calls: bool = True  # in one message
     text_beside_thought: bool = True  # in a message that has calls
     shows_results: bool = True
@@ -78,23 +80,30 @@ class Habits:
 
 def habits_of(prober: Prober) -> Habits:
     if "quokka" not in prober.render([_QUESTION]):
-        return Habits()
+        prober.variables = {"tools": _TOOLS}
+        if "quokka" not in prober.render([_QUESTION]):
+            return Habits()
     conversation = [_QUESTION, _REPLY, _LATER_QUESTION]
     if not prober.render(conversation):
         prober.reply_keys = NO_THOUGHT
     with_tools = prober.render([_QUESTION], tools=_TOOLS)
     variables = {"tools": _TOOLS} if PROBE_NAME in with_tools else {}
-    later = prober.render([_SYSTEM, _QUESTION, _REPLY, _LATER_QUESTION, _LATER_SYSTEM])
     return Habits(
         shows_tools=bool(variables),
         needs_descriptions=bool(variables) and not prober.render([_QUESTION], tools=_UNDESCRIBED),
         system="walrus" in prober.render([_SYSTEM, _QUESTION]),
-        later_system=0 <= later.find("jackal") < later.find("ocelot"),
+        later_system=all(_keeps_place(prober, conversation, place) for place in (1, 2, 3)),
         repeated_roles=bool(prober.render([_QUESTION, _QUESTION, _REPLY, _REPLY, _LATER_QUESTION])),
         empty_reply=bool(prober.render([_QUESTION, _REPLY | {"content": ""}, _LATER_QUESTION])),
         needs_thought=bool(prober.reply_keys and prober.render(conversation)),
         **_call_habits(prober, variables),
     )
+
+
+def _keeps_place(prober: Prober, conversation: list[Message], place: int) -> bool:
+    """Whether a system message is rendered where it stands."""
+    text = prober.render([_SYSTEM, *conversation[:place], _LATER_SYSTEM, *conversation[place:]])
+    return 0 <= text.find(conversation[place - 1]["content"]) < text.find(_LATER_SYSTEM["content"])
 
 
 def _call_habits(prober: Prober, variables: Mapping[str, Any]) -> dict[str, Any]:
@@ -110,12 +119,13 @@ def _call_habits(prober: Prober, variables: Mapping[str, Any]) -> dict[str, Any]
             continue
         prompt = render()
         both = render(turn | {"tool_calls": [first, second]}, _result(first), _result(second))
-        thoughtful = turn | {"content": "marmot", "reasoning_content": "heron"}
+        wordy = turn | {"content": "marmot"}
+        thoughtful = wordy | {"reasoning_content": "heron"}
         unnamed = {key: value for key, value in _result(first).items() if key != "name"}
         return {
             "written_call": whole.removeprefix(prompt) if whole.startswith(prompt) else whole.partition("quokka")[2],
             "arguments_as_text": as_text,
-            "no_content_with_calls": content is None,
+            "no_content_with_calls": content is None or "zebra" not in render(wordy, _result(first)),
             "several_calls": both.count("zebra") > 1,
             "text_beside_thought": content is None or bool(render(thoughtful, _result(first))),
             "shows_results": "lemur" in render(turn, _result(first)),

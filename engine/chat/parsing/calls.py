@@ -87,11 +87,11 @@ class CallReader:
         found: dict[str, str] = {}
         yield from cursor.expect(first)
         for slot, following in zip(rest[::2], rest[1::2], strict=True):
+            yield from cursor.spaces()
             if slot == "key":
                 characters = re.compile(rf"[^{re.escape(first_word(following)[0])}\n]*")
-                found[slot] = unflagged((yield from cursor.run(characters, MAX_WORD)))
+                found[slot] = unflagged((yield from cursor.run(characters, MAX_WORD))).rstrip()
             elif slot == "name":
-                yield from cursor.spaces()
                 found[slot] = yield from cursor.longest([found[slot]] if slot in found else self._tools.parameters)
             else:
                 yield from cursor.run(_LABEL, MAX_WORD)

@@ -13,8 +13,6 @@ from specloom import SpecloomError
 from specloom.engine.chat.constraint import Constraint
 from specloom.engine.jobs import Completion
 from specloom.engine.model import engine_of
-from specloom.engine.sampling.masks import mask_from
-from specloom.engine.sampling.sampler import Sampler
 from support import chatting, tiny
 from support.chatting import functions, script, tool, user
 
@@ -51,26 +49,6 @@ def model(tmp_path_factory):
 def any_markers(model, request, monkeypatch):
     monkeypatch.setattr(model, "tokenizer", chatting.tokenizer(**TOKENIZERS[request.param]))
     return model
-
-
-@pytest.fixture
-def prefer(monkeypatch):
-    """prefer(tokens) makes every request answer with them for as long as its grammar lets it."""
-
-    def install(tokens):
-        scripts, next_draw = {}, Sampler.next_draw
-
-        def preferring(self, row, width, mask):
-            token = next(scripts.setdefault(self, iter(tokens)), None)
-            if token is not None and (mask is None or int(mask[token // 32]) >> token % 32 & 1):
-                mask = mask_from((1 << token).to_bytes(token // 8 + 1, "little"), width)
-            else:
-                scripts[self] = iter(())
-            return next_draw(self, row, width, mask)
-
-        monkeypatch.setattr(Sampler, "next_draw", preferring)
-
-    return install
 
 
 @pytest.mark.parametrize("form", CALLS)
