@@ -54,13 +54,19 @@ def text_type(model_type: str) -> str | None:
     return getattr(CONFIG_MAPPING[model_type].sub_configs.get("text_config"), "model_type", None)
 
 
-def attempt(model_type: str, folder: Path, seconds: float, examples: int) -> tuple[str, str]:
+def attempt(model_type: str, folder: Path, seconds: float, examples: int, verbose: bool) -> tuple[str, str]:
     """The outcome, and a remark."""
+    start = processor_time()
+
+    def say(text: str) -> None:
+        if verbose:
+            print(f"  {processor_time() - start:4.0f} s  {text}", flush=True)
+
     try:
         with quietly():
             reference = stock_reference(model_type)
         library = SpecLibrary.registered(without=[model_type, text_type(model_type) or model_type])
-        result = synthesize_spec(reference, folder / f"{model_type}.yaml", library, examples, seconds)
+        result = synthesize_spec(reference, folder / f"{model_type}.yaml", library, examples, seconds, say=say)
     except Exception as error:  # one type's crash is its failure, and the others still run
         return "failed", f"{type(error).__name__}: {error}"
     if result.report.failure:
@@ -89,6 +95,7 @@ def main() -> None:
     parser.add_argument("--keep", type=Path, help="a folder in which to leave the drafts")
     parser.add_argument("--results", type=Path, help="a file that gains a line for each type; those in it are skipped")
     parser.add_argument("--order", type=int, default=0, help="a seed; give another to a second process on one file")
+    parser.add_argument("--verbose", action="store_true", help="print each step of the search")
     arguments = parser.parse_args()
     types = arguments.types or (added_since(arguments.since) if arguments.since else specloom.architectures())
     types = [name for name in types if name in CONFIG_MAPPING]
@@ -102,7 +109,7 @@ def main() -> None:
         folder.mkdir(parents=True, exist_ok=True)
         for model_type in (name for name in types if name not in recorded(results)):
             start = processor_time()
-            outcome, remark = attempt(model_type, folder, arguments.seconds, arguments.examples)
+            outcome, remark = attempt(model_type, folder, arguments.seconds, arguments.examples, arguments.verbose)
             line = f"{model_type:22} {outcome:9} {processor_time() - start:4.0f} s  {' '.join(remark.split())[:110]}"
             with results.open("a") as file:
                 print(line, file=file)

@@ -164,12 +164,23 @@ def checkpoint_reference(checkpoint: Checkpoint, trust_remote_code: bool) -> Ref
 
 def logits_of(module: Any, ids: Sequence[int]) -> Tensor:
     """The uncached, unpadded pass: [tokens, vocabulary]."""
-    options = {"use_cache": False} if isinstance(module, transformers.PreTrainedModel) else {}
+    tokens = torch.tensor([ids], device=next(module.parameters()).device)
     with torch.no_grad():
-        out = module(torch.tensor([ids], device=next(module.parameters()).device), **options)
+        out = _text_pass(module, tokens) if isinstance(module, transformers.PreTrainedModel) else module(tokens)
     if not isinstance(out, Tensor):
         out = out.logits if hasattr(out, "logits") else out[0]
     return out[0].cpu()
+
+
+def _text_pass(module: Any, tokens: Tensor) -> Any:
+    """Some wrappers refuse to run without an image. They hold a whole language model, which runs."""
+    try:
+        return module(input_ids=tokens, use_cache=False)
+    except (TypeError, ValueError) as error:
+        held = [child for child in module.children() if isinstance(child, transformers.GenerationMixin)]
+        if not held or "pixel_values" not in str(error):
+            raise
+    return held[0](input_ids=tokens, use_cache=False)
 
 
 def save(module: Any, folder: Path, **options: Any) -> None:

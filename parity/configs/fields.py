@@ -15,6 +15,7 @@ from typing import Any
 import transformers
 from huggingface_hub.dataclasses import type_validator
 
+from specloom.parity.configs.towers import small_towers
 from specloom.parity.reference import Reference
 
 UNKNOWN: Any = inspect.Parameter.empty
@@ -23,9 +24,6 @@ _BOOKKEEPING = {field.name for field in dataclasses.fields(transformers.PreTrain
 _BOOKKEEPING |= {"model_type", "auto_map", "torch_dtype", "self", "name_or_path", "num_labels", "quantization_config"}
 _FROM_CONFIG = re.compile(r"getattr\(\s*(?:self\.)?config,\s*[\"']([a-z]\w*)[\"'],\s*([^()]*)")
 _FROM_KWARGS = re.compile(r"kwargs\.(?:pop|get|setdefault)\(\s*[\"']([a-z]\w*)[\"'],?\s*([^()]*)")
-
-# What keeps a vision or audio tower small, by the words in its config's keys.
-_TOWER = {"depth|layers": 1, "heads": 2, "(hidden|intermediate|embed|input|output|proj)\\w*_(size|dims?)": 32}
 
 
 @dataclass(frozen=True)
@@ -58,22 +56,20 @@ class Fields:
 
 def read_fields(reference: Reference, section: str | None) -> Fields:
     config_class = reference.config_class
-    towers = {}
     outer = {}
     parts = getattr(config_class, "sub_configs", {})
-    if section and section in parts:
-        whole = reference.config({})
-        towers = {name: _small(getattr(whole, name)) for name in parts if name != section}
+    section = section if section in parts else None
+    towers = small_towers(reference.model_class, config_class, section)
+    if section:
         outer = {f"outer.{key}": field for key, field in _declared(config_class) if key not in parts}
-        config_class = type(getattr(whole, section))
-    else:
-        section = None
-        parts = {name: kind for name, kind in parts.items() if kind is not transformers.AutoConfig}
+        config_class = type(getattr(reference.config({}), section))
     by_key = dict(_declared(config_class))
-    if not section:
-        for name in parts:
+    for name, kind in parts.items() if not section else ():
+        if name in towers:
             by_key.pop(name, None)
-            by_key |= {f"{name}.{key}": field for key, field in _declared(parts[name])}
+        elif kind is not transformers.AutoConfig:
+            by_key.pop(name, None)
+            by_key |= {f"{name}.{key}": field for key, field in _declared(kind)}
     code = _source(sys.modules.get(config_class.__module__.replace("configuration_", "modeling_")))
     code += _source(sys.modules.get(reference.model_class.__module__))
     spellings = dict(getattr(config_class, "attribute_map", {}))
@@ -127,14 +123,3 @@ def _words(key: str, field: ConfigField, code: str) -> tuple[str, ...]:
     tests = re.findall(rf"\b{key.rpartition('.')[2]}\s*(?:==|!=|not in|in)\s*([\[({{][^\])}}]*|\"[^\"]*\")", code)
     listed = [word for word in typing.get_args(field.annotation) if isinstance(word, str)]
     return tuple(dict.fromkeys([field.default, *listed, *re.findall(r'"([^"]*)"', " ".join(tests))]))
-
-
-def _small(config: Any) -> dict[str, Any] | None:
-    if config is None:
-        return None
-    values = {"model_type": config.model_type}
-    for key, value in config.to_dict().items():
-        for pattern, size in _TOWER.items():
-            if type(value) is int and re.search(f"({pattern})$", key):
-                values[key] = size
-    return values

@@ -14,6 +14,7 @@ from specloom.parity.configs.cases import Case
 from specloom.parity.configs.domains import Domain, domains
 from specloom.parity.configs.fields import read_fields
 from specloom.parity.configs.rope_draws import PAIRS, Pick, draw_rope, with_pairs
+from specloom.parity.configs.towers import beside
 from specloom.parity.reference import CANNOT_RUN, Reference, ReferenceUnavailable, brief
 from specloom.registry.config.refusals import refuse_unimplemented
 from specloom.registry.config.scope import ABSENT, Scope, Unevaluable
@@ -128,11 +129,14 @@ class Space:
 
     def assemble(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """From dotted keys to a config as a file has it."""
-        config: dict[str, Any] = {"model_type": self.model_type}
+        config: dict[str, Any] = {
+            "model_type": self.model_type,
+            **beside(self.fields.towers, values.get("hidden_size")),
+        }
         inner = config
         if self.fields.section:
             inner = {"model_type": self.fields.config_class.model_type}
-            config |= {**self.fields.towers, self.fields.section: inner}
+            config[self.fields.section] = inner
         for key, value in values.items():
             node = config if key.startswith("outer.") else inner
             *outer, last = key.removeprefix("outer.").split(".")
@@ -150,10 +154,11 @@ class Space:
             name.partition(".")[0] for domain in self.domains.values() for name in domain.spellings if "." in name
         }
         for key, value in config.get(section or "", config).items():
-            values |= {f"{key}.{k}": v for k, v in value.items()} if key in nested else {key: value}
+            if section or key not in self.fields.towers:
+                values |= {f"{key}.{k}": v for k, v in value.items()} if key in nested else {key: value}
         if section:
             for key, value in config.items():
-                if key != section and value != self.fields.towers.get(key, ABSENT):
+                if key != section and key not in self.fields.towers:
                     values[f"outer.{key}"] = value
         return {key: value for key, value in values.items() if key.removeprefix("outer.") != "model_type"}
 

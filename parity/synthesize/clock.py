@@ -3,6 +3,7 @@
 import os
 
 STALL_FRACTION = 1 / 6  # of the time, that may pass on one case with nothing put right
+NO_BLOCK_SECONDS = 30  # with the imports before them and the report after, less than a minute
 
 
 def processor_time() -> float:
@@ -12,12 +13,17 @@ def processor_time() -> float:
 
 class Clock:
     def __init__(self, seconds: float) -> None:
-        self._deadline = processor_time() + seconds
+        self._start = processor_time()
+        self._deadline = self._start + seconds
         self._patience = seconds * STALL_FRACTION
         self.note_progress()
 
     def note_progress(self) -> None:
         self._last_progress = processor_time()
+
+    def note_no_block(self) -> None:
+        """No draft can pass, so only a little longer is spent on the rest of the spec."""
+        self._deadline = min(self._deadline, self._start + NO_BLOCK_SECONDS)
 
     @property
     def spent(self) -> bool:

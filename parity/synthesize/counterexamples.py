@@ -13,6 +13,7 @@ from specloom.parity.configs.cases import Case
 from specloom.parity.configs.space import Space, Unusable
 from specloom.parity.fuzz.trial import Inconclusive, run_case
 from specloom.parity.reference import ReferenceUnavailable, brief
+from specloom.parity.synthesize.config.sections import config_for
 from specloom.parity.synthesize.config.sizes import distinct_sizes, with_small_sizes
 from specloom.parity.synthesize.library import SpecLibrary
 from specloom.parity.synthesize.scoring import TOKENS, Scorer
@@ -32,7 +33,8 @@ def first_example(spaces: Sequence[Space]) -> Counterexample:
     name = ""
     for space, case in _first_cases(spaces):
         try:
-            return Counterexample(_scorer(space, case), space.flatten(case.config), {})
+            given = {key: value for key, value in space.flatten(case.config).items() if "section" not in repr(value)}
+            return Counterexample(_scorer(space, case), given, {})
         except Exception as cause:
             problem = brief(cause)
             name = space.reference.name
@@ -51,7 +53,7 @@ def _first_cases(spaces: Sequence[Space]) -> Iterator[tuple[Space, Case]]:
     for space in spaces[:1]:
         choices = space.draw_choices(draw.choice)
         values = {choices.names[key]: value for key, value in choices.values.items() if type(value) is int}
-        unchecked = Case(config=space.assemble(values), backends=("auto",), lengths=(1,))
+        unchecked = Case(config=config_for(space, values), backends=("auto",), lengths=(1,))
         yield from ((space, each) for each in with_small_sizes(space, _sizes_only(space, unchecked), draw))
     yield from whole
 
@@ -62,7 +64,7 @@ def with_keys_given(space: Space, example: Counterexample, keys: Collection[str]
     values = {key: filled[key] for key in sorted(keys) if type(filled.get(key)) is int} | example.given
     if values == example.given:
         return example
-    return Counterexample(_scorer(space, example.scorer.case.changed(config=space.assemble(values))), values, {})
+    return Counterexample(_scorer(space, example.scorer.case.changed(config=config_for(space, values))), values, {})
 
 
 def with_distinct_sizes(space: Space, example: Counterexample) -> Counterexample:
@@ -70,7 +72,7 @@ def with_distinct_sizes(space: Space, example: Counterexample) -> Counterexample
     values = distinct_sizes(space, example.given, example.scorer.filled)
     if values == example.given:
         return example
-    scorer = _scorer(space, example.scorer.case.changed(config=space.assemble(values)))
+    scorer = _scorer(space, example.scorer.case.changed(config=config_for(space, values)))
     return Counterexample(scorer, values, example.suspects)
 
 
@@ -89,7 +91,7 @@ def minimized(space: Space, library: SpecLibrary, case: Case) -> Counterexample 
     def attempt(values: dict[str, Any], length: int) -> tuple[Scorer | None, bool]:
         """A scorer if the two sides differ, and whether they agree. If either refuses the config, neither holds."""
         with suppress(Exception):
-            simpler = Case(config=space.assemble(values), backends=case.backends, lengths=(length,), seed=case.seed)
+            simpler = Case(config=config_for(space, values), backends=case.backends, lengths=(length,), seed=case.seed)
             space.admit(simpler.config)
             scorer = _scorer(space, simpler)
             if scorer.agrees(space.spec.tree, library):
@@ -151,7 +153,7 @@ def minimized(space: Space, library: SpecLibrary, case: Case) -> Counterexample 
 
 def _sizes_only(space: Space, case: Case) -> Case:
     sizes = _sizes(space, case)
-    return case.changed(config=space.assemble(_cut(space, sizes, 2) or sizes), lengths=(1,))
+    return case.changed(config=config_for(space, _cut(space, sizes, 2) or sizes), lengths=(1,))
 
 
 def _cut(space: Space, values: dict[str, Any], layers: int) -> dict[str, Any] | None:
@@ -171,7 +173,7 @@ def _drawn(space: Space, draw: random.Random, count: int) -> Iterator[Case]:
 
 
 def _scorer(space: Space, case: Case) -> Scorer:
-    return Scorer(space.reference, case, bool(space.fields.section))
+    return Scorer(space.reference, case)
 
 
 def _confirmed(space: Space, case: Case) -> bool:

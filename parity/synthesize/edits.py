@@ -15,7 +15,7 @@ from specloom.parity.synthesize.counterexamples import Counterexample
 from specloom.parity.synthesize.library import Snippet
 from specloom.parity.synthesize.modules.guesses import Guesser
 from specloom.parity.synthesize.placing import NAMES
-from specloom.parity.synthesize.scoring import MISPLACED, Score
+from specloom.parity.synthesize.scoring import MISPLACED, UNBUILT, Score
 from specloom.parity.synthesize.similarity import CodeDiff
 from specloom.parity.synthesize.sites import option_sites, sublayer_of
 from specloom.parity.synthesize.values import constants, formulas, samples, variants
@@ -57,6 +57,7 @@ class Editor:
         self.fitter = fitter
         self.tree = score.tree
         self.structural = score.cost >= MISPLACED  # its tensors do not fit, so its numbers could not be compared
+        self.built = score.cost < UNBUILT
         self.part = score.part if self.structural or score.cost % 1 > _SMALL_ERROR else None
         self.block = score.block if self.part else None
         self.shapes = example.scorer.shapes
@@ -117,7 +118,7 @@ class Editor:
             distance += _FAR
         if self.structural:
             words = set(re.split("[._]", f"{sublayer}.{setting.option}"))
-            changes_no_shape = 0 if _SHAPING.search(setting.option) else 0.6
+            changes_no_shape = 0.6 if self.built and not _SHAPING.search(setting.option) else 0
             distance += changes_no_shape - 0.3 * min(2, len(words & self.unmatched_words))
         if not setting.given:
             return distance - self._favoured(site) / 2
@@ -185,7 +186,7 @@ class Editor:
             other = _OTHER_MLP.get(at(node, ("block",))) if self.structural else None
             if other:
                 yield Edit(0.5, {(*path, "block"): other})
-            if self.structural and len(self.tree["layer"]) > 1:
+            if self.structural and self.built and len(self.tree["layer"]) > 1:
                 yield Edit(0.8 if self.part == sublayer else 1.2, {path: REMOVE, (*NAMES, *path): REMOVE})
             norm = self._distance(sublayer, "norm") + 1
             yield from (Edit(norm, {(*path, "norm"): each}) for each in _PLACEMENTS if each != at(node, ("norm",)))

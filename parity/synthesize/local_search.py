@@ -61,6 +61,8 @@ class LocalSearch:
         point = _Point(score, score, score)
         while point.score.cost and slow_edits < max_slow_edits:
             best = self._best_neighbour(point, seen, max_edits)
+            if self.grafter.lacks_a_block(best.score.unplaced_names):
+                self.clock.note_no_block()
             if best is point:
                 break
             if int(best.score.cost) < int(point.score.cost):

@@ -16,10 +16,10 @@ class NamePattern:
     shapes: dict[int | None, tuple[int, ...]] = field(default_factory=dict)  # by layer; experts make a first axis
 
 
-def layer_prefix(names: Iterable[str], within: str = "") -> str:
-    """What precedes the layer's number in most names. `within` is a word that marks the text model's."""
+def layer_prefix(names: Iterable[str]) -> str:
+    """What precedes the layer's number in most names."""
     stems = Counter(name[: found.start()] for name in names if (found := _NUMBER.search(name)))
-    return max(stems, key=lambda stem: (bool(within) and within in stem, stems[stem]), default="")
+    return max(stems, key=stems.__getitem__, default="")
 
 
 def split(name: str, prefix: str) -> tuple[str, int | None, int | None]:

@@ -51,7 +51,7 @@ def role_key(parameter: Parameter) -> RoleKey:
     return (place.path if place.layer is None else ("layer", *place.path)), place.block, parameter.role
 
 
-def with_prefixes(tree: Map, prefix: str, shapes: Mapping[str, tuple[int, ...]], wrapped: bool) -> Map:
+def with_prefixes(tree: Map, prefix: str) -> Map:
     """The tree with the checkpoint's own prefixes. `prefix` is what precedes a layer's number in its names."""
     root, _, layers = prefix.removesuffix(".").rpartition(".")
     if root not in alternatives(at(tree, (*NAMES, "prefix"), "")):
@@ -60,15 +60,6 @@ def with_prefixes(tree: Map, prefix: str, shapes: Mapping[str, tuple[int, ...]],
         tree = edited(tree, (*NAMES, "layer"), {})
     if at(tree, (*NAMES, "layer", "prefix")) != f"{layers}.{{layer}}":
         tree = edited(tree, (*NAMES, "layer", "prefix"), f"{layers}.{{layer}}")
-    if wrapped:  # the towers are whatever lies outside the text model and is not its head
-        skip = alternatives(at(tree, (*NAMES, "skip")))
-        others = [name for name in shapes if not name.startswith(f"{root}.") and "head" not in name.split(".")[-2]]
-        stems = set()
-        for name in others:
-            words = name.split(".")
-            depth = 2 if words[0] == root.partition(".")[0] else 1  # one word alone would skip the text model too
-            stems.add(".".join(words[:depth]))
-        tree = edited(tree, (*NAMES, "skip"), sorted({*skip, *(f"{stem}.*" for stem in stems)}))
     return tree
 
 

@@ -35,7 +35,7 @@ def restriction_for(
     found = next(_inherited(fitter, tree, example, earlier, kin), None)
     found = found or _assumption(fitter, tree, example, earlier)
     found = found or _constraint(tree, example, earlier)
-    found = found or _refusal(fitter, example, kin)
+    found = found or _refusal(fitter, tree, example, kin)
     if found and found.path[-1] in keys_under(at(tree, ("config", "per_layer"))):
         return None  # that key only brought a kind of layer into view, and the defaults would too
     if found is None or at(tree, found.path, UNKNOWN) is not UNKNOWN:
@@ -103,11 +103,13 @@ def _holds(text: str, tree: Map, example: Counterexample) -> bool:
     return True
 
 
-def _refusal(fitter: ConfigFitter, example: Counterexample, kin: Sequence[Spec]) -> Restriction | None:
-    """Allow a suspect key only its default. If there are several suspects, it must be a flag that no spec obeys."""
+def _refusal(fitter: ConfigFitter, tree: Map, example: Counterexample, kin: Sequence[Spec]) -> Restriction | None:
+    """Allow a suspect key only its default. Of several, it is one that the candidate does not read, and that no spec
+    obeys if there is such a one."""
     keys = list(example.suspects)
     if len(keys) > 1:
-        keys = [key for key in keys if type(example.suspects[key]) is bool and not fitter.library.obeys(key)]
+        unread = fitter.unread(tree)
+        keys = sorted((key for key in keys if key in unread), key=fitter.library.obeys)
     if not keys or keys[0] not in fitter.fields.by_key:
         return None
     key = keys[0]

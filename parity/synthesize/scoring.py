@@ -1,5 +1,6 @@
 """Scoring a candidate: how far its values are from those of one tiny reference model."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -15,20 +16,22 @@ from specloom.parity.bounds import FLOAT32_BOUND, largest_error
 from specloom.parity.configs.cases import Case
 from specloom.parity.locate.divergence import HEAD, Trace, trace
 from specloom.parity.locate.single_step import standalone_runner
-from specloom.parity.reference import Reference, logits_of
+from specloom.parity.reference import Reference
 from specloom.parity.synthesize.config.fitting import as_spec
 from specloom.parity.synthesize.library import SpecLibrary
 from specloom.parity.synthesize.name_patterns import layer_prefix, split
 from specloom.parity.synthesize.placing import measure_fit, place
 from specloom.parity.synthesize.stored_modules import StoredModule, stored_modules
+from specloom.parity.synthesize.towers import stored_tensors, with_skips
 from specloom.registry.factory import Blueprint, assemble
 from specloom.registry.language.editing import at
 from specloom.registry.language.tree import Map
-from specloom.weights.readers.live import as_saved
 from specloom.weights.tensors import TensorDict
 from specloom.weights.transfer import transfer
 
 TOKENS = 21  # enough to pass a page, and the windows that are drawn
+_FEW_WORDS = 20  # that any test model has in its vocabulary
+_GROSS = 50  # times the first error, which is more than that error can grow to
 UNBUILT = 1e6  # the cost of a candidate that cannot be built
 MISPLACED = 1e3  # the least cost of a candidate whose tensors do not fit
 
@@ -50,14 +53,14 @@ class Score:
 class Scorer:
     """The reference's model for one case, against which any number of candidates are scored."""
 
-    def __init__(self, reference: Reference, case: Case, wrapped: bool) -> None:
+    def __init__(self, reference: Reference, case: Case) -> None:
         self.reference = reference
         self.config = case.config
         self.case = case.changed(lengths=(max(TOKENS, *case.lengths),))
         self.module = reference.build(case.config, case.seed)
-        self.tensors = _as_stored(self.module, _call_order(self.module))
+        self.tensors, self._skipped = stored_tensors(self.module, self.case.prompts(_FEW_WORDS)[0])
         self.shapes = {name: tuple(tensor.shape) for name, tensor in self.tensors.items()}
-        self.prefix = layer_prefix(self.shapes, "language" if wrapped else "")
+        self.prefix = layer_prefix(self.shapes)
         self._traces: dict[tuple[int, int, int], tuple[list[int], Trace]] = {}
         self._scores: dict[str, Score] = {}
         self._placement = Placement(torch.float32, torch.device("cpu"), choose_backend("auto", torch.device("cpu")))
@@ -75,6 +78,7 @@ class Scorer:
 
     def score(self, tree: Map, library: SpecLibrary) -> Score:
         """Place any tensors that the candidate does not name yet. If all then fit, run it and compare."""
+        tree = with_skips(tree, self._skipped)
         try:
             blueprint = assemble(as_spec(tree), self.config, "config.json")
             bound = repr((blueprint.ends, blueprint.layers, blueprint.planner.weights))
@@ -97,8 +101,8 @@ class Scorer:
             score = misplaced if problems else self._run(blueprint, placed)
         except ResourceError:  # no candidate would run
             raise
-        except Exception:  # edits are blind and are not validated, so some make nonsense
-            return Score(UNBUILT, tree)
+        except Exception as error:  # edits are blind and are not validated, so some make nonsense
+            return Score(UNBUILT, tree, unmatched_words=frozenset(["layer", *re.findall("[a-z]+", str(error))]))
         if placed is tree:
             self._scores[bound] = score
         return score
@@ -152,36 +156,12 @@ def _progress(theirs: Trace, taps: Mapping[Tap, Tensor], logits: Tensor) -> tupl
     unmatched += sum(tap.layer is None or tap.part == "output" for tap in wrong)
     if not wrong:
         return unmatched, HEAD, min(largest_error(logits, theirs.logits), 1e3)
-    return unmatched, wrong[0], min(errors[wrong[0]], 1e3)
+    # A slight error, such as an epsilon's, would hide the edits that mend a gross one after it.
+    first = next((tap for tap in wrong if errors[tap] > _GROSS * errors[wrong[0]]), wrong[0])
+    return unmatched, first, min(errors[first], 1e3)
 
 
 def _distances(ours: Tensor, theirs: Tensor) -> Tensor:
     """[ours, theirs]: the distance between each pair of rows, as a fraction of the length of theirs."""
     distance = torch.cdist(ours, theirs, compute_mode="donot_use_mm_for_euclid_dist") / theirs.norm(dim=1)
     return distance.nan_to_num(1e3, 1e3)
-
-
-def _call_order(module: Any) -> list[str]:
-    """The names of the modules, as a forward pass reaches them."""
-    order: list[str] = []
-    names = {inner: name for name, inner in module.named_modules()}
-    hooks = [inner.register_forward_pre_hook(lambda inner, _: order.append(names[inner])) for inner in names]
-    try:
-        logits_of(module, [1, 2, 3])
-    finally:
-        for hook in hooks:
-            hook.remove()
-    return order
-
-
-def _as_stored(module: Any, calls: list[str]) -> dict[str, Tensor]:
-    """The tensors as a checkpoint would have them, in the order in which they are used. A tied tensor comes once."""
-    # In reverse, so that a tied tensor keeps its first name.
-    by_address = {tensor.data_ptr(): (name, tensor) for name, tensor in reversed(module.state_dict().items())}
-    state = dict(by_address.values())
-    saved: dict[str, Tensor] = as_saved(module, state) if hasattr(module, "save_pretrained") else state
-    order = {name: index for index, name in reversed(list(enumerate(calls)))}
-    live: dict[int, str] = {tensor.data_ptr(): name for name, tensor in state.items()}  # saving may rename a tensor
-    owners = {name: live.get(tensor.data_ptr(), name).rpartition(".")[0] for name, tensor in saved.items()}
-    names = sorted(saved, key=lambda name: order.get(owners[name], len(calls)))
-    return {name: saved[name].contiguous() for name in names}

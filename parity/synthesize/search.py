@@ -2,12 +2,12 @@
 
 import random
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
-from specloom.errors import SpecloomError
+from specloom.errors import ResourceError, SpecloomError
 from specloom.parity.configs.cases import Case
 from specloom.parity.configs.fields import Fields, read_fields
 from specloom.parity.configs.space import Space
@@ -16,6 +16,7 @@ from specloom.parity.reports import FuzzReport
 from specloom.parity.synthesize.clock import Clock
 from specloom.parity.synthesize.config.fitting import ConfigFitter, as_spec
 from specloom.parity.synthesize.config.key_roles import key_roles, synonyms
+from specloom.parity.synthesize.config.sections import find_sections, with_sections
 from specloom.parity.synthesize.config.ties import find_ties, with_ties
 from specloom.parity.synthesize.counterexamples import (
     Counterexample,
@@ -45,6 +46,8 @@ DESCENT_WEIGHT = 10  # and deriving every class from one model counts for it as 
 CODE_WEIGHT = 15  # wholly different modeling code counts as much as this many config keys
 TEXT_SECTION = "text_config"
 
+Starts = dict[Spec, Map]  # by the spec that each was made from, nearest first
+
 
 @dataclass
 class CandidateSpec:
@@ -56,6 +59,7 @@ class CandidateSpec:
     last: Score | None = None  # on that case
     unmatched: list[Unmatched] = field(default_factory=list)  # the modules at fault in that case
     report: FuzzReport | None = None  # of the fuzzer, on this very tree
+    stopped_by: str | None = None  # an error that ended its search
 
     @property
     def refused(self) -> list[str]:
@@ -78,7 +82,7 @@ class CandidateSpec:
     def rank(self) -> tuple[float, ...]:
         """Higher is better."""
         given_up = self.given_up if self.passed else 0
-        cost = self.last.cost if self.last else 0
+        cost = self.last.cost if self.last else UNBUILT * (not self.solved)
         return self.passed, -given_up, self.solved, -cost
 
 
@@ -116,32 +120,56 @@ class Search:
 
     def run(self) -> CandidateSpec:
         nearest = dict(self._nearest())
-        spaces = [self._space(tree) for tree in islice(nearest.values(), STARTS)]
+        if not nearest:
+            raise ReferenceUnavailable(f"no spec could be made to fit the config of {self.reference.name}.")
+        candidates: list[CandidateSpec] = []
+        with self._surviving(CandidateSpec(*next(iter(nearest.items()))), candidates):
+            first, nearest = self._first_example(nearest)
+            scorer = first.scorer
+            scores = {base: scorer.score(with_prefixes(nearest[base], scorer.prefix), self.library) for base in nearest}
+            for base in sorted(scores, key=lambda base: self._distance(base) + _edits_to_go(scores[base]))[:STARTS]:
+                self.say(f"starting from {base.model_type}")
+                candidate = CandidateSpec(base, scores[base].tree)
+                with self._surviving(candidate, candidates):
+                    candidates.append(self._improve(candidate, first))
+                if (candidate.passed and not candidate.given_up) or self._clock.spent or _hopeless(candidates):
+                    break
+        return max(candidates, key=lambda candidate: candidate.rank)
+
+    @contextmanager
+    def _surviving(self, candidate: CandidateSpec, candidates: list[CandidateSpec]) -> Iterator[None]:
+        """The reference is unfamiliar code, run on guessed configs. Whatever it raises, the work so far is kept."""
+        try:
+            yield
+        except ResourceError:  # no candidate would run
+            raise
+        except Exception as cause:
+            candidate.stopped_by = str(cause) if isinstance(cause, SpecloomError) else brief(cause)
+            self.say(f"the search stopped: {candidate.stopped_by}")
+            candidates.append(candidate)
+
+    def _first_example(self, starts: Starts) -> tuple[Counterexample, Starts]:
+        """A config that the reference runs, and the starts with what the fuzzer must know to draw more like it."""
+        sections = find_sections(self.reference, self.fitter)
+        drawing = {base: with_sections(self.fitter, tree, sections) for base, tree in starts.items()}
+        spaces = self._spaces(drawing)
         first = first_example(spaces)
+        if sections and self.reference.runs(spaces[0].assemble(first.given)):
+            drawing = {base: with_sections(self.fitter, tree, None) for base, tree in starts.items()}
         if ties := find_ties(spaces[0], first.given):
-            nearest = {base: with_ties(self.fitter, tree, ties) for base, tree in nearest.items()}
-            spaces = [self._space(tree) for tree in islice(nearest.values(), STARTS)]
+            drawing = {base: with_ties(self.fitter, tree, ties) for base, tree in drawing.items()}
+            spaces = self._spaces(drawing)
             first = first_example(spaces)
         first = with_distinct_sizes(spaces[0], first)
-        first = with_keys_given(spaces[0], first, self._required_keys(nearest.values()))
-        scorer = first.scorer
-        wrapped = bool(self.fitter.fields.section)
-        scores = {
-            base: scorer.score(with_prefixes(tree, scorer.prefix, scorer.shapes, wrapped), self.library)
-            for base, tree in nearest.items()
-        }
-        candidates: list[CandidateSpec] = []
-        for base in sorted(scores, key=lambda base: self._distance(base) + _edits_to_go(scores[base]))[:STARTS]:
-            self.say(f"starting from {base.model_type}")
-            candidates.append(self._improve(CandidateSpec(base, scores[base].tree), first))
-            if (candidates[-1].passed and not candidates[-1].given_up) or self._clock.spent or _hopeless(candidates):
-                break
-        return max(candidates, key=lambda candidate: candidate.rank)
+        return with_keys_given(spaces[0], first, self._required_keys(drawing.values())), drawing
+
+    def _spaces(self, starts: Starts) -> list[Space]:
+        return [self._space(tree) for tree in islice(starts.values(), STARTS)]
 
     def _nearest(self) -> Iterator[tuple[Spec, Map]]:
         bases = sorted(self.library.specs, key=lambda base: (self._distance(base), len(repr(base.tree))))
         for base in bases[:NEAREST]:
-            with suppress(SpecloomError):
+            with suppress(Exception):  # this spec's rules make no sense for the reference's config
                 name = self.reference.model_class.__name__
                 same_code = self.similarity.shares_code(base)
                 yield base, starting_tree(self.fitter, base, self.model_type, name, same_code, base in self._kin)
@@ -232,7 +260,7 @@ def _edits_to_go(score: Score) -> float:
     if not score.cost:
         return 0.0
     if score.cost >= UNBUILT:
-        edits = 100.0
+        edits = 6.0
     elif score.cost >= MISPLACED:
         edits = 2 + (score.cost - MISPLACED) / 4
     else:

@@ -10,7 +10,7 @@ from pathlib import Path
 from specloom.errors import RequestError, SpecError
 from specloom.parity.configs.cases import Case
 from specloom.parity.fuzz.fuzzing import Fuzzer, one_thread
-from specloom.parity.reference import Reference, quietly
+from specloom.parity.reference import Reference, ReferenceUnavailable, quietly
 from specloom.parity.reports import Failure, FuzzReport
 from specloom.parity.synthesize import SEARCH_SECONDS
 from specloom.parity.synthesize.library import SpecLibrary
@@ -73,11 +73,13 @@ class _CandidateFuzzer:
             seed = self.runs
             self.runs += 1
             return fuzzer.run(self.examples, seed, explain), fuzzer.failing
-        except SpecError as error:
-            return FuzzReport(model_type_of(self.reference), self.reference.name, Failure(str(error))), None
+        except (SpecError, ReferenceUnavailable) as error:
+            return self._failed(str(error)), None
 
     def explain(self, candidate: CandidateSpec) -> FuzzReport:
         """The final report. A case that the candidate is known to get wrong comes first, since it may be rare."""
+        if candidate.stopped_by:
+            return self._failed(f"the search stopped: {candidate.stopped_by}")
         if candidate.wrong:
             with suppress(SpecError):
                 fuzzer = self._fuzzer(candidate)
@@ -85,6 +87,9 @@ class _CandidateFuzzer:
                 if report.failure and report.failure.replay:
                     return report
         return self.fuzz(candidate, explain=True)[0]
+
+    def _failed(self, message: str) -> FuzzReport:
+        return FuzzReport(model_type_of(self.reference), self.reference.name, Failure(message))
 
     def _fuzzer(self, candidate: CandidateSpec) -> Fuzzer:
         self.path.write_text(spec_text(candidate.tree, candidate.base, []), encoding="utf-8")

@@ -120,12 +120,13 @@ def test_a_model_with_its_own_code_names_and_keys(tmp_path, cli):
 
 
 class Adapted(transformers.LlamaForCausalLM):
-    """It has a tensor that no block has."""
+    """It reads a tensor that no block has, and holds one that it never reads."""
 
     def __init__(self, config):
-
         super().__init__(config)
         self.model.adapter = torch.nn.Linear(5, 3, bias=False)
+        self.model.tower = torch.nn.Linear(7, 3)
+        self.model.norm.register_forward_hook(lambda _, __, out: out + self.model.adapter.weight.mean())
 
 
 def test_the_best_candidate_is_left_with_what_it_lacks(tmp_path):
@@ -136,6 +137,7 @@ def test_the_best_candidate_is_left_with_what_it_lacks(tmp_path):
     text = path.read_text()
     assert not result.report.passed
     assert "# UNFINISHED" in text and "# unplaced tensors:\n#   model.adapter.weight\n" in text
+    assert "model.tower.*" in load_spec(path).tree["weights"]["safetensors"]["skip"]
     assert specloom.from_config(tiny.config(), spec=path).num_parameters == tiny.reference().num_parameters()
 
 

@@ -3,6 +3,8 @@
 import dataclasses
 import re
 from collections.abc import Mapping
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeGuard
 
@@ -21,6 +23,7 @@ from specloom.weights.mapping.names import alternatives
 CANDIDATE_PATH = Path("draft.yaml")
 BOOKKEEPING = re.compile("token_(id|index)|drop|initializer|init_std|use_cache|output_router|loss_coef|jitter")
 _SIZES = {"hidden_size", "num_attention_heads"}
+_ROPE_SETTINGS = ("rope_type", "rope_theta", "partial_rotary_factor")
 _NEVER_CONSTANT = {*STANDARD_REQUIRED, *ROPE_KEYS, "max_position_embeddings", "original_max_position_embeddings"}
 
 
@@ -70,6 +73,17 @@ class ConfigFitter:
     def rope_by_kind(self) -> bool:
         return any(isinstance(value, dict) for value in self.rope.values())
 
+    @cached_property
+    def _plain_rope(self) -> Mapping[str, Any]:
+        """The rotary settings as the reference completes them, for a config that names only their type."""
+        plain = {"rope_type": "default"}
+        return self.rope and (self.rope_given({"rope_parameters": dict(plain)}) or {**self.rope, **plain})
+
+    def rope_given(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        with suppress(Exception):  # it refuses the keys, or has no rotary settings
+            return dict(self.fields.config_class(**given).rope_parameters)
+        return {}
+
     def spelling(self, key: str, tree: Map) -> str | None:
         """The reference's name for a key, if it has the key."""
         aliases = at(tree, ("config", "aliases", key), [])
@@ -84,9 +98,9 @@ class ConfigFitter:
                 tree = with_default(tree, name, self.fields.by_key[name].default)
                 theta = f"${name}"
             tree = edited(tree, ("config", "derived", "rope_parameters"), {"rope_theta": theta})
-        scaled = self.rope.get("rope_type", "default") != "default"
         if not self.rope_by_kind:
-            tree = edited(tree, ("config", "if_null", "rope_parameters"), dict(self.rope) if scaled else REMOVE)
+            unusual = any(self.rope.get(key) != self._plain_rope.get(key) for key in _ROPE_SETTINGS)
+            tree = edited(tree, ("config", "if_null", "rope_parameters"), dict(self.rope) if unusual else REMOVE)
         for key in at(tree, ("config", "per_layer"), ()):
             tree = self._with_their_rule(tree, key)
         spec = as_spec(tree)
@@ -94,7 +108,7 @@ class ConfigFitter:
         for key in used_keys(spec):
             if key in ("rope_theta", "partial_rotary_factor") and self.rope and not self.rope_by_kind:
                 if not is_expression(at(tree, ("config", "defaults", key))) or not self._has_keys_of(tree, key):
-                    tree = with_default(tree, key, self.rope.get(key))
+                    tree = with_default(tree, key, self._plain_rope.get(key))
             elif name := self.spelling(key, tree):
                 tree = self._with_their_default(tree, key, name)
             elif key in declared and key not in _NEVER_CONSTANT and not key.startswith("outer."):

@@ -1,7 +1,6 @@
 """Asking the reference's config class which of its keys set the rotary settings."""
 
 import re
-from contextlib import suppress
 from typing import Any
 
 from specloom.parity.synthesize.config.fitting import ConfigFitter, declare_keys_of, with_default
@@ -26,12 +25,12 @@ def _with_own_names(fitter: ConfigFitter, tree: Map) -> Map:
             ("rope_theta", _PROBE_NUMBER, _PROBE_NUMBER, f"${key}"),
             ("partial_rotary_factor", _PROBE_FRACTION, _PROBE_FRACTION, f"${key}"),
         ]
-        if type(head_dim) is int:
+        if type(head_dim) is int and head_dim:
             forms.append(("partial_rotary_factor", 2, 2 / head_dim, f"${key} and ${key} / $head_dim"))
         for setting, value, expected, rule in forms:
-            if _settings(fitter, {key: value}).get(setting) == expected:
+            if fitter.rope_given({key: value}).get(setting) == expected:
                 default = fitter.rope.get(setting) if value == expected else None
-                obeys_standard_key = _settings(fitter, {setting: expected}).get(setting) == expected
+                obeys_standard_key = fitter.rope_given({setting: expected}).get(setting) == expected
                 kind = "defaults" if obeys_standard_key else "derived"
                 tree = with_default(tree, key, default)
                 tree = edited(tree, ("config", kind, setting), rule)
@@ -71,11 +70,5 @@ def _with_rope_by_kind(fitter: ConfigFitter, tree: Map) -> Map:
 
 def _following(fitter: ConfigFitter, key: str, value: Any, setting: str, expected: float) -> set[str]:
     """The kinds of layer whose `setting` is as expected, when a config gives `key`."""
-    kinds = _settings(fitter, {key: value})
+    kinds = fitter.rope_given({key: value})
     return {kind for kind, own in kinds.items() if isinstance(own, dict) and own.get(setting) == expected}
-
-
-def _settings(fitter: ConfigFitter, given: dict[str, Any]) -> dict[str, Any]:
-    with suppress(Exception):  # it refuses the key, or has no rotary settings
-        return dict(fitter.fields.config_class(**given).rope_parameters)
-    return {}

@@ -7,8 +7,9 @@ from contextlib import suppress
 from typing import Any
 
 from specloom.parity.configs.cases import Case
-from specloom.parity.configs.space import Space
+from specloom.parity.configs.space import ROPE, Space
 from specloom.parity.synthesize.config.fitting import BOOKKEEPING
+from specloom.parity.synthesize.config.sections import config_for
 
 TRIES = 4  # values for one key
 SMALL_CONFIGS = 150
@@ -34,7 +35,7 @@ def distinct_sizes(space: Space, given: Mapping[str, Any], filled: Mapping[str, 
             found = _shapes(space, changed)
             if found == shapes or (found and _layout(found) != _layout(shapes)):
                 break  # it sets no shape, or it decides which modules there are
-            if found and space.reference.runs(space.assemble(changed)):
+            if found and space.reference.runs(config_for(space, changed)):
                 values = changed
                 shapes = found
                 sizes[key] = size
@@ -44,7 +45,7 @@ def distinct_sizes(space: Space, given: Mapping[str, Any], filled: Mapping[str, 
 
 def with_small_sizes(space: Space, case: Case, draw: random.Random) -> Iterator[Case]:
     """Cases whose sizes are all powers of two, which meet most of the rules that an unfamiliar config has."""
-    values = space.flatten(case.config)
+    values = {key: value for key, value in space.flatten(case.config).items() if key != ROPE}
     defaults = {key: field.default for key, field in space.fields.by_key.items()}
     given = [key for key, value in values.items() if type(value) is int and not BOOKKEEPING.search(key)]
     keys = [key for key in {*given, *_unread_sizes(space, defaults)} if not re.search("vocab|position|layer", key)]
@@ -55,7 +56,7 @@ def with_small_sizes(space: Space, case: Case, draw: random.Random) -> Iterator[
         chosen = [*sorted(keys), *draw.choice(([], nullable))]
         sizes = {key: draw.choice((2, 4, 1, 2) if _IS_A_COUNT.search(key) else (8, 16, 32)) for key in chosen}
         with suppress(Exception):  # it refuses these sizes
-            config = space.assemble(values | sizes)
+            config = config_for(space, values | sizes)
             space.reference.config(config)
             yield case.changed(config=config)
 
@@ -67,7 +68,7 @@ def _unread_sizes(space: Space, values: Mapping[str, Any]) -> list[str]:
 
 def _shapes(space: Space, values: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
     with suppress(Exception):  # it refuses these sizes
-        skeleton = space.reference.skeleton(space.assemble(values))
+        skeleton = space.reference.skeleton(config_for(space, values))
         return {name: tuple(tensor.shape) for name, tensor in skeleton.state_dict().items()}
     return {}
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from specloom.parity.configs.space import Space
 from specloom.parity.synthesize.config.fitting import BOOKKEEPING, ConfigFitter, as_spec
+from specloom.parity.synthesize.config.sections import config_for
 from specloom.registry.language.editing import at, edited
 from specloom.registry.language.tree import Map
 from specloom.registry.validate.outline import keys_under, used_keys
@@ -23,9 +24,9 @@ def find_ties(space: Space, given: Mapping[str, Any]) -> dict[str, str]:
     sizes = {key: value for key, value in (defaults | dict(given)).items() if type(value) is int and value > 0}
 
     def runs_doubled(*keys: str) -> bool:
-        return space.reference.runs(space.assemble({**given, **{key: 2 * sizes[key] for key in keys}}))
+        return space.reference.runs(config_for(space, {**given, **{key: 2 * sizes[key] for key in keys}}))
 
-    keys = (key for key in sizes if not BOOKKEEPING.search(key) and not re.search("vocab|position|layer", key))
+    keys = (key for key in sizes if not BOOKKEEPING.search(key) and not re.search("vocab|position|layer|^outer", key))
     tied = [key for key in keys if not runs_doubled(key)]
     ties = {}
     for key in sorted(tied, key=lambda key: (key in _FREE, not key.endswith(("dim", "head")))):

@@ -63,6 +63,9 @@ class Grafter:
         """Whether every block was tried on the module, and none has its tensors."""
         return module in self._matches and all(match.fitted.cost for match in self._matches[module])
 
+    def lacks_a_block(self, unplaced: frozenset[str]) -> bool:
+        return any(module.stored & unplaced and self.has_no_block(module) for module in self._matches)
+
     @cached_property
     def _kinds(self) -> LayerKinds:
         layers_key = self.fitter.spelling("num_hidden_layers", Map()) or "num_hidden_layers"
@@ -75,9 +78,11 @@ class Grafter:
             starts = sorted(self._starts(block_fitter, tree, blueprint), key=lambda match: match.fitted.cost)
             found = []
             for start in _worth_improving(starts):
-                found.append(_Match(block_fitter.improved(start.fitted), start.use, start.own))
-                if sum(not match.fitted.cost for match in found) == GRAFTS:
+                fitting = [match.fitted.block for match in found if not match.fitted.cost]
+                if len(fitting) == GRAFTS:
                     break
+                if not fitting or not start.fitted.cost or start.fitted.block in fitting:
+                    found.append(_Match(block_fitter.improved(start.fitted), start.use, start.own))
             found.sort(key=lambda match: (match.fitted.cost, not match.own))
             self._matches[module] = [match for match in found if match.fitted.cost == found[0].fitted.cost][:GRAFTS]
         return self._matches[module]

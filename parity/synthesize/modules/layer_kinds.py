@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from torch.nn import ModuleList
+
 from specloom.parity.configs.fields import Fields
 from specloom.parity.reference import Reference
 from specloom.parity.synthesize.config.layer_rules import condition_for, layer_counts
-from specloom.parity.synthesize.name_patterns import layer_prefix
 from specloom.parity.synthesize.stored_modules import Signature, StoredModule, signature_of
 
 SETTINGS = 16
@@ -87,10 +88,11 @@ class LayerKinds:
         config = skeleton.config.get_text_config() if section else skeleton.config
         lists = {key: value for key, value in vars(config).items() if key in self.fields.by_key}
         lists = {key: value for key, value in lists.items() if isinstance(value, list) and len(value) == count}
-        prefix = layer_prefix(skeleton.state_dict(), "language" if section else "")
+        stacks = (each for each in skeleton.modules() if isinstance(each, ModuleList) and len(each) == count)
+        layers = max(stacks, key=lambda each: len(each.state_dict()))
         for layer in range(count):
             yield _Layer(
                 {key: [] for key in self._sets} | {**values, "layer": layer, "num_hidden_layers": count},
                 {key: entries[layer] for key, entries in lists.items() if isinstance(entries[layer], str)},
-                set(map(signature_of, skeleton.get_submodule(f"{prefix}{layer}").children())),
+                set(map(signature_of, layers[layer].children())),
             )
