@@ -15,7 +15,7 @@ from specloom.kernels import ops
 from specloom.kernels.tracer import Tracer
 
 
-class ChannelStateSpaceOptions(Options):
+class ScanOptions(Options):
     width: Width
     """Channels, each with a state of `state_size` numbers."""
     state_size: Annotated[Count, Draw(7, 10, 16, 3)]
@@ -30,6 +30,9 @@ class ChannelStateSpaceOptions(Options):
     """Applied after the convolution."""
     bias: Flag = False
     """Whether `x`, `gate` and `out` have biases. `step` always has one."""
+
+
+class ChannelStateSpaceOptions(ScanOptions):
     selection_norm: OptionalNorm = None
     """A norm on each of `step_latent`, `b` and `c`."""
 

@@ -4,33 +4,20 @@ from typing import Annotated
 
 from torch import Tensor
 
-from specloom.blocks.core.activation import SILU, ActivationField
+from specloom.blocks.core.activation import SILU
 from specloom.blocks.core.block import Block
 from specloom.blocks.core.builder import Builder
-from specloom.blocks.core.options import Count, Draw, Flag, OptionError, Options, Width
+from specloom.blocks.core.options import Count, Draw, OptionError
 from specloom.blocks.core.parameters import Axis
-from specloom.blocks.recurrent.convolution import Convolution, Taps
+from specloom.blocks.recurrent.channel_state_space import ScanOptions
+from specloom.blocks.recurrent.convolution import Convolution
 from specloom.kernels import ops
 from specloom.kernels.tracer import Tracer
 
 
-class MultiHeadStateSpaceOptions(Options):
-    width: Width
-    """Channels, each with a state of `state_size` numbers."""
+class MultiHeadStateSpaceOptions(ScanOptions):
     heads: Annotated[Count, Draw(2, 1, 3)]
     """Equal runs of channels, each with its own steps, `b` and `c`."""
-    state_size: Annotated[Count, Draw(7, 10, 16, 3)]
-    """Width of `b`, which writes to the state, and of `c`, which reads it."""
-    step_rank: Annotated[Count, Draw(6, 9, 17)]
-    """Width of the latent vector that a head's steps in time come from."""
-    conv_taps: Taps
-    """Length of the causal convolution over x."""
-    conv_bias: Flag = False
-    """Whether the convolution has a bias."""
-    activation: ActivationField = SILU
-    """Applied after the convolution."""
-    bias: Flag = False
-    """Whether `x`, `gate` and `out` have biases. `step` always has one."""
 
 
 class MultiHeadStateSpace(Block[MultiHeadStateSpaceOptions]):
