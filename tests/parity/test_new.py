@@ -98,6 +98,17 @@ def test_the_config_class_tells_which_key_sets_the_rotary_fraction(model_type, k
     assert starting_tree(search.fitter, base, model_type, "Any", False)["config"][kind]["partial_rotary_factor"] == rule
 
 
+def test_a_fraction_that_follows_the_sizes_is_no_default_and_a_further_setting_is_drawn():
+    base = load_spec("deepseek_v3")
+    search = Search(
+        stock_reference("mistral4"), "mistral4", SpecLibrary([base, load_spec("ministral3")]), 0, None, print
+    )
+    tree = starting_tree(search.fitter, base, "mistral4", "Any", False)
+    settings = tree["config"]["if_null"]["rope_parameters"]
+    assert settings["rope_type"] == "yarn" and "partial_rotary_factor" not in settings
+    assert "llama_4_scaling_beta" in tree["fuzz"]["values"]["rope_parameters"][0]
+
+
 def test_the_config_class_tells_of_another_spelling():
     assert synonyms(read_fields(stock_reference("bloom"), None), {}) == {"n_embed": "hidden_size"}
 

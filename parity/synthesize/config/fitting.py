@@ -23,7 +23,8 @@ from specloom.weights.mapping.names import alternatives
 CANDIDATE_PATH = Path("draft.yaml")
 BOOKKEEPING = re.compile("token_(id|index)|drop|initializer|init_std|use_cache|output_router|loss_coef|jitter")
 _SIZES = {"hidden_size", "num_attention_heads"}
-_ROPE_SETTINGS = ("rope_type", "rope_theta", "partial_rotary_factor")
+_FRACTION = "partial_rotary_factor"
+_ROPE_SETTINGS = ("rope_type", "rope_theta", _FRACTION)
 _NEVER_CONSTANT = {*STANDARD_REQUIRED, *ROPE_KEYS, "max_position_embeddings", "original_max_position_embeddings"}
 
 
@@ -77,7 +78,18 @@ class ConfigFitter:
     def _plain_rope(self) -> Mapping[str, Any]:
         """The rotary settings as the reference completes them, for a config that names only their type."""
         plain = {"rope_type": "default"}
-        return self.rope and (self.rope_given({"rope_parameters": dict(plain)}) or {**self.rope, **plain})
+        return self.rope and self._constant(self.rope_given({"rope_parameters": dict(plain)}) or {**self.rope, **plain})
+
+    @cached_property
+    def _fraction_follows_sizes(self) -> bool:
+        """Whether the reference works out the fraction that rotates from its widths."""
+        widths = {key: size for key, size in self.filled.items() if key.endswith("_dim") and type(size) is int}
+        found = (self.rope_given({key: 2 * size}).get(_FRACTION) for key, size in widths.items())
+        return _FRACTION in self.rope and any(fraction not in (None, self.rope[_FRACTION]) for fraction in found)
+
+    def _constant(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """The rotary settings that hold for any sizes."""
+        return {key: value for key, value in settings.items() if key != _FRACTION or not self._fraction_follows_sizes}
 
     def rope_given(self, given: Mapping[str, Any]) -> dict[str, Any]:
         with suppress(Exception):  # it refuses the keys, or has no rotary settings
@@ -99,8 +111,9 @@ class ConfigFitter:
                 theta = f"${name}"
             tree = edited(tree, ("config", "derived", "rope_parameters"), {"rope_theta": theta})
         if not self.rope_by_kind:
-            unusual = any(self.rope.get(key) != self._plain_rope.get(key) for key in _ROPE_SETTINGS)
-            tree = edited(tree, ("config", "if_null", "rope_parameters"), dict(self.rope) if unusual else REMOVE)
+            own = self._constant(self.rope)
+            unusual = any(own.get(key) != self._plain_rope.get(key) for key in _ROPE_SETTINGS)
+            tree = edited(tree, ("config", "if_null", "rope_parameters"), own if unusual else REMOVE)
         for key in at(tree, ("config", "per_layer"), ()):
             tree = self._with_their_rule(tree, key)
         spec = as_spec(tree)

@@ -4,17 +4,32 @@ import re
 from typing import Any
 
 from specloom.parity.synthesize.config.fitting import ConfigFitter, declare_keys_of, with_default
+from specloom.parity.synthesize.config.sections import DRAWS
 from specloom.registry.language.editing import at, edited
 from specloom.registry.language.tree import REMOVE, Map, walk
-from specloom.registry.validate.outline import ROPE_KEYS
+from specloom.registry.validate.outline import ROPE_KEYS, keys_under
 
 # Values that no config class has as its default, so that their effect on the settings shows.
 _PROBE_NUMBER = 1234.0
 _PROBE_FRACTION = 0.375
+_USUAL_SETTINGS = {"type", "rope_type", "rope_theta", "partial_rotary_factor", "factor", "mscale", "mscale_all_dim"}
+_USUAL_SETTINGS |= {"original_max_position_embeddings", "attention_factor", "beta_fast", "beta_slow", "truncate"}
 
 
 def with_rotary_keys(fitter: ConfigFitter, tree: Map) -> Map:
-    return fitter.fit(_with_rope_by_kind(fitter, tree) if fitter.rope_by_kind else _with_own_names(fitter, tree))
+    if fitter.rope_by_kind:
+        return fitter.fit(_with_rope_by_kind(fitter, tree))
+    return fitter.fit(_with_own_names(fitter, _with_borrowed_draws(fitter, tree)))
+
+
+def _with_borrowed_draws(fitter: ConfigFitter, tree: Map) -> Map:
+    """The fuzzer draws only the usual settings. For a further one, it takes the draws of a spec that obeys it."""
+    further = {f"rope_parameters.{key}" for key in fitter.rope if key not in _USUAL_SETTINGS}
+    for spec, keys in fitter.library.keys.items() if further and not at(tree, DRAWS) else ():
+        draws = at(spec.tree, DRAWS)
+        if draws and further.intersection(keys) and not keys_under(draws):
+            return edited(tree, DRAWS, draws)
+    return tree
 
 
 def _with_own_names(fitter: ConfigFitter, tree: Map) -> Map:
