@@ -60,16 +60,17 @@ REMOTE_TESTS := $(BIN)/python -m pytest $(PYTEST_ARGS) tests/kernels
 SANITIZED_ISA ?= $(if $(filter x86_64,$(shell uname -m)),avx2,neon)
 
 # Needs g++-aarch64-linux-gnu and qemu-user.
-test-arm: $(INSTALLED) build/remote-neon
-	SPECLOOM_TEST_RUNNER="qemu-aarch64 build/remote-neon" $(REMOTE_TESTS)
+test-arm: $(INSTALLED) build/arm-neon build/arm-neon_i8mm
+	SPECLOOM_TEST_RUNNER="qemu-aarch64 build/arm-neon" $(REMOTE_TESTS)
+	SPECLOOM_TEST_RUNNER="qemu-aarch64 build/arm-neon_i8mm" $(REMOTE_TESTS) -k packed
 
 test-sanitized: $(INSTALLED) build/remote-sanitized-$(SANITIZED_ISA)
 	SPECLOOM_TEST_RUNNER=build/remote-sanitized-$(SANITIZED_ISA) $(REMOTE_TESTS)
 
-build/remote-neon: $(NATIVE) tests/support/remote.cpp
+build/arm-%: $(NATIVE) tests/support/remote.cpp
 	mkdir -p build
-	aarch64-linux-gnu-g++ -O2 -static -march=armv8.2-a+dotprod -include kernels/cpu/native/isa/neon.cpp \
-		$(REMOTE_FLAGS) -o $@
+	aarch64-linux-gnu-g++ -O2 -static -march=armv8.2-a+dotprod$(subst _,+,$(subst neon,,$*)) \
+		-include kernels/cpu/native/isa/$*.cpp $(REMOTE_FLAGS) -o $@
 
 build/remote-sanitized-%: $(NATIVE) tests/support/remote.cpp
 	mkdir -p build

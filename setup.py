@@ -24,6 +24,8 @@ if sysconfig.get_platform().endswith(("x86_64", "universal2")) and os.uname().ma
     TARGETS["amx"] = [*BF16, "-mavx512vbmi"]  # the tile instructions are inline assembly
 elif sysconfig.get_platform().endswith(("aarch64", "arm64", "universal2")):
     TARGETS["neon"] = ["-march=armv8.2-a+dotprod"]
+    if sysconfig.get_platform().startswith("linux"):
+        TARGETS["neon_i8mm"] = ["-march=armv8.2-a+dotprod+i8mm"]
 
 if chosen := os.environ.get("SPECLOOM_BUILD_ISAS"):  # fewer build sooner; the portable one is always needed
     TARGETS = {isa: flags for isa, flags in TARGETS.items() if isa in ("portable", *chosen.split(","))}

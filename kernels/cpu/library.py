@@ -11,6 +11,7 @@ from specloom.kernels.cpu import abi
 
 _BAD_INDEX = abi.ENUMS["Status"].index("bad_index")
 _MESSAGE_BYTES = 256
+_NO_THREAD = b"a thread could not be started; set OMP_NUM_THREADS to a smaller number"
 _Callback = ctypes.CFUNCTYPE(None)
 
 
@@ -63,8 +64,11 @@ class Library:
 
     def call_on_threads(self, callback: Callable[[], None], threads: int) -> None:
         """Once on each of up to `threads` threads of the kernels' pool, the caller among them. It must not raise."""
-        status = self._handle.specloom_call_on_threads(_Callback(callback), threads)
-        raise_for(status, b"a thread could not be started; set OMP_NUM_THREADS to a smaller number")
+        raise_for(self._handle.specloom_call_on_threads(_Callback(callback), threads), _NO_THREAD)
+
+    def touch(self, address: int, size: int, threads: int) -> None:
+        """Each thread writes first to its share of these zeroed bytes, so that the system places them near it."""
+        raise_for(self._handle.specloom_touch(ctypes.c_void_p(address), ctypes.c_int64(size), threads), _NO_THREAD)
 
 
 def raise_for(status: int, message: bytes) -> None:

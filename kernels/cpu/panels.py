@@ -7,8 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from specloom.kernels.cpu.abi import PANEL
-from specloom.kernels.cpu.arena import Arena
+from specloom.kernels.cpu.arena import HUGE_PAGE, Arena
 from specloom.kernels.cpu.library import Library
+from specloom.kernels.cpu.threads import thread_count
 from specloom.kernels.layouts import Layout, require_packed
 from specloom.kernels.schemes import Scheme
 
@@ -38,6 +39,9 @@ class Panels(Layout):
         element = torch.int16 if dtype == torch.float16 and not scheme else torch.int32
         size = scheme.row_bytes(self.columns) if scheme else (self.columns + self.columns % 2) * dtype.itemsize
         self.data = arena.zeros((self.count, -(-self.rows // PANEL), size // element.itemsize, PANEL), element, device)
+        # No thread owns an expert, and a cache of them takes memory only as it fills.
+        if self.count == 1 and self.data.nbytes >= HUGE_PAGE and not self.data.is_meta:
+            library.touch(self.data.data_ptr(), self.data.nbytes, thread_count())
 
     @property
     def panel_bytes(self) -> int:

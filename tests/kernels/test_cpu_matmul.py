@@ -31,6 +31,18 @@ def rounds_inputs(isa: str, dtype: torch.dtype, tokens: int) -> bool:
     return isa in ("avx512_bf16", "amx") and dtype == torch.bfloat16 and tokens >= 4
 
 
+def in_int16(isa: str, dtype: torch.dtype, tokens: int) -> bool:
+    """Such a matmul is exact only on operands with few bits. test_cpu_int16.py has the others."""
+    return isa == "avx2" and dtype == torch.bfloat16 and tokens >= 10
+
+
+def operands(make: Buffers, isa: str, dtype: torch.dtype, tokens: int, count: int, rows: int, columns: int):
+    x = make.randn(tokens, count, columns)
+    if in_int16(isa, dtype, tokens):
+        x.copy_((x * 256).round() / 256)
+    return x, make.weight(count, rows, columns, dtype, coarse=in_int16(isa, dtype, tokens))
+
+
 def splits_inputs(isa: str, dtype: torch.dtype, tokens: int) -> bool:
     return isa == "amx" and dtype == torch.float16 and tokens > 16
 
@@ -38,10 +50,11 @@ def splits_inputs(isa: str, dtype: torch.dtype, tokens: int) -> bool:
 @each_dtype
 @given(settings, st.integers(1, 9) | sizes(40), st.integers(1, 3), sizes(150), sizes(150), flags)
 @example(Setting(threads=3), 1200, 1, 70, 9, True)  # more rows than one job takes
+@example(Setting(threads=5, sliced=True), 2, 1, 21, 2101, True)  # spare threads divide the columns
 @example(Setting(threads=2), 20, 1, 130, 3301, False)  # so deep that blocks shrink to stay in cache
 def test_linear(isa, dtype, setting, tokens, count, rows, columns, biased):
     def build(make: Buffers) -> ops.Op:
-        x, weight = make.randn(tokens, count, columns), make.weight(count, rows, columns, dtype)
+        x, weight = operands(make, isa, dtype, tokens, count, rows, columns)
         if rounds_inputs(isa, dtype, tokens) and isinstance(make.backend, ReferenceBackend):
             x = x.bfloat16().float()
         if splits_inputs(isa, dtype, tokens):
@@ -69,7 +82,7 @@ def test_float16_weights_get_15_bits_of_each_product(isa, setting, tokens, rows,
 @pytest.mark.parametrize(("tokens", "rows", "columns"), [(570, 530, 1500), (570, 2080, 70)], ids=["deep", "wide"])
 def test_linear_with_an_input_or_an_output_larger_than_the_cache(isa, dtype, tokens, rows, columns):
     def build(make: Buffers) -> ops.Op:
-        x, weight = make.randn(tokens, 1, columns), make.weight(1, rows, columns, dtype)
+        x, weight = operands(make, isa, dtype, tokens, 1, rows, columns)
         return ops.Linear(x.copy_(x.bfloat16()), weight, make.randn(1, rows), make.blank(tokens, 1, rows))
 
     assert_matches(isa, Setting(), build)
@@ -79,9 +92,8 @@ def test_linear_with_an_input_or_an_output_larger_than_the_cache(isa, dtype, tok
 @pytest.mark.parametrize("tokens", [*range(10), 16, 17, 32, 33])
 def test_linear_on_every_height_of_tile(isa, dtype, tokens):
     def build(make: Buffers) -> ops.Op:
-        x = make.randn(tokens, 1, 37)
-        x.copy_(x.bfloat16())
-        return ops.Linear(x, make.weight(1, 141, 37, dtype), make.randn(1, 141), make.blank(tokens, 1, 141))
+        x, weight = operands(make, isa, dtype, tokens, 1, 141, 37)
+        return ops.Linear(x.copy_(x.bfloat16()), weight, make.randn(1, 141), make.blank(tokens, 1, 141))
 
     assert_matches(isa, Setting(sliced=True), build)
 
@@ -131,11 +143,12 @@ def test_experts(isa, dtype, setting, tokens, hidden, width, activation, data):
             accumulate,
         )
 
-    if not rounds_inputs(isa, dtype, math.ceil(tokens * k / len(slots))):
+    typical_rows = math.ceil(tokens * k / len(slots))
+    if not rounds_inputs(isa, dtype, typical_rows) and not in_int16(isa, dtype, typical_rows):
         return assert_matches(isa, setting, build, tolerance=1e-4)
-    # Both matmuls round their inputs to 8 bits, so errors scale with the largest terms of a sum.
+    # Both matmuls round their inputs, to 8 bits or to 12, so errors scale with the largest terms of a sum.
     actual, expected = (run(b, setting, build)[-1] for b in (eager_backend(isa), ReferenceBackend()))
-    bound = 0.03 * max(1.0, expected.nan_to_num().abs().max().item())
+    bound = (0.002 if isa == "avx2" else 0.03) * max(1.0, expected.nan_to_num().abs().max().item())
     return torch.testing.assert_close(actual, expected, rtol=0, atol=bound, equal_nan=True)
 
 

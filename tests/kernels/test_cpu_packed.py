@@ -11,7 +11,7 @@ from specloom.kernels.cpu import CpuBackend
 from specloom.kernels.layouts import Joined
 from specloom.kernels.reference import ReferenceBackend
 from support.kernels import CPU, Buffers, Setting, assert_matches, each_isa, eager_backend, run, settings, sizes
-from support.packed import ODD, SCHEMES, random_rows
+from support.packed import ODD, SCHEMES, in_int16, random_rows
 
 pytestmark = each_isa
 flags = st.booleans()
@@ -27,7 +27,9 @@ def packed(make, scheme, count, rows, columns, dtype=torch.float32):
 
 
 def rounds_weights(isa, scheme, dtype, tokens):
-    """AMX takes bfloat16 on both sides. The tests of that are in test_cpu_amx.py."""
+    """To bfloat16 for AMX, or to 16-bit integers. The tests of that are in test_cpu_amx.py and test_cpu_int16.py."""
+    if dtype == torch.bfloat16 and in_int16(isa, scheme, tokens):
+        return True
     short = scheme.code in ("int2", "int3", "int6", "e2m1", "iq2_s", "iq2_xs", "iq1")
     in_bytes = scheme.code not in ("e4m3", "nf4", "fp4") and scheme.group % (16 if short else 32) == 0
     return isa == "amx" and dtype == torch.bfloat16 and tokens >= (17 if in_bytes else 4)
@@ -60,6 +62,16 @@ def test_every_height_of_tile_multiplies_exactly(isa, scheme, dtype):
         return [ops.Linear(unrounded(make, n, 1, 531), weight, bias, make.blank(n, 1, 77)) for n in heights]
 
     assert_matches(isa, Setting(sliced=True, threads=2), build)
+
+
+@each_scheme
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_spare_threads_divide_the_columns(isa, scheme, dtype):
+    def build(make: Buffers) -> list[ops.Op]:
+        weight, bias = packed(make, scheme, 1, 21, 1700, dtype), make.randn(1, 21)
+        return [ops.Linear(unrounded(make, n, 1, 1700), weight, bias, make.blank(n, 1, 21)) for n in (1, 2)]
+
+    assert_matches(isa, Setting(sliced=True, threads=3), build)
 
 
 @each_scheme

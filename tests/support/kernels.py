@@ -1,5 +1,6 @@
 """Builds an operation twice on equal buffers, to hold the native kernels to the reference."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -77,9 +78,13 @@ class Buffers:
     def indices(self, high: int, *shape: int) -> Tensor:
         return self.copy(torch.randint(high, shape, generator=self.generator, dtype=torch.int32))
 
-    def weight(self, count: int, rows: int, columns: int, dtype: torch.dtype) -> Layout:
+    def weight(self, count: int, rows: int, columns: int, dtype: torch.dtype, coarse: bool = False) -> Layout:
         """The reference gets the same values in float32, or it would round its activations."""
-        values = (torch.randn(count, rows, columns, generator=self.generator) / columns**0.5).to(dtype)
+        values = torch.randn(count, rows, columns, generator=self.generator) / columns**0.5
+        if coarse:  # whole numbers of one step, which 11 bits hold
+            step = 2.0 ** (math.frexp(values.abs().max())[1] - 11)
+            values = (values / step).round().clamp(-2040, 2040) * step
+        values = values.to(dtype)
         stored = torch.float32 if isinstance(self.backend, ReferenceBackend) else dtype
         layout = self.backend.allocate(count, rows, columns, stored, CPU)
         for index in range(count):

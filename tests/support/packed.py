@@ -81,3 +81,9 @@ def random_parts(scheme, rows, columns, generator):
 
 def random_rows(scheme, rows, columns, generator):
     return scheme.pack(**random_parts(scheme, rows, columns, generator))
+
+
+def in_int16(isa, scheme, tokens):
+    """Whether a 16-bit model multiplies these codes as 16-bit integers."""
+    group = {"int8": 32, "iq4": 32, "iq2_xxs": 32, "iq2_s": 16, "iq2_xs": 16}.get(scheme.code)
+    return isa == "avx2" and tokens >= 7 and group and scheme.group % group == 0 and not (scheme.zeros or scheme.minima)

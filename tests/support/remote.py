@@ -30,6 +30,9 @@ class Remote:
         buffers = [(panels, reached * length * size), (source, rows * length * size)]
         self.call([1, panels, first, rows, length, source, size], buffers)
 
+    def touch(self, address, size, threads):
+        pass
+
     def call_on_threads(self, callback, threads):
         """Another process cannot call Python, so the pool has only the caller."""
         callback()

@@ -75,7 +75,7 @@ class AmxTask {
     const i64 index = std::min(2 * piece.pair + side, panels_.size() - 1);
     const char* panel = panel_at(weight_, job_.matrix, panels_.begin + index);
     float* factors = factors_ + index * factor_floats(weight_);
-    if (is_packed(weight_) && piece.steps.begin == 0) read_factors(weight_, panel, factors);
+    if (is_packed(weight_) && piece.steps.begin == 0) read_factors(weight_, panel, {0, weight_.columns}, factors);
     return Reader(weight_, panel, factors, piece.steps.begin);
   }
 

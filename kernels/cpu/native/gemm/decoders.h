@@ -3,6 +3,7 @@
 //   four(panel, step)   columns 4 * step to 4 * step + 3 of the block, as an unsigned byte each
 //   advance()           moves to the next block
 //   kCentre             the byte that stands for zero. No byte is further from it than it is from 0.
+//   kWidth              the bits for each column in the part called `codes`
 //   kGroup              the fewest columns that have one scale, in the formats that use the code
 //   kBlockBytes         of the part called `codes`
 //   kFetchedBytes       enough for those and for a block's share of the other parts
@@ -29,6 +30,7 @@ INLINE Bits in_plane(const char* plane, int step, int to) {
 template <int Width, int Group = 32, int Centre = 1 << (Width - 1)>
 class Integers {
  public:
+  static constexpr int kWidth = Width;
   static constexpr int kCentre = Centre;
   static constexpr int kGroup = Group;
   static constexpr int kBlockBytes = Width * kWord;

@@ -17,17 +17,22 @@ template <class Decoder, int Run>
 struct Int8Dot {
   static constexpr int kRun = Run;
   static_assert(Decoder::kCentre > 0 && sums_fit(Decoder::kCentre, Run));
-  // Sums of 8-bit codes would not fit, so each code is multiplied as two nibbles.
+  // Sums of 8-bit codes would not fit, so each input is multiplied as two digits of base 16.
   static constexpr bool kNibbles = Decoder::kCentre == 128 && kDot == Dot::kHalves;
+  static constexpr int kDigits = kNibbles ? 2 : 1;
   // A signed dot takes 8-bit codes with the top bit flipped, which also centres them.
   static constexpr bool kFlipped = Decoder::kCentre == 128 && kDot == Dot::kSigned;
-  static constexpr int kCentre = kNibbles ? 8 : kFlipped ? 0 : Decoder::kCentre;
+  static constexpr int kCentre = kFlipped ? 0 : Decoder::kCentre;
 
-  struct Input {
+  struct Digit {
     std::int8_t codes[kRun];
     std::uint32_t start;  // -centre * the sum of the codes: a dot that starts from it is centred
-    float scale;          // a value is scale * code
-    float total;          // the sum of the values, which a weight's offset multiplies
+    float scale;          // the digit's part of a value is scale * code
+  };
+
+  struct Input {
+    Digit digits[kDigits];
+    float total;  // the sum of the values, which a weight's offset multiplies
   };
 
   static constexpr int kRows = Decoder::kCheap ? kDotRows : kMostRowsForCostlyCodes;
@@ -56,88 +61,176 @@ struct Int8Dot {
     }
     const float largest = reduce(Vec(sizes), [](Vec a, Vec b) INLINED { return Bits(a) > Bits(b) ? a : b; });
     const float inverse = 127 / std::max(largest, 1e-30f);
+    const float scale = largest * (1.0f / 127);
+    Vec codes[kDigits][kRun / kLanes];
+    UNROLLED_FOR (int v = 0; v < kRun / kLanes; v++) {
+      codes[0][v] = nearest(load(from + v * kLanes) * inverse);
+      if constexpr (kNibbles) {
+        codes[1][v] = nearest(codes[0][v] * (1.0f / 16));
+        codes[0][v] -= 16 * codes[1][v];
+      }
+    }
+    to.total = write_digit(codes[0], scale, to.digits[0]);
+    if constexpr (kNibbles) to.total += write_digit(codes[1], 16 * scale, to.digits[1]);
+  }
+
+  static INLINE Vec nearest(Vec x) { return x + 0x1.8p23f - 0x1.8p23f; }
+
+  // Returns the sum of its values.
+  static INLINE float write_digit(const Vec (&codes)[kRun / kLanes], float scale, Digit& to) {
     Vec sums{};
-    UNROLLED_FOR (int i = 0; i < kRun; i += kLanes) {
-      const Vec shifted = load(from + i) * inverse + 0x1.8p23f;  // rounds to an integer in the low bits
-      write(to.codes + i, __builtin_convertvector(Ints(shifted), Bytes));
-      sums += shifted - 0x1.8p23f;
+    UNROLLED_FOR (int v = 0; v < kRun / kLanes; v++) {
+      store(to.codes + v * kLanes, codes[v]);
+      sums += codes[v];
     }
     // Add up the codes. Lane 0 gets the sum of columns 0 and 1 of every four, and lane 2 that of columns 2
     // and 3. Those are the columns that Dot::kHalves adds into the low and the high half of a lane.
     if constexpr (kLanes > 8) sums += swap_lanes<8>(sums);
     if constexpr (kLanes > 4) sums += swap_lanes<4>(sums);
     sums += swap_lanes<1>(sums);
-    // -centre * sums, converted to integers by the same trick.
+    // -centre * sums, converted to integers as `store` converts them.
     const Bits starts = Bits(sums * -float(kCentre) + 0x1.8p23f) - Bits(splat(0x1.8p23f));
     to.start = kDot == Dot::kHalves ? (starts[0] & 0xffff) | starts[2] << 16 : starts[0] + starts[2];
-    to.scale = largest * (1.0f / 127);
-    to.total = to.scale * (sums[0] + sums[2]);
+    to.scale = scale;
+    return scale * (sums[0] + sums[2]);
   }
 
-  // Adds one run to the sums. `codes(v, step)` gives four columns of weights.
-  // `unit` multiplies their scale: it is 16 for high nibbles, and otherwise 1.
+  static INLINE Ints start_of(const Digit* digit) { return kFlipped ? Ints{} : Ints(splat_word(&digit->start)); }
+
   template <int Rows, int Vectors, class Fetch>
-  static INLINE void add_run(Vec (&sums)[Rows][Vectors], const Input* (&x)[Rows], i64 run,
-                             const float* (&factors)[Vectors], bool centred, float unit, Fetch codes) {
-    Ints dots[Rows][Vectors];
-    UNROLLED_FOR (int r = 0; r < Rows; r++)
-      UNROLLED_FOR (int v = 0; v < Vectors; v++)
-        dots[r][v] = centred ? Ints(splat_word(&x[r][run].start)) : Ints{};
+  static INLINE void multiply_digits(Ints (&dots)[Rows][Vectors], const Digit* (&digits)[Rows], Fetch codes) {
+#ifdef SPECLOOM_MATRIX_DOT
+    if constexpr (Rows > 1) return multiply_pairs_of_rows(dots, digits, codes);
+#endif
     UNROLLED_FOR (int step = 0; step < kRun / 4; step++) {
       Bits w[Vectors];
       UNROLLED_FOR (int v = 0; v < Vectors; v++) w[v] = codes(v, step);
       UNROLLED_FOR (int r = 0; r < Rows; r++) {
-        const Bits four = splat_word(x[r][run].codes + 4 * step);
-        UNROLLED_FOR (int v = 0; v < Vectors; v++) add_dots(dots[r][v], w[v], four);
+        const Bits four = splat_word(digits[r]->codes + 4 * step);
+        UNROLLED_FOR (int v = 0; v < Vectors; v++) {
+          if (step == 0) dots[r][v] = start_of(digits[r]);
+          add_dots(dots[r][v], w[v], four);
+        }
       }
     }
-    UNROLLED_FOR (int v = 0; v < Vectors; v++) {
-      const Vec scale = load(factors[v]) * unit;
-      UNROLLED_FOR (int r = 0; r < Rows; r++)
-        add_product(sums[r][v], to_float(dots_total(dots[r][v])) * x[r][run].scale, scale);
+  }
+
+#ifdef SPECLOOM_MATRIX_DOT
+  // An odd last row is paired with itself.
+  template <int Rows, int Vectors, class Fetch>
+  static INLINE void multiply_pairs_of_rows(Ints (&dots)[Rows][Vectors], const Digit* (&digits)[Rows],
+                                            Fetch codes) {
+    constexpr int kPairs = (Rows + 1) / 2;
+    Squares squares[kPairs][Vectors] = {};
+    UNROLLED_FOR (int step = 0; step < kRun / 4; step += 2) {
+      UNROLLED_FOR (int v = 0; v < Vectors; v++) {
+        const Bits first = codes(v, step);
+        const Bits second = codes(v, step + 1);
+        UNROLLED_FOR (int p = 0; p < kPairs; p++)
+          squares[p][v].add(first, second, digits[2 * p]->codes + 4 * step,
+                            digits[std::min(2 * p + 1, Rows - 1)]->codes + 4 * step);
+      }
+    }
+    UNROLLED_FOR (int r = 0; r < Rows; r++)
+      UNROLLED_FOR (int v = 0; v < Vectors; v++) dots[r][v] = squares[r / 2][v].row(r % 2) + start_of(digits[r]);
+  }
+#endif
+
+  // Adds one run to the sums. `codes(v, step)` gives four columns of weights.
+  template <int Rows, int Vectors, class Fetch>
+  static INLINE void add_run(Vec (&sums)[Rows][Vectors], const Input* (&x)[Rows], i64 run,
+                             const float* (&factors)[Vectors], bool offsets, Fetch codes) {
+    constexpr bool kCrowded = kLanes == 8 && Rows * Vectors > 6;  // the dots need every register
+    UNROLLED_FOR (int d = 0; d < kDigits; d++) {
+      Ints dots[Rows][Vectors];
+      if (d > 0 && Decoder::kCheap) compiler_barrier();  // costly codes are decoded only once
+      const Digit* digits[Rows];
+      UNROLLED_FOR (int r = 0; r < Rows; r++) digits[r] = &x[r][run].digits[d];
+      multiply_digits(dots, digits, [&](int v, int step) INLINED {
+        return codes(v, step) ^ (kFlipped ? 0x80808080 : 0);
+      });
+      if constexpr (kCrowded) keep_in_memory(sums);
+      UNROLLED_FOR (int r = 0; r < Rows; r++) {
+        UNROLLED_FOR (int v = 0; v < Vectors; v++) {
+          Vec& sum = sums[r][v];
+          const Vec dot = to_float(dots_total(dots[r][v])) * load(factors[v]);
+          sum = multiply_add(dot, splat(digits[r]->scale), sum);
+          if (offsets && d == 0) sum = multiply_add(splat(x[r][run].total), load(factors[v] + kPanel), sum);
+        }
+      }
+      if constexpr (kCrowded) keep_in_memory(sums);
     }
   }
+
+  // The factors of each vector of a tile, as its runs go by.
+  template <int Vectors>
+  struct Factors {
+    const float* of[Vectors];
+    const i64 group;
+    i64 left;  // columns of the current group
+
+    INLINE explicit Factors(const Tile<Input>& tile) : group(tile.scheme->group), left(group) {
+      const float* first = tile.factors;
+      if (tile.first) {
+        left -= tile.first % group;
+        first += tile.first / group * kFactors;
+      }
+      UNROLLED_FOR (int v = 0; v < Vectors; v++)
+        of[v] = first + panel_of(tile, v) * tile.factor_stride + v % kLanePanels * kLanes;
+    }
+
+    static INLINE i64 panel_of(const Tile<Input>& tile, int v) {
+      return v < kLanePanels ? 0 : tile.panel(v / kLanePanels);
+    }
+
+    INLINE void advance() {
+      left -= kRun;
+      if (left) return;
+      left = group;
+      UNROLLED_FOR (int v = 0; v < Vectors; v++) of[v] += kFactors;
+    }
+  };
 
   template <int Rows, int Vectors, int Panels>
   static INLINE void sum(Vec (&sums)[Rows][Vectors], const Tile<Input>& tile, const Input* (&x)[Rows],
                          const char* (&panels)[Panels]) {
-    const float* factors[Vectors];
-    UNROLLED_FOR (int v = 0; v < Vectors; v++)
-      factors[v] = tile.factors + tile.panel(v / kLanePanels) * tile.factor_stride + v % kLanePanels * kLanes;
+    Factors<Vectors> factors(tile);
     const bool offsets = has_offsets(*tile.scheme);
-    const i64 group = tile.scheme->group;
-    i64 run = 0;
-    i64 left = group;  // columns of the current group
-    Decoder codes(*tile.scheme, 0);
-    for (i64 k = 0; k < tile.depth; k += kCodeBlock, codes.advance()) {
+    Decoder codes(*tile.scheme, tile.first / kCodeBlock);
+    for (i64 k = tile.first, run = k / kRun; k < tile.depth; k += kCodeBlock, codes.advance()) {
       tile.ahead.template fetch<Decoder::kFetchedBytes>(panels, k);
-      UNROLLED_FOR (int first = 0; first < kCodeBlock / 4; first += kRun / 4) {
-        const auto four = [&](int v, int step) INLINED {
+      UNROLLED_FOR (int first = 0; first < kCodeBlock / 4; first += kRun / 4, run++, factors.advance()) {
+        add_run(sums, x, run, factors.of, false, [&](int v, int step) INLINED {
           return codes.four(panels[v / kLanePanels] + v % kLanePanels * 4 * kLanes, first + step);
-        };
-        if constexpr (kNibbles) {
-          add_run(sums, x, run, factors, false, 1,
-                  [&](int v, int i) INLINED { return four(v, i) & 0x0f0f0f0f; });
-          compiler_barrier();
-          add_run(sums, x, run, factors, true, 16,
-                  [&](int v, int i) INLINED { return four(v, i) >> 4 & 0x0f0f0f0f; });
-        } else {
-          add_run(sums, x, run, factors, !kFlipped, 1,
-                  [&](int v, int i) INLINED { return kFlipped ? four(v, i) ^ 0x80808080 : four(v, i); });
-        }
-        if (offsets) {
-          UNROLLED_FOR (int v = 0; v < Vectors; v++) {
-            const Vec offset = load(factors[v] + kPanel);
-            UNROLLED_FOR (int r = 0; r < Rows; r++) add_product(sums[r][v], splat(x[r][run].total), offset);
-          }
-        }
-        run++;
-        left -= kRun;
-        if (left == 0) {
-          left = group;
-          UNROLLED_FOR (int v = 0; v < Vectors; v++) factors[v] += kFactors;
+        });
+        if (!offsets) continue;
+        UNROLLED_FOR (int v = 0; v < Vectors; v++) {
+          const Vec offset = load(factors.of[v] + kPanel);
+          UNROLLED_FOR (int r = 0; r < Rows; r++) add_product(sums[r][v], splat(x[r][run].total), offset);
         }
       }
+    }
+  }
+};
+
+// Codes that were unpacked to bytes a moment ago, and so are in the cache.
+template <int Centre, int Run, bool Offsets>
+struct StagedInt8Dot : Int8Dot<Integers<8, 32, Centre>, Run> {
+  using Base = Int8Dot<Integers<8, 32, Centre>, Run>;
+  using Input = typename Base::Input;
+  static constexpr int vectors(int) { return kDotVectors; }
+
+  template <int Rows, int Vectors, int Panels>
+  static INLINE void sum(Vec (&sums)[Rows][Vectors], const Tile<Input>& tile, const Input* (&x)[Rows],
+                         const char* (&panels)[Panels]) {
+    typename Base::template Factors<Vectors> factors(tile);
+    Upcoming upcoming = tile.upcoming;
+    for (i64 run = 0, runs = ceil_div(tile.depth, Run); run < runs; run++, factors.advance()) {
+      upcoming.fetch<Run, 1>();
+      Base::add_run(sums, x, run, factors.of, Offsets, [&](int v, int step) INLINED {
+        return read<Bits>(panels[v / kLanePanels] + v % kLanePanels * 4 * kLanes + step * kWord);
+      });
+      UNROLLED_FOR (int p = 0; p < Panels; p++) panels[p] += Run / 4 * kWord;
     }
   }
 };

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../runtime/thread_pool.h"
+#include "int16_dot.h"
 #include "int8_dot.h"
 #include "plan.h"
 
@@ -20,9 +21,12 @@ void multiply_block(const Matmul& matmul, const View<Input>& x, const Job& job, 
   const char* const weights = tile.weights;
   const float* const factors = tile.factors;
   tile.out_stride = matmul.out.stride[0];
-  tile.accumulate = first > 0;
+  tile.accumulate = first > job.columns.begin;
   // At this pace, prefetching covers one whole panel while one is multiplied.
-  const i64 pace = 256 * bytes / (tile.scheme ? round_up(tile.depth, kCodeBlock) : tile.depth);
+  const i64 depth = tile.scheme ? round_up(matmul.weight.columns, kCodeBlock) : matmul.weight.columns;
+  const i64 pace = 256 * bytes / depth;
+  const i64 head = tile.scheme ? head_start(matmul.weight) : 0;
+  const i64 slice = matmul.weight.panel_bytes / std::max<i64>(tiles, 1);  // of a stored panel, for each tile
   for (i64 index = 0, row = job.rows.begin; index < tiles; index++) {
     const i64 rows = ceil_div(job.rows.end - row, tiles - index);  // spread evenly over the tiles
     const i64 across = Format::vectors(rows) / kLanePanels;        // panels in this tile
@@ -32,15 +36,19 @@ void multiply_block(const Matmul& matmul, const View<Input>& x, const Job& job, 
     }
     // A lone tile prefetches just ahead of where it reads. Several tiles read this block from cache,
     // so they prefetch the next block instead, each taking an equal slice of every panel.
-    if (tile.unpacked)
-      tile.ahead = {};
-    else if (tiles == 1)
-      tile.ahead = {(tile.scheme ? tile.scheme->codes : 0) + kTileAhead, pace, bytes, (across - 1) * bytes};
+    if (tiles == 1)
+      tile.ahead = {(tile.scheme ? tile.scheme->codes : 0) + head + kTileAhead, 256 * (bytes - head) / depth,
+                    bytes, (across - 1) * bytes};
     else
       tile.ahead = {panels.size() * bytes + index * bytes / tiles, pace / tiles, 0, 0};
     for (i64 p = 0, column = panels.begin * kPanel; column < last_column;
          p += across, column += across * kPanel) {
       tile.weights = weights + p * bytes;
+      if (tile.stored) {
+        const i64 stored_bytes = matmul.weight.panel_bytes;
+        tile.upcoming = {tile.stored + (panels.size() + p) * stored_bytes + index * across * slice,
+                         ceil_div(8 * across * slice, tile.depth)};
+      }
       tile.factors = factors + p * tile.factor_stride;
       tile.width = std::min(across * kPanel, last_column - column);
       tile.bias = matmul.bias ? matmul.bias.at(job.matrix) + column : nullptr;
@@ -69,57 +77,45 @@ void parallel_for_blocks(const Matmul& matmul, i64 rows, i64 bytes, i64 room, Th
   });
 }
 
-// Writes the codes of a panel as bytes, for a format that does not know how they are stored.
-struct Unpacker {
-  void (*unpack)(const Weight&, const char* panel, int centre, char* out) = nullptr;
-  int centre = 0;
+// Rewrites a panel in the cache, for a format that does not know how weights are stored.
+struct Stager {
+  void (*stage)(const Weight&, const char* panel, const float* factors, char* out) = nullptr;
+  i64 bytes = 0;  // of a staged panel
 };
 
-// Reads the weights as they are stored, unless there is an unpacker. The cache has room for one block and the
+// Reads the weights as they are stored, unless there is a stager. The cache has room for one block and the
 // prefetched next one.
 template <class Format, class Input = typename Format::Input>
 void multiply_in_place(const Matmul& matmul, const View<Input>& x, i64 rows, ThreadPool& pool,
-                       Unpacker unpacker = {}) {
+                       Stager stager = {}) {
   const Weight& weight = matmul.weight;
   const i64 stride = factor_floats(weight);
-  const i64 unpacked =
-      unpacker.unpack ? round_up(weight.columns, kCodeBlock) * kPanel : 0;  // bytes of a panel
-  const i64 room = cache_bytes() / 4;
-  Scheme scheme = weight.scheme;
-  if (unpacked) scheme.codes = 0;
-  parallel_for_blocks<Format>(matmul, rows, weight.panel_bytes + unpacked + 2 * stride, room, pool,
-                              [&](const Job& job, Range panels) {
-                                const char* const stored = panel_at(weight, job.matrix, panels.begin);
-                                Tile<Input> tile{};
-                                tile.weights = stored;
-                                tile.panel_bytes = weight.panel_bytes;
-                                tile.depth = weight.columns;
-                                if (is_packed(weight)) {
-                                  float* factors =
-                                      pool.own_scratch(panels.size() * (stride + unpacked / sizeof(float)));
-                                  char* bytes = reinterpret_cast<char*>(factors + panels.size() * stride);
-                                  for (i64 p = 0; p < panels.size(); p++) {
-                                    const char* panel = stored + p * weight.panel_bytes;
-                                    read_factors(weight, panel, factors + p * stride);
-                                    if (unpacked)
-                                      unpacker.unpack(weight, panel, unpacker.centre, bytes + p * unpacked);
-                                  }
-                                  tile.scheme = &scheme;
-                                  tile.factors = factors;
-                                  tile.factor_stride = stride;
-                                  if (unpacked) {
-                                    tile.unpacked = true;
-                                    tile.weights = bytes;
-                                    tile.panel_bytes = unpacked;
-                                  }
-                                }
-                                multiply_block<Format>(matmul, x, job, panels, 0, tile);
-                              });
+  const i64 bytes = (stager.stage ? stager.bytes : weight.panel_bytes) + 2 * stride;
+  parallel_for_blocks<Format>(matmul, rows, bytes, cache_bytes() / 4, pool, [&](const Job& job, Range panels) {
+    const char* const stored = panel_at(weight, job.matrix, panels.begin);
+    float* const factors = pool.own_scratch(panels.size() * (stride + stager.bytes / sizeof(float)));
+    char* const staged = reinterpret_cast<char*>(factors + panels.size() * stride);
+    for (i64 p = 0; p < panels.size(); p++) {
+      const char* panel = stored + p * weight.panel_bytes;
+      if (is_packed(weight)) read_factors(weight, panel, job.columns, factors + p * stride);
+      if (stager.stage) stager.stage(weight, panel, factors + p * stride, staged + p * stager.bytes);
+    }
+    Tile<Input> tile{};
+    tile.weights = stager.stage ? staged : stored;
+    tile.panel_bytes = stager.stage ? stager.bytes : weight.panel_bytes;
+    tile.stored = stager.stage ? stored : nullptr;
+    tile.first = job.columns.begin;
+    tile.depth = job.columns.end;
+    tile.scheme = is_packed(weight) ? &weight.scheme : nullptr;
+    tile.factors = factors;
+    tile.factor_stride = stride;
+    multiply_block<Format>(matmul, x, job, panels, 0, tile);
+  });
 }
 
 // Rounds the activations to the format's input type first.
 template <class Format>
-void multiply_rounded(const Matmul& matmul, i64 rows, ThreadPool& pool, Unpacker unpacker = {}) {
+void multiply_rounded(const Matmul& matmul, i64 rows, ThreadPool& pool, Stager stager = {}) {
   using Input = typename Format::Input;
   const Floats& x = matmul.x;
   const i64 columns = matmul.weight.columns;
@@ -131,7 +127,7 @@ void multiply_rounded(const Matmul& matmul, i64 rows, ThreadPool& pool, Unpacker
   pool.team_for(count * columns).parallel_for(count, [&](i64 i) {
     Format::round(x.at(i / groups, i % groups), columns, rounded.at(i / groups, i % groups));
   });
-  multiply_in_place<Format>(matmul, rounded, rows, pool, unpacker);
+  multiply_in_place<Format>(matmul, rounded, rows, pool, stager);
 }
 
 template <class T>
@@ -156,8 +152,8 @@ inline void multiply_decoded(const Matmul& matmul, i64 rows, ThreadPool& pool) {
     Tile<float> tile{};
     tile.weights = reinterpret_cast<const char*>(values);
     tile.panel_bytes = floats * sizeof(float);
-    for (i64 first = 0; first < weight.columns; first += depth) {
-      const Range columns{first, std::min(weight.columns, first + depth)};
+    for (i64 first = job.columns.begin; first < job.columns.end; first += depth) {
+      const Range columns{first, std::min(job.columns.end, first + depth)};
       for (i64 p = 0; p < panels.size(); p++) {
         const char* panel = panel_at(weight, job.matrix, panels.begin + p);
         if (!is_packed(weight)) {
@@ -165,7 +161,7 @@ inline void multiply_decoded(const Matmul& matmul, i64 rows, ThreadPool& pool) {
                     [&](auto type) { widen_panel<decltype(type)>(panel, columns, values + p * floats); });
           continue;
         }
-        if (first == 0) read_factors(weight, panel, factors + p * stride);
+        if (first == job.columns.begin) read_factors(weight, panel, job.columns, factors + p * stride);
         decode_panel(weight, panel, factors + p * stride, columns, values + p * floats);
       }
       tile.depth = columns.size();
@@ -175,26 +171,22 @@ inline void multiply_decoded(const Matmul& matmul, i64 rows, ThreadPool& pool) {
 }
 
 #ifdef SPECLOOM_BYTE_DOT
-// A few rows decode costly codes in registers. For more, those are unpacked, and all share the tiles of
-// bytes.
+// A few rows decode the codes in registers. For more, those are staged, and all share the tiles of bytes.
 template <class Decoder, int Run>
 void multiply_in_runs(const Matmul& matmul, i64 rows, ThreadPool& pool) {
-  constexpr bool kNarrow = kDot == Dot::kHalves && Decoder::kCentre < 128;  // which needs no nibbles
-  if constexpr (Decoder::kCheap) {
-    multiply_rounded<Int8Dot<Decoder, Run>>(matmul, rows, pool);
-  } else {
-    if constexpr (kNarrow || kDot != Dot::kHalves)
-      if (rows <= kMostRowsForCostlyCodes) return multiply_rounded<Int8Dot<Decoder, Run>>(matmul, rows, pool);
-    using Unpacked = Integers<8, 32, kNarrow ? 32 : 128>;
-    multiply_rounded<Int8Dot<Unpacked, Run>>(matmul, rows, pool, {unpack_codes<Decoder>, Unpacked::kCentre});
-  }
+  constexpr int kCentre = kDot != Dot::kHalves || Decoder::kCentre == 128 ? 128 : Run == 32 ? 16 : 32;
+  constexpr bool kBytes = Decoder::kCheap && Decoder::kWidth == 8;
+  if (kBytes || rows <= (Decoder::kCheap ? kMostRowsForCheapCodes : kMostRowsForCostlyCodes))
+    return multiply_rounded<Int8Dot<Decoder, Run>>(matmul, rows, pool);
+  const Stager stager{unpack_codes<Decoder, kCentre>, round_up(matmul.weight.columns, kCodeBlock) * kPanel};
+  if (has_offsets(matmul.weight.scheme))
+    return multiply_rounded<StagedInt8Dot<kCentre, Run, true>>(matmul, rows, pool, stager);
+  multiply_rounded<StagedInt8Dot<kCentre, Run, false>>(matmul, rows, pool, stager);
 }
 
 template <class Decoder>
 void multiply_integers(const Matmul& matmul, i64 rows, ThreadPool& pool) {
-  // On Dot::kHalves, the narrow bytes that costly codes are unpacked to can be summed only in runs of 16.
-  constexpr bool kLong =
-      Decoder::kCheap ? Decoder::kGroup == 32 : kDot != Dot::kHalves || Decoder::kCentre == 128;
+  constexpr bool kLong = Decoder::kCheap ? Decoder::kGroup == 32 : sums_fit(Decoder::kCentre, 32);
   if constexpr (kLong)
     if (matmul.weight.scheme.group % 32 == 0) return multiply_in_runs<Decoder, 32>(matmul, rows, pool);
   if constexpr (!kLong || Decoder::kGroup == 16) multiply_in_runs<Decoder, 16>(matmul, rows, pool);
@@ -211,6 +203,12 @@ void multiply_packed(const Matmul& matmul, i64 rows, ThreadPool& pool) {
   // bfloat16 is finer than bytes are, but too coarse for a float16 model that would otherwise be exact.
   if (bytes ? rows >= kLeastRowsForAmxPacked : weight.type == Type::kBfloat16 && rows >= kLeastRowsForBf16Dot)
     return multiply_on_amx<PackedTiles<Decoder>>(matmul, pool);
+#endif
+#ifdef SPECLOOM_INT16_DOT
+  if constexpr (Decoder::kCentre == 128)
+    if (bytes && !has_offsets(weight.scheme) && rows >= kLeastRowsForInt16Codes)
+      return multiply_rounded<Int16Dot>(matmul, rows, pool,
+                                        {Int16Dot::stage_codes<Decoder>, Int16Dot::staged_bytes(weight.columns)});
 #endif
   if constexpr (kIntegers) {
     const bool nibbles = kDot == Dot::kHalves && Decoder::kCentre == 128;
@@ -236,6 +234,11 @@ inline void multiply(const Matmul& matmul, i64 rows, ThreadPool& pool) {
 #ifdef SPECLOOM_PAIR_DOT
   if (weight.type == Type::kBfloat16 && rows >= kLeastRowsForBf16Dot)
     return multiply_rounded<Bf16Dot>(matmul, rows, pool);
+#endif
+#ifdef SPECLOOM_INT16_DOT
+  if (weight.type == Type::kBfloat16 && rows >= kLeastRowsForInt16Floats)
+    return multiply_rounded<Int16Dot>(matmul, rows, pool,
+                                      {Int16Dot::stage_bfloat16, Int16Dot::staged_bytes(weight.columns)});
 #endif
   if (weight.type != Type::kFloat32 && rows >= kLeastRowsToDecode)
     return multiply_decoded(matmul, rows, pool);

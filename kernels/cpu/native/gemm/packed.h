@@ -50,19 +50,30 @@ inline i64 factor_floats(const Weight& w) {
   return is_packed(w) ? round_up(group_count(w), 4) * kFactors : 0;
 }
 
+// Memory would lie idle while the factors are read, so these bytes of the codes are prefetched meanwhile.
+inline i64 head_start(const Weight& w) {
+  return std::min(group_count(w) * kHeadStartPerGroup, w.panel_bytes / 4);
+}
+
 // Takes four groups at a time, so that the shifts are constants. Where fewer than four are left, the surplus
 // reads the bytes of the next part, and is never used.
 template <ScaleType T>
-OUTLINED void read_factors_of(const Weight& weight, const char* panel, float centre, float* factors) {
+OUTLINED void read_factors_of(const Weight& weight, const char* panel, Range columns, float centre,
+                              float* factors) {
   constexpr int kBits = bits_of(T);
   const Scheme s = weight.scheme;
   const i64 groups = group_count(weight);
+  const i64 pace = head_start(weight) / (ceil_div(groups, 4) * (kPanel / kLanes));
+  const i64 first = columns.begin / s.group / 4 * 4;
+  const i64 end = ceil_div(round_up(columns.end, kCodeBlock), s.group);
+  i64 ahead = s.codes + (weight.panel_bytes - s.codes) * first / groups + kTileAhead;
   for (int lane = 0; lane < kPanel; lane += kLanes, panel += 4 * kLanes) {
     const Vec unit = splat(s.unit);
     Vec outer = unit;
     Vec outer_minima{};
     if (s.outer != kNone && !s.spanned) outer *= read<Vec>(panel + s.outer);
-    for (i64 group = 0; group < groups; group += 4) {
+    for (i64 group = first; group < end; group += 4, ahead += pace) {
+      prefetch_bytes(panel, ahead, pace);
       if (const std::size_t column = group * s.group; s.spanned && column % kSpan == 0) {
         const auto of_span = [&](i64 part) INLINED {
           return value_in<ScaleType::kFloat16>(word_from(panel + part, column / kSpan, 16), 0);
@@ -101,21 +112,22 @@ OUTLINED void read_factors_of(const Weight& weight, const char* panel, float cen
   }
 }
 
-// The scale of each group of a panel, and its offset if the scheme has those.
-inline void read_factors(const Weight& weight, const char* panel, float* factors) {
+// The scale of each group in these columns of a panel, and its offset if the scheme has those.
+inline void read_factors(const Weight& weight, const char* panel, Range columns, float* factors) {
   float centre = 0;
   with_decoder(weight.scheme, [&](auto tag) { centre = decltype(tag)::Is::kCentre; });
   with_constant<kScaleTypeCount>(i64(weight.scheme.scale_type) + 1, [&](auto number) {
-    read_factors_of<ScaleType(number() - 1)>(weight, panel, centre, factors);
+    read_factors_of<ScaleType(number() - 1)>(weight, panel, columns, centre, factors);
   });
 }
 
-// A panel's codes, laid out as 8-bit ones are. `centre` is no less than the decoder's.
-template <class Decoder>
-OUTLINED void unpack_codes(const Weight& weight, const char* panel, int centre, char* out) {
+// A panel's codes, laid out as 8-bit ones are.
+template <class Decoder, int Centre>
+OUTLINED void unpack_codes(const Weight& weight, const char* panel, const float*, char* out) {
+  static_assert(Centre >= Decoder::kCentre);
   constexpr int kSteps = kCodeBlock / 4;
   Decoder codes(weight.scheme, 0);
-  const unsigned shift = (centre - Decoder::kCentre) * kEachByte;
+  constexpr unsigned kShift = (Centre - Decoder::kCentre) * kEachByte;
   const i64 blocks = ceil_div(weight.columns, kCodeBlock);
   const i64 pace = weight.panel_bytes / blocks;  // which reaches the next panel's scales too
   i64 ahead = weight.scheme.codes + kDecodeAhead;
@@ -125,7 +137,7 @@ OUTLINED void unpack_codes(const Weight& weight, const char* panel, int centre, 
       Bits fours[kSteps];  // all before any store, after which the compiler would load and gather again
       UNROLLED_FOR (int step = 0; step < kSteps; step++) fours[step] = codes.four(panel + lane, step);
       UNROLLED_FOR (int step = 0; step < kSteps; step++)
-        write(out + step * kWord + lane, fours[step] + shift);
+        write(out + step * kWord + lane, fours[step] + kShift);
     }
   }
 }

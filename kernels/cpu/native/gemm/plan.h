@@ -11,6 +11,7 @@ struct Job {
   i64 matrix;
   Range rows;  // of the output
   i64 group;   // the index on the middle axis of the input and the output
+  Range columns;  // all of them, unless there are too few rows to stage the weights
 };
 
 struct Matmul {
@@ -24,6 +25,6 @@ struct Matmul {
 
   void add(i64 matrix, Range rows, i64 group) {
     for (i64 row = rows.begin; row < rows.end; row += kJobRows)
-      jobs.push_back({matrix, {row, std::min(rows.end, row + kJobRows)}, group});
+      jobs.push_back({matrix, {row, std::min(rows.end, row + kJobRows)}, group, {0, weight.columns}});
   }
 };

@@ -31,22 +31,39 @@ struct Lookahead {
   }
 };
 
+// While staged weights are multiplied, this prefetches some of the stored ones that are staged next.
+struct Upcoming {
+  const char* at;
+  i64 pace;  // bytes for each eight columns
+
+  // For so many columns, where eight have no more than `Lines` cache lines to be fetched.
+  template <int Columns, int Lines>
+  INLINE void fetch() {
+    UNROLLED_FOR (int i = 0; i < Columns / 8; i++) {
+      prefetch_bytes(at, 0, Lines * kLine);
+      at = reinterpret_cast<const char*>(reinterpret_cast<std::uintptr_t>(at) + pace);
+    }
+  }
+};
+
 template <class Input>
 struct Tile {
   const Input* x[kMostRows];
   float scales[kMostRows];  // multiplies each row's result, before the bias
   const char* weights;      // the first panel
   i64 panel_bytes;
-  i64 depth;  // input columns
+  i64 first;  // the input columns are those from this one to `depth`
+  i64 depth;
   i64 width;  // output columns wanted, which may be fewer than the tile has
   const float* bias;
   float* out;
   i64 out_stride;
   bool accumulate;  // add to the output, and not to the bias
   Lookahead ahead;
+  const char* stored;  // the first panel, if `weights` is a copy that was staged in the cache
+  Upcoming upcoming;
   // The rest is for quantised weights.
   const Scheme* scheme;
-  bool unpacked;         // into the cache, so that there is nothing to prefetch
   const float* factors;  // the first panel's scales and offsets; see packed.h
   i64 factor_stride;     // floats from one panel's factors to the next's
 
@@ -95,7 +112,7 @@ struct Widened {
   static INLINE void sum(Vec (&sums)[Rows][Vectors], const Tile<Input>& tile, const Input* (&x)[Rows],
                          const char* (&panels)[Panels]) {
     const i64 depth = tile.depth;
-    i64 k = 0;
+    i64 k = tile.first;
     for (; k + 4 <= depth; k += 4) {
       tile.ahead.fetch<4 * kPanel * sizeof(T)>(panels, k);
       add<2>(sums, x, panels, k);

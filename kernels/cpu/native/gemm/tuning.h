@@ -8,7 +8,11 @@
 // Which method a matmul uses, by its count of input rows.
 constexpr i64 kLeastRowsForBf16Dot = 4;      // with fewer, memory is the limit, so rounding gains nothing
 constexpr i64 kMostRowsForNibbles = 16;      // with more, two int8 dots of nibbles are no faster than floats
+// With more, even cheap codes are unpacked only once. That is measured to gain on AVX2 alone.
+constexpr i64 kMostRowsForCheapCodes = kLanes == 8 ? 6 : std::numeric_limits<i64>::max();
 constexpr int kMostRowsForCostlyCodes = 2;   // with more, codes that are not cheap are unpacked only once
+constexpr i64 kLeastRowsForInt16Codes = 7;   // with fewer, staging bytes as 16-bit integers does not pay off
+constexpr i64 kLeastRowsForInt16Floats = 10;  // the same, for bfloat16
 constexpr i64 kLeastRowsToDecode = 128;      // with these, widening each 16-bit weight only once pays off
 constexpr i64 kLeastRowsForAmxPacked = 17;   // with fewer, AVX-512's byte dot product is as fast
 constexpr i64 kLeastRowsForAmxFloat16 = 17;  // with fewer, widening to float32 is as fast
@@ -17,6 +21,7 @@ constexpr i64 kLeastRowsForAmxFloat16 = 17;  // with fewer, widening to float32 
 constexpr i64 kJobRows = 576;       // every panel reads all of a job's input rows, so they must stay in cache
 constexpr i64 kTasksPerThread = 4;  // at least, so that a slow thread does not hold up the rest
 constexpr i64 kMostBlockPanels = 16;
+constexpr i64 kColumnsToDivide = 512;  // a part of the columns starts at a multiple of this
 
 // How many columns of a weight are decoded to float32 at a time.
 constexpr i64 kFewDecodedRows = 32;
@@ -33,6 +38,7 @@ constexpr i64 kAmxBlockedPieceSteps = 8;
 // How far ahead weights are prefetched, in bytes.
 constexpr i64 kTileAhead = 768;
 constexpr i64 kDecodeAhead = 2048;
+constexpr i64 kHeadStartPerGroup = 128;  // about what memory delivers while one group's factors are read
 
 // The size of one core's second-level cache.
 inline i64 cache_bytes() {

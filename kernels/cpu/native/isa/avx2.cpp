@@ -42,4 +42,23 @@ INLINE void add_dots(Ints& sum, Bits codes, Bits x) {
 }
 INLINE Ints dots_total(Ints sum) { return Ints(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1))); }
 
+// Each lane is two 16-bit integers.
+#define SPECLOOM_INT16_DOT
+// Both products go into the lane, for two vectors of weights. `x` is overwritten, which spares a register.
+INLINE void add_pair_dots(Ints (&sums)[2], const Bits (&weights)[2], Bits x) {
+  Ints first;
+  __asm__ volatile("vpmaddwd %3, %4, %2\n vpmaddwd %3, %5, %3\n vpaddd %2, %0, %0\n vpaddd %3, %1, %1"
+                   : "+x"(sums[0]), "+x"(sums[1]), "=&x"(first), "+&x"(x)
+                   : "x"(weights[0]), "x"(weights[1]));
+}
+INLINE Bits larger_halves(Bits a, Bits b) { return Bits(_mm256_max_epu16(__m256i(a), __m256i(b))); }
+INLINE Bits join_halves(Bits low, Bits high) {
+  return Bits(_mm256_blend_epi16(__m256i(low), __m256i(high), 0xaa));
+}
+// The first or the second two signed bytes of each lane, times `factors` / 128, rounded.
+INLINE Bits scale_byte_pair(Bits bytes, int pair, Bits factors) {
+  const Bits places = Bits{0, 4, 8, 12, 0, 4, 8, 12} * 0x01000100 + (pair ? 0x03800280 : 0x01800080);
+  return Bits(_mm256_mulhrs_epi16(__m256i(look_up(bytes, places)), __m256i(factors)));
+}
+
 #include "../runtime/program.h"

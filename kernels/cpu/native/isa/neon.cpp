@@ -30,4 +30,24 @@ constexpr int kDotVectors = 4;
 INLINE void add_dots(Ints& sum, Bits codes, Bits x) { sum = vdotq_s32(sum, int8x16_t(codes), int8x16_t(x)); }
 INLINE Ints dots_total(Ints sum) { return sum; }
 
+#ifdef SPECLOOM_MATRIX_DOT
+// The dots of two rows of inputs with four rows of weights, as two squares of 2 by 2.
+struct Squares {
+  int32x4_t left;
+  int32x4_t right;
+
+  // Eight columns: `first` and `second` have four of each row of weights.
+  INLINE void add(Bits first, Bits second, const std::int8_t* upper, const std::int8_t* lower) {
+    const int8x16_t x = vcombine_s8(vld1_s8(upper), vld1_s8(lower));
+    left = vmmlaq_s32(left, x, int8x16_t(vzip1q_u32(first, second)));
+    right = vmmlaq_s32(right, x, int8x16_t(vzip2q_u32(first, second)));
+  }
+
+  INLINE Ints row(int index) const {
+    return Ints(index ? vzip2q_s64(int64x2_t(left), int64x2_t(right))
+                      : vzip1q_s64(int64x2_t(left), int64x2_t(right)));
+  }
+};
+#endif
+
 #include "../runtime/program.h"

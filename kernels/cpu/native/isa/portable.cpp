@@ -80,7 +80,9 @@ EXPORT const char* specloom_instruction_sets() {
   if (__builtin_cpu_is("intel")) return "avx2 avx512 avx512_bf16 avx512_vnni";
   return "avx2 avx512 avx512_vnni avx512_bf16";
 #elif defined(__aarch64__) && defined(__linux__)
-  return getauxval(AT_HWCAP) >> 20 & 1 ? "neon" : "";  // the bit of the dot product
+  const bool dot_product = getauxval(AT_HWCAP) >> 20 & 1;
+  const bool i8mm = getauxval(AT_HWCAP2) >> 13 & 1;
+  return !dot_product ? "" : i8mm ? "neon neon_i8mm" : "neon";
 #elif defined(__aarch64__) && defined(__APPLE__)
   return "neon";
 #else

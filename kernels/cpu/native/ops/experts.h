@@ -25,8 +25,7 @@ struct Experts : ExpertsFields {
     first.sources = order.tokens.data();
     if (weight_input) first.scales = order.weights.data();
     for (i64 slot = 0; slot < up.count; slot++)
-      first.add(slot, {order.starts[slot], order.starts[slot + 1]}, 0);
-    second.jobs = first.jobs;
+      for (Matmul* matmul : {&first, &second}) matmul->add(slot, {order.starts[slot], order.starts[slot + 1]}, 0);
 
     // This picks the matmul's method. It depends only on shapes, so that an expert gives the same bits
     // in whichever pass it runs.

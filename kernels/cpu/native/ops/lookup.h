@@ -31,7 +31,7 @@ struct Embed : EmbedFields {
     float* values = pool.own_scratch(kCodeBlock * kPanel + factor_floats(table));
     float* factors = values + kCodeBlock * kPanel;
     const char* panel = panel_at(table, 0, id / kPanel);
-    read_factors(table, panel, factors);
+    read_factors(table, panel, {0, table.columns}, factors);
     for (i64 first = 0; first < table.columns; first += kCodeBlock) {
       decode_panel(table, panel, factors, {first, first + kCodeBlock}, values);
       for_vectors(std::min<i64>(kCodeBlock, table.columns - first), [&](i64 i, auto lanes) {

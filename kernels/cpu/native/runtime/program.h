@@ -152,3 +152,17 @@ EXPORT int specloom_call_on_threads(void (*callback)(), int threads) {
     return int(Status::kNoResource);
   }
 }
+
+// Has each thread write first to the share of this zeroed memory that it starts on in a matmul. Where a
+// machine has several memory nodes, the system then puts each page near the thread that reads it.
+EXPORT int specloom_touch(volatile char* data, i64 bytes, int threads) {
+  constexpr i64 kPage = 4096;
+  try {
+    on_threads(threads, [&](int thread, int team) {
+      for (i64 at = bytes * thread / team; at < bytes * (thread + 1) / team; at += kPage) data[at] = 0;
+    });
+    return int(Status::kDone);
+  } catch (const std::exception&) {
+    return int(Status::kNoResource);
+  }
+}

@@ -76,6 +76,9 @@ class ThreadPool {
   // A buffer that the leader takes before a loop, for every thread to use.
   float* shared_scratch(i64 floats) const { return scratch(2).get(floats); }
 
+  // The same, for an operation that calls a matmul, which takes the other.
+  float* outer_scratch(i64 floats) const { return scratch(3).get(floats); }
+
   // One more thread for each `grain` cycles.
   static int team_size(i64 work, i64 grain, int most) {
     return grain ? std::min<i64>(1 + work / grain, most) : most;
@@ -132,7 +135,7 @@ class ThreadPool {
   }
 
   Scratch& scratch(int index) const {
-    static thread_local Scratch kept[2][3];
+    static thread_local Scratch kept[2][4];
     return kept[depth_][index];
   }
 

@@ -53,6 +53,12 @@ INLINE void clear(Vec (&sums)[Rows][Vectors]) {
 // Stops the compiler from hoisting loads above this point, which would make it spill registers.
 INLINE void compiler_barrier() { __asm__ volatile("" ::: "memory"); }
 
+// Gives up the registers that hold `x`. Left to itself, the compiler would spill what an inner loop needs.
+template <class T>
+INLINE void keep_in_memory(T& x) {
+  __asm__ volatile("" : "+m"(x));
+}
+
 // Lanes past the count read as zero.
 template <class V, class T>
 INLINE V read(const T* from, int lanes = kLanes) {
@@ -176,7 +182,7 @@ INLINE float sum_of_squares(const float* x, i64 n) {
 
 // The address may lie past the end of a buffer, which is undefined for a pointer. So it is an integer sum.
 INLINE void prefetch(const void* base, i64 offset) {
-  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<std::uintptr_t>(base) + offset), 0, 2);
+  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<std::uintptr_t>(base) + offset), 0, 3);
 }
 
 INLINE void prefetch_bytes(const void* base, i64 offset, i64 bytes) {

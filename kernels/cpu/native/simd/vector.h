@@ -28,5 +28,5 @@ enum class Float16 : std::uint16_t {};
 enum class Dot {
   kUnsigned,  // unsigned codes, into the lane
   kSigned,    // signed codes, into the lane
-  kHalves,    // codes under 128, two products into each 16-bit half of the lane, which wraps around
+  kHalves,    // unsigned codes, two products into each 16-bit half. A pair saturates, and the sum wraps around
 };
