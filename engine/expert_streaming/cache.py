@@ -91,9 +91,12 @@ class CachedExperts:
 
     def _prefetch(self, needed: Sequence[int], guessed: Sequence[int]) -> None:
         """Its own misses go first, so that the disk has them all to work on at once."""
-        wanted = [self.stored.extents[expert] for expert in self._on_disk(needed)]
         if following := self.following:
             following._guessed = guessed
+        if self.cache.read_ahead.idle:
+            return
+        wanted = [self.stored.extents[expert] for expert in self._on_disk(needed)]
+        if following:
             wanted += [following.stored.extents[expert] for expert in following._on_disk(guessed)]
         self.cache.read_ahead.want(wanted)
 

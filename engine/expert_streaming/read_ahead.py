@@ -15,6 +15,7 @@ from specloom.engine.expert_streaming.files import Descriptors
 from specloom.weights.tensors import Extent
 
 _ADVICE = 2**17  # bytes: Linux cuts longer advice to the device's read-ahead, which may be this short
+_PATIENCE = 32
 _F_RDADVISE = 44  # macOS
 
 
@@ -27,6 +28,15 @@ class ReadAhead:
     def __init__(self) -> None:
         self._pending: deque[Extent] = deque()
         self._go_on: SimpleQueue[bool] | None = None  # unlike an executor, it has no lock for Ctrl-C to leave held
+        self._all_cached = 0  # calls in a row that have found nothing to read
+
+    @property
+    def idle(self) -> bool:
+        """Whether to skip a call of `want`. Asking the page cache takes time, so it is asked less while it has all."""
+        if self._all_cached < _PATIENCE:
+            return False
+        self._all_cached += 1
+        return self._all_cached % _PATIENCE > 0
 
     def want(self, experts: Iterable[Sequence[Extent]]) -> None:
         """These, in order, take the place of any that are still waiting."""
@@ -37,6 +47,7 @@ class ReadAhead:
                 path, start, length = extents[0]
                 if not in_page_cache(opened[path], start + length // 2):
                     self._pending.extend(extents)
+            self._all_cached = 0 if self._pending else self._all_cached + 1
             if self._pending:
                 self._wake()
 
