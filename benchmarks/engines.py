@@ -1,6 +1,8 @@
 """specloom and its peers behind one face: generate(prompts, count), greedy, through each one's public interface."""
 
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -29,11 +31,20 @@ class Transformers:
         self.model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
 
     def generate(self, prompts: list[list[int]], count: int) -> None:
+        self.times(prompts, count)
+
+    def times(self, prompts: list[list[int]], count: int) -> list[float]:
+        """The clock's time after each token."""
         ids = torch.tensor(prompts)
+        times = []
+        streamer = SimpleNamespace(put=lambda _: times.append(time.perf_counter()), end=lambda: None)
         with torch.inference_mode():
-            done = self.model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False)
-        if done.shape[1] != ids.shape[1] + count:
+            self.model.generate(
+                ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False, streamer=streamer
+            )
+        if len(times) != count + 1:  # the prompt comes first
             raise RuntimeError("transformers stopped early, which would flatter it")
+        return times[1:]
 
 
 class LlamaCpp:
@@ -41,7 +52,7 @@ class LlamaCpp:
 
     _quiet = None
 
-    def __init__(self, path: Path, threads: int) -> None:
+    def __init__(self, path: Path, threads: int, repack: bool = True) -> None:
         import llama_cpp
 
         self.api = llama_cpp
@@ -50,6 +61,7 @@ class LlamaCpp:
         self.silence()
         settings = llama_cpp.llama_model_default_params()
         settings.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE  # a system may drop mapped weights between its turns
+        settings.use_extra_bufts = repack
         self.model = llama_cpp.llama_model_load_from_file(bytes(path), settings)
         if not self.model:
             raise RuntimeError(f"llama.cpp cannot load {path}")

@@ -13,9 +13,10 @@ import tempfile
 from pathlib import Path
 from statistics import median
 
-from engines import LlamaCpp, Specloom
+from engines import Specloom
 from geometries import save_sizes
-from versus import WORKLOADS, require_agreement, turn
+from peers import llama_cpp, specloom_timer
+from versus import WORKLOADS, require_agreement
 
 from specloom.kernels.cpu.threads import thread_count
 
@@ -65,19 +66,17 @@ convert_hf_to_gguf.main()
 
 def compare(name: str, folder: Path, file: Path, repeats: int) -> None:
     ours = Specloom(folder)
-    peer = LlamaCpp(file, thread_count())
-    require_agreement(name, ours, peer)
+    require_agreement(name, ours, file)
+    workloads = {each: WORKLOADS[each] for each in ("prefill", "decode")}
+    own = specloom_timer(ours)
+    own(workloads)  # records the steps
+    with llama_cpp(file, thread_count(), True, True) as flash, llama_cpp(file, thread_count(), True, False) as plain:
+        turns = [[timer(workloads) for timer in (own, flash, plain)] for _ in range(repeats)]
     cells = []
-    for workload in ("prefill", "decode"):
-        sequences, length, count = WORKLOADS[workload]
-        engines = [ours, *(peer.context(sequences, length + count + 1, flash) for flash in (True, False))]
-        turns = [turn(engine, ours.vocabulary, workload) for engine in engines]
-        turns[0]()  # records the steps
-        rates = [[run()[workload] for run in turns] for _ in range(repeats)]
-        pairs = [(own, max(others)) for own, *others in rates]
-        own, theirs = map(median, zip(*pairs, strict=True))
-        cells.append(f"{own:.1f} / {theirs:.1f} = {median(a / b for a, b in pairs):.2f}")
-    peer.close()
+    for workload in workloads:
+        pairs = [(first[workload], max(other[workload] for other in others)) for first, *others in turns]
+        rate, theirs = map(median, zip(*pairs, strict=True))
+        cells.append(f"{rate:.1f} / {theirs:.1f} = {median(a / b for a, b in pairs):.2f}")
     print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 

@@ -1,30 +1,32 @@
-"""specloom against llama.cpp and transformers on the CPU. It needs `pip install llama-cpp-python`.
+"""specloom against the fastest other engine on the CPU. It needs `pip install llama-cpp-python`.
 
-specloom and llama.cpp load one GGUF file into one process; transformers gets the same bfloat16 weights. All use
-the same threads, and take turns with a probe of the machine's ceilings, since its speed drifts. A ratio is the
-median of the ratios of those turns. llama.cpp runs its first turn with flash attention on and off, and keeps the
-faster.
+The peers are llama.cpp and ik_llama.cpp on the same GGUF file, and transformers on 16-bit weights. Each of their
+settings gets a short trial. Those that lead or nearly lead a workload then take turns with specloom and with a probe
+of the machine's ceilings, since its speed drifts. A ratio is the median, over the turns, of the ratio to the fastest.
 
-    python benchmarks/versus.py --keep FOLDER --chart docs/speed.svg     the nine cases
-    python benchmarks/versus.py --workloads long --formats Q8_0          at 4,096 tokens of context
-    python benchmarks/versus.py --gguf FILE                              any file that both can load
+    python benchmarks/versus.py --keep FOLDER --ik PROGRAMS --chart docs/speed.svg     the nine cases
+    python benchmarks/versus.py --workloads long --formats Q8_0                        at 4,096 tokens of context
+    python benchmarks/versus.py --gguf FILE                                            any file that both can load
+
+host_costs.py has sampled requests, and versus_server.py has a server under 16 clients.
 """
 
 import argparse
 import json
+import sys
 import tempfile
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import median
 
 import numpy as np
 import torch
-from engines import LlamaContext, LlamaCpp, Specloom, Transformers
+from engines import LlamaCpp, Specloom
 from geometries import add_arguments
-from gguf_files import FORMATS, prepared
+from gguf_files import FORMATS, SMALL_FORMATS, prepared
+from peers import CannotRun, Peer, Workload, Workloads, peers_for, specloom_timer
 from versus_report import chart, table
 
 from specloom.kernels.cpu import CpuBackend
@@ -33,84 +35,82 @@ from specloom.kernels.cpu.threads import thread_count
 from specloom.tools.bench import Stopwatch
 from specloom.tools.profiling import latest_cost
 
-DECODE = 32  # tokens, after a prompt of as many
-# The sequences, the tokens of each prompt, and the tokens decoded.
-WORKLOADS = {"prefill": (1, 512, 0), "decode": (1, DECODE, DECODE), "batch": (16, DECODE, DECODE)}
-WORKLOADS["long"] = (1, 4096, DECODE)
+WORKLOADS = {
+    "prefill": Workload(1, 512, 0, "prefill"),
+    "decode": Workload(1, 32, 32, "decode"),
+    "batch": Workload(16, 32, 32, "decode"),
+    "long": Workload(1, 4096, 32, "both"),
+}
 LEAST_AGREEMENT = 0.98  # of two engines' logits. Less means that they are not running the same model.
-
-Turn = Callable[[], dict[str, float]]  # tokens a second, by the name of the workload
-
-
-def turn(engine, vocabulary: int, workload: str) -> Turn:
-    """With one seed, every engine gets the same prompts."""
-    watch = Stopwatch(engine.generate, vocabulary)
-    (sequences, length, count) = WORKLOADS[workload]
-
-    def long() -> dict[str, float]:
-        # A difference between two such calls would be lost in the noise of their prefills.
-        (prompt,) = watch.prompts(1, length)
-        times = [time.perf_counter()]
-        if isinstance(engine, LlamaContext):
-            steps = engine.steps([prompt], count + 1)
-        else:
-            steps = engine.model.stream(prompt, count + 1, 0, ignore_eos=True)
-        times += [time.perf_counter() for _ in steps]
-        return {"long prefill": length / (times[1] - times[0]), "long decode": count / (times[-1] - times[1])}
-
-    def run() -> dict[str, float]:
-        watch.seconds(1, 8, 2)  # warms up
-        if workload == "long":
-            return long()
-        return {workload: watch.decode(count, length, sequences) if count else watch.prefill(length)}
-
-    return run
+NEAR = 0.85  # an engine whose trial has this share of the fastest one's speed takes part in the turns
 
 
-def require_agreement(name: str, ours: Specloom, peer: LlamaCpp) -> None:
+def require_agreement(name: str, ours: Specloom, path: Path) -> None:
     prompt = list(range(100, 124))
-    agreement = np.corrcoef(ours.logits(prompt), peer.context(1, len(prompt), False).logits(prompt))[0, 1]
+    with closing(LlamaCpp(path, thread_count(), repack=False)) as peer:
+        agreement = np.corrcoef(ours.logits(prompt), peer.context(1, len(prompt), False).logits(prompt))[0, 1]
     if not agreement >= LEAST_AGREEMENT:
         raise RuntimeError(f"the logits of {name} correlate at only {agreement:.3f} with llama.cpp's")
 
 
+def contenders(peers: list[Peer], workloads: Workloads) -> dict[Peer, Workloads]:
+    """Each engine's best setting for each workload, unless that is far behind another engine's."""
+    short = {name: each._replace(length=each.length // 4, count=each.count // 4) for name, each in workloads.items()}
+    trials = {}
+    for peer in peers:
+        try:
+            with peer.open() as timer:
+                trials[peer] = timer(short)
+        except CannotRun as reason:
+            print(f"{reason}, so it is left out", file=sys.stderr)
+    chosen: dict[Peer, Workloads] = {}
+    for rate in trials[peers[0]]:
+        ranked = sorted(trials, key=lambda peer: trials[peer][rate])
+        name = rate.split()[0]
+        for peer in {peer.engine: peer for peer in ranked}.values():
+            if trials[peer][rate] >= NEAR * trials[ranked[-1]][rate]:
+                chosen.setdefault(peer, {})[name] = workloads[name]
+    return chosen
+
+
+def cost_of_a_token(ours: Specloom, workload: Workload) -> tuple[float, float] | tuple[None, None]:
+    """Its bytes and operations. This also records the steps."""
+    sequences, length, count, timed = workload
+    if timed == "both":
+        return None, None
+    Stopwatch(ours.generate, ours.vocabulary, seed=2).seconds(sequences, length, 2 if count else 1)
+    size, work = latest_cost(ours.model)
+    tokens = sequences if count else length
+    return size / tokens, work / tokens
+
+
 def measure(case: str, path: Path, folder: Path | None, arguments: argparse.Namespace, probe: Probe) -> Iterator[dict]:
+    workloads = {name: WORKLOADS[name] for name in arguments.workloads}
+    chosen = contenders(peers_for(path, folder, arguments.ik, thread_count()), workloads)
     ours = Specloom(path)
-    peer = LlamaCpp(path, thread_count())
-    require_agreement(str(path), ours, peer)
-    baseline = Transformers(folder) if folder else None
-    for workload in arguments.workloads:
-        sequences, length, count = WORKLOADS[workload]
-        timed = partial(turn, vocabulary=ours.vocabulary, workload=workload)
-        own = timed(ours)
-        theirs = {flash: timed(peer.context(sequences, length + count + 1, flash)) for flash in (True, False)}
-        if workload != "long":  # this also records the steps
-            Stopwatch(ours.generate, ours.vocabulary, seed=1).seconds(sequences, length, 2 if count else 1)
-            size, work = latest_cost(ours.model)
-        turns = []
-        for _ in range(1 if workload == "long" else arguments.repeats):
-            ceilings = probe.measure()
-            rates = own()
-            tried = {flash: run() for flash, run in theirs.items()}
-            best = max(tried, key=lambda flash: geometric_mean(tried[flash].values()))
-            theirs = {best: theirs[best]}
-            turns.append((asdict(ceilings), rates, {key: max(each[key] for each in tried.values()) for key in rates}))
-        if workload == "long":
-            size, work = latest_cost(ours.model)
-        slowest = timed(baseline)() if baseline and workload in arguments.transformers else {}
-        for name in turns[0][1]:
-            tokens = sequences if count else length
-            yield {
-                "case": case,
-                "workload": name,
-                "specloom": [rates[name] for _, rates, _ in turns],
-                "llama.cpp": [rates[name] for _, _, rates in turns],
-                "transformers": slowest.get(name),
-                "ceilings": [ceilings for ceilings, _, _ in turns],
-                "bytes_per_token": None if name == "long prefill" else size / tokens,
-                "operations_per_token": None if name == "long prefill" else work / tokens,
-            }
-    peer.close()
+    require_agreement(str(path), ours, path)
+    costs = {name: cost_of_a_token(ours, workload) for name, workload in workloads.items()}
+    own = specloom_timer(ours)
+    turns = []
+    with closing(ours.model), ExitStack() as stack:
+        timers = {peer: stack.enter_context(peer.open()) for peer in chosen}
+        for _ in range(arguments.repeats):
+            turns.append((probe.measure(), own(workloads), {peer: timers[peer](chosen[peer]) for peer in chosen}))
+    for name in turns[0][1]:
+        theirs = {peer: [turn[2][peer][name] for turn in turns] for peer in chosen if name in turns[0][2][peer]}
+        fastest = max(theirs, key=lambda peer: median(theirs[peer]))
+        size, work = costs[name.split()[0]]
+        yield {
+            "case": case,
+            "workload": name,
+            "specloom": [rates[name] for _, rates, _ in turns],
+            "peer": theirs[fastest],
+            "engine": fastest.engine,
+            "setting": fastest.setting,
+            "ceilings": [asdict(ceilings) for ceilings, _, _ in turns],
+            "bytes_per_token": size,
+            "operations_per_token": work,
+        }
 
 
 def cases(arguments: argparse.Namespace, root: Path) -> Iterator[tuple[str, Path, Path | None]]:
@@ -119,18 +119,15 @@ def cases(arguments: argparse.Namespace, root: Path) -> Iterator[tuple[str, Path
     for geometry in () if arguments.gguf else arguments.geometry:
         for kind in arguments.formats:
             folder, path = prepared(geometry, arguments.layers, kind, root)
-            yield f"{geometry} {kind}", path, folder if kind == "BF16" and arguments.transformers else None
+            yield f"{geometry} {kind}", path, folder if kind == "BF16" else None
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add_arguments(parser)
-    usual = ["prefill", "decode", "batch"]
-    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=usual)
-    parser.add_argument(
-        "--transformers", nargs="*", choices=usual, default=usual, help="the workloads that it runs, once"
-    )
+    parser.add_argument("--formats", nargs="+", choices=FORMATS + SMALL_FORMATS, default=FORMATS)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["prefill", "decode", "batch"])
+    parser.add_argument("--ik", type=Path, metavar="PROGRAMS", help="the folder of ik_llama.cpp's llama-batched-bench")
     parser.add_argument("--gguf", nargs="+", type=Path, default=[], help="files to run in place of the geometries")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--threads", type=int, default=thread_count())

@@ -3,12 +3,12 @@
 from html import escape
 from statistics import geometric_mean, median
 
-_HEADER = "| Case | Workload | specloom | llama.cpp | Ratio | transformers | Of bandwidth | Of float32 peak |"
+_HEADER = "| Case | Workload | specloom | Fastest peer | Ratio | Of bandwidth | The peer, of that | Of float32 peak |"
 _CHARTED = {"prefill": "Prefill", "decode": "Decode", "batch": "Batch of 16"}
 
 
 def ratio(result: dict) -> float:
-    return median(ours / theirs for ours, theirs in zip(result["specloom"], result["llama.cpp"], strict=True))
+    return median(ours / theirs for ours, theirs in zip(result["specloom"], result["peer"], strict=True))
 
 
 def table(results: list[dict], whole: bool = True) -> str:
@@ -27,20 +27,27 @@ def table(results: list[dict], whole: bool = True) -> str:
 
 
 def _row(result: dict) -> str:
-    def share(amount: str, ceiling: str) -> str:
+    def share(engine: str, amount: str, ceiling: str) -> str:
         if result[amount] is None:
             return ""
-        turns = zip(result["specloom"], result["ceilings"], strict=True)
+        turns = zip(result[engine], result["ceilings"], strict=True)
         return f"{median(rate * result[amount] / ceilings[ceiling] for rate, ceilings in turns):.0%}"
 
-    rates = [f"{median(result[engine]):.1f}" for engine in ("specloom", "llama.cpp")]
-    baseline = f"{result['transformers']:.1f}" if result["transformers"] else ""
-    shares = share("bytes_per_token", "bytes_read"), share("operations_per_token", "float32_operations")
-    return f"| {' | '.join([result['case'], result['workload'], *rates, f'{ratio(result):.2f}', baseline, *shares])} |"
+    cells = [
+        result["case"],
+        result["workload"],
+        f"{median(result['specloom']):.1f}",
+        f"{median(result['peer']):.1f} {result['engine']}",
+        f"{ratio(result):.2f}",
+        share("specloom", "bytes_per_token", "bytes_read"),
+        share("peer", "bytes_per_token", "bytes_read"),
+        share("specloom", "operations_per_token", "float32_operations"),
+    ]
+    return f"| {' | '.join(cells)} |"
 
 
 def chart(results: list[dict]) -> str:
-    """A panel for each workload, with a bar for each case and a line at llama.cpp's speed."""
+    """A panel for each workload, with a bar for each case and a line at the fastest peer's speed."""
     results = [result for result in results if result["workload"] in _CHARTED]
     cases = list(dict.fromkeys(result["case"] for result in results))
     left = 225
@@ -53,7 +60,7 @@ def chart(results: list[dict]) -> str:
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" font-family="sans-serif" '
         f'font-size="13" fill="#222"><rect width="{width}" height="{height}" fill="#fff"/>',
-        '<text x="10" y="20" font-weight="bold">Tokens a second, as a ratio to llama.cpp (the dashed line)</text>',
+        '<text x="10" y="20" font-weight="bold">Tokens a second, as a ratio to the fastest peer (dashed)</text>',
     ]
     parts += [f'<text x="10" y="{top + line * row + 13}">{escape(case)}</text>' for row, case in enumerate(cases)]
     for result in results:
