@@ -13,6 +13,7 @@ Message = dict[str, Any]
 
 MAX_MESSAGES = 2**15
 MALFORMED = "malformed_arguments"
+INSTRUCTING = ("system", "developer")
 
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # and their keys
 

@@ -29,7 +29,8 @@ class Dialect:
         self.habits = habits_of(Prober(tokenizer, source))
         known = formats()
         own = _own_format(known, source, self.habits, rules)
-        self.is_native = own is not None or tool_format is not None  # else the model has to be told the format
+        self.is_trained = own is not None  # whether the model knows any format
+        self.is_native = self.is_trained or tool_format is not None  # else the template's own calls are not read
         calls = known.named(tool_format) if tool_format else own or known.named(DEFAULT_FORMAT)
         framing = own or calls
         thinking = self._thinking(framing, rules)

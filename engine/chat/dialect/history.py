@@ -5,21 +5,21 @@ No repair moves text to an earlier place, so a conversation that grows keeps its
 
 import hashlib
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import groupby, takewhile
 from typing import Any
 
 from specloom.engine.chat.dialect.dialect import Dialect
 from specloom.engine.chat.dialect.habits import NO_THOUGHT
-from specloom.engine.chat.dialect.writing import describe_tools, write_calls, write_result
-from specloom.engine.chat.messages import Message, function_of
+from specloom.engine.chat.dialect.lesson import report_results, with_lesson
+from specloom.engine.chat.dialect.writing import describe_tools, write_calls, write_results
+from specloom.engine.chat.messages import INSTRUCTING, Message, function_of
 from specloom.engine.chat.parsing.literals import dumped
 from specloom.engine.chat.rendering import REASONING_KEYS
 from specloom.engine.chat.schemas import subschemas
 from specloom.engine.chat.values import plain
-from specloom.registry.formats.schema import filled
+from specloom.registry.formats.schema import ChatFormat, filled
 
-_INSTRUCTING = ("system", "developer")
 _ACKNOWLEDGEMENT = {"role": "assistant", "content": "OK."}
 
 
@@ -31,6 +31,7 @@ class History:
         # A template whose calls no format reads would teach the model a form that is then returned as text.
         bypassed = has_tools and not dialect.is_native
         self._describes_tools = has_tools and (bypassed or not habits.shows_tools)
+        self._teaches = self._describes_tools and not dialect.is_trained
         self._writes_calls = bypassed or not habits.writes_calls
         self._writes_results = bypassed or not habits.shows_results
 
@@ -40,7 +41,8 @@ class History:
         habits = self._habits
         result = list(self._identified(messages))
         if self._describes_tools:
-            result = _with_instructions(result, describe_tools(self._form, variables["tools"]))
+            present = with_lesson if self._teaches else _with_instructions
+            result = present(result, self._form, variables["tools"])
             variables = {name: value for name, value in variables.items() if name != "tools"}
         elif self._has_tools and habits.needs_descriptions:
             variables = {**variables, "tools": [_described(tool) for tool in variables["tools"]]}
@@ -48,7 +50,7 @@ class History:
             result = list(_one_call_each(result))
         result = [self._with_calls(message) if "tool_calls" in message else message for message in result]
         if self._writes_results:
-            result = list(_results_as_text(result))
+            result = list(_results_as_text(result, report_results if self._teaches else write_results))
         if not (habits.system and habits.later_system):
             result = _system_in_place(result, habits.system)
         if not habits.empty_reply:
@@ -128,9 +130,10 @@ def _joined(texts: Sequence[str], separator: str = "\n\n") -> str:
     return separator.join(filter(None, texts))
 
 
-def _with_instructions(messages: list[Message], text: str) -> list[Message]:
+def _with_instructions(messages: Sequence[Message], form: ChatFormat, tools: Sequence[Any]) -> list[Message]:
+    text = describe_tools(form, tools)
     first, *rest = messages
-    if first["role"] in _INSTRUCTING:
+    if first["role"] in INSTRUCTING:
         return [first | {"content": _joined([first["content"], text])}, *rest]
     return [{"role": "system", "content": text}, *messages]
 
@@ -167,22 +170,22 @@ def _one_call_each(messages: list[Message]) -> Iterator[Message]:
     yield from later.values()
 
 
-def _results_as_text(messages: list[Message]) -> Iterator[Message]:
+def _results_as_text(messages: list[Message], write: Callable[[list[Any]], str]) -> Iterator[Message]:
     for are_results, group in groupby(messages, lambda message: message["role"] == "tool"):
         if are_results:
-            yield {"role": "user", "content": "\n".join(write_result(result["content"]) for result in group)}
+            yield {"role": "user", "content": write([result["content"] for result in group])}
         else:
             yield from group
 
 
 def _system_in_place(messages: list[Message], keeps_first: bool) -> list[Message]:
     """The leading instructions become one message. Later ones join the user's or the tool's text beside them."""
-    leading = list(takewhile(lambda message: message["role"] in _INSTRUCTING, messages)) if keeps_first else []
+    leading = list(takewhile(lambda message: message["role"] in INSTRUCTING, messages)) if keeps_first else []
     groups = [leading] if leading else []
     joins_next = False
     for message in messages[len(leading) :]:
         before = groups[-1][0] if groups else {}
-        instructs = message["role"] in _INSTRUCTING
+        instructs = message["role"] in INSTRUCTING
         follows_text = before.get("role") in ("user", "tool") and isinstance(before["content"], str)
         if (instructs and follows_text) or (joins_next and message["role"] == "user"):
             groups[-1].append(message)

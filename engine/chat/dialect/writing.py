@@ -34,8 +34,12 @@ def write_calls(form: ChatFormat, functions: Sequence[Mapping[str, Any]]) -> str
     return calls.open + calls.separator.join(written) + calls.close
 
 
-def write_result(content: Any) -> str:
-    return f"<tool_response>\n{content if isinstance(content, str) else dumped(content)}\n</tool_response>"
+def write_results(contents: Sequence[Any]) -> str:
+    return "\n".join(f"<tool_response>\n{as_text(content)}\n</tool_response>" for content in contents)
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else dumped(value)
 
 
 def _arguments(form: ChatFormat, arguments: Mapping[str, Any]) -> str:
@@ -48,15 +52,14 @@ def _arguments(form: ChatFormat, arguments: Mapping[str, Any]) -> str:
     patterns = form.arguments.patterns
     parts = []
     for key, value in arguments.items():
-        is_text = isinstance(value, str)
-        pattern = patterns.get("string" if is_text else "other") or patterns["argument"]
-        parts.append(filled(pattern, key=key, value=value if is_text else dumped(value), type=type_of(value)))
+        pattern = patterns.get("string" if isinstance(value, str) else "other") or patterns["argument"]
+        parts.append(filled(pattern, key=key, value=as_text(value), type=type_of(value)))
     return "".join(parts)
 
 
 def _nested(form: Arguments, value: Any) -> str:
     if not isinstance(value, Mapping | list):
-        return value if isinstance(value, str) else dumped(value)
+        return as_text(value)
     assert form.element
     opening, closing = form.element
     members = value.items() if isinstance(value, Mapping) else [(form.item, item) for item in value]

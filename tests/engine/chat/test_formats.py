@@ -102,8 +102,10 @@ def test_a_template_with_no_tools_runs_a_tool_loop(templated, force):
     messages = [*user(), reply, {"role": "tool", "content": "5"}]
     scored = model.generate(messages, 0, tools=TOOLS, prompt_logprobs=0).prompt_logprobs
     prompt = model.tokenizer.decode([entry.token_id for entry in scored[1:]])
-    assert prompt.startswith('system:You can call these tools:\n{"name": "add"')
-    assert prompt.endswith(f"assistant:{written}<end><s>user:<tool_response>\n5\n</tool_response><end><s>assistant:")
+    assert prompt.endswith(
+        f"user:Tools:\n- add(a: integer, optional note: string)\n\nHi<end><s>assistant:{written}<end>"
+        "<s>user:The tool returned: 5\nUse this to answer my question.<end><s>assistant:"
+    )
 
 
 @pytest.mark.parametrize("name", formats().all)
