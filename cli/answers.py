@@ -42,9 +42,12 @@ _FLAGS: dict[str, Any] = {
     "repetition_penalty": _sampling(float | None, "X", "Discourage every token seen so far, if X is above 1."),
     "presence_penalty": _sampling(float | None, "X", "Subtract X from a token's logit once the answer has used it."),
     "frequency_penalty": _sampling(float | None, "X", "Subtract X from a token's logit for each use in the answer."),
+    "logit_bias": _sampling(str | None, "JSON", 'Add to the logits of tokens, by id: {"504": -100}.'),
     "seed": _sampling(int | None, "N", "Make sampling repeatable."),
     "max_new_tokens": _stopping(int | None, "N", "Stop after N tokens."),
+    "min_tokens": _stopping(int | None, "N", "Let nothing end the answer before N tokens."),
     "stop": _stopping(list[str] | None, "TEXT", "Stop before this text. This flag may be repeated."),
+    "stop_token_ids": _stopping(list[int] | None, "ID", "Stop at this token. This flag may be repeated."),
     "ignore_eos": _stopping(bool | None, None, "Go on past end-of-sequence tokens.", "--ignore-eos"),
 }
 
@@ -55,8 +58,9 @@ def samples(command: Callable[..., None]) -> Callable[..., None]:
     @wraps(command)
     def run(**arguments: Any) -> None:
         chosen = {name: arguments.pop(name) for name in _FLAGS}
-        if chosen["chat_template_kwargs"] is not None:
-            chosen["chat_template_kwargs"] = parse_json(chosen["chat_template_kwargs"], "--chat-template-kwargs")
+        for name in ("chat_template_kwargs", "logit_bias"):
+            if chosen[name] is not None:
+                chosen[name] = parse_json(chosen[name], f"--{name.replace('_', '-')}")
         command(**arguments, sampling=chosen)
 
     *own, _, last = signature(command).parameters.values()

@@ -109,6 +109,8 @@ def _read_arguments(call: Any, name: str, values: Allowance) -> None:
     arguments = written = function.get("arguments")
     if isinstance(written, str):
         with suppress(ValueError, RecursionError):
-            arguments = json.loads(written.strip() or "{}")
+            parsed = json.loads(written.strip() or "{}")
+            json.dumps(parsed, ensure_ascii=False).encode()  # which fails on half of an escaped character
+            arguments = parsed
         arguments = plain(arguments, name, values=values)
     function["arguments"] = (arguments or {}) if isinstance(arguments, dict | None) else {MALFORMED: written}

@@ -20,6 +20,11 @@ def test_every_option_of_load_is_a_flag(cli, command, monkeypatch):
     assert [name for name in names if f"--{name.replace('_', '-')}" not in out] == []
 
 
+def test_generate_takes_biases_and_end_tokens(cli, llama_folder):
+    flags = ["--raw", "--logit-bias", '{"97": 100, "98": 70}', "--stop-token-ids", 97, "--min-tokens", 2, "--json"]
+    assert json.loads(cli("generate", llama_folder, "Hey", *flags).out)["token_ids"] == [98, 98, 97]
+
+
 def test_generate_takes_the_engines_options_and_reports_log_probabilities(cli, llama_folder, llama):
     flags = ["--raw", "--max-new-tokens", 4, "--memory", "8MiB", "--speculate", 2, "--no-prefix-cache"]
     flags += ["--logprobs", 2, "--prompt-logprobs", 0]

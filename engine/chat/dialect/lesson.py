@@ -29,8 +29,6 @@ def with_lesson(messages: Sequence[Message], form: ChatFormat, tools: Sequence[M
         {"role": "assistant", "content": call.strip()},
         {"role": "user", "content": report_results(["12"])},
         {"role": "assistant", "content": "There are 12 spoons."},
-        {"role": "user", "content": "Thanks!"},
-        {"role": "assistant", "content": "You are welcome."},
         first | {"content": _offering([tool["function"] for tool in tools], first["content"])},
         *rest,
     ]

@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Callable
 from typing import Any, Literal
 
+from specloom.engine.chat.parsing.cursor import Malformed
 from specloom.engine.chat.parsing.literals import dumped, escaped
 from specloom.engine.chat.schemas import Schema, admits, parse_argument, work_allowance
 from specloom.engine.chat.tools import CallDelta, ParsedCall, Tools
@@ -37,6 +38,8 @@ class Draft:
 
     def key(self, key: str) -> list[Schema]:
         """Begin an argument. Returns the schemas that it may fit."""
+        if key in self._keys:  # one of its values would be lost
+            raise Malformed
         self.write(f"{', ' if self.begun else '{'}{dumped(key)}: ")
         self._keys.add(key)
         return self._tools.options(self.name, key, self._work)

@@ -1,12 +1,15 @@
 """An answer parted into thinking, text and calls, wherever its stream is cut."""
 
 import json
+import random
+import re
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from specloom.engine.chat.answer import AnswerParser
+from specloom.engine.chat.dialect.writing import write_calls
 from specloom.engine.chat.tools import Tools
 from specloom.registry.formats.files import formats
 from support.chatting import functions
@@ -145,6 +148,7 @@ def test_calls_among_thinking_and_text(form, call):
         ("json", as_json("unknown")),
         ("json", as_json(i=1)[:-3]),
         ("json", "Write <tool_call> or <tool_c"),
+        ("json", '<tool_call>{"name": "f", "arguments": {"s": "a", "s": "b"}}</tool_call>'),
         ("xml", xml("unknown")),
         ("xml", xml(i=1)[:-3]),
         ("xml", xml(s="a", i=1).replace("</parameter>\n", "", 1)),
@@ -164,3 +168,19 @@ FRAGMENTS = [*THINKING, "<tool_call>", "</tool_call>", "<parameter=s>", "<", "\n
 def test_any_answer_is_parted_alike_whole_or_a_character_at_a_time(fragments, form, opened):
     text = "".join(fragments)
     assert parted([text], form, opened) == parted(list(text), form, opened)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_damaged_call_is_never_lost_in_any_format(name):
+    form = FORMATS[name]
+    written = write_calls(form, [{"name": "f", "arguments": {"s": "zebra", "point": {"x": [1]}}}])
+    assert parted([written], name)[2] == [("f", {"s": "zebra", "point": {"x": [1]}})]
+    pieces = re.findall(r"\w+|.", written, re.S)
+    chance = random.Random(0)
+    for _ in range(12):
+        start = chance.randrange(len(pieces))
+        end = max(0, start + chance.choice([-9, -2, 1, 1, 4]))  # pieces are repeated, or left out
+        text = "".join(pieces[:start] + pieces[end:])
+        result = parted([text], name)
+        assert result == parted(list(text), name)
+        assert "zebra" in json.dumps(result) or "zebra" not in text

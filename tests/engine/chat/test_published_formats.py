@@ -92,7 +92,7 @@ def test_what_an_agent_replays_reaches_the_model_in_order(name):
         result("toolu_01/A", "w-first"),
         result("toolu_02", "w-second"),
         {"role": "system", "content": "w-reminder"},
-        {"role": "assistant", "content": None, "tool_calls": [call("1", "withdrawn", '{"path": "w-third"}')]},
+        {"role": "assistant", "content": None, "tool_calls": [call("1", "withdrawn", r'{"path": "w-third\ud83d"}')]},
         result("1", "w-refusal"),
         {"role": "user", "content": "w-interruption"},
         {"role": "assistant", "content": ""},
