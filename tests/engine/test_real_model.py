@@ -31,4 +31,4 @@ def test_a_tool_loop_runs_although_the_template_has_no_tools():
         messages.append({"role": "assistant", "content": done.text, "tool_calls": done.tool_calls})
         messages.append({"role": "tool", "tool_call_id": done.tool_calls[0]["id"], "content": "Rainy, 7 degrees"})
         done = model.generate(messages, 40, tools=[weather])
-    assert "7" in done.text and done.finish_reason == "stop"
+    assert "rainy" in done.text.lower() and done.finish_reason == "stop"

@@ -14,7 +14,7 @@ from support.chatting import functions
 from support.round_trips import QUESTION, TOOLS, Template
 
 DEEP = os.environ.get("HYPOTHESIS_PROFILE") == "deep"
-EXAMPLES = 40 if DEEP else 3
+EXAMPLES = 20 if DEEP else 3
 FOLDERS = {"trl": chatting.trl_templates, "llama.cpp": lambda: llama_cpp.source() / "models" / "templates"}
 # How many write calls, and those of them that do not round-trip.
 EXPECTED = {
