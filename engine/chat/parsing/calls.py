@@ -137,7 +137,7 @@ class CallReader:
             yield from self._literals.string(quote, value.add)
             value.end()
             return
-        example = {"{": {}, "[": []}.get((yield from self._cursor.ahead()))
+        example: Any = {"{": {}, "[": []}.get((yield from self._cursor.ahead()))
         if example is not None and keeps(options, example):
             yield from self._literals.value(draft.write)
         else:

@@ -95,7 +95,7 @@ class Conversation:
     def _add_tools(self, given: Iterable[Node], may_repeat: bool = False, namespace: Node | None = None) -> list[str]:
         """Returns the names that the model calls them by."""
         names = []
-        about_namespace = namespace and namespace.get("description", str)  # said once, with its first tool
+        about_namespace = namespace.get("description", str) if namespace else None  # said once, with its first tool
         for node in given:
             kind = node.need("type", str)
             if kind == "namespace" and namespace is None:
@@ -106,7 +106,7 @@ class Conversation:
             if kind == "tool_search" and node.get("execution", str) == "client":
                 tool = SEARCH
             elif kind in ("function", "custom"):
-                tool = tool_of(node, kind)._replace(namespace=namespace and namespace.need("name", str))
+                tool = tool_of(node, kind)._replace(namespace=namespace.need("name", str) if namespace else None)
             else:
                 warn_once(f"Tools of type {shown(kind)} are not implemented, and are not shown to the model.")
                 continue

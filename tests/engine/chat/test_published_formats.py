@@ -104,7 +104,8 @@ def test_what_an_agent_replays_reaches_the_model_in_order(name):
     sent = re.findall(r"w-\w+", json.dumps(messages))
     shown = [word for word in re.findall(r"w-\w+", named(name).prompt(messages)) if word in sent]
     assert set(shown) == set(sent)
-    assert shown[-8:] == sent[-8:]  # a template may put each call beside its result
+    later = sent[-8:]  # a template may move the first system message, or put each call beside its result
+    assert [word for word in shown if word in later] == later
 
 
 @pytest.mark.parametrize("name", VARIED)
