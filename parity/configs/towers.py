@@ -38,7 +38,7 @@ def small_towers(model_class: Any, config_class: Any, section: str | None) -> di
 
     def builds(sizes: Sizes) -> bool:
         for layers in (1, 4):  # few, for speed. Some models need one of each kind.
-            text = {"num_hidden_layers": layers}
+            text: dict[str, Any] = {"num_hidden_layers": layers}
             if section:
                 text = {section: text | {"model_type": getattr(whole, section).model_type}}
             with suppress(Exception):  # it refuses these sizes

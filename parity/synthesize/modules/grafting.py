@@ -76,7 +76,7 @@ class Grafter:
             guesser = Guesser.of(self.fitter, tree, self.scorer.filled, module.source)
             block_fitter = BlockFitter(module, guesser, blueprint.builder)
             starts = sorted(self._starts(block_fitter, tree, blueprint), key=lambda match: match.fitted.cost)
-            found = []
+            found = list[_Match]()
             for start in _worth_improving(starts):
                 fitting = [match.fitted.block for match in found if not match.fitted.cost]
                 if len(fitting) == GRAFTS:
