@@ -47,6 +47,10 @@ def fuzz(
         str | None,
         flag(_COMPARISON, "MODEL", "Compare with this folder, hub id, type or module:Class, not the stock class."),
     ] = None,
+    gradients: Annotated[
+        bool,
+        Option("--gradients", help="Compare the trainable module's loss and gradients.", rich_help_panel=_COMPARISON),
+    ] = False,
     trust_remote_code: options.TrustRemoteCode = False,
     replay: Annotated[str | None, flag(_FAILURES, "CASE", "Run one case, given as a failure prints it.")] = None,
     save: Annotated[
@@ -79,6 +83,8 @@ def fuzz(
         raise RequestError("--mutate takes neither --replay nor --save.")
     if against is not None and (mutate or backend or tensor_parallel > 1):
         raise RequestError("--against takes none of --mutate, --backend and --tensor-parallel.")
+    if gradients and (against is not None or mutate or backend or tensor_parallel > 1):
+        raise RequestError("--gradients takes none of --against, --mutate, --backend and --tensor-parallel.")
     if converter and against != LLAMA_CPP:
         raise RequestError(f"--converter applies only with --against {LLAMA_CPP}.")
     if timeout is not None and (against is None or not 0 < timeout <= _LONGEST_TIMEOUT):
@@ -94,7 +100,7 @@ def fuzz(
 
     oracle = imported(reference)
     fuzzers = [
-        Fuzzer.of(target, oracle, backend, trust_remote_code, tensor_parallel)
+        Fuzzer.of(target, oracle, backend, trust_remote_code, tensor_parallel, gradients)
         for target in targets or _with_references()
     ]
     reports: list[Any] = []

@@ -50,6 +50,8 @@ class Mark(NamedTuple):
 class Tracer:
     """Collects the operations of one forward. Nothing is computed until they are lowered and run."""
 
+    whole_sequences = False  # whether every sequence starts and ends within the step, as in training
+
     def __init__(self, batch: Batch, workspace: Workspace, dtype: torch.dtype) -> None:
         self.batch = batch
         self.dtype = dtype  # of activations
@@ -69,6 +71,12 @@ class Tracer:
         """Names what `value` holds now, and returns it. This emits no operation."""
         self.marks.append(Mark(name, value, len(self.ops)))
         return value
+
+    def enter(self, part: object, x: Tensor) -> None:
+        """A layer, sublayer or norm starts here, on `x`. A trainable module calls the submodule of that part."""
+
+    def leave(self, out: Tensor) -> None:
+        """The part that was entered last ends here."""
 
     def choose(self, choose: Callable[[Shape], ChoiceT]) -> ChoiceT:
         """For a block whose operations depend on a count of the step. Only shapes that choose alike share a trace."""

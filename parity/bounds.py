@@ -4,6 +4,8 @@ from torch import Tensor
 
 FLOAT32_BOUND = 2e-4  # of the largest logit's size
 HALF_BOUND = 1.5  # times the reference's own RMS error in that type
+GRADIENT_BOUND = 1e-3  # of a gradient's largest entry
+GRADIENT_FLOOR = 1e-3  # of the model's largest gradient: a smaller one is measured against that
 ROUTER_TIE = 1e-5  # scores this near may be ordered either way by rounding
 
 

@@ -19,17 +19,17 @@ class ParameterReader:
 
     def __init__(self, parameters: list[Parameter], plan: LoadPlan, tensors: Tensors) -> None:
         self._tensors = tensors
-        self._parameters = {_identity(parameter): parameter for parameter in parameters}
+        self._parameters = {identity(parameter): parameter for parameter in parameters}
         self._fills: dict[Hashable, list[Fill]] = defaultdict(list)
         for parameter in parameters:
             parameter.write = _drop
         for fill in plan.fills:
             for part in fill.parts:
-                self._fills[_identity(part.tied_to or part)].append(fill)
+                self._fills[identity(part.tied_to or part)].append(fill)
 
     def read(self, like: Parameter, index: int = 0, rows: range | None = None) -> Tensor:
         """[rows, columns] of one matrix of the parameter that has the place and role of `like`."""
-        parameter = self._parameters[_identity(like)]
+        parameter = self._parameters[identity(like)]
         parameter = parameter.tied_to or parameter
         rows = rows or range(parameter.rows.size)
         if rows.stop > (height := parameter.rows.size):  # a table that the other format pads
@@ -45,12 +45,12 @@ class ParameterReader:
 
         def wanted(part: Parameter) -> Parameter:
             if part is not parameter and part.tied_to is not parameter:
-                own = _identity(part) == _identity(parameter)  # a piece, which writes through the parameter
+                own = identity(part) == identity(parameter)  # a piece, which writes through the parameter
                 return part if own else replace(part, held=ShardExtent(range(0), (), None))
             return replace(part, write=write, held=ShardExtent(range(index, index + 1), (rows,), None))
 
         parameter.write = write
-        for fill in self._fills[_identity(parameter)]:
+        for fill in self._fills[identity(parameter)]:
             if fill.index in (None, index):
                 matrices = [index] if parameter.stack and fill.index is None else range(fill.count)
                 for matrix in matrices:
@@ -103,7 +103,7 @@ def preferred_layout(planner: Planner) -> Iterator[tuple[Fill, int, int]]:
             yield from ((fill, 0, 1) for fill in fills)
 
 
-def _identity(parameter: Parameter) -> Hashable:
+def identity(parameter: Parameter) -> Hashable:
     return parameter.place, parameter.role, parameter.kind
 
 

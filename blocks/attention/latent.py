@@ -166,7 +166,8 @@ class LatentAttention(Block[LatentAttentionOptions]):
         if self.rope:
             self.rope.rotate(tracer, q[..., self.options.key_dim :])
         out = tracer.new(*q.shape[:2], self.options.value_dim)
-        in_order = torch.arange(batch.shape.table_width, dtype=torch.int32, device=q.device)[None]
+        in_order = torch.arange(batch.shape.table_width, dtype=torch.int32, device=q.device)
+        in_order = in_order.expand(batch.shape.sequences, -1)
         for first in range(0, self.heads.count, at_once):
             count = min(at_once, self.heads.count - first)
             with tracer.scope():
@@ -197,6 +198,8 @@ class LatentAttention(Block[LatentAttentionOptions]):
 
         A step's shape does not say how its rows are divided. Among several sequences, one might have a single row.
         """
+        if tracer.whole_sequences:
+            return self.heads.count
         return tracer.choose(self._heads_at_once) if self.scorer.sees_all(tracer) else 0
 
     def _heads_at_once(self, shape: Shape) -> int:

@@ -97,9 +97,9 @@ class Builder:
         first = 0
         for role, axis in rows.items():
             self.weights.bands[matrix].append(band := Band(matrix, first, axis.size))
-            self.declare(role, "weight", axis, columns, stack, band.write).band = band
+            self.declare(role, "weight", axis, columns, stack, band.write, matrix).band = band
             if role in biased:
-                parameter = self.declare(role, "bias", axis, None, stack, partial(_write_bias, matrix, first))
+                parameter = self.declare(role, "bias", axis, None, stack, partial(_write_bias, matrix, first), matrix)
                 if (summed or columns.shard) and self.collective.rank:
                     hold(parameter, ShardExtent(range(0), (), None))
             first += axis.size
@@ -117,7 +117,7 @@ class Builder:
             for head, block in enumerate(values.split(rows.unit), first // rows.unit):
                 matrix.layout.write(head, 0, block.T if transposed else block)
 
-        self.declare(role, "weight", rows, columns, None, write)
+        self.declare(role, "weight", rows, columns, None, write, matrix)
         return matrix
 
     @_shareable
@@ -138,7 +138,7 @@ class Builder:
         def write(index: int, first: int, values: Tensor) -> None:
             array.data[..., first : first + len(values)] = (values.float().t() + plus) * times
 
-        parameter = self.declare(role, kind, rows, columns, None, write)
+        parameter = self.declare(role, kind, rows, columns, None, write, array)
         parameter.plus = plus
         parameter.trained = trained
         return array
@@ -154,7 +154,7 @@ class Builder:
             own = array.data[index] if stack else array.data
             (own.T if transposed else own)[first : first + len(values)] = values
 
-        self.declare(role, "weight", rows, columns, stack, write)
+        self.declare(role, "weight", rows, columns, stack, write, array)
         return array
 
     def declare(
@@ -165,9 +165,10 @@ class Builder:
         columns: Axis | None,
         stack: Axis | None,
         write: Callable[[int, int, Tensor], None],
+        handle: Matrix | Array | None = None,
     ) -> Parameter:
         axes = rows.unsplit, columns and columns.unsplit, stack and stack.unsplit
-        parameter = Parameter(self.place, role, kind, *axes, write, declared_by=calling_plug_in())
+        parameter = Parameter(self.place, role, kind, *axes, write, handle=handle, declared_by=calling_plug_in())
         if axes != (rows, columns, stack):
             cut = columns.runs[0] if columns and columns.shard else None
             hold(parameter, ShardExtent(stack.runs[0] if stack else range(1), rows.runs, cut))

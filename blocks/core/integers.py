@@ -29,5 +29,6 @@ def integers(builder: Builder, role: str, axis: Axis, values: Sequence[int], fix
             )
         array.data[entries] = stored
 
-    builder.weights.parameters.append(Integers(builder.place, role, "weight", axis, None, None, write, trained=False))
+    parameter = Integers(builder.place, role, "weight", axis, None, None, write, trained=False, handle=array)
+    builder.weights.parameters.append(parameter)
     return array

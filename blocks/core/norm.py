@@ -80,7 +80,9 @@ class Norm:
         center = self.options.block == "layer_norm"
         gate = None if gate is None else self._runs(gate)
         eps = self.options.eps / self.width if self.options.block == "l2_norm" else self.options.eps
+        tracer.enter(self, x)
         tracer.run(ops.Norm(runs, weight, bias, eps, self._runs(out), center, gate, gate_activation, gate_first))
+        tracer.leave(out)
         return tracer.mark(self.name, out)
 
     def _runs(self, x: Tensor) -> Tensor:

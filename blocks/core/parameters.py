@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from specloom.kernels.layouts import Joined, Matrix, Reordered
+from specloom.kernels.layouts import Array, Joined, Matrix, Reordered
 from specloom.kernels.schemes import Scheme
 
 # How ranks divide an axis: into equal shards; the same, or else each unit on several ranks; into shards of any size.
@@ -113,6 +113,7 @@ class Parameter:
     trained: bool = True  # false for a buffer, which is not counted among the parameters
     tied_to: "Parameter | None" = None
     band: Band | None = None  # only a parameter that has one can stay quantised
+    handle: Matrix | Array | None = None  # what `write` fills
     held: ShardExtent | None = None  # None where this rank keeps all of it
     declared_by: str = ""  # the class and line, if a block of the user's declared it
 

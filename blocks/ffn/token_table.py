@@ -21,6 +21,7 @@ class TokenTable:
         key = (builder.place, "token_experts")
         self.table = builder.constant(key, lambda: torch.arange(axis.size, device="cpu").view(-1, top_k) % experts)
         parameter = Integers(builder.place, "token_experts", "weight", axis, None, None, self._write, trained=False)
+        parameter.handle = self.table
         builder.weights.parameters.append(parameter)
 
     def _write(self, index: int, first: int, stored: Tensor) -> None:

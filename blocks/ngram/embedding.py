@@ -81,5 +81,5 @@ def _dilated_taps(channels: Axis, taps: int, dilation: int, builder: Builder) ->
     def write(index: int, first: int, values: Tensor) -> None:
         array.data[::dilation, first : first + len(values)] = values.float().T
 
-    builder.declare("conv", "weight", channels, Axis("conv_taps", taps), None, write)
+    builder.declare("conv", "weight", channels, Axis("conv_taps", taps), None, write, array)
     return array

@@ -82,7 +82,9 @@ class Decoder:
         whole = taps or tracer.batch.shape.outputs == tracer.batch.shape.tokens
         last, rest = (self.layers[-1], None) if whole else self.layers[-1].split()
         for index, layer in enumerate((*self.layers[:-1], last)):
+            tracer.enter(layer, streams)
             layer.forward(tracer, streams, partial(watch, index))
+            tracer.leave(streams)
             watch(index, "output", streams.flatten(1))
         x = self._merged(tracer, streams, partial(watch, None)) if rest is None else streams.flatten(1)
         if not tracer.batch.shape.outputs:

@@ -180,7 +180,9 @@ class Head:
         own = embedding.own if options.tied else builder.split(self.rows, "any")
         if options.tied:
             self.weight = embedding.table
-            parameter = builder.declare("head", "weight", vocabulary, columns, None, embedding.parameter.write)
+            parameter = builder.declare(
+                "head", "weight", vocabulary, columns, None, embedding.parameter.write, self.weight
+            )
             parameter.tied_to = embedding.parameter
             parameter.band = embedding.parameter.band
             parameter.held = embedding.parameter.held

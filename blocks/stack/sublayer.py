@@ -183,7 +183,9 @@ class Sublayer:
             x = tracer.new(*x.shape)
             tracer.run(ops.Add(shared, None, x, x_scale=self.options.input_scale))
             tracer.mark("input_scale", x)
+        tracer.enter(self, x)
         out = checked_forward(self.block, tracer, x)
+        tracer.leave(out)
         if self.partial:
             out = self.collective.all_reduce(tracer, out)
         watch(self.name, out)

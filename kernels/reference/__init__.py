@@ -21,7 +21,7 @@ from specloom.kernels.reference import (
 )
 
 _FAMILIES = (attention, compressed, custom, experts, linear, ngram, pointwise, recurrent, sampling, sparse, streams)
-_FUNCTIONS = {kind: function for family in _FAMILIES for kind, function in family.FUNCTIONS.items()}
+FUNCTIONS = {kind: function for family in _FAMILIES for kind, function in family.FUNCTIONS.items()}
 
 
 class ReferenceBackend(Backend):
@@ -32,7 +32,7 @@ class ReferenceBackend(Backend):
         return None
 
     def lower(self, ops: Sequence[ops.Op]) -> Launch:
-        calls = [(_FUNCTIONS[type(op)], op) for op in ops]
+        calls = [(FUNCTIONS[type(op)], op) for op in ops]
 
         def launch() -> None:
             with torch.no_grad():

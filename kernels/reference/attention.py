@@ -102,7 +102,7 @@ def _attend_rows(op: ops.Attend, table: Tensor, rows: slice) -> Tensor:
     if op.chunk is not None:
         visible &= positions[:, None] // op.chunk == seen // op.chunk
     if op.chosen is not None:
-        picked = _picked(op.chosen[rows], seen // op.block)
+        picked = among(op.chosen[rows], seen // op.block)
         visible = visible & picked.repeat_interleave(len(scores) // len(picked), dim=0)
     scores = scores.masked_fill(~visible, -torch.inf)
     if op.sinks is not None:
@@ -113,7 +113,7 @@ def _attend_rows(op: ops.Attend, table: Tensor, rows: slice) -> Tensor:
     return torch.einsum("grqk,kgd->qgrd", probabilities, values).flatten(1, 2).to(op.out.dtype)
 
 
-def _picked(chosen: Tensor, blocks: Tensor) -> Tensor:
+def among(chosen: Tensor, blocks: Tensor) -> Tensor:
     """[groups, rows, keys]: whether the block of each key is among the `chosen`."""
     flags = chosen.new_zeros(*chosen.shape[:2], int(blocks[-1]) + 2, dtype=torch.bool)  # NONE marks the first
     return flags.scatter(2, chosen.long() - NONE, True)[..., blocks - NONE].transpose(0, 1)

@@ -56,8 +56,11 @@ def add(op: ops.Add) -> None:
 
 
 def limit(op: ops.Limit) -> None:
-    x = op.x.float()
-    op.x.copy_(op.bound * torch.tanh(x / op.bound) if op.soft else x.clamp(-op.bound, op.bound))
+    op.x.copy_(limited(op, op.x.float()))
+
+
+def limited(op: ops.Limit, x: Tensor) -> Tensor:
+    return op.bound * torch.tanh(x / op.bound) if op.soft else x.clamp(-op.bound, op.bound)
 
 
 def norm(op: ops.Norm) -> None:

@@ -42,7 +42,7 @@ def convolve(op: ops.Convolve) -> None:
 
 def delta_rule(op: ops.DeltaRule) -> None:
     def unit(x: Tensor) -> Tensor:
-        return _unit_length(x).repeat_interleave(op.v.shape[1] // x.shape[1], dim=1).transpose(0, 1)
+        return unit_length(x).repeat_interleave(op.v.shape[1] // x.shape[1], dim=1).transpose(0, 1)
 
     # All are [heads, T, ...] from here on.
     q = unit(op.q) * op.q.shape[-1] ** -0.5
@@ -52,20 +52,25 @@ def delta_rule(op: ops.DeltaRule) -> None:
     beta = (op.beta_scale * op.beta.float().sigmoid()).T[..., None]
 
     def advance(rows: slice, state: Tensor) -> Tensor:
-        since_start, between = _decays(log_decay[:, rows])
-        keys = k[:, rows]
-        strength = beta[:, rows]
-        # Each row's correction depends on the earlier ones through k_i . k_j: a triangular system.
-        # With one row it is the recurrence itself.
-        corrections = strength * (v[:, rows] - since_start * (keys @ state))
-        if keys.shape[1] > 1:
-            system = strength * between * (keys @ keys.mT)
-            corrections = torch.linalg.solve_triangular(system, corrections, upper=False, unitriangular=True)
-        out, state = _read_and_update(q[:, rows], keys, corrections, since_start, between, state)
+        out, state = delta_chunk(state, *(x[:, rows] for x in (q, k, v, log_decay, beta)))
         op.out[rows] = out.transpose(0, 1).to(op.out.dtype)
         return state
 
     carry(op.batch, op.state, advance)
+
+
+def delta_chunk(
+    state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The outputs of some rows, each [heads, rows, ...], and the state after them."""
+    since_start, between = decays(log_decay)
+    # Each row's correction depends on the earlier ones through k_i . k_j: a triangular system.
+    # With one row it is the recurrence itself.
+    corrections = beta * (v - since_start * (k @ state))
+    if k.shape[1] > 1:
+        system = beta * between * (k @ k.mT)
+        corrections = torch.linalg.solve_triangular(system, corrections, upper=False, unitriangular=True)
+    return read_and_update(q, k, corrections, since_start, between, state)
 
 
 def scan(op: ops.Scan) -> None:
@@ -74,8 +79,8 @@ def scan(op: ops.Scan) -> None:
     dt = F.softplus(op.step.float() + op.step_bias).clamp(*op.step_range).T
 
     def advance(rows: slice, state: Tensor) -> Tensor:
-        decays = _decays(-op.log_rate.exp()[:, None] * dt[:, rows])
-        out, state = _read_and_update(c[:, rows], b[:, rows], dt[:, rows, None] * x[:, rows], *decays, state)
+        kept = decays(-op.log_rate.exp()[:, None] * dt[:, rows])
+        out, state = read_and_update(c[:, rows], b[:, rows], dt[:, rows, None] * x[:, rows], *kept, state)
         op.out[rows] = (out + op.skip[:, None, None] * x[:, rows]).transpose(0, 1).to(op.out.dtype)
         return state
 
@@ -84,8 +89,8 @@ def scan(op: ops.Scan) -> None:
 
 def channel_delta_rule(op: ops.ChannelDeltaRule) -> None:
     # All are [T, heads, 1, width], so that each is a row vector to a head's state.
-    q = _unit_length(op.q)[:, :, None] * op.q.shape[-1] ** -0.5
-    k = _unit_length(op.k)[:, :, None]
+    q = unit_length(op.q)[:, :, None] * op.q.shape[-1] ** -0.5
+    k = unit_length(op.k)[:, :, None]
     v = op.v.float()[:, :, None]
     beta = op.beta.float().sigmoid()[:, :, None, None]
     gate = op.decay.float() + op.decay_bias
@@ -111,10 +116,10 @@ def channel_scan(op: ops.ChannelScan) -> None:
     dt = F.softplus(op.step.float())
 
     def advance(rows: slice, state: Tensor) -> Tensor:
-        decays = torch.exp(-op.log_rate.exp() * dt[rows, None])
+        kept = torch.exp(-op.log_rate.exp() * dt[rows, None])
         updates = op.b[rows, :, None].float() * (dt[rows] * x[rows])[:, None]
         states = []
-        for decay, update in zip(decays, updates, strict=True):
+        for decay, update in zip(kept, updates, strict=True):
             state = state * decay + update
             states.append(state)
         read = (op.c[rows, :, None].float() * torch.stack(states)).sum(1)
@@ -124,17 +129,17 @@ def channel_scan(op: ops.ChannelScan) -> None:
     carry(op.batch, op.state, advance)
 
 
-def _unit_length(x: Tensor) -> Tensor:
+def unit_length(x: Tensor) -> Tensor:
     return x.float() * torch.rsqrt(x.float().square().sum(-1, keepdim=True) + 1e-6)
 
 
-def _decays(log_decay: Tensor) -> tuple[Tensor, Tensor]:
+def decays(log_decay: Tensor) -> tuple[Tensor, Tensor]:
     """The decay from the chunk's start to each row, [heads, n, 1], and from row j to row i >= j."""
     total = log_decay.double().cumsum(-1)[..., None]  # differences of float32 sums would cancel
     return total.exp().float(), (total - total.mT).tril().exp().tril().float()
 
 
-def _read_and_update(
+def read_and_update(
     q: Tensor, k: Tensor, v: Tensor, since_start: Tensor, between: Tensor, state: Tensor
 ) -> tuple[Tensor, Tensor]:
     """A chunk of `S = decay * S + outer(k, v); out = q @ S`."""

@@ -41,13 +41,17 @@ def sum_streams(op: ops.SumStreams) -> None:
 
 
 def mix_streams(op: ops.MixStreams) -> None:
+    op.streams.copy_(mixed_streams(op))
+
+
+def mixed_streams(op: ops.MixStreams) -> Tensor:
     streams = op.streams.float()
     total = streams if op.keep else torch.zeros_like(streams)
     if op.matrix is not None:
         total = total + op.matrix.float().mT @ streams
     if op.branch is not None and op.gains is not None:
         total = total + op.gains.float()[..., None] * op.branch.float()[:, None]
-    op.streams.copy_(total)
+    return total
 
 
 FUNCTIONS: ops.Table[None] = {

@@ -9,7 +9,7 @@ from specloom.parity.configs.cases import Case
 from specloom.parity.configs.space import Space, Unusable
 from specloom.parity.fuzz.examples import choice_strings, picker
 from specloom.parity.fuzz.steering import Example, Steering
-from specloom.parity.fuzz.trial import ROUNDING_REASONS, Inconclusive, KeptTrials, Mismatch, run_case
+from specloom.parity.fuzz.trial import ROUNDING_REASONS, Inconclusive, KeptTrials, Mismatch, RunCase, run_case
 from specloom.parity.fuzz.workers import in_order, worker_count
 
 MAX_SET_ASIDE_AT_START = 20  # a run gives up after so many inconclusive examples, if none has been compared yet
@@ -33,7 +33,9 @@ class Outcome:
 
 
 class Campaign:
-    def __init__(self, space: Space, backends: Sequence[str], seed: int, kept: KeptTrials | None = None) -> None:
+    def __init__(
+        self, space: Space, backends: Sequence[str], seed: int, kept: KeptTrials | None = None, run: RunCase = run_case
+    ) -> None:
         self.space = space
         self.steering = Steering(space, backends, seed)
         self.compared: list[Case] = []
@@ -47,6 +49,7 @@ class Campaign:
         self._backends = backends
         self._seed = seed
         self._kept = kept
+        self._run_case = run if kept is None else kept.run_case
 
     def run(self, examples: int) -> None:
         """Stops at the first difference."""
@@ -100,9 +103,10 @@ class Campaign:
 
     def _compare(self, outcome: Outcome) -> Outcome:
         assert outcome.example
-        run = run_case if self._kept is None else self._kept.run_case
         try:
-            outcome.mismatch = run(self.space.spec, self.space.reference, outcome.example.case, outcome.allowed)
+            outcome.mismatch = self._run_case(
+                self.space.spec, self.space.reference, outcome.example.case, outcome.allowed
+            )
         except Inconclusive as why:
             outcome.reason = why.reason
             outcome.detail = str(why)

@@ -25,7 +25,7 @@ from specloom.parity.fuzz.campaign import Campaign
 from specloom.parity.fuzz.coverage import add_coverage, unproved_lines
 from specloom.parity.fuzz.locating import locate
 from specloom.parity.fuzz.shrinking import shrink
-from specloom.parity.fuzz.trial import Inconclusive, KeptTrials, Mismatch, Trial, run_case, trial_of
+from specloom.parity.fuzz.trial import Inconclusive, KeptTrials, Mismatch, RunCase, Trial, run_case, trial_of
 from specloom.parity.locate.divergence import quoted, spec_lines_of
 from specloom.parity.reference import CANNOT_RUN, ReferenceUnavailable, find_reference, quietly
 from specloom.parity.reports import Failure, FuzzReport
@@ -44,15 +44,17 @@ def fuzz(
     backend: str | None = None,
     trust_remote_code: bool = False,
     tensor_parallel: int = 1,
+    gradients: bool = False,
 ) -> FuzzReport:
     """Compare `spec`, a model type or a file, with its reference on tiny random models.
 
     `reference` is a model class, a live module, a folder or a hub id; left out, it is the class
     that transformers has for the type. Each example runs on `backend`, or on all that the CPU has,
     split over `tensor_parallel` ranks. `examples` is a minimum: more are made until every branch
-    of the spec has been exercised.
+    of the spec has been exercised. With `gradients`, the trainable module's loss and gradients are
+    compared, in place of the engine's logits.
     """
-    return Fuzzer.of(spec, reference, backend, trust_remote_code, tensor_parallel).run(examples, seed)
+    return Fuzzer.of(spec, reference, backend, trust_remote_code, tensor_parallel, gradients).run(examples, seed)
 
 
 @contextmanager
@@ -75,12 +77,20 @@ class Fuzzer:
     mismatch: Mismatch | None = None
     campaign: Campaign | None = None
     kept: KeptTrials | None = None  # shared by runs on specs that are nearly the same
+    run_case: RunCase = run_case
 
     @staticmethod
     def of(
-        target: SpecLike, reference: Any = None, backend: str | None = None, trust: bool = False, ranks: int = 1
+        target: SpecLike,
+        reference: Any = None,
+        backend: str | None = None,
+        trust: bool = False,
+        ranks: int = 1,
+        gradients: bool = False,
     ) -> "Fuzzer":
         ranks = LoadOptions(tensor_parallel=ranks).tensor_parallel
+        if gradients and (backend or ranks > 1):
+            raise RequestError("gradients takes neither a backend nor tensor_parallel.")
         spec = load_spec(target)
         validate(spec)
         backends = [backend or "reference"]
@@ -99,6 +109,10 @@ class Fuzzer:
             words.append("--trust-remote-code")
         if reference is not None and not found.argument:
             words += ["--reference", f"{found.model_class.__module__}:{found.model_class.__qualname__}"]
+        if gradients:
+            from specloom.parity.fuzz.gradients import BACKEND, run_gradient_case
+
+            return Fuzzer(space, [BACKEND], shlex.join(map(str, [*words, "--gradients"])), run_case=run_gradient_case)
         return Fuzzer(space, backends, shlex.join(map(str, words)))
 
     def run(self, examples: int, seed: int, explain: bool = True) -> FuzzReport:
@@ -115,7 +129,7 @@ class Fuzzer:
             lines = sorted({quoted(where) for _, where in wrong if where})
             report.failure = Failure(message, spec_lines=lines, replay=self.command)
             return report
-        campaign = Campaign(space, self.backends, seed, self.kept)
+        campaign = Campaign(space, self.backends, seed, self.kept, self.run_case)
         self.campaign = campaign
         with quietly(), one_thread(), keeping_followers():
             campaign.run(examples)
@@ -143,7 +157,7 @@ class Fuzzer:
         report = FuzzReport(space.model_type, space.reference.name, seed=case.seed, backends=list(case.backends))
         with quietly(), keeping_followers():
             try:
-                if run_case(space.spec, space.reference, case):
+                if self.run_case(space.spec, space.reference, case):
                     report.failure = self._explain(case)
                 report.compared = int(report.passed)
             except Inconclusive as why:
@@ -167,7 +181,7 @@ class Fuzzer:
     def _shrunk(self, case: Case, like: Mismatch) -> Case:
         def fails(simpler: Case) -> bool:
             with suppress(Inconclusive):
-                found = run_case(self.space.spec, self.space.reference, simpler)
+                found = self.run_case(self.space.spec, self.space.reference, simpler)
                 # A simpler case must fail clearly, and not drift to the edge of the bound.
                 return found is not None and found.kind == like.kind and found.error >= min(like.error, 3)
             return False
@@ -178,7 +192,7 @@ class Fuzzer:
         space = self.space
         self.failing = case
         with trial_of(space.reference, case) as trial:
-            mismatch = trial.check(space.spec)
+            mismatch = self.run_case(space.spec, space.reference, case)
             assert mismatch, "a case is a function of its seed"
             given = space.flatten(case.config)
             unread = [key for key, domain in space.domains.items() if domain.role == "unread" and key in given]

@@ -4,7 +4,7 @@ import copy
 import json
 import tempfile
 from collections import Counter
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -38,7 +38,7 @@ ROUTER_NEAR_TIE = "a near-tie in a router or an indexer"
 NOISY = "rounding moves the reference's own logits"
 ROUNDING_REASONS = (ARGMAX_TIE, ROUTER_NEAR_TIE, NOISY)
 
-MismatchKind = Literal["logits", "tokens", "serving", "load", "crash"]
+MismatchKind = Literal["logits", "tokens", "gradients", "serving", "load", "crash"]
 
 
 @dataclass(frozen=True)
@@ -204,7 +204,7 @@ class Trial:
         Float64 is only one sample of that, and some references return to float32 inside. Nudges give more samples.
         """
         if tokens not in self._noises:
-            others = [logits_of(_nudged(self.module, seed), tokens) for seed in range(NUDGES)]
+            others = [logits_of(nudged(self.module, seed), tokens) for seed in range(NUDGES)]
             with suppress(Exception):  # some references cannot run in float64
                 others.append(logits_of(copy.deepcopy(self.module).double(), tokens))
             self._noises[tokens] = max(largest_error(self.expected(tokens), logits.float()) for logits in others)
@@ -238,6 +238,9 @@ def run_case(spec: Spec, reference: Reference, case: Case, allowed: Counter[str]
     return mismatch
 
 
+RunCase = Callable[..., Mismatch | None]  # as `run_case`
+
+
 class KeptTrials(ExitStack):
     """Runs cases as `run_case` does, but keeps the reference's side of the first few for the next spec."""
 
@@ -252,14 +255,14 @@ class KeptTrials(ExitStack):
         return self._kept[key].check(spec) if key in self._kept else run_case(spec, reference, case, allowed)
 
 
-def _nudged(module: Any, seed: int) -> Any:
+def nudged(module: Any, seed: int) -> Any:
     """A copy in which each weight has moved to one of the two float32 numbers next to it, or not at all."""
-    nudged = copy.deepcopy(module)
+    moved = copy.deepcopy(module)
     generator = torch.Generator().manual_seed(seed)
-    for weight in nudged.parameters():
+    for weight in moved.parameters():
         direction = torch.randint(-1, 2, weight.shape, generator=generator)
         weight.data = weight.data.nextafter(weight.data + direction)
-    return nudged
+    return moved
 
 
 @contextmanager

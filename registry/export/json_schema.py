@@ -77,7 +77,7 @@ def spec_schema(installed: bool = True) -> dict[str, Any]:
         schema["$defs"]["Weights"]["properties"][key]["anyOf"][0] = _ref("Names")
     schema["$defs"]["GgufRules"]["properties"]["names"]["anyOf"][0] = _ref("Names")
     properties = schema["properties"]
-    properties |= {key: _or_expression(properties[key]) for key in ("config", "draft", "chat", "fuzz")}
+    properties |= {key: _or_expression(properties[key]) for key in ("config", "draft", "chat", "training", "fuzz")}
     for key, value in ends.items():
         properties[key] = _loose(value) | {"description": properties[key]["description"]}
     rule = {"anyOf": [_ref("Rule"), _EXPRESSION, {"type": "null"}]}

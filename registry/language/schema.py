@@ -126,6 +126,18 @@ class ChatRules(Section):
     """The texts that open and close the thinking."""
 
 
+class TrainingRules(Section):
+    """What only [the trainable module](training.md) reads."""
+
+    dropout: dict[Identifier, Identifiers] = {}
+    """Where the rate in a config key applies, if not at the usual places for its name.
+
+    A place is `embedding`, `scores`, `activation`, `branches`, or the name of one sublayer. An empty list is none.
+    """
+    balance: Identifier | None = "router_aux_loss_coef"
+    """The config key that weighs the routers' balancing loss. Null if the family has no such loss."""
+
+
 class FuzzRules(Section):
     """Steers the fuzzer where the blocks' own ranges would make configs that the reference cannot run."""
 
@@ -173,6 +185,8 @@ class SpecFile(Header):
     """A multi-token-prediction head, which proposes tokens for speculative decoding."""
     chat: ChatRules = ChatRules()
     """How answers mark tool calls and thinking."""
+    training: TrainingRules = TrainingRules()
+    """Dropout, and the routers' balancing loss."""
     weights: Weights
     """The names of the tensors."""
     fuzz: FuzzRules = FuzzRules()

@@ -12,10 +12,11 @@ if TYPE_CHECKING:
     from specloom.parity.compare.comparing import compare
     from specloom.parity.fuzz.fuzzing import fuzz
     from specloom.registry.public import architectures, register
+    from specloom.training.loading import module
 
     __version__: str
 
-__all__ = ["Model", "SpecloomError", "architectures", "compare", "from_config", "fuzz", "load", "register"]
+__all__ = ["Model", "SpecloomError", "architectures", "compare", "from_config", "fuzz", "load", "module", "register"]
 
 # Imported on first use, since most of them bring in torch.
 _HOMES = {
@@ -25,6 +26,7 @@ _HOMES = {
     "from_config": "engine.loader",
     "fuzz": "parity.fuzz.fuzzing",
     "load": "engine.loader",
+    "module": "training.loading",
     "register": "registry.public",
 }
 

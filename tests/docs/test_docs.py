@@ -9,7 +9,9 @@ from specloom.registry.discovery import SHIPPED
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/*.md")])
-FOLDERS = "benchmarks|blocks|cli|docs|engine|examples|kernels|parity|registry|serve|specs|src|tests|tools|weights"
+FOLDERS = (
+    "benchmarks|blocks|cli|docs|engine|examples|kernels|parity|registry|serve|specs|src|tests|tools|training|weights"
+)
 CODE_BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.M | re.S)
 
 

@@ -112,7 +112,7 @@ def test_it_has_a_kernel_for_every_operation_but_formula_and_rounded_attention()
 
 
 def test_the_reference_runs_every_operation():
-    assert set(reference._FUNCTIONS) == OPERATIONS
+    assert set(reference.FUNCTIONS) == OPERATIONS
 
 
 def chain(make: Buffers) -> list[ops.Op]:

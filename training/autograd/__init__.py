@@ -1,0 +1,1 @@
+"""Running traced operations under autograd."""
