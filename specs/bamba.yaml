@@ -12,6 +12,8 @@ config:
 layer:
   mixer: {rope: {partial: true}}
 
+training: {z_loss: z_loss_coefficient}
+
 weights:
   safetensors:
     final_norm: final_layernorm

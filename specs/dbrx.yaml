@@ -32,6 +32,8 @@ layer:
     activation: ($ffn_config.ffn_act_fn and $ffn_config.ffn_act_fn[name]) or silu
     router: {top_k: $ffn_config.moe_top_k, renormalize: $ffn_config.moe_normalize_expert_weights != null}
 
+training: {balance: ffn_config.moe_loss_weight}
+
 weights:
   safetensors:
     prefix: transformer

@@ -31,6 +31,8 @@ layer:
     router: {top_k: $num_experts_per_tok, renormalize: true}
     sum_bias: true
 
+training: {balance: aux_loss_coef}
+
 weights:
   safetensors:
     prefix: [model, ""]

@@ -44,6 +44,8 @@ layer:
         weight_input: true
         shared: {width: $intermediate_size}
 
+training: {balance: null}
+
 weights:
   safetensors:
     layer:

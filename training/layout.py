@@ -11,6 +11,7 @@ from specloom.blocks.core.integers import Integers
 from specloom.blocks.core.parameters import Parameter
 from specloom.registry.factory import Blueprint
 from specloom.weights.mapping.plan import Fill
+from specloom.weights.mapping.rows import apart, matrices
 from specloom.weights.rearrange import identity, preferred_layout
 from specloom.weights.tensors import Stored
 
@@ -108,26 +109,6 @@ class TensorLayout:
             runs = torch.cat([rows.unflatten(0, (fill.groups, -1)) for rows in parts[:grouped]], dim=1)
             matrix.copy_(torch.cat([runs.flatten(0, 1), *parts[grouped:]]))
         return out
-
-
-def matrices(fill: Fill, tensor: Tensor) -> Tensor:
-    """A held tensor as [matrices, rows, columns]."""
-    if fill.transpose:
-        return tensor.reshape(fill.count, -1, fill.rows).mT
-    return tensor.reshape(fill.count, fill.rows, -1)
-
-
-def apart(fill: Fill, x: Tensor, axis: int) -> list[Tensor]:
-    """Each part's entries along an axis that runs over the fill's rows."""
-    heights = [part.rows.size for part in fill.parts]
-    if len(heights) == 1:
-        return [x]
-    if fill.groups == 1:
-        return list(x.split(heights, axis))
-    grouped = heights[: len(heights) - fill.trailing]
-    runs, *trailing = x.split([sum(grouped), *heights[len(grouped) :]], axis) if fill.trailing else [x]
-    parts = runs.unflatten(axis, (fill.groups, -1)).split([height // fill.groups for height in grouped], axis + 1)
-    return [*(part.flatten(axis, axis + 1) for part in parts), *trailing]
 
 
 def preferred_shapes(blueprint: Blueprint) -> Shapes:

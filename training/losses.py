@@ -1,4 +1,4 @@
-"""The loss of the next token, and the routers' balancing loss."""
+"""The loss of the next token, and those that a config may add to it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -64,6 +64,11 @@ def _slices(logits: Tensor) -> list[slice]:
     most = LOGITS_AT_ONCE.get(logits.device.type, LOGITS_AT_ONCE["other"])
     step = max(most // logits.shape[1], torch.get_num_threads())
     return [slice(first, first + step) for first in range(0, len(logits), step)]
+
+
+def z_loss(logits: Tensor, mask: Tensor | None) -> Tensor:
+    squares = logits.float().logsumexp(-1).square()
+    return squares.mean() if mask is None else squares[mask.bool()].mean()
 
 
 def balancing_loss(routers: Sequence[tuple[Tensor, int]], mask: Tensor | None) -> Tensor:

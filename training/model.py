@@ -16,7 +16,7 @@ from specloom.registry.config.overrides import overridden
 from specloom.training.architecture import Architecture
 from specloom.training.forward import Trunk, text_config
 from specloom.training.interpreter import run_part
-from specloom.training.losses import next_token_loss
+from specloom.training.losses import next_token_loss, z_loss
 from specloom.training.parts import DecoderLayer
 from specloom.training.saving import Provenance, save
 from specloom.training.states import in_own_layout
@@ -93,13 +93,16 @@ class SpecForCausalLM(PreTrainedModel, GenerationMixin):
         if isinstance(logits_to_keep, Tensor) or logits_to_keep:
             hidden = hidden[:, logits_to_keep if isinstance(logits_to_keep, Tensor) else slice(-logits_to_keep, None)]
         logits = run_part(architecture, architecture.decoder.head, self, "", hidden)
-        weight = self._balance_weight()
+        rules = architecture.blueprint.spec.schema.training
+        weight = self._loss_weight(rules.balance)
         aux_loss = None if weight is None else inner.aux_loss
         loss = None
         if labels is not None:
             loss = self.loss_function(logits, labels, vocab_size=logits.shape[-1], **kwargs)
             if weight is not None and aux_loss is not None:
                 loss = loss + weight * aux_loss
+            if z_weight := self._loss_weight(rules.z_loss):
+                loss = loss + z_weight * z_loss(logits, attention_mask)
         output = Output(loss, logits, inner.hidden_states, aux_loss, inner.router_logits)
         return output.to_tuple() if return_dict is False else output
 
@@ -183,8 +186,7 @@ class SpecForCausalLM(PreTrainedModel, GenerationMixin):
     def __repr__(self) -> str:
         return type(self).__name__ + str(super().__repr__()).removeprefix(self._get_name())
 
-    def _balance_weight(self) -> float | None:
-        key = self.architecture.blueprint.spec.schema.training.balance
+    def _loss_weight(self, key: str | None) -> float | None:
         found = text_config(self.config)
         for step in key.split(".") if key else ():
             found = found.get(step) if isinstance(found, Mapping) else getattr(found, step, None)

@@ -72,7 +72,7 @@ def _leaf(architecture: Architecture, path: str, theirs: Any) -> nn.Module | Non
         # The padding token's row gets no gradient through a look-up.
         return None if fill.transpose else nn.Embedding(*shape, padding_idx=getattr(theirs, "padding_idx", None))
     bias = layout.fills.get(f"{path}.bias")
-    if bias and (bias.rows, bias.groups) != (fill.rows, fill.groups):
+    if bias and (bias.parts[0].kind, bias.rows, bias.groups) != ("bias", fill.rows, fill.groups):
         return None
     if theirs is not None and not isinstance(theirs, nn.Linear | Conv1D):
         return None

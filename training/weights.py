@@ -13,9 +13,9 @@ from specloom.blocks.core.parameters import Parameter
 from specloom.kernels.layouts import Array, Dense, Layout, Matrix
 from specloom.training.architecture import Architecture
 from specloom.training.autograd.linear import grouped_linear
-from specloom.training.layout import apart, matrices
 from specloom.training.parts import Part, unwrapped
 from specloom.weights.mapping.plan import Fill
+from specloom.weights.mapping.rows import apart, matrices
 
 
 @dataclass

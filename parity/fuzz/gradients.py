@@ -75,10 +75,10 @@ def _compare(trial: Trial, spec: Spec) -> Mismatch | None:
 
 
 def _sequences(case: Case, ours: Any) -> list[list[int]]:
-    """Where a sequence's length picks its rotary frequencies, transformers goes by the longest in the batch."""
+    """They get one length where transformers lets padding count: in a z-loss, and in the choice of rotary regime."""
     decoder = ours.architecture.decoder
     lengths = [max(length, 2) for length in case.lengths]
-    if decoder.cache_layout.thresholds:
+    if decoder.cache_layout.thresholds or ours.architecture.blueprint.spec.schema.training.z_loss:
         lengths = [lengths[0]] * len(lengths)
     return case.changed(lengths=tuple(lengths)).prompts(min(decoder.vocabulary, decoder.head.rows.size))
 
@@ -107,12 +107,21 @@ def _their_side(model: Any, inputs: Mapping[str, Tensor], ours: Any) -> tuple[Te
     gradients = _gradients(model)
     if not all(values.isfinite().all() for values in (loss, *gradients.values())):
         raise Inconclusive("the reference's gradients are not finite")
+    _undo_rescaling(gradients, model.state_dict(), ours.state_dict())
     own = ours.architecture.layout.stored.keys()
     if not own <= gradients.keys() and isinstance(model, transformers.PreTrainedModel):
         gradients = as_saved(model, gradients)
     if not own <= gradients.keys():
         gradients = in_own_layout(ours.architecture, gradients) or gradients
     return loss.detach(), gradients
+
+
+def _undo_rescaling(gradients: Gradients, theirs: Mapping[str, Tensor], saved: Mapping[str, Tensor]) -> None:
+    """A reference may halve some weights in place when it first runs. Gradients are those of the weights as saved."""
+    for name in theirs.keys() & saved.keys():
+        if saved[name].is_floating_point() and saved[name].any():
+            halvings = (saved[name].norm() / theirs[name].norm()).log2().round()
+            gradients[name] = gradients[name] / 2**halvings if halvings > 0 else gradients[name]
 
 
 def _their_loss(model: Any, inputs: Mapping[str, Tensor]) -> Tensor:

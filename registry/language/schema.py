@@ -136,6 +136,8 @@ class TrainingRules(Section):
     """
     balance: Identifier | None = "router_aux_loss_coef"
     """The config key that weighs the routers' balancing loss. Null if the family has no such loss."""
+    z_loss: Identifier | None = None
+    """The config key that weighs a loss on the square of each token's logsumexp(logits)."""
 
 
 class FuzzRules(Section):
@@ -186,7 +188,7 @@ class SpecFile(Header):
     chat: ChatRules = ChatRules()
     """How answers mark tool calls and thinking."""
     training: TrainingRules = TrainingRules()
-    """Dropout, and the routers' balancing loss."""
+    """Dropout, and the losses besides that of the next token."""
     weights: Weights
     """The names of the tensors."""
     fuzz: FuzzRules = FuzzRules()
