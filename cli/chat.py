@@ -88,7 +88,7 @@ def _start(model: str, system: str, sampling: dict[str, Any], loading: dict[str,
     from specloom.tools.conversation import Conversation
 
     SamplingOptions().updated(sampling)  # refuses a bad option
-    source = open_source(model, None, loading["revision"], loading["trust_remote_code"])
+    source = open_source(model, None, loading["revision"], loading["trust_remote_code"], loading["adapter"])
     if source.checkpoint and source.checkpoint.on_hub and not source.has_weights():  # `prepare` would download them
         _require_template(model, source.tokenizer(loading["trust_remote_code"]))
     loaded, read_weights = prepare(model, **loading)

@@ -61,6 +61,7 @@ def check(
     quantized = loading["quantize"] is not None
     spec = loading.pop("spec")
     revision = loading.pop("revision")
+    adapter = loading.pop("adapter")
     overrides = loading.pop("config_overrides")
     placed = {name: loading[name] for name in ("backend", "device")}
     trust_remote_code = loading.pop("trust_remote_code")
@@ -80,12 +81,17 @@ def check(
         raise RequestError(
             "--tensor-parallel plans the memory of a model or a config. To test a split, use specloom fuzz."
         )
+    if adapter and (is_spec or target.endswith(".json")):
+        raise RequestError(f"--adapter needs a model's weights, and {target} has none.")
     if is_spec and quantized:
         raise RequestError(f"--quantize needs a model or its config, and {target} is a spec.")
     if is_spec:
         _check_spec(target, json)
         return
-    source = config_source(target) if target.endswith(".json") else open_source(target, revision=revision)
+    is_config = target.endswith(".json")
+    source = config_source(target) if is_config else open_source(target, revision=revision, adapter=adapter)
+    if against_transformers and source.adapter:
+        raise RequestError("--parity compares a checkpoint with no adapter. Check the base alone.")
     blueprint = source.blueprint(spec, overrides)
     found = inspect(source, blueprint, **loading)
     if parity and quantized:

@@ -20,6 +20,7 @@ def convert(
     ],
     quantize: Annotated[str, Option(metavar="PLAN", help=options.QUANTIZE_HELP)] = "exact",
     spec: options.Spec = None,
+    adapter: options.Adapter = None,
     tokenizer: options.Tokenizer = None,
     revision: options.Revision = None,
     trust_remote_code: options.TrustRemoteCode = False,
@@ -44,6 +45,7 @@ def convert(
             target,
             quantize=quantize,
             spec=spec,
+            adapter=adapter,
             tokenizer=tokenizer,
             revision=revision,
             trust_remote_code=trust_remote_code,
@@ -54,13 +56,14 @@ def convert(
         again = [_from_anywhere(source)]
         flags = [("--quantize", quantize), ("--spec", spec), ("--revision", revision)]
         flags += [("--tokenizer", tokenizer and _from_anywhere(tokenizer))]
+        flags += [("--adapter", adapter and _from_anywhere(adapter))]
         flags += [("--set", pair) for pair in overrides or ()]
         for flag, value in flags:
             if value:
                 again += [flag, value]
         if trust_remote_code:
             again.append("--trust-remote-code")
-        done = run(source, target, quantize, spec, revision, trust_remote_code, changes, again, tokenizer)
+        done = run(source, target, quantize, spec, revision, trust_remote_code, changes, again, tokenizer, adapter)
     if json:
         options.print_json(asdict(done))
         return

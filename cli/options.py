@@ -36,6 +36,7 @@ Spec = Annotated[
 Tokenizer = Annotated[
     str | None, flag(_MODEL, "SOURCE", "Use the tokenizer in this folder, file or hub model in place of the model's.")
 ]
+Adapter = Annotated[str | None, flag(_MODEL, "SOURCE", "Merge the PEFT LoRA in this folder or hub model.")]
 Revision = Annotated[str | None, flag(_MODEL, "NAME", "Use this branch, tag or commit of a hub model.")]
 TrustRemoteCode = Annotated[
     bool, flag(_MODEL, None, "Let the checkpoint's own Python code run.", "--trust-remote-code")
@@ -79,6 +80,7 @@ Json = Annotated[bool, Option("--json", help="Print the report as JSON.")]
 # The flags of a command that loads a model, by the name of the option of `load`, with their defaults.
 _LOADING: dict[str, tuple[Any, Any]] = {
     "spec": (Spec, None),
+    "adapter": (Adapter, None),
     "tokenizer": (Tokenizer, None),
     "revision": (Revision, None),
     "trust_remote_code": (TrustRemoteCode, False),

@@ -1,6 +1,7 @@
 """`load` and `from_config`, and the one pipeline behind them. All that can be refused is, before a weight is read."""
 
 import logging
+import os
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -40,6 +41,7 @@ def load(
     spec: SpecLike | None = None,
     *,
     config: Any = None,
+    adapter: str | os.PathLike[str] | None = None,
     tokenizer: Any = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
@@ -62,6 +64,7 @@ def load(
     Given a loaded Model, it starts a second engine over the same weights.
 
     `spec`, a model type or a file, takes the place of the one that the config's `model_type` finds.
+    `adapter`, the folder or hub id of a PEFT LoRA, is merged into the weights. Given as `source`, it names its base.
     `tokenizer`, a folder, a hub id, a file or a transformers tokenizer, takes the place of the model's own.
     `quantize` is "int8", "int4", "fp8", "nvfp4", or a plan by role such as "experts=int4,default=int8".
     `memory`, such as "10GiB", bounds the weights, workspace and caches together. `kv_dtype="int8"`
@@ -78,6 +81,7 @@ def load(
         backend=backend,
         spec=spec,
         config=config,
+        adapter=adapter,
         tokenizer=tokenizer,
         revision=revision,
         trust_remote_code=trust_remote_code,

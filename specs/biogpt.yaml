@@ -15,5 +15,7 @@ embedding: {scale: sqrt($hidden_size) if $scale_embedding else 1, learned_positi
 layer:
   ffn: {width: $intermediate_size, activation: $hidden_act}
 
+training: {dropout: {hidden_dropout_prob: [embedding, branches]}}
+
 weights:
   safetensors: {prefix: [biogpt, ""], head: /output_projection}

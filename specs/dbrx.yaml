@@ -32,7 +32,7 @@ layer:
     activation: ($ffn_config.ffn_act_fn and $ffn_config.ffn_act_fn[name]) or silu
     router: {top_k: $ffn_config.moe_top_k, renormalize: $ffn_config.moe_normalize_expert_weights != null}
 
-training: {balance: ffn_config.moe_loss_weight}
+training: {balance: ffn_config.moe_loss_weight, dropout: {emb_pdrop: []}}
 
 weights:
   safetensors:

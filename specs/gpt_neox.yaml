@@ -17,6 +17,8 @@ layer:
   mixer: {bias: $attention_bias, rope: {settings: $rope_parameters, partial: true}}
   ffn: {parallel: $use_parallel_residual, width: $intermediate_size, activation: $hidden_act}
 
+training: {dropout: {hidden_dropout: [embedding, branches]}}
+
 weights:
   safetensors:
     prefix: [gpt_neox, ""]

@@ -13,6 +13,8 @@ layer:
   mixer: {bias: false, out_bias: $layer == $num_hidden_layers - 1}
   ffn: {parallel: false, width: int($intermediate_multiple_size * $hidden_size), bias: false}
 
+training: {dropout: {hidden_dropout: branches}}
+
 weights:
   safetensors:
     prefix: [gpt_neox_japanese, ""]

@@ -27,6 +27,8 @@ head:
   transform: {activation: $classifier_activation, bias: $classifier_bias, norm: true}
   bias: $decoder_bias
 
+training: {dropout: {attention_dropout: [scores, mixer], mlp_dropout: activation}}
+
 weights:
   safetensors:
     embedding: embeddings.tok_embeddings

@@ -22,6 +22,8 @@ layer:
     scores: {scale: $attn_config.softmax_scale, alibi: {max_exponent: $attn_config.alibi_bias_max}}
   ffn: {width: int($expansion_ratio * $hidden_size), activation: gelu, bias: false}
 
+training: {dropout: {attn_pdrop: [scores, branches], resid_pdrop: [], emb_pdrop: []}}
+
 weights:
   safetensors:
     final_norm: norm_f

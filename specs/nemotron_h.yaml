@@ -58,6 +58,8 @@ layer:
 
 head: {tied: false}
 
+training: {dropout: {hidden_dropout: []}}
+
 weights:
   safetensors:
     prefix: [backbone, model, ""]

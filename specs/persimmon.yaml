@@ -13,6 +13,8 @@ layer:
   mixer: {kv_heads: $remove, bias: true, qk_norm: $qk_layernorm}
   ffn: {bias: true}
 
+training: {dropout: {hidden_dropout: ffn}}
+
 weights:
   safetensors:
     final_norm: final_layernorm

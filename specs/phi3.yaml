@@ -14,6 +14,8 @@ layer:
   mixer: {bias: false, window: $sliding_window, rope: {partial: true}}
   ffn: {bias: false}
 
+training: {dropout: {embd_pdrop: []}}
+
 weights:
   safetensors:
     layer:

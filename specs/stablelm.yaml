@@ -20,6 +20,8 @@ layer:
       cases: {true: {over: per_head_unshared, bias: false}}
   ffn: {norm: shared if $use_parallel_residual else before, parallel: $use_parallel_residual, bias: false}
 
+training: {dropout: {hidden_dropout: ffn}}
+
 weights:
   safetensors:
     layer:

@@ -21,6 +21,8 @@ embedding:
 layer:
   ffn: {width: $ffn_dim}
 
+training: {dropout: {dropout: [embedding, branches]}}
+
 weights:
   safetensors:
     skip: ["*embed_positions.weights"]  # the sinusoids

@@ -73,7 +73,7 @@ def inspect(
     notices = []
     found = source.preview(blueprint)
     if found and source.has_weights() and tying.head_differs(blueprint, *found):
-        notices.append(tying.NOTICE)
+        notices.append(tying.notice(source))
         blueprint = tying.untied(blueprint)
         found = found[0], blueprint.plan(found[0])
     draft = build_mtp(blueprint) if settings.speculate else None

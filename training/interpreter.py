@@ -46,7 +46,7 @@ class Interpreter:
         """The result of the whole trace, as [batch, length, ...]."""
         root = self.program.root
         if x is not None:
-            self.frame.write(root.x, x.reshape(root.x.shape))
+            self.frame.write(root.x, x)
         self.frame.held[self.program.batch.storage.untyped_storage()] = whole(self.frame.sequences.batch.storage, 1)
         self._steps(root)
         return self._read(root.out)
@@ -70,6 +70,7 @@ class Interpreter:
             if name.part == "embedding":
                 self._drop(step.value, EMBEDDING)
             self.taps[name] = self._read(step.value)
+            self.frame.write(step.value, self.taps[name])  # so that it has a gradient
         elif isinstance(name, str) and name.rpartition(".")[2] == ACTIVATION:
             self._drop(step.value, ACTIVATION)
 
@@ -83,30 +84,25 @@ class Interpreter:
             self._drop(region.out, BRANCHES, region.part.name)
 
     def _call(self, region: Region, submodule: nn.Module) -> None:
-        """A hook may replace the submodule's input or its output."""
+        """Its input and output are written back, since a hook may replace them or wait for their gradients."""
         frame = self.frame
         x, out = (_without_one_stream(region, view) for view in (region.x, region.out))
-        given = self._read(x)
-        results = []
+        layer = unwrapped(submodule)
 
         def run(hidden: Tensor) -> Tensor:
             storage = x.untyped_storage()
-            before = frame.held.get(storage)
-            if hidden is not given:
-                frame.write(x, hidden.reshape(x.shape))
-            layer = unwrapped(submodule)
+            before = frame.held[storage]
+            frame.write(x, hidden)
             if isinstance(layer, DecoderLayer) and layer.gradient_checkpointing and layer.training:
                 self._checkpointed(region, layer._gradient_checkpointing_func)
             else:
                 self._steps(region)
-            if hidden is not given and before and storage is not out.untyped_storage():  # others read it as it was
+            if storage is not out.untyped_storage():  # other parts read it as it was
                 frame.held[storage] = before
-            results.append(self._read(out))
-            return results[-1]
+            result = self._read(out)
+            return result.clone() if isinstance(layer, DecoderLayer) else result  # FSDP warns of a view
 
-        result = submodule(given, run=run)
-        if not results or result is not results.pop():
-            frame.write(out, result.reshape(out.shape))
+        frame.write(out, submodule(self._read(x), run=run))
 
     def _checkpointed(self, region: Region, checkpoint: Callable[..., tuple[Tensor, ...]]) -> None:
         """As a function from all the values that the layer reads to all that it leaves."""
@@ -129,7 +125,7 @@ class Interpreter:
         self.routers += zip(results, top_ks, strict=True)
 
     def _read(self, view: Tensor) -> Tensor:
-        return self.frame.batched(self.frame.read(view))
+        return self.frame.read(self.frame.batched(view))
 
     def _drop(self, view: Tensor, *places: str) -> None:
         if rate := self.dropout.at(*places):

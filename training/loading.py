@@ -12,7 +12,7 @@ from transformers import GenerationConfig
 
 from specloom.arguments import public
 from specloom.blocks.core.integers import Integers
-from specloom.engine.execute.placement import choose_dtype
+from specloom.engine.execute.placement import choose_dtype, dtype_name
 from specloom.engine.load import tying
 from specloom.engine.load.dtypes import declared_dtype, stored_dtype
 from specloom.engine.load.opening import config_source, open_source
@@ -42,6 +42,7 @@ def module(
     dtype: str | torch.dtype = "auto",
     seed: int = 0,
     *,
+    adapter: str | os.PathLike[str] | None = None,
     revision: str | None = None,
     config_overrides: Mapping[str, Any] | None = None,
 ) -> SpecForCausalLM:
@@ -55,7 +56,9 @@ def module(
         raise RequestError(f"seed must be a whole number from 0, not {seed!r}.")
     chosen = choose_dtype(dtype)
     is_config = _is_config(source)
-    opened = config_source(source, revision) if is_config else open_source(source, revision=revision)
+    if is_config and adapter is not None:
+        raise RequestError("an adapter needs its base's weights, and source is a config.")
+    opened = config_source(source, revision) if is_config else open_source(source, revision=revision, adapter=adapter)
     blueprint = opened.blueprint(spec, config_overrides)
     if is_config or _lacks_weights(opened):
         built = _fresh(blueprint, seed, chosen)
@@ -79,7 +82,7 @@ def _is_config(source: Any) -> bool:
 def _lacks_weights(source: Source) -> bool:
     """A folder with a config, perhaps a spec and a tokenizer, and no trace of weights."""
     checkpoint = source.checkpoint
-    if not checkpoint or checkpoint.on_hub or source.format != "safetensors":
+    if not checkpoint or source.adapter or checkpoint.on_hub or source.format != "safetensors":
         return False
     if any(path.suffix in (".safetensors", ".bin", ".gguf", ".pt", ".pth") for path in checkpoint.folder.iterdir()):
         return False
@@ -103,7 +106,7 @@ def _fresh(blueprint: Blueprint, seed: int, dtype: torch.dtype | None) -> SpecFo
 def _stored(source: Source, blueprint: Blueprint, dtype: torch.dtype | None) -> SpecForCausalLM:
     tensors, plan = source.match(blueprint)
     if tying.head_differs(blueprint, tensors, plan):
-        _log.warning("%s", tying.NOTICE)
+        _log.warning("%s", tying.notice(source))
         blueprint = _untied(blueprint)
         plan = blueprint.plan(tensors)
     dtype = dtype or declared_dtype(blueprint) or stored_dtype(tensors, plan)
@@ -127,6 +130,8 @@ def _designed(blueprint: Blueprint, dtype: torch.dtype, own: Shapes | None = Non
     """The config and the model that transformers has, and the architecture under the best names that the spec knows."""
     scope = blueprint.scope
     values = {"model_type": blueprint.model_type, **unquantized(copy.deepcopy(dict(scope.outer)))}
+    values.pop("torch_dtype", None)
+    values["dtype"] = dtype_name(dtype)
     config = config_object(values)
     config.dtype = dtype
     skeleton = skeleton_of(config)

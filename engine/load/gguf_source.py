@@ -36,12 +36,12 @@ class GgufSource(Source):
         return any(stored.quantized for stored in self._header.stored.values())
 
     def preview(self, blueprint: Blueprint) -> tuple[Tensors, LoadPlan]:
-        return _matched(self._header, blueprint)
+        return self._planned(_logical(self._header, blueprint), blueprint)
 
     def match(self, blueprint: Blueprint) -> tuple[Tensors, LoadPlan]:
-        return _matched(self._checkpoint.open(), blueprint)
+        return self._planned(_logical(self._checkpoint.open(), blueprint), blueprint)
 
-    def tokenizer(self, trust_remote_code: bool) -> Any:
+    def _own_tokenizer(self, trust_remote_code: bool) -> Any:
         return self._vocabulary.tokenizer()
 
     def blueprint(self, spec: SpecLike | None, overrides: Mapping[str, Any] | None) -> Blueprint:
@@ -57,8 +57,7 @@ class GgufSource(Source):
         return blueprint
 
 
-def _matched(file: GgufTensors, blueprint: Blueprint) -> tuple[Tensors, LoadPlan]:
+def _logical(file: GgufTensors, blueprint: Blueprint) -> Tensors:
     rules = blueprint.spec.schema.weights.gguf
     numbered = file.with_numbers(rules.in_metadata if rules else (), len(blueprint.layers))
-    tensors = with_multipliers(numbered.with_integers(rules.integers if rules else ()), blueprint.planner)
-    return tensors, blueprint.plan(tensors)
+    return with_multipliers(numbered.with_integers(rules.integers if rules else ()), blueprint.planner)

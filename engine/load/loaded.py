@@ -13,6 +13,7 @@ from specloom.engine.sampling.sampler import SamplingOptions, checkpoint_default
 from specloom.engine.text.prompts import end_tokens
 from specloom.registry.factory import Blueprint
 from specloom.weights.quantize.precision import Precision
+from specloom.weights.readers.checkpoint import Checkpoint
 from specloom.weights.tensors import Tensors
 
 
@@ -42,5 +43,6 @@ class Loaded:
     # Where the weights come from, for the other ranks and for an MTP stack that is wanted later.
     path: str | None = None  # or a hub id
     revision: str | None = None
+    adapter: Checkpoint | None = None
     reopen: Callable[[], Tensors] | None = None
     seed: int | None = None  # of random weights

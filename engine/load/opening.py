@@ -10,14 +10,32 @@ import torch
 
 from specloom.engine.gguf.choosing import Wanted, has_suffix, wanted_gguf
 from specloom.engine.load.source import Source
-from specloom.errors import RequestError
-from specloom.weights.readers.adapters import refuse_adapter
+from specloom.errors import CheckpointError, RequestError
+from specloom.weights.adapters.files import CONFIG, Adapter
 from specloom.weights.readers.checkpoint import HUB_ID, Checkpoint, read_config
 from specloom.weights.readers.live import live_layouts
 from specloom.weights.text_files import user_path
 
 
-def open_source(source: Any, config: Any = None, revision: str | None = None, code: bool = False) -> Source:
+def open_source(
+    source: Any, config: Any = None, revision: str | None = None, code: bool = False, adapter: Any = None
+) -> Source:
+    """`adapter` is a folder, a hub id or an `Adapter`."""
+    if isinstance(adapter, str | os.PathLike):
+        adapter = Adapter(Checkpoint(adapter, None, code))
+    if not isinstance(adapter, Adapter | None):
+        raise RequestError(f"adapter must be a folder or a hub id, not a {type(adapter).__name__}.")
+    found = _open(source, config, revision, code)
+    if adapter and found.adapter and not adapter.checkpoint.folder.samefile(found.adapter.checkpoint.folder):
+        raise RequestError(f"{source} brings an adapter of its own. Merge that first, with specloom convert.")
+    found.adapter = adapter or found.adapter
+    if found.adapter:
+        own = found.adapter.checkpoint.optional_json("generation_config.json")
+        found.generation_config = own or found.generation_config
+    return found
+
+
+def _open(source: Any, config: Any, revision: str | None, code: bool) -> Source:
     if isinstance(source, Mapping):
         if config is None:
             raise RequestError("a state dict needs its config: pass config=.")
@@ -40,16 +58,22 @@ def open_source(source: Any, config: Any = None, revision: str | None = None, co
     )
 
 
-def _stored_source(place: str | os.PathLike[str], revision: str | None, code: bool, weights: bool = True) -> Source:
-    """`weights` is false where only the config will be used."""
+def _stored_source(
+    place: str | os.PathLike[str], revision: str | None, code: bool, weights: bool = True, within: Adapter | None = None
+) -> Source:
+    """`weights` is false where only the config will be used. `within` is the adapter whose base this is."""
     if (wanted := wanted_gguf(place)) and (gguf := _gguf_source(wanted, revision)):
         return gguf
     checkpoint = Checkpoint(place, revision, code)
+    has_model = checkpoint.has("config.json") and (not weights or checkpoint.weight_files())
+    adapter = Adapter.within(checkpoint) if weights or not has_model else None
+    if adapter and within:
+        raise CheckpointError("that has an adapter too.")
+    if adapter and not has_model:
+        return _base_of(adapter, code)
     unnamed = checkpoint.on_hub and not wanted and not (checkpoint.folder / "config.json").exists()
     if unnamed and (gguf := _gguf_source(Wanted(checkpoint.name, None, None), revision)):
         return gguf
-    if weights:
-        refuse_adapter(checkpoint)
     return Source(
         checkpoint.config(),
         os.path.join(checkpoint.name, checkpoint.config_name),
@@ -57,7 +81,22 @@ def _stored_source(place: str | os.PathLike[str], revision: str | None, code: bo
         lambda: iter([checkpoint.open()]),
         checkpoint.optional_json("generation_config.json"),
         checkpoint,
+        adapter=adapter,
     )
+
+
+def _base_of(adapter: Adapter, code: bool) -> Source:
+    base = adapter.settings.base_model_name_or_path
+    remedy = f"Load the base yourself, with --adapter {adapter.name}."
+    if not base:
+        raise CheckpointError(f"{adapter.name} is an adapter, and its {CONFIG} names no base. {remedy}")
+    try:
+        found = _stored_source(base, adapter.settings.revision, code, within=adapter)
+    except CheckpointError as error:
+        raise CheckpointError(f"{adapter.name} is an adapter for {base!r:.200}: {error}\n{remedy}") from None
+    found.adapter = adapter
+    found.base_named = base
+    return found
 
 
 def _gguf_source(wanted: Wanted, revision: str | None) -> Source | None:

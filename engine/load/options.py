@@ -31,6 +31,7 @@ class LoadOptions:
     backend: str = "auto"
     spec: SpecLike | None = None
     config: Any = None
+    adapter: Any = None
     tokenizer: Any = None
     revision: str | None = None
     trust_remote_code: bool = False

@@ -94,7 +94,8 @@ class StoredWeights(_FromSource):
             raise RequestError("weights cannot be loaded onto the meta device. Use from_config.")
 
     def _open(self) -> Source:
-        return open_source(self._given, self.options.config, self.options.revision, self.options.trust_remote_code)
+        options = self.options
+        return open_source(self._given, options.config, options.revision, options.trust_remote_code, options.adapter)
 
     def resolve(self) -> Resolved:
         resolved = self._resolve(torch.bfloat16)
@@ -109,7 +110,7 @@ class StoredWeights(_FromSource):
         notices = []
         tensors, plan = source.match(blueprint)
         if tying.head_differs(blueprint, tensors, plan):
-            notices.append(tying.NOTICE)
+            notices.append(tying.notice(source))
             blueprint = tying.untied(blueprint)
             plan = blueprint.plan(tensors)
         stacks = [blueprint.decoder]
@@ -131,7 +132,8 @@ class StoredWeights(_FromSource):
             placement,
             options.precision,
             TextSettings.of(source, blueprint, options),
-            path=self._path,
+            path=source.base_named or self._path,
+            adapter=source.adapter.checkpoint if source.adapter else None,
             revision=source.checkpoint.revision if source.checkpoint else None,
             reopen=source.reopener(blueprint),
         )
@@ -144,6 +146,8 @@ class RandomWeights(_FromSource):
     def __init__(self, config: Any, seed: int, options: LoadOptions) -> None:
         if type(seed) is not int or not 0 <= seed < 2**63:
             raise RequestError(f"seed must be a whole number from 0, not {seed!r}.")
+        if options.adapter is not None:
+            raise RequestError("an adapter needs its base's weights. Use load.")
         self._config = config
         self._seed = seed
         self.options = options
@@ -222,6 +226,7 @@ def _require_same_weights(first: Loaded, options: LoadOptions) -> None:
     changes = {
         "spec": options.spec is not None,
         "config": options.config is not None,
+        "adapter": options.adapter is not None,
         "tokenizer": options.tokenizer is not None,
         "revision": options.revision is not None,
         "config_overrides": bool(options.config_overrides),

@@ -5,14 +5,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from specloom.engine.load import adapting
 from specloom.engine.text.tokenizer_files import load_tokenizer
 from specloom.errors import CheckpointError, RequestError
 from specloom.registry.config.overrides import overridden
 from specloom.registry.config.refusals import refuse_quantized
 from specloom.registry.factory import Blueprint, build
 from specloom.registry.spec import SpecLike, spec_for
+from specloom.weights.adapters.files import Adapter, refuse_adapter_tensors
 from specloom.weights.mapping.plan import LoadPlan
-from specloom.weights.readers.adapters import refuse_adapter_tensors
 from specloom.weights.readers.checkpoint import Checkpoint
 from specloom.weights.readers.converted_folder import RECORD, WEIGHTS
 from specloom.weights.readers.quantized.checkpoint import logical_tensors
@@ -31,6 +32,8 @@ class Source:
     generation_config: Mapping[str, Any] = field(default_factory=dict)
     checkpoint: Checkpoint | None = None
     format: str = "safetensors"  # the map of names that a spec needs for it
+    adapter: Adapter | None = None  # to merge into the weights
+    base_named: str | None = None  # by that adapter, where the caller gave only the adapter
 
     @property
     def name(self) -> str:
@@ -51,6 +54,12 @@ class Source:
         return self.match(blueprint) if self.has_weights() else None
 
     def tokenizer(self, trust_remote_code: bool) -> Any:
+        """An adapter that brings one may have added tokens, or a chat template."""
+        if self.adapter and self.adapter.has_tokenizer:
+            return load_tokenizer(self.adapter.checkpoint.folder, self.adapter.name, trust_remote_code)
+        return self._own_tokenizer(trust_remote_code)
+
+    def _own_tokenizer(self, trust_remote_code: bool) -> Any:
         return load_tokenizer(self.checkpoint.folder, self.name, trust_remote_code) if self.checkpoint else None
 
     def reopener(self, blueprint: Blueprint) -> Callable[[], Tensors] | None:
@@ -64,15 +73,24 @@ class Source:
         if not overrides:
             refuse_quantized(config, self.origin)
         found = spec_for(config, self.origin, spec, self.folder)
-        return build(found, overridden(config, overrides, found) if overrides else config, self.origin, self.format)
+        config = overridden(config, overrides, found) if overrides else config
+        blueprint = build(found, config, self.origin, self.format)
+        if self.adapter:
+            if changes := adapting.config_changes(self.adapter, blueprint):
+                blueprint = build(found, overridden(config, changes, found), self.origin, self.format)
+            adapting.check(self.adapter, blueprint)
+        return blueprint
 
     def match(self, blueprint: Blueprint) -> tuple[Tensors, LoadPlan]:
         errors = []
         for files in self.layouts():
             try:
                 tensors = logical_tensors(files, blueprint.quantization, blueprint.planner)
-                return tensors, blueprint.plan(tensors)
+                return self._planned(tensors, blueprint)
             except CheckpointError as error:
                 errors.append(error)
         refuse_adapter_tensors(files.stored, files.origin)
         raise errors[-1]
+
+    def _planned(self, tensors: Tensors, blueprint: Blueprint) -> tuple[Tensors, LoadPlan]:
+        return adapting.merged(self.adapter, tensors, blueprint) if self.adapter else (tensors, blueprint.plan(tensors))

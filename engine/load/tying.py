@@ -1,5 +1,6 @@
 """A stored head that differs from the embedding is used, as transformers uses it, even if the config ties the two."""
 
+from specloom.engine.load.source import Source
 from specloom.kernels.protocols import SingleRank
 from specloom.registry.factory import Blueprint, build
 from specloom.registry.language.tree import Map, locate, merge
@@ -9,6 +10,10 @@ from specloom.weights.tensors import Tensors
 from specloom.weights.transfer import differs
 
 NOTICE = "The config ties the head to the embedding, but the stored head differs from it, so both are used."
+
+
+def notice(source: Source) -> str:
+    return "With the adapter, the head differs from the embedding, so both are held." if source.adapter else NOTICE
 
 
 def head_differs(blueprint: Blueprint, tensors: Tensors, plan: LoadPlan) -> bool:

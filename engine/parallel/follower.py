@@ -35,7 +35,9 @@ from specloom.kernels.collectives import Ranks
 from specloom.registry.factory import build
 from specloom.registry.mtp import build_mtp
 from specloom.registry.spec import Spec, load_spec
+from specloom.weights.adapters.files import Adapter
 from specloom.weights.quantize.precision import Precision, choose_storage
+from specloom.weights.readers.checkpoint import Checkpoint
 from specloom.weights.transfer import randomize, transfer
 
 # The leader keeps the taps. Here they matter only in that, with any, the last layer computes every row.
@@ -117,7 +119,9 @@ class Follower:
         tensors = None
         plans = []
         if own[shared:] and how.source is not None:
-            tensors, main = open_source(how.source, revision=how.revision).match(blueprint)
+            adapter = Adapter(Checkpoint(*how.adapter)) if how.adapter else None
+            source = open_source(how.source, revision=how.revision, adapter=adapter)
+            tensors, main = source.match(blueprint)
             plans = [found for found in (main, draft and draft.plan(tensors)) if found][shared:]
         if own[shared:]:
             choose_storage(Precision(how.quantize), own[shared:], plans, tensors)

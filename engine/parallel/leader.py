@@ -64,6 +64,7 @@ class Leader:
             source=loaded.path,
             revision=loaded.revision,
             seed=loaded.seed,
+            adapter=[loaded.adapter.name, loaded.adapter.revision] if loaded.adapter else None,
         )
         followers = followers_for(ranks.size, placement.device)
         assert isinstance(ranks, Ranks)

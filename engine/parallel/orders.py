@@ -29,6 +29,7 @@ class Recipe:
     source: str | None  # None for random weights
     revision: str | None
     seed: int | None
+    adapter: list[Any] | None = None  # its name and revision
 
 
 def pack_plan(plan: MemoryPlan) -> list[Any]:

@@ -19,7 +19,7 @@ from specloom.engine.load.opening import open_source
 from specloom.engine.load.source import Source
 from specloom.engine.loader import load
 from specloom.engine.model import Model, engine_of, inputs_of
-from specloom.errors import CheckpointError, ResourceError, SpecloomError
+from specloom.errors import CheckpointError, RequestError, ResourceError, SpecloomError
 from specloom.parity.bounds import FLOAT32_BOUND, excess
 from specloom.parity.compare.decoded import Decoding, with_decoded_weights
 from specloom.parity.compare.report import CompareReport
@@ -60,6 +60,8 @@ def compare(
     A class gets a quantised checkpoint's weights decoded, by the format's makers where their package is installed.
     """
     opened = open_source(source, revision=revision, code=trust_remote_code)
+    if opened.adapter:
+        raise RequestError(f"{opened.adapter.name} has an adapter, and only a plain checkpoint can be compared.")
     blueprint = opened.blueprint(spec, None)
     layers = len(blueprint.layers)
     hidden = blueprint.scope.size("hidden_size")

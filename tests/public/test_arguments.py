@@ -101,6 +101,7 @@ def valid(llama, tmp_path_factory):
     return {
         "load": {"source": folder},
         "from_config": {"config": tiny.config(num_hidden_layers=1), "device": "cpu"},
+        "module": {"source": tiny.config(num_hidden_layers=1)},
         "compare": {"source": folder},
         "fuzz": {"spec": "llama"},
         "register": {"path": Path(specloom.__file__).parent / "specs/llama.yaml"},

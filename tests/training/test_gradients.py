@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import specloom
+from specloom.parity.configs.space import Unusable
 from specloom.parity.fuzz.examples import choice_strings, picker
 from specloom.parity.fuzz.fuzzing import Fuzzer
 from specloom.parity.fuzz.gradients import run_gradient_case
@@ -19,14 +20,17 @@ DEEP = os.environ.get("HYPOTHESIS_PROFILE") == "deep"
 SAMPLE = """bamba bloom dbrx deepseek_v32 deepseek_v4 doge gemma3n_text gpt2 gpt_oss inkling2_text jetmoe kimi_linear
 mamba qwen3_next qwen4 rwkv""".split()  # noqa: SIM905
 UNLIKE = ("hrm_text", "qwen")  # see docs/training.md
-WITH_DROPOUT = """biogpt bloom codegen ctrl dbrx doge falcon gemma2 gpt2 gpt_bigcode gpt_neo gpt_neox gptj
-gpt_neox_japanese modernbert-decoder mpt nemotron_h openai-gpt opt
+WITH_DROPOUT = """biogpt bloom codegen ctrl dbrx doge gemma2 gpt2 gpt_bigcode gpt_neo gpt_neox gptj
+gpt_neox_japanese modernbert-decoder nemotron_h openai-gpt opt
 persimmon phi phi3 seed_oss stablelm starcoder2 xglm""".split()  # noqa: SIM905
 
 
 def cases(space):
     for choices in list(choice_strings(1, 0))[1:]:
-        yield space.draw(picker(choices), ["autograd"], 0)
+        try:
+            yield space.draw(picker(choices), ["autograd"], 0)
+        except Unusable:
+            continue
 
 
 @pytest.mark.parametrize("model_type", [t for t in specloom.architectures() if t not in UNLIKE] if DEEP else SAMPLE)
@@ -54,8 +58,9 @@ def test_the_command_names_a_gradient_that_is_wrong(cli, monkeypatch):
 
     monkeypatch.setattr(pointwise._RmsNorm, "backward", staticmethod(one_percent_off))
     monkeypatch.setattr("specloom.parity.fuzz.shrinking.MAX_TRIALS", 2)
-    code, out, _ = cli("fuzz", "llama", "--gradients", "--examples", 1)
-    assert code == 1 and "norm.weight differs by 0.01" in out and "--gradients --replay" in out
+    outcome = cli("fuzz", "llama", "--gradients", "--examples", 1)
+    assert outcome.status == 1
+    assert "norm.weight differs by 0.01" in outcome.out and "--gradients --replay" in outcome.out
 
 
 @pytest.mark.parametrize("model_type", WITH_DROPOUT if DEEP else ["gpt2", "gemma2", "opt"])

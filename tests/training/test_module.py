@@ -56,6 +56,8 @@ def test_hidden_states_and_the_balancing_loss(ours, theirs):
     for name in ("hidden_states", "router_logits"):
         for own, other in zip(mine[name], expected[name], strict=True):
             tiny.assert_same(own, other)
+    found = (torch.autograd.grad(out.logits.sum(), out.hidden_states[1])[0] for out in (mine, expected))
+    tiny.assert_same(*found)
     tiny.assert_same(ours.model(IDS).last_hidden_state, expected.hidden_states[-1])
     tiny.assert_same(ours(inputs_embeds=ours.get_input_embeddings()(IDS)).logits[:, -3:], expected.logits)
 

@@ -85,7 +85,7 @@ def test_an_interrupted_save_leaves_the_earlier_checkpoint(tmp_path, monkeypatch
 def test_two_processes_train_as_one_does(tmp_path):
     script = Path(__file__).parents[1] / "support" / "two_trainers.py"
     tiny.saved(tmp_path / "base", "qwen3_5_moe_text")
-    subprocess.run([sys.executable, script, tmp_path], check=True, timeout=600)
+    subprocess.run([sys.executable, "-P", script, tmp_path], check=True, timeout=600)
     model = specloom.module(tmp_path / "base")
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     for step in range(2):

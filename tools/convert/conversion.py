@@ -78,6 +78,7 @@ def convert(
     overrides: Mapping[str, Any] | None = None,
     arguments: Sequence[str] = (),
     tokenizer: Any = None,
+    adapter: str | None = None,
 ) -> Converted:
     """`arguments` are the source and flags of the command that would resume it."""
     precision = Precision.of(quantize)
@@ -86,7 +87,7 @@ def convert(
         if not target:
             raise RequestError("the target is empty. Name a folder.")
         journal.require_ours()
-        opened = open_source(source, None, revision, trust_remote_code)
+        opened = open_source(source, None, revision, trust_remote_code, adapter)
         blueprint = opened.blueprint(spec, overrides)
         with journal.claimed():
             return _Conversion(opened, blueprint, precision, journal, trust_remote_code, tokenizer).run(arguments)
@@ -109,7 +110,7 @@ class _Conversion:
         self.name = source.name
         self.precision = precision
         self.journal = journal
-        self.fingerprint = Fingerprint(source.checkpoint)
+        self.fingerprint = Fingerprint(source.checkpoint, source.adapter)
         self.receipts = Receipts(journal.receipts)
         self.shards = HubShards.of(source.checkpoint, journal.work / str(source.checkpoint.revision))
         if shards := self.shards:
@@ -130,7 +131,7 @@ class _Conversion:
             _log.warning("The draft head is left out: %s", error)
         self.notices = choose_storage(precision, stacks, plans, self.tensors)
         if self.own_head:
-            self.notices.append(tying.NOTICE)
+            self.notices.append(tying.notice(source))
         dtype = declared_dtype(blueprint) or stored_dtype(self.tensors, plan)
         self.files = side_files(source, blueprint, dtype, trust_remote_code, tokenizer)
         self.writer = Writer(stacks, _exact_types(stacks, plans, self.tensors, dtype).__getitem__)

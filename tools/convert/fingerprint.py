@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from specloom.errors import CheckpointError
+from specloom.weights.adapters.files import CONFIG, Adapter
 from specloom.weights.readers.checkpoint import Checkpoint
 
 _PIECE = 2**22  # bytes
@@ -13,15 +14,17 @@ _PIECE = 2**22  # bytes
 class Fingerprint:
     """Between runs it goes by content, so that a source may be moved or restored. Within a run, by the files' times."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, adapter: Adapter | None = None) -> None:
         self._commit = checkpoint.revision if checkpoint.on_hub else None
-        self._marks = {} if self._commit else {path: _mark(path) for path in checkpoint.weight_files()}
+        paths = [] if self._commit else checkpoint.weight_files()
+        if adapter:
+            paths += [adapter.path, adapter.checkpoint.folder / CONFIG]
+        self._marks = {path: _mark(path) for path in paths}
         self.size = sum(mark[0] for mark in self._marks.values() if mark)
 
     def take(self, advance: Callable[[int], None]) -> dict[str, str]:
-        if self._commit:
-            return {"commit": self._commit}
-        return {path.name: checksum(path, advance) for path in self._marks}
+        sums = {path.name: checksum(path, advance) for path in self._marks}
+        return {"commit": self._commit, **sums} if self._commit else sums
 
     def require_unchanged(self) -> None:
         for path, mark in self._marks.items():

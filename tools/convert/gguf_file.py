@@ -61,13 +61,13 @@ def convert_to_gguf(source: str | os.PathLike[str], target: str | os.PathLike[st
     _require_writable(precision)
     path = user_path(target)
     _require_absent(path)
-    opened = open_source(source, None, options.revision, options.trust_remote_code)
+    opened = open_source(source, None, options.revision, options.trust_remote_code, options.adapter)
     blueprint = opened.blueprint(options.spec, options.config_overrides)
     text = _text_metadata(opened, blueprint, options, Layout(blueprint).architecture)
 
     tensors, plan = opened.match(blueprint)
     if tying.head_differs(blueprint, tensors, plan):
-        _log.warning("%s", tying.NOTICE)
+        _log.warning("%s", tying.notice(opened))
         blueprint = tying.untied(blueprint)
     export = gguf_export(blueprint, tensors)
     dtype = declared_dtype(blueprint) or stored_dtype(tensors, plan)

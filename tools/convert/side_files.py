@@ -34,7 +34,7 @@ def side_files(
         files["generation_config.json"] = as_json(source.generation_config)
     tokenizer = choose_tokenizer(source, given, trust_remote_code)
     if source.folder and blueprint.format == "safetensors":
-        if given is not None:
+        if given is not None or (source.adapter and source.adapter.has_tokenizer):
             return files | _read(source.folder, LICENCE_FILES) | _saved(tokenizer)
         code = ("*.py", *_vocabulary_files(tokenizer)) if trust_remote_code else ()
         return files | _read(source.folder, _COPIED + code)

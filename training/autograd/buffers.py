@@ -52,10 +52,11 @@ class Buffer(NamedTuple):
         return values if values.shape == view.shape else values.expand(view.shape), cut
 
     def write(self, view: Tensor, values: Tensor) -> "Buffer":
+        """`values` may have any shape of the view's size."""
         window = self._window(view)
         if window is None:
             flat = self._span(0, self.columns, values)[0].flatten().to(values.dtype).clone()
-            flat = flat.as_strided_scatter(values, view.shape, view.stride(), view.storage_offset())
+            flat = flat.as_strided_scatter(values.reshape(view.shape), view.shape, view.stride(), view.storage_offset())
             return self._with(Piece(0, self.columns, flat))
         if window.count == 1:
             return self._with(Piece(window.start, window.start + window.width, values))

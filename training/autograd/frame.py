@@ -61,6 +61,8 @@ class Frame:
 
     def write(self, view: Tensor, values: Tensor) -> None:
         """Activations are no wider than the module's type. Under autocast they may be narrower."""
+        if values.numel() != view.numel():
+            raise RequestError(f"a hook or a function gave the shape {list(values.shape)} for {list(view.shape)}.")
         if view.dtype != ACTIVATIONS:
             values = values.to(view.dtype)
         elif values.dtype.itemsize > self.dtype.itemsize or not values.is_floating_point():

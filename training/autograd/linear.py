@@ -17,7 +17,7 @@ def linear(op: ops.Linear, frame: Frame) -> None:
     first = 0
     for part in frame.weights.project(frame.batched(x), op.weight):
         out = op.out[..., first : first + part.shape[-1]]
-        frame.write(out, part.reshape(out.shape))
+        frame.write(out, part)
         first += part.shape[-1]
 
 

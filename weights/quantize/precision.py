@@ -17,7 +17,7 @@ from specloom.weights.mapping.plan import LoadPlan
 from specloom.weights.mapping.rows import fills_of, readable_by_row
 from specloom.weights.quantize.rounding import FORMATS
 from specloom.weights.quantize.storage import keep_packed
-from specloom.weights.readers.converted import ConvertedFile
+from specloom.weights.readers.converted import converted_file
 from specloom.weights.tensors import Tensors
 
 STORAGE: dict[str, Storage] = {
@@ -99,8 +99,8 @@ def choose_storage(
             band.storage = None
             band.reordered = False
     decoded = {name for plan in plans for name in keep_packed(plan, tensors)} if tensors else set()
-    if isinstance(tensors, ConvertedFile):
-        tensors.hold(plans)
+    if converted := converted_file(tensors):
+        converted.hold(plans)
     for stack, plan in zip(stacks, plans, strict=False):
         assert tensors
         for table in stack.weights.tables:

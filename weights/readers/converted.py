@@ -51,7 +51,13 @@ class _ConvertedNames(Planner):
 
 
 def planner_for(tensors: Tensors, stack: Decoder, by_spec: Planner) -> Planner:
-    return _ConvertedNames(stack) if isinstance(tensors, ConvertedFile) else by_spec
+    return _ConvertedNames(stack) if converted_file(tensors) else by_spec
+
+
+def converted_file(tensors: Tensors | None) -> "ConvertedFile | None":
+    """The file, if these are its tensors, with or without an adapter."""
+    own = getattr(tensors, "base", tensors)
+    return own if isinstance(own, ConvertedFile) else None
 
 
 class ConvertedFile:
