@@ -168,6 +168,8 @@ def _model_rows(found: "Inspection") -> Rows:
     yield "spec", found.spec
     yield "blocks", ", ".join(f"{count} {name}" for name, count in found.blocks.items())
     yield "parameters", f"{found.parameters:,}"
+    yield "  active", f"{found.active_parameters:,} for each token"
+    yield "FLOPs", f"{found.flops_per_token:,} a token in matmuls with weights"
     if found.quantization:
         yield "format", found.quantization
     if found.download_bytes is None:

@@ -12,6 +12,7 @@ from specloom.cli.bench import bench
 from specloom.cli.chat import chat
 from specloom.cli.check import check
 from specloom.cli.convert import convert
+from specloom.cli.diff import diff
 from specloom.cli.evaluate import SETTINGS, evaluate
 from specloom.cli.fuzz import fuzz
 from specloom.cli.generate import generate
@@ -29,7 +30,15 @@ Commands = dict[str, Callable[..., None]]
 
 _RUNNING: Commands = {"generate": generate, "chat": chat, "serve": serve}
 _PREPARING: Commands = {"check": check, "convert": convert, "bench": bench, "eval": evaluate}
-_WRITING: Commands = {"list": list_types, "show": show, "new": new, "fuzz": fuzz, "tiny": tiny, "schema": schema}
+_WRITING: Commands = {
+    "list": list_types,
+    "show": show,
+    "diff": diff,
+    "new": new,
+    "fuzz": fuzz,
+    "tiny": tiny,
+    "schema": schema,
+}
 _COMMANDS = {"Run a model": _RUNNING, "Prepare and measure a model": _PREPARING, "Write and prove a spec": _WRITING}
 
 app = typer.Typer(cls=PlainGroup, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)

@@ -16,6 +16,7 @@ from specloom.engine.load.loaded import Loaded
 from specloom.engine.padded import Output, pad, unpad
 from specloom.engine.text.prompts import Prompt
 from specloom.errors import RequestError
+from specloom.registry.export.picture import picture
 
 
 class Model:
@@ -45,6 +46,10 @@ class Model:
 
     def __repr__(self) -> str:
         return f"<specloom.Model {self.model_type}, {self.num_parameters:,} parameters, {self.dtype}, {self.backend}>"
+
+    def _repr_svg_(self) -> str:
+        """A notebook shows this picture of the architecture."""
+        return picture(loaded_of(self).blueprint)
 
     def __enter__(self) -> Self:
         return self

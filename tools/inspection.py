@@ -21,6 +21,7 @@ from specloom.engine.schedule.scheduler import MAX_SEQUENCES
 from specloom.kernels.backend import HostOp
 from specloom.kernels.batch import PAGE_SIZE, Shape
 from specloom.kernels.collectives import Exchange
+from specloom.registry.costs import active_parameters, flops_per_token
 from specloom.registry.factory import Blueprint
 from specloom.registry.mtp import build_mtp
 from specloom.weights.quantize.precision import Precision, bytes_by_role, choose_storage
@@ -32,6 +33,8 @@ class Inspection:
     model_type: str
     spec: str
     parameters: int
+    active_parameters: int  # without the experts that a token does not choose
+    flops_per_token: int  # in matmuls with weights, so whatever the context
     dtype: str
     quantization: str | None  # the format that the config names
     context: int
@@ -107,6 +110,8 @@ def inspect(
         model_type=blueprint.model_type,
         spec=str(blueprint.spec.path),
         parameters=blueprint.decoder.weights.num_parameters,
+        active_parameters=active_parameters(blueprint),
+        flops_per_token=flops_per_token(blueprint),
         dtype=dtype_name(chosen),
         quantization=blueprint.quantization.name if blueprint.quantization else None,
         context=context,

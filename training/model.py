@@ -13,6 +13,7 @@ from transformers.utils import ModelOutput
 
 from specloom.errors import RequestError
 from specloom.registry.config.overrides import overridden
+from specloom.registry.export.picture import picture
 from specloom.training.architecture import Architecture
 from specloom.training.forward import Trunk, text_config
 from specloom.training.interpreter import run_part
@@ -185,6 +186,9 @@ class SpecForCausalLM(PreTrainedModel, GenerationMixin):
 
     def __repr__(self) -> str:
         return type(self).__name__ + str(super().__repr__()).removeprefix(self._get_name())
+
+    def _repr_svg_(self) -> str:
+        return picture(self.architecture.blueprint)
 
     def _loss_weight(self, key: str | None) -> float | None:
         found = text_config(self.config)

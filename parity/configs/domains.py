@@ -63,7 +63,7 @@ class _Uses:
 
 def domains(spec: Spec, fields: Fields) -> dict[str, Domain]:
     rules = spec.schema.config
-    uses = _uses(spec)
+    uses = uses_of(spec)
     found = {}
     read = [key for key in used_keys(spec) if not key.startswith("rope_parameters.")]
     covered = {name for key in (*read, *rules.fixed) for name in (key, *rules.aliases.get(key, ()))}
@@ -174,7 +174,7 @@ def _optional(spec: Spec, key: str, role: str, theirs: ConfigField | None) -> bo
     return not (theirs and type(theirs.default) is int and theirs.default > LARGE and role == "unread")
 
 
-def _uses(spec: Spec) -> _Uses:
+def uses_of(spec: Spec) -> _Uses:
     uses = _Uses()
     rules = spec.tree.get("config", {})
     for setting in settings(spec):
