@@ -37,7 +37,7 @@ def starting_tree(
     own = fitter.fields.by_key
     section = fitter.fields.section
     tree = edited(edited(base.tree, ("model_type",), model_type), ("architectures",), [class_name])
-    for path in (("draft",), ("chat",), (*NAMES, "draft")):
+    for path in (("draft",), ("chat",), ("training",), (*NAMES, "draft")):
         tree = edited(tree, path, REMOVE)
     if not same_code:
         tree = fitter.with_related_draws(edited(tree, ("fuzz",), REMOVE), base, every=kin)

@@ -106,7 +106,8 @@ def _headline(blueprint: Blueprint, outside: Options) -> str:
     return " · ".join([parameters, f"{outside['layers'].text} layers", *sizes])
 
 
-def _count(number: int) -> str:
+def _count(exact: int) -> str:
+    number = float(f"{exact:.3g}")
     scale, letter = next(
         pair for pair in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "K"), (1, "")) if number >= pair[0]
     )
@@ -130,6 +131,7 @@ def _phrases(each: list[Options]) -> list[str]:
         if all(option.is_default for option in own) or (holds_more and own[0].text == YES):
             continue
         short = name.replace("rope.settings.rope_", "rope.").replace("rope.settings.", "rope.")
+        short = short.replace("max_position_embeddings", "context")
         texts = list(dict.fromkeys(option.text for option in own))
         phrases.append(short if texts == [YES] else f"{short} {' to '.join(dict.fromkeys([texts[0], texts[-1]]))}")
     return phrases
