@@ -22,6 +22,7 @@ from functools import cached_property
 from pathlib import Path
 
 from specloom.errors import SpecloomError
+from specloom.parity import against
 from specloom.parity.against.engines import NoLogits
 from specloom.parity.against.folders import case_of
 from specloom.parity.against.llama_cpp import Converter, Export, GgufReading, LlamaCpp
@@ -32,6 +33,7 @@ from specloom.registry.discovery import model_types
 
 PROOFS = ("reading", "llama.cpp", "export")
 SOURCE = Path(os.environ.get("SPECLOOM_LLAMA_CPP") or Path(sys.prefix, "llama.cpp"))
+HARNESS = [Path(against.__file__).parent / name for name in ("published.py", "published.yaml", "children/convert.py")]
 
 
 class CachedConverter:
@@ -50,6 +52,7 @@ class CachedConverter:
 
     def convert(self, folder, file):
         contents = [(folder / name).read_bytes() for name in ("config.json", "model.safetensors")]
+        contents += [path.read_bytes() for path in HARNESS]
         kept = self._cache / hashlib.sha256(b"".join([bytes(SOURCE.resolve()), *contents])).hexdigest()
         if not kept.exists():
             try:
@@ -90,7 +93,9 @@ class ExportSearch(Search):
         report = super().run(examples, tries)
         if not report.usual:  # the finding that is kept may be llama.cpp's, and hide ours
             theirs = self._theirs.run(1, tries)
-            report.findings = self.replay(case_of(theirs.usual, self.seed)).findings if theirs.usual else []
+            if not theirs.usual:  # our file may be right where the converter's is not
+                return replace(Search(self.space, self.engine, self.seed).run(1, 1), findings=[])
+            report.findings = self.replay(case_of(theirs.usual, self.seed)).findings
         cases = [(found, case_of(found.config, self.seed)) for found in report.findings]
         report.findings = [found for found, case in cases if not self._theirs.outcome(case).verdict]
         return report
@@ -151,7 +156,7 @@ def parse():
     parser.add_argument("--cache", type=Path, default=Path("build/gguf-proof"), help="for the converter's files")
     parser.add_argument("--keep", type=Path, help="write the first example and each finding under this folder")
     parser.add_argument("--results", type=Path, help="add a line of JSON for each report, and skip those that have one")
-    options = parser.parse_args()
+    options = parser.parse_intermixed_args()
     if not set(options.proofs) <= set(PROOFS):
         parser.error(f"the proofs are {', '.join(PROOFS)}")
     return options

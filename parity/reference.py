@@ -200,7 +200,8 @@ def brief(error: BaseException) -> str:
 @contextmanager
 def quietly() -> Iterator[None]:
     """Silence logs, warnings and progress bars. Tiny random configs make transformers warn at length."""
-    levels = {log: log.level for log in map(logging.getLogger, ("transformers", "specloom.loading", "specloom.specs"))}
+    names = ("transformers", "specloom.loading", "specloom.specs", "specloom.conversion")
+    levels = {log: log.level for log in map(logging.getLogger, names)}
     bars = transformers.logging.is_progress_bar_enabled()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

@@ -31,4 +31,5 @@ weights:
       rope.scaling.finetuned: true  # here it says whether anything rotates
     derived: {rotary_width: $head_dim // 2}
     cautions:
+      not $attn_layer_indices: llama.cpp rotates other channels than this model does, so its results will differ
       $scan_width == 2 * $hidden_size: llama.cpp needs a state space of twice the hidden size

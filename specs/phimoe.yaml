@@ -40,6 +40,7 @@ weights:
     derived: {longrope_gain: $rope_settings.short_mscale}
     vectors: {rope_freqs.weight: $remove}
     cautions:
+      not $num_local_experts: llama.cpp has other norms and another router here, so its results will differ
       $attention_bias and $lm_head_bias: llama.cpp needs the biases of the attention and the head here
       $num_attention_heads * $head_dim == $hidden_size: llama.cpp needs heads that fill the hidden size here
     names: {layer: {mixer: {permuted: $remove}}}

@@ -108,7 +108,8 @@ class LlamaCpp(GgufEngine):
 
     def run(self, file: Path, tokens: list[int]) -> Tensor:
         logits = file.with_name(LOGITS)
-        self._child.do("is refused", file=str(file), tokens=tokens, logits=str(logits))
+        flash = self.hints(_config(file.parent)["model_type"]).get("flash_attention", False)
+        self._child.do("is refused", file=str(file), tokens=tokens, logits=str(logits), flash_attention=flash)
         return read_logits(logits, len(tokens))
 
     def close(self) -> None:

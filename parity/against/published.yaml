@@ -56,9 +56,14 @@ glm5_next:
     linear_attn_config.head_dim: $linear_attn_config.head_dim
     linear_attn_config.short_conv_kernel_size: $linear_attn_config.short_conv_kernel_size
     linear_attn_config.gate_lower_bound: $linear_attn_config.gate_lower_bound
+gpt-sw3: &gpt2
+  keys:
+    n_ctx: $max_position_embeddings
+gpt2: *gpt2
 gpt_neox:
   keys:
-    rotary_pct: $rope_parameters.partial_rotary_factor
+    model_type: null
+    rotary_pct: $rope_parameters.partial_rotary_factor or $rotary_pct
 granitemoehybrid:
   keys:
     layer_types: attention if $layer_types[$layer] in [attention, full_attention] else mamba

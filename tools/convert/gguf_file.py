@@ -63,7 +63,7 @@ def convert_to_gguf(source: str | os.PathLike[str], target: str | os.PathLike[st
     _require_absent(path)
     opened = open_source(source, None, options.revision, options.trust_remote_code, options.adapter)
     blueprint = opened.blueprint(options.spec, options.config_overrides)
-    text = _text_metadata(opened, blueprint, options, Layout(blueprint).architecture)
+    text = _text_metadata(opened, blueprint, options, Layout(blueprint))
 
     tensors, plan = opened.match(blueprint)
     if tying.head_differs(blueprint, tensors, plan):
@@ -93,7 +93,7 @@ def _require_absent(path: Path) -> None:
         raise RequestError(f"{path} exists already. Delete it, or give another target.")
 
 
-def _text_metadata(source: Source, blueprint: Blueprint, options: LoadOptions, architecture: str) -> dict[str, Any]:
+def _text_metadata(source: Source, blueprint: Blueprint, options: LoadOptions, layout: Layout) -> dict[str, Any]:
     """The tokenizer, chat template, end tokens and sampling defaults."""
     text = TextSettings.of(source, blueprint, options)
     rows = blueprint.decoder.vocabulary
@@ -101,8 +101,9 @@ def _text_metadata(source: Source, blueprint: Blueprint, options: LoadOptions, a
         raise CheckpointError(text.refusal)
     if text.tokenizer is None:
         _log.warning("%s has no tokenizer, so the file will take only token ids.", source.name)
-        return {"tokenizer.ggml.model": "none", f"{architecture}.vocab_size": rows}
+        return {"tokenizer.ggml.model": "none", f"{layout.architecture}.vocab_size": rows}
     name = os.path.basename(os.path.abspath(source.name)).removesuffix(".gguf")
+    rows = layout.metadata.get(f"{layout.architecture}.vocab_size_unpadded", rows)
     metadata = tokenizer_metadata(text.tokenizer, rows, text.end_tokens, name)
     for key, option in SAMPLING.items():
         is_given = source.generation_config.get(option) is not None or option == "temperature"

@@ -46,7 +46,8 @@ def _number_tokens(model: Any) -> None:
     writer = model.gguf_writer
     tensors = {name: info for shard in writer.tensors for name, info in shard.items()}
     writer.add_tokenizer_model("llama")
-    writer.add_token_list([f"<{token}>" for token in range(tensors["token_embd.weight"].shape[0])])
+    count = model.hparams.get("unpadded_vocab_size") or tensors["token_embd.weight"].shape[0]
+    writer.add_token_list([f"<{token}>" for token in range(count)])
 
 
 if __name__ == "__main__":

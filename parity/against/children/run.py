@@ -8,7 +8,7 @@ from specloom.parity.against.children.forks import serve
 DECODED = 3  # tokens at the end that go in one at a time, through the cache
 
 
-def run(file: str, tokens: list[int], logits: str) -> None:
+def run(file: str, tokens: list[int], logits: str, flash_attention: bool) -> None:
     options = llama_cpp.llama_model_default_params()
     options.n_gpu_layers = 0
     options.use_extra_bufts = False  # some of them round activations
@@ -20,6 +20,8 @@ def run(file: str, tokens: list[int], logits: str) -> None:
     settings.n_threads = settings.n_threads_batch = 1
     settings.type_k = settings.type_v = llama_cpp.GGML_TYPE_F32
     settings.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
+    if flash_attention:
+        settings.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED
     context = llama_cpp.llama_init_from_model(model, settings)
     if not context:
         raise ChildProcessError
