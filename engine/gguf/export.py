@@ -113,9 +113,8 @@ class Layout:
         read_back.plan(self)
 
 
-def gguf_export(source: Blueprint, tensors: Tensors) -> Export:
+def gguf_export(source: Blueprint, layout: Layout, tensors: Tensors) -> Export:
     """`tensors` are the source's. No matrix is read until `rows` is called, and only one may be read at a time."""
-    layout = Layout(source)
     for caution in layout.cautions:
         _log.warning("%s: %s", source.scope.origin, caution)
     private = source.again(SingleRank())

@@ -109,7 +109,7 @@ def tiny_configs(space: Space, hints: Mapping[str, Any]) -> Iterator[Usual]:
     for drawn in draws(space, 1, 0):
         rope = {key: value for key, value in drawn.rope.items() if key in space.spec.schema.fuzz.values}
         usual = Usual(space, {**drawn.values, **rope, **given}, hints.get("always", {}))
-        wanted = {key: ABSENT for key in drawn.values if _is_option(space, key)} | conventional
+        wanted = {key: ABSENT for key in drawn.values if is_option(space, key)} | conventional
         usual = _with_those_usable(usual, {key: value for key, value in wanted.items() if key not in given})
         conventional = {}
         if _is_usable(usual):
@@ -165,7 +165,7 @@ def _default(space: Space, key: str) -> Any:
     return next((space.fields.by_key[name].default for name in names if name in space.fields.by_key), UNKNOWN)
 
 
-def _is_option(space: Space, key: str) -> bool:
+def is_option(space: Space, key: str) -> bool:
     """Whether the key can be left to its default. A tiny model has to give its sizes."""
     domain = space.domains[key]
     default = _default(space, key)

@@ -63,13 +63,15 @@ def convert_to_gguf(source: str | os.PathLike[str], target: str | os.PathLike[st
     _require_absent(path)
     opened = open_source(source, None, options.revision, options.trust_remote_code, options.adapter)
     blueprint = opened.blueprint(options.spec, options.config_overrides)
-    text = _text_metadata(opened, blueprint, options, Layout(blueprint))
+    layout = Layout(blueprint)
+    text = _text_metadata(opened, blueprint, options, layout)
 
     tensors, plan = opened.match(blueprint)
     if tying.head_differs(blueprint, tensors, plan):
         _log.warning("%s", tying.notice(opened))
         blueprint = tying.untied(blueprint)
-    export = gguf_export(blueprint, tensors)
+        layout = Layout(blueprint)
+    export = gguf_export(blueprint, layout, tensors)
     dtype = declared_dtype(blueprint) or stored_dtype(tensors, plan)
     types = _choose_types(export, blueprint, precision, Type.BF16 if dtype == torch.bfloat16 else Type.F16)
     if any(stored.quantized for stored in tensors.stored.values()):
