@@ -60,7 +60,8 @@ class Scan:
         values = self.space.blueprint(self.config({})).scope.values
         found = dict.fromkeys(ROPE, True) if "rope_parameters" in values else {}
         for key, domain in self.space.domains.items():
-            if domain.role == "read" and key in values and key not in self.usual.always and is_option(self.space, key):
+            wanted = is_option(self.space, key) or "window" in key or "$" in str(self.usual.values.get(key))
+            if wanted and domain.role == "read" and key in values and key not in self.usual.always:
                 found |= self._first_usable(key, other_values(domain, values[key]))
         return found
 
@@ -120,7 +121,10 @@ def table(results):
         usual = result["usual"]["llama.cpp"]
         keys = {kind: [key for key, found in result["keys"].items() if found["verdict"] == kind] for kind in COLUMNS}
         agreeing = sum(found["verdict"] == "agrees" for found in result["keys"].values())
-        cells = [model_type, f"**{usual['verdict']}**" if usual["verdict"] else "16 bits" if usual["rounded"] else "exact"]
+        cells = [
+            model_type,
+            f"**{usual['verdict']}**" if usual["verdict"] else "16 bits" if usual["rounded"] else "exact",
+        ]
         cells.append(f"{agreeing} of {agreeing + sum(map(len, keys.values()))}" if result["keys"] else "")
         cells += [", ".join(f"`{key}`" for key in names) for names in keys.values()]
         yield f"| {' | '.join(cells)} |"

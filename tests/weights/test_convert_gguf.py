@@ -167,3 +167,13 @@ def test_llama_cpp_runs_it(source, tmp_path, plan):
     ours = tiny.logits(specloom.load(tmp_path / "out.gguf", "float32", "cpu", "reference"), IDS)
     assert (torch.from_numpy(peer.scores[: len(IDS)]) - ours).norm() / ours.norm() < 0.04  # it rounds activations
     assert peer.tokenize("hé<end>".encode(), special=True) == tiny.tokenizer().encode("hé<end>")
+
+
+def test_smollm2_at_8_bits_answers_in_llama_cpp_and_ends_its_turn(tmp_path, cli):
+    compiled = pytest.importorskip("llama_cpp", reason="llama-cpp-python is not installed")
+    outcome = cli("convert", "HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path / "out.gguf", "--quantize", "int8")
+    assert outcome.status == 0, outcome.err
+    peer = compiled.Llama(str(tmp_path / "out.gguf"), n_ctx=256, n_threads=1, n_threads_batch=1, verbose=False)
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    (choice,) = peer.create_chat_completion(messages, temperature=0, max_tokens=100)["choices"]
+    assert (choice["message"]["content"], choice["finish_reason"]) == ("The capital of France is Paris.", "stop")
