@@ -3,7 +3,7 @@
     python benchmarks/llama_cpp_keys.py [TYPE ...] --results build/llama-cpp-keys.jsonl
 
 The files come from llama.cpp's converter. specloom must read, and export, the usual config and the one that has all the
-changes for which llama.cpp agrees. gguf_proof.py goes further, with random sizes and mixtures of options, and is slower.
+changes for which llama.cpp agrees. gguf_proof.py goes further, with random sizes and mixtures of options.
 """
 
 import argparse
@@ -135,7 +135,8 @@ def our_faults(model_type, result):
         outcomes = result.get(stage, {})
         for proof in ("reading", "export"):
             if outcomes and outcomes[proof]["verdict"] and not outcomes["llama.cpp"]["verdict"]:
-                yield f"{model_type}: {proof} of the {stage} config {outcomes[proof]['verdict']}: {outcomes[proof]['message']}"
+                ours = outcomes[proof]
+                yield f"{model_type}: {proof} of the {stage} config {ours['verdict']}: {ours['message']}"
 
 
 def main():

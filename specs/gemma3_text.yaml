@@ -27,6 +27,8 @@ weights:
       attn_logit_softcapping: $remove
       final_logit_softcapping: $final_logit_softcapping or null
       tie_word_embeddings: $shapes['output.weight'] == null
+    metadata:  # llama.cpp takes a window to mean that some layer slides
+      attention.sliding_window: $sliding_window if sliding_attention in $layer_types else null
 
 fuzz:
   values: {rope_local_base_freq: [50.0, 10000.0]}

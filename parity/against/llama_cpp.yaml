@@ -22,9 +22,10 @@ deepseek_v4:
   always: {compress_rates.compressed_sparse_attention: 4, compress_rates.heavily_compressed_attention: 128}
   usual: {moe_intermediate_size: 32, head_dim: 32, index_head_dim: 64}
 dots1: {always: {scoring_func: sigmoid}, usual: {num_key_value_heads: $num_attention_heads}}
+exaone: {class: ExaoneForCausalLM}
 exaone_moe: {always: {scoring_func: sigmoid}}
 falcon: {usual: {num_kv_heads: 1}}
-falcon_h1: {always: {head_dim: $hidden_size // $num_attention_heads}}
+falcon_h1: {always: {head_dim: $hidden_size // $num_attention_heads}, usual: {mamba_norm_before_gate: false}}
 gemma2: {usual: {head_dim: 16, query_pre_attn_scalar: $head_dim}}
 gemma3: &gemma3 {usual: {head_dim: 16, query_pre_attn_scalar: $head_dim, num_hidden_layers: 6}}
 gemma3_text: *gemma3

@@ -43,6 +43,9 @@ deepseek_v4:
     ^model\.(.*attn)\.norm: \1.kv_norm
     ^model\.: ''
   mxfp4: \.experts\.
+exaone:
+  keys:
+    activation_function: $hidden_act
 flint:
   keys:
     router_score_function: sigmoid

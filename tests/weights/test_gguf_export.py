@@ -143,6 +143,11 @@ def test_an_option_that_the_file_would_lose_is_refused_by_name(model_type, chang
         tiny_layout(model_type, **changes)
 
 
+def test_a_window_that_no_layer_has_is_left_out():
+    unused = {"sliding_window": 5, "layer_types": 2 * ["full_attention"]}
+    assert "gemma3.attention.sliding_window" not in tiny_layout("gemma3_text", **unused, head_dim=256).metadata
+
+
 def test_an_option_with_no_effect_is_no_loss():
     beyond_the_context = tiny_layout("mistral", sliding_window=200)
     assert beyond_the_context.metadata == tiny_layout("mistral", sliding_window=None).metadata

@@ -1,4 +1,4 @@
-"""A sample of families through llama.cpp's converter and through our export. benchmarks/gguf_proof.py takes them all."""
+"""A sample of families through llama.cpp's converter and our export. benchmarks/gguf_proof.py takes them all."""
 
 from contextlib import closing
 
