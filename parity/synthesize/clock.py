@@ -3,7 +3,7 @@
 import os
 
 STALL_FRACTION = 1 / 6  # of the time, that may pass on one case with nothing put right
-NO_BLOCK_SECONDS = 30  # with the imports before them and the report after, less than a minute
+NO_BLOCK_SECONDS = 20  # the imports before them and the report after may take twice as long again
 
 
 def processor_time() -> float:
