@@ -36,7 +36,7 @@ def published(folder: Path) -> Path:
         shutil.copy(file, copy)
     _set_keys(config, rules.get("keys", {}), open_source(folder, None, None, False).blueprint(None, None).scope)
     (copy / "config.json").write_text(json.dumps(config, indent=2))
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, values in load_file(folder / WEIGHTS).items():
         stored = values.mT if _matches(name, rules, "transposed") else values
         for new_name, part in _renamed(name, stored, rules.get("names", {})):

@@ -45,6 +45,7 @@ deepseek_v4:
   mxfp4: \.experts\.
 exaone:
   keys:
+    model_type: null
     activation_function: $hidden_act
 flint:
   keys:

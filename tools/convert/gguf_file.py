@@ -152,7 +152,7 @@ def _write(path: Path, export: Export, text: Mapping[str, Any], types: Mapping[s
     for tensor in export.tensors:
         kind = types[tensor.name]
         size = size_of(kind, math.prod(tensor.shape))
-        writer.add_tensor_info(tensor.name, tensor.shape, None, size, kind)  # type: ignore[arg-type]
+        writer.add_tensor_info(tensor.name, tensor.shape, None, size, kind)
         sizes[kind] += size
         weights[kind] += math.prod(tensor.shape)
     writer.add_type("model")
