@@ -110,9 +110,9 @@ class Stepper:
     def _hand_out(self, plan: BatchPlan, result: Recording) -> list[Progress]:
         """Each job consumes its own rows of the result, and the generations then draw their next tokens."""
         generations = [job for job in self._batch if isinstance(job, Generation)]
-        for job in generations:
-            with _failing(job):
-                job.write()
+        for generation in generations:
+            with _failing(generation):
+                generation.write()
         lengths = [len(sequence.tokens) for sequence, _ in plan.runs]
         rows = list(accumulate((len(span.tokens) for _, span in plan.runs), initial=0))
         output = 0
@@ -124,7 +124,7 @@ class Stepper:
                     job.consume(Results(span.position + len(span.tokens) - span.outputs, logits, output, taps))
             output += span.outputs
         # There is one more round for each draft token that some job accepts.
-        while result.logits is not None and (generations := [job for job in generations if job.wants_token]):
+        while result.logits is not None and (generations := [each for each in generations if each.wants_token]):
             self._draw(generations, result.logits)
         runs = zip(self._batch, plan.runs, rows, lengths, strict=False)
         return [self._progress(job, span, row, length) for job, (_, span), row, length in runs]

@@ -24,6 +24,7 @@ from specloom.kernels.collectives import Exchange
 from specloom.registry.costs import active_parameters, flops_per_token
 from specloom.registry.factory import Blueprint
 from specloom.registry.mtp import build_mtp
+from specloom.registry.untying import untied
 from specloom.weights.quantize.precision import Precision, bytes_by_role, choose_storage
 from specloom.weights.readers.quantized.expected import expect_storage
 
@@ -77,7 +78,7 @@ def inspect(
     found = source.preview(blueprint)
     if found and source.has_weights() and tying.head_differs(blueprint, *found):
         notices.append(tying.notice(source))
-        blueprint = tying.untied(blueprint)
+        blueprint = untied(blueprint)
         found = found[0], blueprint.plan(found[0])
     draft = build_mtp(blueprint) if settings.speculate else None
     if found:

@@ -21,6 +21,7 @@ from specloom.errors import CheckpointError, RequestError
 from specloom.registry.config.overrides import overridden
 from specloom.registry.factory import Blueprint, build
 from specloom.registry.spec import SpecLike
+from specloom.registry.untying import untied
 from specloom.training.architecture import Architecture
 from specloom.training.initial import FreshWeights
 from specloom.training.layout import Shapes, TensorLayout, described, preferred_shapes, with_tied_names
@@ -123,7 +124,7 @@ def _untied(blueprint: Blueprint) -> Blueprint:
     scope = blueprint.scope
     config = {**overridden(scope.outer, {"tie_word_embeddings": False}, scope.spec), "tie_word_embeddings": False}
     changed = build(scope.spec, config, scope.origin, blueprint.format)
-    return tying.untied(changed) if changed.decoder.head.options.tied else changed
+    return untied(changed) if changed.decoder.head.options.tied else changed
 
 
 def _designed(blueprint: Blueprint, dtype: torch.dtype, own: Shapes | None = None) -> tuple[Any, Any, Architecture]:

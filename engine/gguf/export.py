@@ -14,13 +14,13 @@ from specloom.blocks.core.integers import Integers
 from specloom.blocks.core.parameters import Parameter
 from specloom.engine.gguf.config import gguf_config, gguf_spec
 from specloom.engine.gguf.metadata import MetadataWriter, full_key, rules_of
-from specloom.engine.load.tying import untied
 from specloom.errors import CheckpointError, ConfigError
 from specloom.kernels.protocols import SingleRank
 from specloom.registry.comparison import described, differences
 from specloom.registry.config.overrides import overridden
 from specloom.registry.discovery import SHIPPED
 from specloom.registry.factory import Blueprint, build
+from specloom.registry.untying import untied
 from specloom.weights.mapping.plan import Fill, transposed_by_head
 from specloom.weights.rearrange import ParameterReader, preferred_layout
 from specloom.weights.tensors import Stored, Tensors

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from specloom.arguments import owing_to
 from specloom.engine.gguf.choosing import Wanted, has_suffix, wanted_gguf
 from specloom.engine.load.source import Source
 from specloom.errors import CheckpointError, RequestError
@@ -22,7 +23,8 @@ def open_source(
 ) -> Source:
     """`adapter` is a folder, a hub id or an `Adapter`."""
     if isinstance(adapter, str | os.PathLike):
-        adapter = Adapter(Checkpoint(adapter, None, code))
+        with owing_to("adapter"):
+            adapter = Adapter(Checkpoint(adapter, None, code))
     if not isinstance(adapter, Adapter | None):
         raise RequestError(f"adapter must be a folder or a hub id, not a {type(adapter).__name__}.")
     found = _open(source, config, revision, code)

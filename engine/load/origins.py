@@ -23,6 +23,7 @@ from specloom.engine.load.source import Source
 from specloom.errors import RequestError
 from specloom.registry.factory import Blueprint
 from specloom.registry.mtp import build_mtp
+from specloom.registry.untying import untied
 from specloom.weights.quantize.precision import choose_storage
 
 
@@ -111,7 +112,7 @@ class StoredWeights(_FromSource):
         tensors, plan = source.match(blueprint)
         if tying.head_differs(blueprint, tensors, plan):
             notices.append(tying.notice(source))
-            blueprint = tying.untied(blueprint)
+            blueprint = untied(blueprint)
             plan = blueprint.plan(tensors)
         stacks = [blueprint.decoder]
         plans = [replace(plan, copies=[])]  # the copies of tied tensors have just been compared

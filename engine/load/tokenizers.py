@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from specloom.arguments import owing_to
 from specloom.engine.gguf.choosing import wanted_gguf
 from specloom.engine.load.source import Source
 from specloom.engine.text.tokenizer_files import load_tokenizer, load_tokenizer_file
@@ -24,7 +25,8 @@ def choose_tokenizer(source: Source, given: Any, trust_remote_code: bool) -> Any
     if given is None:
         return source.tokenizer(trust_remote_code)
     is_named = isinstance(given, str | os.PathLike)
-    tokenizer = _named(given, trust_remote_code) if is_named else _wrapped(given)
+    with owing_to("tokenizer"):
+        tokenizer = _named(given, trust_remote_code) if is_named else _wrapped(given)
     if vocabulary := _vocabulary_in(source.checkpoint):
         if not vocabulary.resembles(tokenizer):
             _log.warning("Most of the given tokenizer's ids stand for other tokens in %s. Check it.", source.origin)

@@ -2,9 +2,7 @@
 
 from specloom.engine.load.source import Source
 from specloom.kernels.protocols import SingleRank
-from specloom.registry.factory import Blueprint, build
-from specloom.registry.language.tree import Map, locate, merge
-from specloom.registry.spec import Spec
+from specloom.registry.factory import Blueprint
 from specloom.weights.mapping.plan import LoadPlan
 from specloom.weights.tensors import Tensors
 from specloom.weights.transfer import differs
@@ -21,15 +19,3 @@ def head_differs(blueprint: Blueprint, tensors: Tensors, plan: LoadPlan) -> bool
     if plan.copies and blueprint.ranks > 1:  # they may differ only in another rank's rows
         plan = blueprint.again(SingleRank()).plan(tensors)
     return any(differs(original, copy, tensors) for original, copy in plan.copies)
-
-
-def untied(blueprint: Blueprint) -> Blueprint:
-    """The spec is changed and not the config, since families keep the flag under different keys."""
-    tree = blueprint.spec.tree
-    where = locate(tree, ["head"])
-    head = Map()
-    head.put("tied", False, where)
-    change = Map()
-    change.put("head", head, where)
-    spec = Spec.of(blueprint.spec.path, merge(tree, change))
-    return build(spec, blueprint.scope.outer, blueprint.scope.origin, blueprint.format, blueprint.builder.collective)

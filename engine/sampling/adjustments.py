@@ -39,6 +39,6 @@ class Adjustments:
         if len(self._entry_of) > len(self._tokens):
             more = len(self._entry_of)
             self._tokens = np.concatenate([self._tokens, np.empty(more, np.int32)])
-            self._values = np.concatenate([self._values, np.tile(np.float32([0, 1, 0]), (more, 1))])
+            self._values = np.concatenate([self._values, np.tile(np.array([0, 1, 0], np.float32), (more, 1))])
         self._tokens[entries] = tokens
         return entries

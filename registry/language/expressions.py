@@ -43,7 +43,7 @@ _COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
 
 
 def _rope_divisors(settings: Any, width: int) -> list[float]:
-    from specloom.registry.config.rope_divisors import rope_divisors  # finding a spec must not import torch
+    from specloom.registry.language.rope_divisors import rope_divisors  # finding a spec must not import torch
 
     return rope_divisors(settings, width)
 

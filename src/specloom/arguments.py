@@ -23,6 +23,7 @@ ResultT = TypeVar("ResultT")
 _MAX_DEPTH = 64
 _MAX_PARTS = 2**18  # that are looked at in one argument
 _BLAMELESS = "_specloom_blameless"
+_CULPRIT = "_specloom_culprit"
 _PLAIN = (NoneType, bool, int, float, str, list, tuple, dict)
 
 # Most errors speak of a file, a key or a class, which any of these arguments may have brought. The first match holds.
@@ -83,6 +84,16 @@ def blameless() -> Iterator[None]:
         raise
 
 
+@contextmanager
+def owing_to(argument: str) -> Iterator[None]:
+    """An error within is the fault of this argument, whatever its class suggests."""
+    try:
+        yield
+    except SpecloomError as error:
+        vars(error).setdefault(_CULPRIT, argument)
+        raise
+
+
 class _Argument(NamedTuple):
     name: str
     value: Any
@@ -139,6 +150,8 @@ def _unnamed(error: SpecloomError, given: list[_Argument]) -> list[str]:
     names = [argument.name for argument in given]
     words = {word.lstrip("-").replace("-", "_") for word in re.findall(r"[\w-]+", str(error))}  # a flag counts too
     possible = next(some for kind, some in _BROUGHT_BY.items() if isinstance(error, kind))
+    if (culprit := vars(error).get(_CULPRIT)) in names:
+        possible = (culprit,)
     if bringers := [name for name in names if name in possible]:
         return [] if words.issuperset(bringers) else bringers
     if words.intersection(names) or isinstance(error, ResourceError):

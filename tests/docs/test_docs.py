@@ -67,7 +67,8 @@ def test_the_tutorial_runs_and_prints_what_it_shows(tmp_path, monkeypatch, cli):
 
 def test_the_readme_shows_a_shipped_spec():
     shown = [text for language, text in blocks(ROOT / "README.md") if language == "yaml"]
-    assert shown == [(SHIPPED / "granite.yaml").read_text()]
+    mathematics, _ = (SHIPPED / "granite.yaml").read_text().split("\nweights:\n  gguf:")
+    assert shown == [mathematics]
 
 
 def test_the_reference_says_that_a_norm_override_inherits_its_keys():

@@ -25,6 +25,7 @@ from specloom.engine.load.source import Source
 from specloom.errors import CheckpointError, RequestError, ResourceError, SpecloomError
 from specloom.registry.factory import Blueprint
 from specloom.registry.mtp import build_mtp
+from specloom.registry.untying import untied
 from specloom.tools.convert.fingerprint import Fingerprint, checksum
 from specloom.tools.convert.hub_shards import HubShards
 from specloom.tools.convert.journal import Journal
@@ -118,7 +119,7 @@ class _Conversion:
         self.tensors, plan = source.match(blueprint)
         self.own_head = self._has_own_head(blueprint, plan)
         if self.own_head:
-            blueprint = tying.untied(blueprint)
+            blueprint = untied(blueprint)
             plan = blueprint.plan(self.tensors)
         self.blueprint = blueprint
         stacks = [blueprint.decoder]

@@ -31,6 +31,7 @@ from specloom.engine.load.options import LoadOptions
 from specloom.engine.load.source import Source
 from specloom.errors import CheckpointError, RequestError, ResourceError
 from specloom.registry.factory import Blueprint
+from specloom.registry.untying import untied
 from specloom.tools.convert.conversion import Converted
 from specloom.tools.convert.gguf_tokenizer import tokenizer_metadata
 from specloom.tools.convert.gguf_types import TYPES, encode, fitting_type, size_of
@@ -69,7 +70,7 @@ def convert_to_gguf(source: str | os.PathLike[str], target: str | os.PathLike[st
     tensors, plan = opened.match(blueprint)
     if tying.head_differs(blueprint, tensors, plan):
         _log.warning("%s", tying.notice(opened))
-        blueprint = tying.untied(blueprint)
+        blueprint = untied(blueprint)
         layout = Layout(blueprint)
     export = gguf_export(blueprint, layout, tensors)
     dtype = declared_dtype(blueprint) or stored_dtype(tensors, plan)
