@@ -46,7 +46,8 @@ class TensorLayout:
         plan = blueprint.plan(_Described(stored))
         self.tied = {copy.name: original.name for original, copy in plan.copies}
         self.fills = {fill.name: fill for fill in (*plan.fills, *(copy for _, copy in plan.copies))}
-        self.stored = {name: stored[name] for name in stored if name in self.fills}
+        # torch lists a shared parameter under the first of its names.
+        self.stored = {name: stored[name] for name in sorted(stored, key=self.tied.__contains__) if name in self.fills}
         self._parameters = {identity(parameter): parameter for parameter in blueprint.planner.parameters}
         self.shares: dict[Parameter, list[Share]] = defaultdict(list)  # in the order of its matrices and rows
         self._firsts: dict[tuple[str, int], int] = {}

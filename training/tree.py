@@ -41,7 +41,7 @@ def grow(
                 made[path] = _leaf(architecture, path, _their(skeleton, path)) or Part()
         _attach(made, path, made[path])
     held: dict[str, Tensor] = {}
-    for name in sorted(layout.stored, key=layout.tied.__contains__):
+    for name in layout.stored:
         original = layout.tied.get(name, name)
         if original not in held:
             trained = any(part.trained for part in layout.fills[name].parts)
@@ -70,7 +70,7 @@ def _leaf(architecture: Architecture, path: str, theirs: Any) -> nn.Module | Non
         return None
     if first.handle in architecture.tables and not first.tied_to:
         # The padding token's row gets no gradient through a look-up.
-        return None if fill.transpose else nn.Embedding(*shape, padding_idx=getattr(theirs, "padding_idx", None))
+        return None if fill.transpose else nn.Embedding(shape[0], shape[1], getattr(theirs, "padding_idx", None))
     bias = layout.fills.get(f"{path}.bias")
     if bias and (bias.parts[0].kind, bias.rows, bias.groups) != ("bias", fill.rows, fill.groups):
         return None

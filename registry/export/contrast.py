@@ -34,7 +34,8 @@ def contrasts(first: Blueprint, second: Blueprint, of_types: bool = False) -> li
         if _differ(*blocks):
             found.append(Contrast(name, "block", *(_by_layer(side) for side in blocks)))
         if all(own):
-            found += _options(name, *({i: each.around for i, each in side.items()} for side in own), of_types)
+            ours, theirs = ({i: each.around for i, each in side.items()} for side in own)
+            found += _options(name, ours, theirs, of_types)
         for block in dict.fromkeys(each.block for side in own for each in side.values()):
             ours, theirs = ({i: each.options for i, each in side.items() if each.block == block} for side in own)
             found += _options(f"{name}: {block}", ours, theirs, of_types)

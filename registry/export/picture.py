@@ -89,13 +89,12 @@ def picture(blueprint: Blueprint, note: str = "") -> str:
 
 def _kind(layer: list[Described]) -> str:
     """Layers are of one kind if they differ only in fractions, such as a scale that follows the depth."""
-    options = ((own.name, own.block, *(own.options | own.around).items()) for own in layer)
-    return repr(
-        [
-            [name, block, *((key, own.text) for key, own in items if not isinstance(own.value, float))]
-            for name, block, *items in options
-        ]
-    )
+    words = []
+    for sublayer in layer:
+        options = sublayer.options | sublayer.around
+        words += [sublayer.name, sublayer.block]
+        words += [f"{name}={own.text}" for name, own in options.items() if not isinstance(own.value, float)]
+    return " ".join(words)
 
 
 def _headline(blueprint: Blueprint, outside: Options) -> str:

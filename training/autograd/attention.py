@@ -89,11 +89,12 @@ def _attend(
         return out.transpose(1, 2)
     bias = None if is_causal else _bias(op, q, slopes, chosen, distance_bias).to(q.dtype)
     width = max(k.shape[3], v.shape[3])  # the fused kernels take one width
-    padded = [x if x.shape[3] == width else F.pad(x, (0, width - x.shape[3])) for x in (q, k, v)]
+    value_width = v.shape[3]
+    q, k, v = (x if x.shape[3] == width else F.pad(x, (0, width - x.shape[3])) for x in (q, k, v))
     out = F.scaled_dot_product_attention(
-        *padded, bias, dropout_p=dropout, is_causal=is_causal, scale=op.scale, enable_gqa=q.shape[1] != k.shape[1]
+        q, k, v, bias, dropout_p=dropout, is_causal=is_causal, scale=op.scale, enable_gqa=q.shape[1] != k.shape[1]
     )
-    return (out if width == v.shape[3] else out[..., : v.shape[3]]).transpose(1, 2)
+    return (out if width == value_width else out[..., :value_width]).transpose(1, 2)
 
 
 def _unfused(

@@ -22,11 +22,11 @@ Pieces = tuple[Piece, ...]  # in the order of their columns
 
 
 class Window(NamedTuple):
-    """The columns of a view: `count` runs of `width`, one in each `period`."""
+    """The columns of a view: so many `runs` of `width`, one in each `period`."""
 
     start: int
     width: int
-    count: int = 1
+    runs: int = 1
     period: int = 0
 
 
@@ -42,7 +42,7 @@ class Buffer(NamedTuple):
             flat, cut = self._span(0, self.columns)
             flat = flat.flatten().clone() if flat.storage_offset() else flat.contiguous()
             return flat.as_strided(view.shape, view.stride(), view.storage_offset()), cut
-        if window.count == 1:
+        if window.runs == 1:
             values, cut = self._span(window.start, window.start + window.width)
         else:
             runs, inset, cut = self._runs(window)
@@ -58,26 +58,26 @@ class Buffer(NamedTuple):
             flat = self._span(0, self.columns, values)[0].flatten().to(values.dtype).clone()
             flat = flat.as_strided_scatter(values.reshape(view.shape), view.shape, view.stride(), view.storage_offset())
             return self._with(Piece(0, self.columns, flat))
-        if window.count == 1:
+        if window.runs == 1:
             return self._with(Piece(window.start, window.start + window.width, values))
         runs, inset, cut = self._runs(window, values)
         before, _, after = runs.split([inset, window.width, window.period - inset - window.width], dim=2)
-        joined = torch.cat([before, values.reshape(self.rows, window.count, window.width), after], dim=2)
+        joined = torch.cat([before, values.reshape(self.rows, window.runs, window.width), after], dim=2)
         start = window.start - inset
-        return cut._with(Piece(start, start + window.count * window.period, joined))
+        return cut._with(Piece(start, start + window.runs * window.period, joined))
 
     def _window(self, view: Tensor) -> Window | None:
         return _window(self.rows, self.columns, tuple(view.shape), view.stride(), view.storage_offset())
 
     def _runs(self, window: Window, like: Tensor | None = None) -> tuple[Tensor, int, "Buffer"]:
-        """[rows, count, period] around the window, and where the window lies in a period."""
+        """[rows, runs, period] around the window, and where the window lies in a period."""
         first = max((piece.start for piece in self.pieces if piece.start <= window.start), default=0)
         inset = (window.start - first) % window.period
         start = window.start - inset if inset + window.width <= window.period else window.start
-        length = window.count * window.period
+        length = window.runs * window.period
         start = min(start, self.columns - length)
         values, cut = self._span(start, start + length, like)
-        return values.reshape(self.rows, window.count, window.period), window.start - start, cut
+        return values.reshape(self.rows, window.runs, window.period), window.start - start, cut
 
     def _span(self, start: int, stop: int, like: Tensor | None = None) -> tuple[Tensor, "Buffer"]:
         """Columns that nothing has written are zeros."""

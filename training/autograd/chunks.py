@@ -57,3 +57,13 @@ class _Chunks(torch.autograd.Function):
             for target, own in zip(of_weights, grads[count:], strict=True):
                 target += own
         return None, None, None, None, *of_inputs, *of_weights
+
+
+def by_head(x: Tensor, heads: int) -> Tensor:
+    """[sequences, rows, groups, ...] to [sequences * heads, rows, ...]."""
+    x = x.transpose(1, 2)
+    return (x if x.shape[1] == heads else x.repeat_interleave(heads // x.shape[1], dim=1)).flatten(0, 1)
+
+
+def by_token(x: Tensor, sequences: int) -> Tensor:
+    return x.unflatten(0, (sequences, -1)).transpose(1, 2)

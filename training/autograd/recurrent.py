@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from specloom.kernels import ops
-from specloom.kernels.reference.recurrent import CHUNK, decays, delta_chunk, read_and_update, unit_length
-from specloom.training.autograd.chunks import Step, in_chunks
+from specloom.kernels.reference.recurrent import CHUNK, decays, read_and_update, unit_length
+from specloom.training.autograd.chunks import Step, by_head, by_token, in_chunks
 from specloom.training.autograd.frame import Frame
 from specloom.training.autograd.pointwise import activated
 
@@ -52,21 +52,6 @@ class _Convolve(torch.autograd.Function):
         return of_x, of_weight
 
 
-def delta_rule(op: ops.DeltaRule, frame: Frame) -> None:
-    log_decay = -frame.read(op.log_rate).exp() * F.softplus(frame.read(op.decay) + frame.read(op.decay_bias))
-    beta = op.beta_scale * frame.read(op.beta).float().sigmoid()
-    inputs = (*map(frame.read, (op.q, op.k, op.v)), log_decay, beta)
-    frame.write(op.out, _recur(frame, _delta_step, CHUNK, op.state, inputs))
-
-
-def _delta_step(
-    state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor
-) -> tuple[Tensor, Tensor]:
-    inputs = (unit_length(q) * q.shape[-1] ** -0.5, unit_length(k), v, log_decay, beta[..., None])
-    out, after = delta_chunk(state.flatten(0, 1), *(_by_head(x, v.shape[2]) for x in inputs))
-    return _by_token(out, len(state)), after.view_as(state)
-
-
 def scan(op: ops.Scan, frame: Frame) -> None:
     dt = F.softplus(frame.read(op.step) + frame.read(op.step_bias)).clamp(*op.step_range)
     inputs = (*map(frame.read, (op.x, op.b, op.c)), dt, -frame.read(op.log_rate).exp() * dt)
@@ -76,9 +61,9 @@ def scan(op: ops.Scan, frame: Frame) -> None:
 def _scan_step(
     state: Tensor, x: Tensor, b: Tensor, c: Tensor, dt: Tensor, log_decay: Tensor, skip: Tensor
 ) -> tuple[Tensor, Tensor]:
-    q, k, v, log_decay = (_by_head(own, x.shape[2]) for own in (c, b, dt[..., None] * x, log_decay))
+    q, k, v, log_decay = (by_head(own, x.shape[2]) for own in (c, b, dt[..., None] * x, log_decay))
     out, after = read_and_update(q, k, v, *decays(log_decay), state.flatten(0, 1))
-    return _by_token(out, len(state)) + skip[:, None] * x, after.view_as(state)
+    return by_token(out, len(state)) + skip[:, None] * x, after.view_as(state)
 
 
 def channel_delta_rule(op: ops.ChannelDeltaRule, frame: Frame) -> None:
@@ -91,7 +76,7 @@ def channel_delta_rule(op: ops.ChannelDeltaRule, frame: Frame) -> None:
 
 
 def _channel_delta_step(state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
-    """As `delta_chunk`, with each decay inside the sum over a key's channels."""
+    """As the plain delta rule, with each decay inside the sum over a key's channels."""
     q, k, v, log_decay, beta = (x.transpose(1, 2) for x in inputs)  # [sequences, heads, rows, width]
     q = unit_length(q) * q.shape[-1] ** -0.5
     k = unit_length(k)
@@ -129,20 +114,9 @@ def _recur(frame: Frame, step: Step, size: int, state: Tensor, inputs: tuple[Ten
     return frame.sequences.each(lambda *own: run(own), *inputs)
 
 
-def _by_head(x: Tensor, heads: int) -> Tensor:
-    """[sequences, rows, groups, ...] to [sequences * heads, rows, ...]."""
-    x = x.transpose(1, 2)
-    return (x if x.shape[1] == heads else x.repeat_interleave(heads // x.shape[1], dim=1)).flatten(0, 1)
-
-
-def _by_token(x: Tensor, sequences: int) -> Tensor:
-    return x.unflatten(0, (sequences, -1)).transpose(1, 2)
-
-
 FORMS: ops.Table[None] = {
     ops.ChannelDeltaRule: channel_delta_rule,
     ops.ChannelScan: channel_scan,
     ops.Convolve: convolve,
-    ops.DeltaRule: delta_rule,
     ops.Scan: scan,
 }
