@@ -6,9 +6,20 @@ import subprocess
 import threading
 import weakref
 from array import array
+from functools import cache
 
+from specloom.kernels.codebooks import codebook
 from specloom.kernels.cpu import library, records
-from specloom.kernels.cpu.abi import PANEL
+from specloom.kernels.cpu.abi import ENUMS, PANEL
+
+
+@cache
+def tables():
+    """The levels and grids, which records point to though they are no tensors."""
+    codes = [code for code in ENUMS["Code"] if code != "none"]
+    arrays = [records._levels(code)[1] for code in codes]
+    arrays += [book.words for book in map(codebook, codes) if book and book.entries is not None]
+    return [(each.ctypes.data, each.nbytes) for each in arrays]
 
 
 class Remote:
@@ -22,7 +33,7 @@ class Remote:
     def run(self, words, count, threads, grain):
         with self.lock:
             known = [(storage.data_ptr(), storage.nbytes()) for storage in self.storages]
-        reply = self.call([0, count, threads, grain, *words], known)
+        reply = self.call([0, count, threads, grain, *words], known + tables())
         library.raise_for(reply[0], reply[1:].partition(b"\0")[0])
 
     def write_rows(self, panels, first, rows, length, source, size):
