@@ -14,9 +14,10 @@ from specloom.blocks.ffn import catalog as ffn
 from specloom.blocks.ngram import catalog as ngram
 from specloom.blocks.recurrent import catalog as recurrent
 from specloom.blocks.stack import catalog as stack
+from specloom.blocks.vision import catalog as vision
 from specloom.errors import SpecError
 
-_FOLDERS = (attention, compressed, ffn, ngram, recurrent, stack)
+_FOLDERS = (attention, compressed, ffn, ngram, recurrent, stack, vision)
 BUILT_IN = dict(sorted((name, block) for folder in _FOLDERS for name, block in folder.BLOCKS.items()))
 
 

@@ -22,6 +22,7 @@ _COMMANDS = {
     "/clear": ("", "Forget the conversation, but not the system prompt."),
     "/reset": ("", "Do the same as /clear."),
     "/system": ("[TEXT]", "Set the system prompt. With no text, remove it."),
+    "/image": ("FILE", "Send this image with your next message."),
     "/save": ("[FILE]", "Write the conversation to a new file, as JSON messages."),
     "/help": ("", "Show this list."),
     "/exit": ("", "Leave, as Ctrl-D does."),
@@ -40,6 +41,9 @@ _COMMAND = re.compile(r"(/\w+)(?:\s+(.*))?", re.DOTALL)
 def chat(
     model: options.ModelArgument,
     system: Annotated[str, Option(metavar="TEXT", help="Set the system prompt.")] = "",
+    image: Annotated[
+        list[str] | None, Option(metavar="FILE", help="Send this image with the first message. It may be repeated.")
+    ] = None,
     history: Annotated[
         Path | None,
         Option(metavar="FILE", help="Keep what you type in this file, not in ~/.local/state/specloom."),
@@ -58,7 +62,7 @@ def chat(
     interactive = sys.stdin.isatty()
     kept_in = history_file(history) if interactive and not no_history else None
     messages = typed_messages(kept_in) if interactive else piped_messages()
-    conversation = _start(model, system, sampling, loading, greet=interactive)
+    conversation = _start(model, system, image or [], sampling, loading, greet=interactive)
     refused = False
     for message in messages:
         command = _COMMAND.fullmatch(message.strip())
@@ -80,10 +84,13 @@ def chat(
         raise Exit(2)
 
 
-def _start(model: str, system: str, sampling: dict[str, Any], loading: dict[str, Any], greet: bool) -> "Conversation":
+def _start(
+    model: str, system: str, images: list[str], sampling: dict[str, Any], loading: dict[str, Any], greet: bool
+) -> "Conversation":
     """Loads the model. Whatever can be refused is refused before a weight is read."""
     from specloom.engine.load.opening import open_source
     from specloom.engine.loader import prepare
+    from specloom.engine.model import inputs_of
     from specloom.engine.sampling.sampler import SamplingOptions
     from specloom.tools.conversation import Conversation
 
@@ -92,9 +99,12 @@ def _start(model: str, system: str, sampling: dict[str, Any], loading: dict[str,
     if source.checkpoint and source.checkpoint.on_hub and not source.has_weights():  # `prepare` would download them
         _require_template(model, source.tokenizer(loading["trust_remote_code"]))
     loaded, read_weights = prepare(model, **loading)
+    inputs_of(loaded).require_head()
     _require_template(model, loaded.tokenizer)
     conversation = Conversation(loaded, sampling, system)
     conversation.ask("?")  # the template may refuse the options
+    for path in images:
+        conversation.attach(path)
     read_weights()
     if greet:
         note(f"{loaded.model_type}, {loaded.backend} backend. /help lists the commands, and Ctrl-D leaves.")
@@ -113,6 +123,9 @@ def _obey(conversation: "Conversation", command: str, text: str) -> None:
     elif command == "/system":
         conversation.system = text
         note("The system prompt is set." if text else "The system prompt is removed.")
+    elif command == "/image":
+        conversation.attach(text)
+        note("The image goes with your next message.")
     elif command == "/save":
         path = text or time.strftime("chat-%Y%m%d-%H%M%S.json")
         conversation.save(path)

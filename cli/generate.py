@@ -23,6 +23,9 @@ _LOGPROBS = "Log-probabilities"
 def generate(
     model: options.ModelArgument,
     prompt: Annotated[str, Argument(metavar="PROMPT", help="Give the user's message, or - to read standard input.")],
+    image: Annotated[
+        list[str] | None, Option(metavar="FILE", help="Put this image before PROMPT. This flag may be repeated.")
+    ] = None,
     raw: Annotated[bool, Option("--raw", help="Continue the text as it is, with no chat template.")] = False,
     messages: Annotated[
         str | None, Option(metavar="JSON|FILE", help="Put these messages before PROMPT. /save in a chat writes them.")
@@ -52,6 +55,7 @@ def generate(
     from specloom.engine.loader import prepare
     from specloom.engine.model import engine_of
     from specloom.engine.sampling.sampler import SamplingOptions
+    from specloom.engine.vision.pictures import read_file
 
     settings: dict[str, Any] = sampling | {
         "json_schema": _document(json_schema, "--json-schema"),
@@ -68,11 +72,15 @@ def generate(
     text = _standard_input() if prompt == "-" else prompt
     if not text:
         raise RequestError("the prompt is empty.")
+    if image and raw:
+        raise RequestError("--image needs the chat template, so it cannot take --raw.")
+    images = [{"type": "image", "image": read_file(path)} for path in image or ()]
     loaded, read_weights = prepare(model, **loading)
     if loaded.tokenizer is None:
         raise RequestError(f"{model} has no tokenizer, so it cannot take text.")
-    if earlier or (loaded.tokenizer.chat_template and not raw):
-        pieces = loaded.stream([*earlier, {"role": "user", "content": text}], **settings)
+    if earlier or images or (loaded.tokenizer.chat_template and not raw):
+        content = [*images, {"type": "text", "text": text}] if images else text
+        pieces = loaded.stream([*earlier, {"role": "user", "content": content}], **settings)
     else:
         pieces = loaded.stream(text, **settings)
     read_weights()

@@ -13,6 +13,7 @@ from specloom.cli.chat import chat
 from specloom.cli.check import check
 from specloom.cli.convert import convert
 from specloom.cli.diff import diff
+from specloom.cli.embed import embed
 from specloom.cli.evaluate import SETTINGS, evaluate
 from specloom.cli.fuzz import fuzz
 from specloom.cli.generate import generate
@@ -28,7 +29,7 @@ from specloom.limits import within_limits
 
 Commands = dict[str, Callable[..., None]]
 
-_RUNNING: Commands = {"generate": generate, "chat": chat, "serve": serve}
+_RUNNING: Commands = {"generate": generate, "chat": chat, "embed": embed, "serve": serve}
 _PREPARING: Commands = {"check": check, "convert": convert, "bench": bench, "eval": evaluate}
 _WRITING: Commands = {
     "list": list_types,

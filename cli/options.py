@@ -37,6 +37,9 @@ Tokenizer = Annotated[
     str | None, flag(_MODEL, "SOURCE", "Use the tokenizer in this folder, file or hub model in place of the model's.")
 ]
 Adapter = Annotated[str | None, flag(_MODEL, "SOURCE", "Merge the PEFT LoRA in this folder or hub model.")]
+_Mmproj = Annotated[
+    str | None, flag(_MODEL, "FILE", "Take a GGUF model's vision tower from this file, not from the one beside it.")
+]
 Revision = Annotated[str | None, flag(_MODEL, "NAME", "Use this branch, tag or commit of a hub model.")]
 TrustRemoteCode = Annotated[
     bool, flag(_MODEL, None, "Let the checkpoint's own Python code run.", "--trust-remote-code")
@@ -82,6 +85,7 @@ _LOADING: dict[str, tuple[Any, Any]] = {
     "spec": (Spec, None),
     "adapter": (Adapter, None),
     "tokenizer": (Tokenizer, None),
+    "mmproj": (_Mmproj, None),
     "revision": (Revision, None),
     "trust_remote_code": (TrustRemoteCode, False),
     "config_overrides": (Overrides, None),

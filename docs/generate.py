@@ -22,8 +22,10 @@ from specloom.registry.export.json_schema import spec_schema
 from specloom.registry.language.ends import Ends
 from specloom.registry.language.files import SpecSource, read_source
 from specloom.registry.language.schema import Header, SpecFile
+from specloom.registry.language.tower import TowerEnds
 from specloom.registry.language.tree import Map, walk
 from specloom.registry.spec import resolve
+from specloom.registry.wrappers.table import table as wrapper_table
 from specloom.weights.mapping.transforms import Permutation
 
 DOCS = Path(__file__).parent
@@ -101,7 +103,8 @@ def reference() -> Iterator[str]:
                 yield from table(block.options_type.model_fields)
     yield "\n## Groups of keys"
     tables = [top, SublayerOptions.model_fields, *(block.options_type.model_fields for block in BUILT_IN.values())]
-    groups: list[type[BaseModel]] = [Permutation]  # within a map of names, which has no model of its own
+    groups: list[type[BaseModel]] = [Permutation, TowerEnds]  # the nodes that hold these have no model of their own
+    tables.append(TowerEnds.model_fields)
     for fields in tables:  # it grows as groups are found
         for model in (model for field in fields.values() for model in models_in(field.annotation)):
             if model not in groups:
@@ -115,16 +118,21 @@ def reference() -> Iterator[str]:
 def fragments() -> Iterator[str]:
     yield "\n## Fragments\n\nA spec takes one of these by name, as in `extends: [parts/decoder, parts/qk_norm]`."
     sources = [read_source(path) for path in sorted(SHIPPED.rglob("*.yaml"))]
-    for path in sorted(SHIPPED.glob("parts/*.yaml")):
+    for path in sorted(SHIPPED.glob("*/*.yaml")):
         source = read_source(path)
         comment = takewhile(lambda line: line.startswith("#"), path.read_text().splitlines())
-        yield f"\n### [`parts/{path.stem}`](../specs/parts/{path.name})\n"
+        folder = path.parent.name
+        yield f"\n### [`{folder}/{path.stem}`](../specs/{folder}/{path.name})\n"
         yield " ".join(line.lstrip("# ") for line in comment) + "\n"
         if source.header.extends:
-            yield f"- Extends: {', '.join(f'`parts/{Path(name).name}`' for name in source.header.extends)}"
+            yield f"- Extends: {', '.join(f'`{folder}/{Path(name).name}`' for name in source.header.extends)}"
         yield f"- Sets: {', '.join(f'`{key}`' for key in keys_set(source.tree.without(*Header.model_fields)))}"
         users = [user.path for user in sources if path in parents(user)]
-        yield f"- Used by: {', '.join(str(user.relative_to(SHIPPED).with_suffix('')) for user in users)}"
+        names = [str(user.relative_to(SHIPPED).with_suffix("")) for user in users]
+        for name, wrapper in wrapper_table().wrappers.items():
+            if any(f"{folder}/{path.stem}" in parts for parts in wrapper.vision.values()):
+                names.append(name)
+        yield f"- Used by: {', '.join(names)}"
 
 
 def parents(source: SpecSource) -> list[Path]:

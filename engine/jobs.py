@@ -7,7 +7,7 @@ from collections.abc import Sequence as Listed
 from contextlib import suppress
 from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from specloom.blocks.stack.decoder import Tap
 from specloom.engine.chat.answer import AnswerParser
 from specloom.engine.chat.constraint import Constraint
 from specloom.engine.chat.tools import CallDelta as CallDelta
+from specloom.engine.given import Given
 from specloom.engine.sampling.draws import Draw
 from specloom.engine.sampling.logprobs import Logprob, logprobs_of
 from specloom.engine.sampling.masks import without
@@ -77,7 +78,7 @@ class Completion:
 class Results:
     """One job's rows of a step's results. The tensors are valid only until the next."""
 
-    position: int  # that the first row of logits belongs to
+    position: int  # that the first row of logits belongs to, or else the end of the rows
     logits: Tensor
     first_row: int  # where they begin among the logits of the whole batch
     taps: dict[Tap, Tensor]
@@ -91,6 +92,7 @@ class _Token(NamedTuple):
 
 class Job(ABC):
     taps: Container[Tap] = ()
+    given: Given | None = None
 
     def __init__(self, sequence: Sequence) -> None:
         self.sequence = sequence
@@ -100,9 +102,15 @@ class Job(ABC):
         self.interrupted = False  # by Ctrl-C. A step is abandoned once all of its jobs are
         self._wakeups: SimpleQueue[None] = SimpleQueue()
 
+    def with_given(self, given: Given | None) -> Self:
+        if given:
+            given.apply_to(self.sequence)
+        self.given = given
+        return self
+
     @abstractmethod
     def consume(self, results: Results) -> None:
-        """The step thread calls it after each step that computed logits for this job."""
+        """The step thread calls it after each step that computed logits for this job, or taps if it needs no logits."""
 
     @property
     def backlogged(self) -> bool:

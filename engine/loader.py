@@ -43,6 +43,7 @@ def load(
     config: Any = None,
     adapter: str | os.PathLike[str] | None = None,
     tokenizer: Any = None,
+    mmproj: str | os.PathLike[str] | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
     config_overrides: Mapping[str, Any] | None = None,
@@ -66,6 +67,7 @@ def load(
     `spec`, a model type or a file, takes the place of the one that the config's `model_type` finds.
     `adapter`, the folder or hub id of a PEFT LoRA, is merged into the weights. Given as `source`, it names its base.
     `tokenizer`, a folder, a hub id, a file or a transformers tokenizer, takes the place of the model's own.
+    `mmproj` is the file of a GGUF model's vision tower, if that is not the one beside it.
     `quantize` is "int8", "int4", "fp8", "nvfp4", or a plan by role such as "experts=int4,default=int8".
     `memory`, such as "10GiB", bounds the weights, workspace and caches together. `kv_dtype="int8"`
     about halves the pages. `speculate` is the number of tokens to guess ahead of each step.
@@ -83,6 +85,7 @@ def load(
         config=config,
         adapter=adapter,
         tokenizer=tokenizer,
+        mmproj=mmproj,
         revision=revision,
         trust_remote_code=trust_remote_code,
         config_overrides=config_overrides,

@@ -6,15 +6,20 @@ from typing import Any, Self
 import torch
 
 from specloom.arguments import blameless, public
+from specloom.blocks.core.inputs import TOKEN_TYPES
 from specloom.blocks.stack.decoder import Tap
 from specloom.engine.chat.media import medium_in, refuse_media
 from specloom.engine.config import ModelConfig
 from specloom.engine.core import Engine
+from specloom.engine.given import Given, GivenRows
 from specloom.engine.inputs import InputProcessor
 from specloom.engine.jobs import Completion, ForwardJob, Piece
 from specloom.engine.load.loaded import Loaded
-from specloom.engine.padded import Output, pad, unpad
+from specloom.engine.padded import Output, pad, token_types, unpad
 from specloom.engine.text.prompts import Prompt
+from specloom.engine.vision import pixels
+from specloom.engine.vision.images import Images
+from specloom.engine.vision.pictures import with_files_read
 from specloom.errors import RequestError
 from specloom.registry.export.picture import picture
 
@@ -32,7 +37,8 @@ class Model:
         self.num_parameters: int = blueprint.decoder.weights.num_parameters
         self.config = ModelConfig(blueprint.scope)
         prefix_cache = engine.stepper.scheduler.policy.prefix_cache
-        self._inputs = InputProcessor(loaded.text, blueprint.spec.schema.chat, engine.runner.bounds, prefix_cache)
+        images = loaded.tower and Images(loaded.tower, engine.runner, blueprint.ranks, prefix_cache)
+        self._inputs = InputProcessor(loaded.text, blueprint, engine.runner.bounds, prefix_cache, images)
         self._open: tuple[Loaded, Engine] | None = loaded, engine
 
     @property
@@ -60,6 +66,7 @@ class Model:
     def close(self) -> None:
         """Free the weights and caches, and end any other ranks, once any calls in progress have ended."""
         self._open = None
+        self._inputs.images = None
 
     @public
     def __call__(
@@ -73,12 +80,18 @@ class Model:
         """Logits at every position of [batch, length] ids, padded on the left or the right.
 
         `taps` names layers, from 0, whose outputs are returned in the same order.
-        Other inputs, such as a processor's `pixel_values`, are refused unless they are None.
+        A model with a vision tower also takes what its processor returns, such as `pixel_values`.
+        An encoder has no logits, and gives `last_hidden_state`.
         """
-        refuse_media(inputs)
-        if unknown := [name for name, value in inputs.items() if value is not None and not medium_in(name)]:
-            raise RequestError(f"{unknown[0]} is not an input of this model. It takes input_ids and attention_mask.")
         engine = engine_of(self)
+        types = engine.runner.decoder.embedding.options.token_types
+        known = {*pixels.IMAGE_INPUTS, *pixels.TOKEN_TYPES} if self._inputs.images else set()
+        if types:
+            known.add("token_type_ids")
+        others = {name: value for name, value in inputs.items() if name not in known}
+        refuse_media(others)
+        if unknown := [name for name, value in others.items() if value is not None and not medium_in(name)]:
+            raise RequestError(f"{unknown[0]} is not an input of this model. It takes input_ids and attention_mask.")
         layers = range(len(engine.runner.decoder.layers))
         if taps is not None and not (isinstance(taps, Sequence) and all(type(i) is int and i in layers for i in taps)):
             raise RequestError(f"taps must be a list of layers from 0 to {layers[-1]}, not {taps!r:.60}.")
@@ -89,10 +102,15 @@ class Model:
             Tap(None, "final_norm"),
         ]
         rows, mask = unpad(input_ids, attention_mask)
-        for row in rows:
-            self._inputs.check(row)
+        given: Sequence[Given | None] = [None] * len(rows)
+        if self._inputs.images and any(inputs.get(name) is not None for name in pixels.IMAGE_INPUTS):
+            given = self._inputs.images.placed_in(rows, inputs)
+        elif types and inputs.get("token_type_ids") is not None:
+            given = [GivenRows({TOKEN_TYPES: own}) for own in token_types(inputs["token_type_ids"], mask, types)]
         wanted = frozenset([*tapped, *hidden] if output_hidden_states else tapped)
-        jobs = [ForwardJob(row, wanted) for row in rows]
+        jobs = [ForwardJob(row, wanted).with_given(own) for row, own in zip(rows, given, strict=True)]
+        for job in jobs:
+            self._inputs.check(job.sequence.tokens)
         with blameless():
             engine.run(jobs)
 
@@ -101,10 +119,33 @@ class Model:
 
         logits = pad([job.logits for job in jobs], mask)
         return Output(
-            logits,
+            logits if self._inputs.has_head else logits[..., :0],
             gathered(hidden) if output_hidden_states else None,
             None if taps is None else gathered(tapped),
+            None if self._inputs.has_head else logits,
         )
+
+    @public
+    def embed(
+        self,
+        texts: Iterable[str | Sequence[int]],
+        *,
+        prompt: str | None = None,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+    ) -> torch.Tensor:
+        """float32 [texts, width], pooled and normalised as the checkpoint's sentence-transformers files say.
+
+        `prompt` goes before each text, and `prompt_name`, such as "query", picks one of the checkpoint's own.
+        A text that is too long is cut, with a warning. `dimensions` keeps only so many of each vector's values.
+        """
+        engine = engine_of(self)
+        embedder = self._inputs.embedder
+        embedder.check_dimensions(dimensions)
+        jobs, _ = embedder.jobs(texts, prompt, prompt_name)
+        with blameless():
+            engine.run(jobs)
+        return embedder.vectors(jobs, dimensions)
 
     @public
     def generate(
@@ -115,6 +156,8 @@ class Model:
         **options: Any,
     ) -> Completion:
         """Continue text, token ids or chat messages.
+
+        With a vision tower, a message's content may hold parts such as {"type": "image", "image": picture}.
 
         The other options are top_k, top_p, min_p, repetition_penalty, presence_penalty,
         frequency_penalty, logit_bias, seed, stop, stop_token_ids, min_tokens, ignore_eos, logprobs,
@@ -138,7 +181,8 @@ class Model:
             raise RequestError("generate_batch takes a list of prompts. For one, use generate.")
         settings = self._inputs.options({"max_new_tokens": max_new_tokens, "temperature": temperature, **options})
         engine = engine_of(self)
-        jobs = [self._inputs.job(request, settings) for request in self._inputs.requests(prompts, settings)]
+        requests = self._inputs.requests(map(self._with_files_read, prompts), settings)
+        jobs = [self._inputs.job(request, settings) for request in requests]
         with blameless():
             engine.run(jobs)
         return [Completion.of(job.pieces) for job in jobs]
@@ -157,7 +201,10 @@ class Model:
         """
         settings = self._inputs.options({"max_new_tokens": max_new_tokens, "temperature": temperature, **options})
         engine = engine_of(self)
-        return engine.stream(self._inputs.generation(prompt, settings))
+        return engine.stream(self._inputs.generation(self._with_files_read(prompt), settings))
+
+    def _with_files_read(self, prompt: Prompt) -> Prompt:
+        return with_files_read(prompt) if self._inputs.images else prompt
 
 
 # The commands, the server and the fuzzer reach a model's parts through these. They are not public.

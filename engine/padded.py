@@ -14,11 +14,12 @@ MAX_RANGE = 2**24
 
 @dataclass(frozen=True)
 class Output:
-    """Each tensor is [batch, length, width], with zeros at padding."""
+    """Each tensor is [batch, length, width], with zeros at padding. An encoder's logits have a width of 0."""
 
     logits: Tensor
     hidden_states: tuple[Tensor, ...] | None = None
     taps: tuple[Tensor, ...] | None = None
+    last_hidden_state: Tensor | None = None  # of an encoder
 
 
 def unpad(input_ids: Any, attention_mask: Any) -> tuple[list[list[int]], Tensor]:
@@ -38,6 +39,14 @@ def unpad(input_ids: Any, attention_mask: Any) -> tuple[list[list[int]], Tensor]
             fault = "has a gap. Padding goes on the left or the right" if count else "is all 0: an empty prompt"
             raise RequestError(f"row {row} of attention_mask {fault}.")
     return [row[keep].tolist() for row, keep in zip(ids, mask, strict=True)], mask
+
+
+def token_types(given: Any, mask: Tensor, count: int) -> list[Tensor]:
+    """Those of each row's real tokens."""
+    types = _rectangle(given, "token_type_ids")
+    if types.shape != mask.shape or types.is_floating_point() or not 0 <= types.min() <= types.max() < count:
+        raise RequestError(f"token_type_ids must have a whole number from 0 to {count - 1} for each of input_ids.")
+    return [row[keep] for row, keep in zip(types, mask, strict=True)]
 
 
 def pad(rows: Sequence[Tensor], mask: Tensor) -> Tensor:

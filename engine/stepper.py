@@ -2,9 +2,10 @@
 
 from collections.abc import Container, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
+import torch
 from torch import Tensor
 
 from specloom.blocks.stack.decoder import Tap
@@ -20,6 +21,8 @@ from specloom.engine.schedule.scheduler import BatchPlan, Policy, Scheduler
 from specloom.engine.schedule.sequence import Sequence
 from specloom.engine.speculate.proposers import Progress, Proposer
 from specloom.kernels.batch import Span
+
+_NO_LOGITS = torch.empty(0, 0, device="cpu")
 
 
 @dataclass
@@ -50,6 +53,8 @@ class Stepper:
         self._batch: list[Job] = []
 
     def add(self, job: Job) -> None:
+        if self.runner.decoder.cache_layout.both_ways:
+            job.sequence.uncut = [range(len(job.sequence.tokens))]
         self.jobs[job.sequence] = job
         self.scheduler.add(job.sequence)
 
@@ -96,7 +101,8 @@ class Stepper:
 
     def _run(self, plan: BatchPlan) -> list[Progress]:
         self.cache.copy(plan.copies)
-        result = self.runner.run([span for _, span in plan.runs], self._taps())
+        spans = [_with_inputs(span, job) for job, (_, span) in zip(self._batch, plan.runs, strict=True)]
+        result = self.runner.run(spans, self._taps())
         progress = self._hand_out(plan, result)
         if self.proposer:
             self.proposer.propose(self.scheduler, progress, result.taps)
@@ -117,9 +123,9 @@ class Stepper:
         rows = list(accumulate((len(span.tokens) for _, span in plan.runs), initial=0))
         output = 0
         for job, (_, span), row in zip(self._batch, plan.runs, rows, strict=False):
-            if span.outputs and result.logits is not None and not job.done:
+            if (span.outputs or not job.sequence.needs_logits) and not job.done:
                 taps = {tap: x[row : row + len(span.tokens)] for tap, x in result.taps.items()}
-                logits = result.logits[output : output + span.outputs]
+                logits = _NO_LOGITS if result.logits is None else result.logits[output : output + span.outputs]
                 with _failing(job):
                     job.consume(Results(span.position + len(span.tokens) - span.outputs, logits, output, taps))
             output += span.outputs
@@ -178,6 +184,12 @@ class Stepper:
             self.scheduler.preempt(sequence, intact=False)
             if job.done:
                 self.drop(job)
+
+
+def _with_inputs(span: Span, job: Job) -> Span:
+    if job.given is None:
+        return span
+    return replace(span, inputs=job.given.inputs(span.position, span.position + len(span.tokens)))
 
 
 @dataclass(frozen=True)

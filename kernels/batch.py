@@ -1,7 +1,7 @@
 """The ragged batch of one step: which rows belong to which sequence, and where its memory is."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
 import numpy as np
@@ -26,6 +26,8 @@ class Span:
     target_slot: int = NONE  # where the state after the run goes; it may equal the source
     saves: Sequence[tuple[int, int]] = ()  # (offset in the run, slot): the state after that token
     outputs: int = 1  # how many of the last tokens need logits
+    # By name: a row for each token, for the blocks that ask the tracer for it. A span that lacks one gives zeros.
+    inputs: Mapping[str, Tensor] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -36,12 +38,15 @@ class Shape:
     sequences: int
     outputs: int
     table_width: int
+    inputs: frozenset[str] = frozenset()  # those that any of its spans has
 
     @staticmethod
     def of(spans: Sequence[Span]) -> "Shape":
         longest = max(span.position + len(span.tokens) for span in spans)
         tokens = sum(len(span.tokens) for span in spans)
-        return Shape(tokens, len(spans), sum(span.outputs for span in spans), Shape.width_for(longest))
+        outputs = sum(span.outputs for span in spans)
+        inputs = frozenset(name for span in spans for name in span.inputs)
+        return Shape(tokens, len(spans), outputs, Shape.width_for(longest), inputs)
 
     @staticmethod
     def width_for(length: int) -> int:
@@ -52,7 +57,7 @@ class Shape:
         """Room for `sequences` runs, where this shape's runs are all alike."""
         tokens = self.tokens // self.sequences * sequences
         outputs = self.outputs // self.sequences * sequences
-        return Shape(tokens, sequences, outputs, self.table_width)
+        return replace(self, tokens=tokens, sequences=sequences, outputs=outputs)
 
 
 @dataclass(frozen=True)
@@ -165,3 +170,13 @@ def _sizes(shape: Shape, bounds: Bounds) -> list[int]:
 def _within(what: str, values: Sequence[int], low: int, high: int) -> None:
     if len(values) == 0 or min(values) < low or max(values) >= high:
         raise ValueError(f"a {what} of this batch is missing or outside [{low}, {high})")
+
+
+def fill_inputs(buffers: Mapping[str, Tensor], spans: Sequence[Span]) -> None:
+    for name, buffer in buffers.items():
+        buffer.zero_()
+        row = 0
+        for span in spans:
+            if name in span.inputs:
+                buffer[row : row + len(span.tokens)] = span.inputs[name]
+            row += len(span.tokens)

@@ -59,6 +59,7 @@ class Tracer:
         self.marks: list[Mark] = []
         self.choices: list[tuple[Callable[[Shape], object], object]] = []
         self.shape_is_fixed = False
+        self.inputs: dict[str, Tensor] = {}  # to be filled from the spans before each replay
         self.spare_bytes: list[int] = []  # by how much each buffer that was taken could have been larger
         self._workspace = workspace
         self._depth = 0
@@ -116,6 +117,16 @@ class Tracer:
         if key not in self._kept:
             self._kept[key] = self._take(("kept", len(self._kept)), shape, dtype)
         return self._kept[key]
+
+    def given(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        """[tokens, *shape]: the spans' input of that name. No operation may write it."""
+        if name not in self.inputs:
+            self.inputs[name] = self._take(("given", name), (self.batch.shape.tokens, *shape), dtype)
+        return self.inputs[name]
+
+    def has(self, name: str) -> bool:
+        """Whether any span of this step has that input."""
+        return name in self.batch.shape.inputs
 
     def kept(self, key: Hashable) -> Tensor:
         return self._kept[key]

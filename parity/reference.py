@@ -19,6 +19,8 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.models.auto import modeling_auto
 
 from specloom.errors import ConfigError, SpecloomError, did_you_mean
+from specloom.registry import discovery
+from specloom.registry.spec import resolve
 from specloom.registry.unknown import generating_classes, out_of_scope
 from specloom.weights.readers.checkpoint import Checkpoint
 from specloom.weights.text_files import read_json
@@ -64,7 +66,7 @@ class Reference:
         generator = torch.Generator().manual_seed(seed)
         for name, tensor in module.state_dict().items():
             if tensor.is_floating_point() and not name.endswith(_COMPUTED):
-                tensor.copy_(_random_like(tensor, generator).to(dtype))
+                tensor.copy_(_random_like(name, tensor, generator).to(dtype))
         for owner in module.modules():
             _fill_row_tables(owner, generator)
         return module
@@ -91,10 +93,12 @@ def class_name(model_class: type) -> str:
     return f"{'transformers' if module.startswith('transformers.') else module}.{model_class.__qualname__}"
 
 
-def find_reference(reference: Any, model_type: str, trust_remote_code: bool = False) -> Reference:
+def find_reference(
+    reference: Any, model_type: str, trust_remote_code: bool = False, encoder: bool = False
+) -> Reference:
     """From nothing (the stock class of `model_type`), a type, a folder, a hub id, a class or a module."""
     if reference is None:
-        return stock_reference(model_type)
+        return stock_reference(model_type, encoder)
     if isinstance(reference, Reference):
         return reference
     if isinstance(reference, torch.nn.Module) and hasattr(getattr(reference, "config", None), "to_dict"):
@@ -113,16 +117,20 @@ def find_reference(reference: Any, model_type: str, trust_remote_code: bool = Fa
     )
 
 
-def stock_reference(model_type: str) -> Reference:
+def stock_reference(model_type: str, encoder: bool = False) -> Reference:
+    """That of an `encoder`, or of a type whose spec is one, has no head. Its hidden states stand for the logits."""
     if model_type not in transformers.CONFIG_MAPPING:
         raise ReferenceUnavailable(
             f'transformers {transformers.__version__} has no model type "{model_type}".'
             f"{did_you_mean(model_type, modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)} "
             "Upgrade it, or name a model that has its own code with --reference."
         )
-    if reason := out_of_scope(model_type, {}):
-        raise ReferenceUnavailable(reason)
     config_class = transformers.CONFIG_MAPPING[model_type]
+    if reason := out_of_scope(model_type, {}):
+        source = discovery.find(model_type)
+        if encoder or (source and not resolve(source).has_head):
+            return Reference(transformers.MODEL_MAPPING[config_class], config_class)
+        raise ReferenceUnavailable(reason)
     # For a wrapper type the causal class may be the text model alone, which saves other names.
     for name in generating_classes(model_type):
         try:
@@ -162,11 +170,14 @@ def checkpoint_reference(checkpoint: Checkpoint, trust_remote_code: bool) -> Ref
     return Reference(model_class, config_class, config, checkpoint.name)
 
 
-def logits_of(module: Any, ids: Sequence[int]) -> Tensor:
+def logits_of(module: Any, ids: Sequence[int], **inputs: Any) -> Tensor:
     """The uncached, unpadded pass: [tokens, vocabulary]."""
     tokens = torch.tensor([ids], device=next(module.parameters()).device)
     with torch.no_grad():
-        out = _text_pass(module, tokens) if isinstance(module, transformers.PreTrainedModel) else module(tokens)
+        if inputs:
+            out = module(input_ids=tokens, use_cache=False, **inputs)
+        else:
+            out = _text_pass(module, tokens) if isinstance(module, transformers.PreTrainedModel) else module(tokens)
     if not isinstance(out, Tensor):
         out = out.logits if hasattr(out, "logits") else out[0]
     return out[0].cpu()
@@ -230,8 +241,10 @@ def _fill_row_tables(owner: torch.nn.Module, generator: torch.Generator) -> None
             table.copy_(torch.randint(len(weight), table.shape, generator=generator))
 
 
-def _random_like(tensor: Tensor, generator: torch.Generator) -> Tensor:
+def _random_like(name: str, tensor: Tensor, generator: torch.Generator) -> Tensor:
     noise = torch.randn(tensor.shape, generator=generator)
+    if tensor.dim() == 0 and name.endswith(("_min", "_max")):  # a bound, which must leave most values alone
+        return (0.7 + noise.abs()) * (1 if name.endswith("_max") else -1)
     if (tensor == 1).all():  # a gain
         return 1 + 0.3 * noise
     return noise / tensor.shape[-1] ** 0.5 if tensor.dim() > 1 else 0.4 * noise

@@ -29,6 +29,7 @@ class Failure:
     backend: str | None = None
     layer: int | None = None  # the first that diverges; None outside the layers
     part: str | None = None  # a sublayer, a sublayer's norm, "output", "embedding", "final_norm" or "head"
+    stack: str | None = None  # in an example with images: "tower", "projector" or "text"
     errors: dict[str, float] = field(default_factory=dict)  # by layer, as fractions of the largest value
     spec_lines: list[str] = field(default_factory=list)
     unread: list[str] = field(default_factory=list)  # keys that the failure needs and the spec ignores
@@ -41,6 +42,8 @@ class Failure:
         lines = [self.message + (f" ({self.backend} backend)" if self.backend else "")]
         if self.unread:
             lines.append(f"the spec neither reads nor refuses {', '.join(self.unread)}, which the reference obeys")
+        if self.stack:
+            lines.append(f"the difference is in the {self.stack}")
         if self.part:
             part = "the residual sum" if self.part == "output" else self.part
             place = part if self.layer is None else f"layer {self.layer}, {part}"
@@ -99,6 +102,7 @@ class FuzzReport(Report):
     set_aside: dict[str, int] = field(default_factory=dict)  # by reason
     set_aside_examples: dict[str, str] = field(default_factory=dict)
     fields: dict[str, str] = field(default_factory=dict)  # exercised, refused, inert or unvaried
+    with_images: int = 0  # further examples that were compared, each with a tower and images in its prompt
     steered: int = 0  # how many of those compared were made for a branch
     reached: dict[str, int] = field(default_factory=dict)  # by branch: the float32 examples that exercised it
     unreached: dict[str, UnreachedBranch] = field(default_factory=dict)
@@ -109,6 +113,8 @@ class FuzzReport(Report):
     def _details(self) -> list[str]:
         steered = f" ({self.steered} of them steered to a branch)" if self.steered else ""
         lines = [f"{self.compared} examples agreed on {' and '.join(self.backends)}, with seed {self.seed}{steered}"]
+        if self.with_images:
+            lines.append(f"{self.with_images} further examples agreed, with a vision tower and images in the prompt")
         lines += [f"{count} set aside: {self.set_aside_examples[reason]}" for reason, count in self.set_aside.items()]
         lines += [f"{count} configs drawn again: {reason}" for reason, count in self.redrawn.items()]
         lines += [f"{count} allowed: {what}" for what, count in self.allowed.items()]

@@ -130,7 +130,7 @@ def assemble(
     refuse_unimplemented(scope)
 
     ends = scope.bind(ends_of(spec), locate(spec.tree, ()))
-    options = _options(scope, Ends, ends.without(RESIDUAL), ())
+    options = options_of(scope, Ends, ends.without(RESIDUAL), ())
     hidden, vocabulary = (Axis(name, scope.size(name)) for name in _SIZES)
     builder = Builder(
         hidden, scope.size("max_position_embeddings"), options.norm, collective=collective or SingleRank()
@@ -143,6 +143,10 @@ def assemble(
     rule, builder = build_residual(scope, ends.get(RESIDUAL), builder)
     layers, bound_layers, layer_names = build_layers(scope, builder, names, rule)
     final_norm = builder.norm("final_norm", whole(hidden), options.final_norm) if options.final_norm else None
+    learned = options.embedding.learned_positions
+    if learned and learned.padding_token is not None and not (learned.offset and builder.cache_layout.both_ways):
+        message = "a padding token needs an offset, and layers that see all keys."
+        raise fault_in(scope, ends, ("embedding",), message, ["embedding.learned_positions.padding_token"])
     head = Head(options.head, embedding, builder)
     decoder = Decoder(
         builder.weights,
@@ -172,14 +176,14 @@ def build_residual(scope: Scope, node: Map | None, builder: Builder) -> tuple[Ru
     if node is None:
         return None, _with_streams(builder, 1)
     block = rule_of(scope.spec, node)
-    options = _options(scope, block.options_type, node.without("block"), (RESIDUAL,))
+    options = options_of(scope, block.options_type, node.without("block"), (RESIDUAL,))
     builder = _with_streams(builder, options.streams)
     own = replace(builder, place=Place(None, (RESIDUAL,), node["block"])).alone()
     try:
         with blaming(block):
             return Rule(node["block"], block(options, own)), builder
     except OptionError as error:
-        raise _fault(scope, node, (RESIDUAL,), f"{error}.", error.options) from None
+        raise fault_in(scope, node, (RESIDUAL,), f"{error}.", error.options) from None
 
 
 def _with_streams(builder: Builder, count: int) -> Builder:
@@ -233,7 +237,7 @@ def _layer(scope: Scope, node: Map, rule: Rule | None, builder: Builder) -> Laye
         sublayer = _sublayer(scope, name, step, residual, builder)
         if sublayers and sublayer.options.parallel and sublayer.options.direct != sublayers[-1].options.direct:
             message = "sublayers that run side by side must have the same `direct`."
-            raise _fault(scope, step, ("layer", name), message, ["parallel"])
+            raise fault_in(scope, step, ("layer", name), message, ["parallel"])
         sublayers.append(sublayer)
     place = replace(builder.place, block=rule.name if rule else None)
     return Layer.of(sublayers, residual, replace(builder, place=place).alone())
@@ -243,8 +247,8 @@ def _sublayer(scope: Scope, name: str, node: Map, residual: Residual[Any] | None
     path = ("layer", name)
     block = block_of(scope.spec, name, node)
     scope.spend(SUBLAYER_WORK, node.where["block"])
-    sublayer_options = _options(scope, SublayerOptions, node.only(SublayerOptions.model_fields), path)
-    options = _options(scope, block.options_type, node.without(*SublayerOptions.model_fields), path)
+    sublayer_options = options_of(scope, SublayerOptions, node.only(SublayerOptions.model_fields), path)
+    options = options_of(scope, block.options_type, node.without(*SublayerOptions.model_fields), path)
 
     def construct(inner: Builder) -> Any:
         with blaming(block):
@@ -254,10 +258,10 @@ def _sublayer(scope: Scope, name: str, node: Map, residual: Residual[Any] | None
         sublayer_options.check_under(residual)
         return Sublayer(name, sublayer_options, construct, builder)
     except OptionError as error:
-        raise _fault(scope, node, path, f"{error}.", error.options) from None
+        raise fault_in(scope, node, path, f"{error}.", error.options) from None
 
 
-def _options(scope: Scope, model: type[ModelT], node: Map, path: KeyPath) -> ModelT:
+def options_of(scope: Scope, model: type[ModelT], node: Map, path: KeyPath) -> ModelT:
     try:
         return model.model_validate(node)
     except ValidationError as invalid:
@@ -265,10 +269,10 @@ def _options(scope: Scope, model: type[ModelT], node: Map, path: KeyPath) -> Mod
         inner, message = sentence(error, model, dotted(path) or "the spec", "option")
         given = len(trail(node, inner))  # the rest of the path lies within a value from the config
         message = f"{dotted(inner[given:])}: {message}" if inner[given:] else message
-        raise _fault(scope, node, (*path, *inner[:given]), message, [dotted(inner[:given])]) from None
+        raise fault_in(scope, node, (*path, *inner[:given]), message, [dotted(inner[:given])]) from None
 
 
-def _fault(scope: Scope, node: Map, path: KeyPath, message: str, options: Sequence[str]) -> SpecloomError:
+def fault_in(scope: Scope, node: Map, path: KeyPath, message: str, options: Sequence[str]) -> SpecloomError:
     keys = _keys_behind(scope, node, options)
     own = trail(node, options[0].split(".")) if options else []
     where = own[-1][0].where[own[-1][1]] if own else locate(scope.spec.tree, path)

@@ -1,8 +1,8 @@
 """A spec with `extends` resolved."""
 
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,28 +12,42 @@ from specloom.registry.language.document import to_yaml
 from specloom.registry.language.editing import at, edited
 from specloom.registry.language.files import SpecSource, read_source, validated
 from specloom.registry.language.schema import Header, SpecFile
-from specloom.registry.language.tree import Map, merge, settled, trail
+from specloom.registry.language.tree import Map, locate, merge, settled, trail
 from specloom.registry.unknown import no_spec_for
 from specloom.registry.wrappers import wrapping
 from specloom.weights.text_files import user_path
 
 MAX_EXTENDS_DEPTH = 16
 LOCAL_SPEC = "specloom.yaml"
+VISION = "vision"
 _GGUF = ("weights", "gguf")
 
 
 @dataclass(frozen=True, eq=False)
 class Spec:
     path: Path
-    tree: Map
+    tree: Map  # the text model
     schema: SpecFile
+    vision: Map | None = None  # the tower, which has config keys and names of its own
 
     @staticmethod
     def of(path: Path, tree: Map) -> "Spec":
         schema = validated(SpecFile, tree, tree)
         if not schema.model_type:
             raise SpecError(f"{path} has no model_type, so it is a fragment and not a model. Add one.")
-        return Spec(path, tree, schema)
+        return Spec(path, tree.without(VISION), schema, tree.get(VISION))
+
+    @property
+    def whole(self) -> Map:
+        """Its tree, with the tower."""
+        tree = self.tree.only(self.tree)
+        if self.vision:
+            tree.put(VISION, self.vision, locate(self.vision, ()))
+        return tree
+
+    @property
+    def has_head(self) -> bool:
+        return at(self.tree, ("head", "logits"), True) is not False
 
     @property
     def model_type(self) -> str:
@@ -47,10 +61,10 @@ class Spec:
     def without_gguf(self) -> "Spec":
         """For a copy that is to become another family's spec, which must not claim this one's files."""
         tree = _without(_without(self.tree, _GGUF), ("weights", "mlx"))
-        return Spec.of(self.path, tree) if self.tree["weights"].keys() & {"gguf", "mlx"} else self
+        return Spec.of(self.path, tree) if self.vision or self.tree["weights"].keys() & {"gguf", "mlx"} else self
 
     def to_yaml(self) -> str:
-        return to_yaml(self.tree.only(SpecFile.model_fields))
+        return to_yaml(self.whole.only(SpecFile.model_fields))
 
 
 SpecLike = Spec | str | os.PathLike[str]
@@ -80,7 +94,7 @@ def spec_for(config: Mapping[str, Any], origin: str, spec: SpecLike | None, fold
     if spec is not None:
         chosen = load_spec(spec)
         rule = wrapping.around(chosen.schema, config, origin)
-        return _wrapped(chosen, rule) if rule else chosen
+        return _wrapped(chosen, rule, chosen.vision) if rule else chosen
     if folder and (folder / LOCAL_SPEC).exists():
         return load_spec(folder / LOCAL_SPEC)
     model_type = config.get("model_type")
@@ -100,10 +114,19 @@ def spec_for(config: Mapping[str, Any], origin: str, spec: SpecLike | None, fold
     raise ConfigError(f"{origin} has no model_type{known}. Add the key, or name a spec with --spec.")
 
 
-def _wrapped(text: Spec, rule: wrapping.Wrapping) -> Spec:
+def _wrapped(text: Spec, rule: wrapping.Wrapping, vision: Map | None = None) -> Spec:
     """A wrapper is written to GGUF as its text model, and such a file is read by the text model's own spec."""
     tree = edited(text.tree, (*_GGUF, "when"), False) if gguf_architectures(text.tree) else text.tree
-    return Spec.of(text.path, rule.applied_to(tree))
+    wrapped = Spec.of(text.path, rule.applied_to(tree))
+    return replace(wrapped, vision=vision or tower_from(rule.tower_parts))
+
+
+def tower_from(parts: Sequence[str]) -> Map | None:
+    """The tower that some shipped fragments describe."""
+    body = Map()
+    for name in parts:
+        body = merge(body, inherited(read_source(discovery.SHIPPED / f"{name}.yaml")))
+    return settled(body.get(VISION))
 
 
 def resolve(source: SpecSource) -> Spec:

@@ -30,12 +30,12 @@ def out_of_scope(model_type: str, config: Mapping[str, Any]) -> str | None:
     if config.get("is_encoder_decoder") is True or (model_type in known and known[model_type].is_encoder_decoder):
         kind = "an encoder-decoder"
     elif model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
-        kind = "an encoder"
+        return f'"{model_type}" is an encoder that has no spec. To add one, start from that of a similar encoder.'
     elif is_known_not_to_generate(model_type) and "text" not in f"{model_type}{list(config)}":
         kind = "no causal language model"
     else:
         return None
-    return f'"{model_type}" is {kind}, which is out of scope: specloom runs decoder-only language models.'
+    return f'"{model_type}" is {kind}, which is out of scope: specloom runs decoders and text encoders.'
 
 
 def no_spec_for(model_type: str, config: Mapping[str, Any], origin: str) -> SpecError:

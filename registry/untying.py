@@ -7,10 +7,15 @@ from specloom.registry.spec import Spec
 
 def untied(blueprint: Blueprint) -> Blueprint:
     """The spec is changed and not the config, since families keep the flag under different keys."""
-    tree = blueprint.spec.tree
+    return with_head(blueprint, tied=False)
+
+
+def with_head(blueprint: Blueprint, **options: bool) -> Blueprint:
+    tree = blueprint.spec.whole
     where = locate(tree, ["head"])
     head = Map()
-    head.put("tied", False, where)
+    for name, value in options.items():
+        head.put(name, value, where)
     change = Map()
     change.put("head", head, where)
     spec = Spec.of(blueprint.spec.path, merge(tree, change))

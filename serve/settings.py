@@ -11,6 +11,7 @@ MAX_DEPTH = 64  # of a body's arrays and objects
 MAX_VALUES = 250_000  # keys and values in a body, not counting a prompt's token ids
 MAX_N = 128
 MAX_CHOICES = 256  # of one request: its prompts times n
+MAX_EMBEDDED = 2048  # texts of one request
 MAX_TOP_LOGPROBS = 20
 MAX_ECHO = 2**25  # characters or token ids of its prompts that a response repeats
 MAX_PROMPT_LOGPROBS = 2**22  # in one response, alternatives included

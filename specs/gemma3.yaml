@@ -2,7 +2,7 @@
 spec_version: 1
 model_type: gemma3
 architectures: [Gemma3ForConditionalGeneration]
-extends: gemma3_text
+extends: [gemma3_text, towers/gemma3]
 
 config:
   section: text_config

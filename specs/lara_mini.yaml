@@ -38,6 +38,8 @@ head: $remove
 
 chat: $remove
 
+vision: $remove
+
 weights:
   safetensors:
     prefix: [model, ""]

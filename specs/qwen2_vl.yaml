@@ -1,8 +1,8 @@
-# Qwen2-VL and Qwen2.5-VL: qwen2 beside a vision tower. On text, the three rotary axes all have the same position.
+# Qwen2-VL's text model: qwen2. On text, the three rotary axes all have the same position.
 # The published configs are flat, and those that transformers saves have a text_config.
 spec_version: 1
-model_type: [qwen2_vl, qwen2_5_vl]
-architectures: [Qwen2VLForConditionalGeneration, Qwen2_5_VLForConditionalGeneration]
+model_type: qwen2_vl
+architectures: [Qwen2VLForConditionalGeneration]
 extends: qwen2
 
 config:

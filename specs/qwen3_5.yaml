@@ -3,7 +3,7 @@
 spec_version: 1
 model_type: [qwen3_5, qwen3_5_text]
 architectures: [Qwen3_5ForConditionalGeneration, Qwen3_5ForCausalLM]
-extends: parts/gguf_delta_net
+extends: [parts/gguf_delta_net, towers/qwen3_5]
 
 config:
   section: text_config
@@ -69,7 +69,7 @@ weights:
       ffn: {norm: post_attention_layernorm, gate: mlp.gate_proj, up: mlp.up_proj, down: mlp.down_proj}
     draft: {prefix: mtp, token_norm: pre_fc_norm_embedding, hidden_norm: pre_fc_norm_hidden, join: fc,
             final_norm: norm}
-    skip: [model.visual.*, mtp.*]  # the vision tower; the draft head, unless speculating
+    skip: [model.visual.*, mtp.*]  # the tower and the draft head, which load when needed
   mlx:
     stored_as: {final_norm: one_plus}
     layer:

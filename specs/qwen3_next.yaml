@@ -20,6 +20,8 @@ head: $remove
 
 chat: {tool_format: json}
 
+vision: $remove
+
 weights:
   safetensors:
     prefix: model

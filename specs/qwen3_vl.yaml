@@ -2,7 +2,7 @@
 spec_version: 1
 model_type: qwen3_vl
 architectures: [Qwen3VLForConditionalGeneration]
-extends: [parts/decoder, parts/qk_norm]
+extends: [parts/decoder, parts/qk_norm, towers/qwen3_vl]
 
 config:
   section: text_config

@@ -42,6 +42,7 @@ class HarnessModel(TemplateLM):
         self.model = pretrained if isinstance(pretrained, Model) else load(pretrained, **loading)
         if self.model.tokenizer is None:
             raise RequestError(f"{pretrained} has no tokenizer, so it cannot be evaluated on text.")
+        inputs_of(self.model).require_head()
         self.tokenizer = self.model.tokenizer
         self.max_length = inputs_of(self.model).context
         self._add_start = add_bos_token

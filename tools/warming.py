@@ -9,9 +9,9 @@ from specloom.engine.schedule.scheduler import MAX_SEQUENCES
 def warm_up(model: Model) -> None:
     """Runs prompts of several lengths, and then a batch that shrinks through every size of graph."""
     engine = engine_of(model)
-    if engine.runner.capturer is None:
-        return
     inputs = inputs_of(model)
+    if engine.runner.capturer is None or not inputs.has_head:
+        return
 
     def run(requests: list[tuple[int, int]]) -> None:
         """Each is the length of a prompt and of its answer."""

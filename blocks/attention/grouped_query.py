@@ -6,9 +6,10 @@ from typing import Annotated, ClassVar, Literal, NamedTuple
 from pydantic import Field
 from torch import Tensor
 
+from specloom.blocks.attention.distance_buckets import BucketOptions, DistanceBuckets
 from specloom.blocks.attention.output_gate import GateSpan, OutputGate, OutputGateOptions
 from specloom.blocks.attention.rope import Rope, RopeOptions
-from specloom.blocks.attention.scores import Scorer, SparseScorerOptions
+from specloom.blocks.attention.scores import Scorer, Sight, SparseScorerOptions
 from specloom.blocks.core.block import Block
 from specloom.blocks.core.builder import Builder, whole
 from specloom.blocks.core.cache_layout import Pages
@@ -69,6 +70,13 @@ class AttentionOptions(SparseScorerOptions):
     """A gate on the heads' outputs."""
     out_norm: OptionalNorm = None
     """A norm over all heads, before `out`."""
+    sees: Sight = "earlier"
+    """With `all`, a query sees later keys too, and a `window` reaches as far ahead as it does behind.
+
+    With `tile`, a patch of a vision tower sees the patches of its own tile, whose size is `patches.tile`.
+    """
+    distance_buckets: BucketOptions | None = None
+    """A learned term in each score, by the distance of its key."""
 
 
 class SharedPages(NamedTuple):
@@ -78,9 +86,10 @@ class SharedPages(NamedTuple):
 
 
 class Attention(Block[AttentionOptions]):
-    """Causal grouped-query attention.
+    """Grouped-query attention.
 
-    Tensors: `q`, `k`, `v`, `gate`, `gate_bias`, `out`, `q_norm`, `k_norm`, `v_norm`, `out_norm`, `sinks`.
+    Tensors: `q`, `k`, `v`, `gate`, `gate_bias`, `out`, `q_norm`, `k_norm`, `v_norm`, `out_norm`, `sinks`,
+    `distance_bias`.
     With `select`: `index_q`, `index_k`, `index_weights`, `index_q_norm`, `index_k_norm`, `index_gate`,
     `index_gate_bias`.
     """
@@ -120,7 +129,7 @@ class Attention(Block[AttentionOptions]):
             rows["gate"] = mixed if gate.over == "per_channel" else each
             biased += ["gate"] * (options.bias if gate.bias is None else gate.bias)
         self.widths = {role: axis.size for role, axis in rows.items()}
-        self.inputs = builder.matrix(rows, builder.input, biased)
+        self._declare_inputs(rows, biased, builder)
         self.gate = gate and OutputGate(gate, each, builder)
         value_norm = None if options.shared_kv else options.values.norm
         self.value_norm = value_norm and builder.norm("v_norm", v, value_norm, shared=True)
@@ -134,7 +143,9 @@ class Attention(Block[AttentionOptions]):
                 span = whole(rows[role]) if norm.over == "all_heads" else rows[role]
                 self.norms[role] = builder.norm(f"{role}_norm", span, norm, shared=norm.over == "per_head")
         self.rope = Rope(options.rope, head_dim, builder) if options.rope else None
-        self.scorer = Scorer(options, each, head_dim**-0.5, builder)
+        self.scorer = Scorer(options, each, head_dim**-0.5, builder, options.sees)
+        if options.distance_buckets:
+            self.scorer.buckets = DistanceBuckets(options.distance_buckets, each, builder)
         self.scorer.declare_selection(options.select, builder.input, kv, self.rope)
         self.keys, self.values = self._pages(kv.count, v.unit, builder)
 
@@ -157,6 +168,12 @@ class Attention(Block[AttentionOptions]):
             mixed = tracer.mark("output_gate", self.gate.forward(tracer, parts["gate"], mixed))
         if self.out_norm:
             self.out_norm.forward(tracer, mixed, out=mixed)
+        return self._project_out(tracer, mixed)
+
+    def _declare_inputs(self, rows: Mapping[str, Axis], biased: list[str], builder: Builder) -> None:
+        self.inputs = builder.matrix(rows, builder.input, biased)
+
+    def _project_out(self, tracer: Tracer, mixed: Tensor) -> Tensor:
         return tracer.linear(mixed, self.out)
 
     def _pages(self, kv_heads: int, value_dim: int, builder: Builder) -> tuple[Pages, Pages]:
@@ -164,6 +181,8 @@ class Attention(Block[AttentionOptions]):
         options = self.options
         kind = (options.window, options.chunk)
         sizes = (kv_heads, self.head_dim, value_dim)
+        if options.sees != "earlier":
+            return self._passing_pages(sizes, builder)
         if not options.shared_kv:
             keys = self.scorer.pages(kv_heads, self.head_dim)
             values = self.scorer.pages(kv_heads, value_dim)
@@ -172,6 +191,17 @@ class Attention(Block[AttentionOptions]):
         if shared is None or shared.sizes != sizes:
             raise OptionError("no earlier layer has keys and values of this kind to share", "shared_kv")
         return shared.keys, shared.values
+
+    def _passing_pages(self, sizes: tuple[int, int, int], builder: Builder) -> tuple[Pages, Pages]:
+        """No later step reads the keys of a layer that sees both ways, so all such layers write the same pages."""
+        if self.options.shared_kv:
+            raise OptionError("only layers that see earlier keys can share them", "shared_kv", "sees")
+        heads, *widths = sizes
+        pages = builder.values.find(sizes, SharedPages)
+        if pages is None:
+            keys, values = (self.scorer.pages(heads, width) for width in widths)
+            pages = builder.values.put(sizes, SharedPages(sizes, keys, values))
+        return pages.keys, pages.values
 
     def _store(self, tracer: Tracer, k: Tensor, v: Tensor | None) -> None:
         if v is None:

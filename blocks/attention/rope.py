@@ -8,7 +8,8 @@ from torch import Tensor
 
 from specloom.blocks.attention.rope_scaling import RopeSettings, regimes
 from specloom.blocks.core.builder import Builder
-from specloom.blocks.core.options import Count, Draw, Flag, OptionError, Options, Positive, Real
+from specloom.blocks.core.inputs import ROTARY_SHIFTS
+from specloom.blocks.core.options import Count, Draw, Flag, OptionError, Options, Positive, Real, part
 from specloom.kernels import ops
 from specloom.kernels.tracer import Tracer
 
@@ -18,6 +19,19 @@ _MAX_WIDTH = 2**16
 _regimes = lru_cache(16)(regimes)  # most layers of a model ask for the same
 
 Layout = Annotated[Literal["half", "interleaved"], Draw("half", "interleaved")]
+
+
+class GridOptions(Options):
+    """In a vision tower, half of the pairs turn with a patch's row, and the other half with its column."""
+
+    frequencies: Literal["repeated", "alternating"] = "repeated"
+    """Both halves have the frequencies of a head half as wide, or they take those of the whole head in turn."""
+    columns_first: bool = False
+    """The first half turns with the column."""
+
+    def arranged(self, frequencies: Tensor) -> Tensor:
+        even = frequencies[..., 0::2]
+        return torch.cat([even, even if self.frequencies == "repeated" else frequencies[..., 1::2]], dim=-1)
 
 
 class RopeOptions(Options):
@@ -39,6 +53,8 @@ class RopeOptions(Options):
     """Multiply the cosines and sines, within the original context and past it, whatever the settings say."""
     reversed: Flag = False
     """Rotate the other way."""
+    grid: Annotated[GridOptions | None, part()] = None
+    """Two-dimensional positions."""
 
 
 class Rope:
@@ -64,17 +80,30 @@ class Rope:
         short, long, threshold = _regimes(settings, width, builder.context)
         self.scales = options.scales or (short.scale, long.scale)
         self.threshold = threshold or _NEVER
-        self.key = ("rope", settings, width, sign, self.scales)
-        self.frequencies = builder.constant(self.key, lambda: sign * torch.stack([short.values, long.values]))
+        self.grid = options.grid
+        if self.grid and self.width % 4:
+            raise OptionError(f"{width} channels do not make as many pairs for rows as for columns", "rope.grid")
+
+        def frequencies() -> Tensor:
+            both = sign * torch.stack([short.values, long.values])
+            return options.grid.arranged(both) if options.grid else both
+
+        self.key = ("rope", settings, width, sign, self.scales, self.grid)
+        self.frequencies = builder.constant(self.key, frequencies)
+        builder.values.put("rope", self)
         if threshold:
             builder.cache_layout.thresholds.add(threshold)
 
     def rotate(self, tracer: Tracer, x: Tensor, layout: Layout | None = None, block: int = 1) -> None:
         """In place, on the first channels of [tokens, heads, head_dim]. A row takes its `block`'s first position."""
+        shifts = None
+        if tracer.has(ROTARY_SHIFTS):
+            shifts = tracer.given(ROTARY_SHIFTS, self.width // 2, dtype=torch.int32)
+        frequencies = self.frequencies.data
         angles = tracer.keep(
             (self.key, block),
             (len(x), 2, self.width // 2),
-            lambda out: ops.Angles(tracer.batch, self.frequencies.data, self.scales, self.threshold, out, block),
+            lambda out: ops.Angles(tracer.batch, frequencies, self.scales, self.threshold, out, block, shifts),
             torch.float32,
         )
         tracer.run(ops.Rotate(x[..., : self.width], angles, (layout or self.layout) == "interleaved"))

@@ -6,10 +6,12 @@ from typing import Annotated, Literal
 import torch
 from torch import Tensor
 
+from specloom.blocks.attention.distance_buckets import DistanceBuckets
 from specloom.blocks.attention.rope import Rope
 from specloom.blocks.attention.select import Indexer, Selection, SelectOptions
 from specloom.blocks.core.builder import Builder
 from specloom.blocks.core.cache_layout import Pages
+from specloom.blocks.core.inputs import SPANS, TILES, WINDOW_SPANS
 from specloom.blocks.core.options import (
     Cap,
     Count,
@@ -26,6 +28,8 @@ from specloom.blocks.core.options import (
 from specloom.blocks.core.parameters import Axis
 from specloom.kernels import ops
 from specloom.kernels.tracer import Tracer
+
+Sight = Literal["earlier", "all", "tile"]
 
 
 class AlibiOptions(Options):
@@ -95,12 +99,21 @@ class SparseScorerOptions(ScorerOptions):
 
 
 class Scorer:
-    def __init__(self, options: ScorerOptions, heads: Axis, scale: float, builder: Builder) -> None:
+    def __init__(
+        self, options: ScorerOptions, heads: Axis, scale: float, builder: Builder, sees: Sight = "earlier"
+    ) -> None:
         self.options = options
+        self.sees = sees
+        self.buckets: DistanceBuckets | None = None
         self.builder = builder
         scores = options.scores
         self.scale = (scores.scale or scale) * scores.factor
         self.group = min(filter(None, (options.window, options.chunk)), default=None)
+        if sees != "earlier":
+            if options.chunk or scores.alibi:
+                raise OptionError("a chunk and alibi are for earlier keys alone", "sees", "chunk", "scores.alibi")
+            self.group = None
+            builder.cache_layout.both_ways = True
         self.sinks = builder.vector("sinks", heads) if scores.sinks else None
         self.indexer: Indexer | None = None
         self.selection: Selection | None = None
@@ -116,6 +129,8 @@ class Scorer:
         """Builds the indexer that `select` asks for, or finds the earlier one. Its queries come from `source`."""
         if select is None:
             return
+        if self.sees != "earlier":
+            raise OptionError("an indexer picks among earlier keys alone", "select", "sees")
         if self.group or self.slopes:
             message = "an indexer cannot be combined with a window, a chunk or alibi"
             raise OptionError(message, "select", "window", "chunk", "scores.alibi")
@@ -177,9 +192,24 @@ class Scorer:
             sinks=self.sinks.data[heads] if self.sinks else None,
             key_scales=keys.scales,
             value_scales=values.scales,
+            both_ways=self.sees == "all",
+            spans=self._spans(tracer),
         )
+        if self.buckets:
+            attend = replace(attend, distance_bias=self.buckets.biases(tracer), bias_ahead=self.buckets.ahead)
         if (selection := self.selection) and selection.needed(tracer):
             attend = replace(attend, chosen=selection.blocks.buffer(tracer), block=selection.block)
         if scores.alibi and scores.alibi.bfloat16:
             attend = ops.AttendRounded(**vars(attend), slope_scale=self.slope_scale)
         tracer.run(attend)
+
+    def _spans(self, tracer: Tracer) -> Tensor | None:
+        if self.sees == "tile":
+            name = TILES
+        elif self.options.window and tracer.has(WINDOW_SPANS):
+            name = WINDOW_SPANS
+        elif tracer.has(SPANS):
+            name = SPANS
+        else:
+            return None
+        return tracer.given(name, 2, dtype=torch.int32)

@@ -20,6 +20,7 @@ class CacheLayout:
     thresholds: set[int] = field(default_factory=set)  # a sequence that grows past one of these lengths is recomputed
     budgets: set[int] = field(default_factory=set)  # past one of these lengths, an indexer leaves some keys unseen
     long_steps: bool = False  # whether a step's workspace grows with the context
+    both_ways: bool = False  # whether rows see later ones, so that a sequence must be computed in one step
 
     @property
     def arrays(self) -> list[Array]:

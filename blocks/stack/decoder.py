@@ -9,6 +9,7 @@ from torch import Tensor
 
 from specloom.blocks.core.blame import blaming, is_plug_in
 from specloom.blocks.core.cache_layout import CacheLayout
+from specloom.blocks.core.inputs import rows_after
 from specloom.blocks.core.norm import Norm
 from specloom.blocks.core.parameters import Parameter
 from specloom.blocks.core.weight_set import WeightSet
@@ -80,12 +81,16 @@ class Decoder:
             self.layer_inputs.forward(tracer, embedded)
         # Unless they are watched, the rows that need no logits stop after the last sublayer that mixes rows.
         whole = taps or tracer.batch.shape.outputs == tracer.batch.shape.tokens
+        whole = whole or tracer.has(rows_after(len(self.layers) - 1))
         last, rest = (self.layers[-1], None) if whole else self.layers[-1].split()
         for index, layer in enumerate((*self.layers[:-1], last)):
             tracer.enter(layer, streams)
             layer.forward(tracer, streams, partial(watch, index))
             tracer.leave(streams)
             watch(index, "output", streams.flatten(1))
+            if tracer.has(rows_after(index)):
+                stream = streams[:, 0]
+                tracer.run(ops.Add(stream, tracer.given(rows_after(index), stream.shape[1]), stream))
         x = self._merged(tracer, streams, partial(watch, None)) if rest is None else streams.flatten(1)
         if not tracer.batch.shape.outputs:
             return None, tapped

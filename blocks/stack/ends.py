@@ -1,5 +1,7 @@
 """The two ends of a model: tokens to vectors, and vectors to logits."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated, Literal
 
 import torch
@@ -7,12 +9,14 @@ from torch import Tensor
 
 from specloom.blocks.core.activation import ActivationField
 from specloom.blocks.core.builder import Builder, whole
+from specloom.blocks.core.inputs import POSITION_ROWS, REPLACED, ROWS, TOKEN_TYPES
 from specloom.blocks.core.norm import OptionalNorm
 from specloom.blocks.core.options import Cap, Count, Draw, Flag, Offset, Options, Positive, Scale, part
 from specloom.blocks.core.parameters import Axis
 from specloom.blocks.core.sharding import run_of
 from specloom.blocks.stack.layer_inputs import LayerInputsOptions
 from specloom.kernels import ops
+from specloom.kernels.batch import Span
 from specloom.kernels.tracer import Tracer
 
 PositionOffset = Annotated[Offset, Draw(0, 2)]
@@ -23,6 +27,13 @@ class LearnedPositionOptions(Options):
 
     offset: PositionOffset = 0
     """Unused rows before that of the first position."""
+    padding_token: Offset | None = None
+    """In an encoder, this token takes the row before the first position's, and is not counted as a position."""
+
+    def rows(self, tokens: Sequence[int]) -> Tensor:
+        """Those of a whole sequence."""
+        counted = torch.tensor(tokens) != self.padding_token
+        return counted.cumsum(0) * counted + self.offset - 1
 
 
 class SinusoidOptions(Options):
@@ -46,13 +57,16 @@ class SinusoidOptions(Options):
 class EmbeddingOptions(Options):
     """Turns tokens into the residual stream, with the options applied in this order.
 
-    Tensors: `embedding`, `embedding_projection`, `positions`, `embedding_norm`, `embedding_shift`, `embedding_gain`.
+    Tensors: `embedding`, `embedding_projection`, `token_types`, `positions`, `embedding_norm`, `embedding_shift`,
+    `embedding_gain`.
     """
 
     scale: Scale = 1.0
     """Multiplies each token's vector."""
     width: Annotated[Count | None, Draw(None, 20, 7, 80)] = None
     """Columns of the table and of the head. Where that is not the hidden size, each has a projection."""
+    token_types: Count | None = None
+    """Adds one of this many learned vectors: the first, unless the caller gives `token_type_ids`."""
     learned_positions: Annotated[LearnedPositionOptions | None, part(), Draw(False, True)] = None
     """Adds a learned vector for the position."""
     sinusoidal_positions: Annotated[SinusoidOptions | None, part(), Draw(False, True)] = None
@@ -83,6 +97,8 @@ class TransformOptions(Options):
 class HeadOptions(Options):
     """Turns the residual stream into logits. Tensors: `head_transform`, `head_norm`, `head_projection`, `head`."""
 
+    logits: bool = True
+    """False for an encoder, which has no head. It gives embeddings, and cannot generate."""
     transform: TransformOptions | None = None
     """Applied first."""
     tied: Flag = False
@@ -112,6 +128,9 @@ class Embedding:
         self.table = builder.matrix({"embedding": self.own}, self.width)
         self.parameter = builder.weights.parameters[-1]
         self.projection = builder.matrix({"embedding_projection": builder.hidden}, self.width) if projected else None
+        if options.token_types:
+            types = Axis("embedding.token_types", options.token_types)
+            self.types = builder.matrix({"token_types": types}, builder.hidden)
         if learned := options.learned_positions:
             rows = Axis("max_position_embeddings", builder.context + learned.offset)
             self.positions = builder.matrix({"positions": rows}, builder.hidden)
@@ -120,13 +139,30 @@ class Embedding:
         self.shift = builder.vector("embedding_shift", builder.hidden) if options.shift else None
         self.gain = builder.vector("embedding_gain", builder.hidden) if options.gain else None
 
+    def completed(self, spans: Sequence[Span]) -> Sequence[Span]:
+        """With the rows of their learned positions, in the rare step where a padding token moves those."""
+        learned = self.options.learned_positions
+        if not learned or learned.padding_token is None:
+            return spans
+        if not any(learned.padding_token in span.tokens for span in spans):
+            return spans
+        return [replace(span, inputs={**span.inputs, POSITION_ROWS: learned.rows(span.tokens)}) for span in spans]
+
     def forward(self, tracer: Tracer) -> Tensor:
         options = self.options
         batch = tracer.batch
         stream = self._look_up(tracer)
+        if tracer.has(ROWS):
+            _replace_rows(tracer, stream)
         if self.projection:
             stream = tracer.linear(stream, self.projection)
-        if learned := options.learned_positions:
+        if options.token_types:
+            types = tracer.given(TOKEN_TYPES, dtype=torch.int32)
+            tracer.run(ops.Embed(self.types.layout, types, stream, accumulate=True))
+        if tracer.has(POSITION_ROWS):
+            rows = tracer.given(POSITION_ROWS, dtype=torch.int32)
+            tracer.run(ops.Embed(self.positions.layout, rows, stream, accumulate=True))
+        elif learned := options.learned_positions:
             tracer.run(
                 ops.Embed(self.positions.layout, batch.positions, stream, offset=learned.offset, accumulate=True)
             )
@@ -158,6 +194,13 @@ class Embedding:
         return self.collective.all_reduce(tracer, out)
 
 
+def _replace_rows(tracer: Tracer, stream: Tensor) -> None:
+    with tracer.scope():
+        dropped = tracer.activate(ops.Activation(), tracer.given(REPLACED, 1), stream)
+        tracer.run(ops.Add(stream, dropped, stream, y_scale=-1.0))
+    tracer.run(ops.Add(stream, tracer.given(ROWS, stream.shape[1]), stream))
+
+
 class Transform:
     def __init__(self, options: TransformOptions, builder: Builder) -> None:
         self.activation = options.activation.kernel
@@ -172,6 +215,8 @@ class Transform:
 class Head:
     def __init__(self, options: HeadOptions, embedding: Embedding, builder: Builder) -> None:
         self.options = options
+        if not options.logits:
+            return
         vocabulary = embedding.vocabulary
         columns = embedding.width
         self.rows = Axis("head.rows", options.rows) if options.rows and options.rows < vocabulary.size else vocabulary
@@ -199,6 +244,9 @@ class Head:
         self.gain = builder.vector("head_gain", self.rows) if options.gain else None
 
     def forward(self, tracer: Tracer, x: Tensor) -> Tensor:
+        """With no head, the hidden states take the place of the logits."""
+        if not self.options.logits:
+            return x
         if self.transform:
             x = self.transform.forward(tracer, x)
         if self.projection:

@@ -1,4 +1,4 @@
-"""Refusing images, video and sound, which a text model would otherwise go without in silence."""
+"""Refusing video, sound and the images that a model cannot take, which it would otherwise go without in silence."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,7 +14,14 @@ def medium_in(name: object) -> str | None:
 
 
 def refusal(where: str, medium: str) -> RequestError:
-    return RequestError(f"{where}: {medium} input is not implemented: only a text model is loaded. Send only text.")
+    if medium == "image":
+        return RequestError(
+            f"{where}: image input needs a model with a vision tower, and goes in a message's content. "
+            "Send any other model only text."
+        )
+    return RequestError(
+        f"{where}: {medium} input is not implemented. Send only text, or images to a model with a tower."
+    )
 
 
 def refuse_media(given: Mapping[Any, Any], prefix: str = "") -> None:

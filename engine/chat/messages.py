@@ -76,10 +76,10 @@ def _content(content: Any, role: str, name: str) -> Any:
         return content  # a result as data, which the template writes in its own way
     if not isinstance(content, list):
         raise RequestError(f"{name} must be text or a list of text parts, not {content!r:.60}.")
-    return "\n".join(_part(part, f"{name}.{index}") for index, part in enumerate(parts))
+    return "\n".join(text_of(part, f"{name}.{index}") for index, part in enumerate(parts))
 
 
-def _part(part: Any, name: str) -> str:
+def text_of(part: Any, name: str) -> str:
     if isinstance(part, str):
         return part
     if isinstance(part, dict):

@@ -6,6 +6,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from specloom.engine.chat.answer import AnswerParser
+from specloom.engine.chat.attachments import Attachments
 from specloom.engine.chat.constraint import Constraint, Constraints
 from specloom.engine.chat.dialect.dialect import Dialect
 from specloom.engine.chat.dialect.history import History
@@ -16,6 +17,7 @@ from specloom.engine.chat.rendering import REASONING_KEYS
 from specloom.engine.chat.spellings import Spellings
 from specloom.engine.chat.template import ChatTemplate, template_source
 from specloom.engine.chat.tools import Tools, checked_tools, chosen
+from specloom.engine.given import Given
 from specloom.engine.sampling.sampler import SamplingOptions
 from specloom.engine.text import prompts
 from specloom.errors import RequestError
@@ -37,6 +39,7 @@ class Request:
     hidden: Collection[int] | None = None  # tokens that have no text, unless that is every special one
     controls: Mapping[int, str] = field(default_factory=dict)  # tokens that the parser tells from their spellings
     ends: Collection[int] = ()  # tokens that end the answer, beside the model's own
+    given: Callable[[], Given] | None = None  # what each answer's job is given beside the ids
 
 
 class Requests:
@@ -52,7 +55,15 @@ class Requests:
     def spellings(self) -> Spellings:
         return Spellings(self.tokenizer)
 
-    def make(self, prompt: Any, options: SamplingOptions, room: Room, longest: int, caches: bool) -> Request:
+    def make(
+        self,
+        prompt: Any,
+        options: SamplingOptions,
+        room: Room,
+        longest: int,
+        caches: bool,
+        attachments: Attachments | None = None,
+    ) -> Request:
         """`room` refuses a prompt that does not fit, before more work is spent on it."""
         if hasattr(prompt, "tolist"):
             prompt = prompt.tolist()
@@ -61,7 +72,7 @@ class Requests:
         if self.tokenizer is None and options.stop and "stop" not in options.from_checkpoint:
             raise RequestError("this model has no tokenizer, so it cannot look for stop strings.")
         if self.tokenizer is not None and prompts.is_chat(prompt):
-            return self._chat(prompt, options, tools, callable_tools, room, longest, caches)
+            return self._chat(prompt, options, tools, callable_tools, room, longest, caches, attachments)
         if self.tokenizer is not None and isinstance(prompt, str):
             prompts.refuse_far_too_long(prompt, self.tokenizer, longest)
         room(ids := prompts.encode(prompt, self.tokenizer))
@@ -82,6 +93,7 @@ class Requests:
         room: Room,
         longest: int,
         caches: bool,
+        attachments: Attachments | None,
     ) -> Request:
         if len(prompt) > longest:
             raise prompts.PromptTooLong(
@@ -94,7 +106,7 @@ class Requests:
         if options.continue_final_message:
             variables.setdefault("continue_final_message", True)
         history = History(dialect, bool(offered))
-        template = ChatTemplate(self.tokenizer, spellings, variables, offered, history.adapted)
+        template = ChatTemplate(self.tokenizer, spellings, variables, offered, history.adapted, attachments)
         messages = normalized(prompt, template.knows("developer"))
         text, ids = template.encode(messages, longest)
         room(ids)

@@ -9,6 +9,7 @@ from itertools import accumulate, takewhile
 from typing import Any
 
 from specloom.engine.chat import rendering
+from specloom.engine.chat.attachments import Attachments
 from specloom.engine.chat.messages import Message
 from specloom.engine.chat.metering import Meter, TemplateTooCostly
 from specloom.engine.chat.spellings import Spellings, new_mark
@@ -50,6 +51,7 @@ class ChatTemplate:
         variables: Mapping[str, Any],
         tools: list[Any],
         adapt: Adapter | None = None,
+        attachments: Attachments | None = None,
     ) -> None:
         """`adapt` fits messages and variables to the template. It runs after marking, so what it writes is not text."""
         reserved = inspect.signature(tokenizer.apply_chat_template).parameters.keys() | {"chat_template", "tokenize"}
@@ -64,6 +66,7 @@ class ChatTemplate:
         if tools:
             self._variables["tools"] = tools
         self._adapt = adapt
+        self._attachments = attachments
         self.source = template_source(tokenizer, self._variables.get("tools"))
         self._roles = {*_ROLES, *_QUOTED_WORD.findall(self.source)}
         self._meter = Meter()
@@ -80,7 +83,17 @@ class ChatTemplate:
         if rejoined != text:
             refuse_far_too_long(rejoined, self._tokenizer, longest)
         marks = list(accumulate(map(len, parts[:-1])))
-        return rejoined, self._spellings.encode(require_unicode(rejoined), marks)
+        if self._attachments is None:
+            return rejoined, self._spellings.encode(require_unicode(rejoined), marks)
+        rejoined, marks = self._attachments.expanded(rejoined, marks)
+        return rejoined, self._opening(rejoined) + self._spellings.encode(require_unicode(rejoined), marks)
+
+    def _opening(self, text: str) -> list[int]:
+        """A processor, unlike a tokenizer, adds the start token to a chat whose template has not written one."""
+        tokenizer = self._tokenizer
+        if not tokenizer.bos_token or text.startswith(tokenizer.bos_token):
+            return []
+        return [token for token in tokenizer.encode("")[:1] if token == tokenizer.bos_token_id]
 
     def _cut_at_marks(self, messages: Sequence[Message], text: str) -> list[str]:
         """The prompt, cut after each of the caller's characters that could be part of a special token's spelling."""
@@ -120,4 +133,6 @@ class ChatTemplate:
         variables = variables or self._variables
         if self._adapt:
             messages, variables = self._adapt(messages, variables)
+        if self._attachments:
+            messages = self._attachments.in_parts(messages)
         return rendering.render(self._tokenizer, self.source, messages, variables, self._meter)

@@ -32,13 +32,15 @@ def graph_shape(spans: Sequence[Span], max_batch_tokens: int, context: int) -> S
         return shape.padded(_bucket(shape.sequences))
     if shape.sequences == 1 and shape.tokens == max_batch_tokens:  # a whole chunk of one prompt
         return shape
+    if shape.outputs > BUCKETS[-1]:  # a run that could not be cut
+        return shape
     sequences = _bucket(shape.sequences + 1)
     least = shape.tokens + sequences - shape.sequences  # each filler has a row
     tokens = max(least, min(_token_bucket(least), most_rows(max_batch_tokens)))
     if tokens - shape.tokens > context:  # a filler would have positions that the model lacks
         return shape
     outputs = min(_bucket(shape.outputs), tokens) if shape.outputs else 0
-    return Shape(tokens, sequences, outputs, shape.table_width)
+    return Shape(tokens, sequences, outputs, shape.table_width, shape.inputs)
 
 
 def _bucket(count: int) -> int:

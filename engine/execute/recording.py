@@ -1,13 +1,13 @@
 """A step that is ready to replay."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
 from specloom.blocks.stack.decoder import Tap
 from specloom.kernels.backend import Launch
-from specloom.kernels.batch import Batch, Shape
+from specloom.kernels.batch import Batch, Shape, Span, fill_inputs
 from specloom.kernels.ops import Op
 
 
@@ -20,7 +20,12 @@ class Recording:
     logits: Tensor | None
     taps: dict[Tap, Tensor]
     holding: Sequence[Op]  # these keep its buffers alive
+    inputs: dict[str, Tensor] = field(default_factory=dict)  # to be filled from the spans
     replays: list[Launch] | None = None  # its launches, once they are captured
+
+    def fill(self, spans: Sequence[Span]) -> None:
+        self.batch.fill(spans)
+        fill_inputs(self.inputs, spans)
 
     def without_fillers(self, shape: Shape) -> "Recording":
         logits = None if self.logits is None else self.logits[: shape.outputs]

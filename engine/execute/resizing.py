@@ -35,7 +35,7 @@ class Trace:
 def _kind(shape: Shape) -> Hashable:
     """Steps of different kinds never share a trace. An axis of one entry may have any stride, so 1 is a kind apart."""
     counts = (min(count, 2) for count in (shape.tokens, shape.sequences, shape.outputs))
-    return *counts, shape.outputs == shape.tokens, shape.table_width
+    return *counts, shape.outputs == shape.tokens, shape.table_width, shape.inputs
 
 
 class Resizable:
@@ -65,7 +65,8 @@ class Resizable:
         logits = None if self.trace.logits is None else _with_rows(self.trace.logits, shape.outputs)
         taps = {tap: _with_rows(x, shape.tokens) for tap, x in self.trace.taps.items()}
         batch = Batch(shape, first.bounds, first.storage.device, first.storage)
-        return Recording(batch, launches, logits, taps, self.trace.tracer.ops)
+        inputs = {name: _with_rows(x, shape.tokens) for name, x in self.trace.tracer.inputs.items()}
+        return Recording(batch, launches, logits, taps, self.trace.tracer.ops, inputs)
 
     def _slope(self, counts: Counts, retrace: Callable[[Shape], Trace | None]) -> np.ndarray | None:
         for step in (-1, 1):  # a smaller step is sure to fit the buffers

@@ -84,6 +84,7 @@ class Runner:
 
     def run(self, spans: Sequence[Span], taps: Container[Tap] = ()) -> Recording:
         refuse_forked_gpu(self.placement.device)
+        spans = self.decoder.embedding.completed(spans)
         shape = Shape.of(spans)
         with self._short_of_memory(shape):
             if self.capturer:
@@ -91,7 +92,7 @@ class Runner:
             recording = self._recording(shape, taps)
             if len(self._recordings) > KEPT_RECORDINGS:
                 self._recordings.popitem(last=False)
-            recording.batch.fill(spans)
+            recording.fill(spans)
             for launch in recording.launches:
                 self._before_launch()
                 launch()
@@ -102,7 +103,7 @@ class Runner:
         if len(self._recordings) >= KEPT_GRAPHS and (shape, taps) not in self._recordings:
             self.forget()
         recording = self._recording(shape, taps)
-        recording.batch.fill(spans)
+        recording.fill(spans)
         self._before_launch()
         if recording.replays is None:
             recording.replays = run_and_capture(recording.launches, self.backend, capturer)
@@ -159,7 +160,7 @@ class Runner:
             launches = Program(ops, self.backend, ReferenceBackend()).launches
         if self.workspace.outgrown > MOST_OUTGROWN:
             self.forget()
-        return Recording(trace.tracer.batch, launches, trace.logits, trace.taps, ops)
+        return Recording(trace.tracer.batch, launches, trace.logits, trace.taps, ops, trace.tracer.inputs)
 
     def _trace(self, shape: Shape, taps: Container[Tap], storage: Tensor | None) -> tuple[Trace, bool]:
         """With whether a buffer had to move. No earlier trace can be resized after that."""

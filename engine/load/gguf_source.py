@@ -6,15 +6,18 @@ from typing import Any
 
 from specloom.engine.gguf.checkpoint import GgufCheckpoint
 from specloom.engine.gguf.config import gguf_config, gguf_notices, gguf_spec
+from specloom.engine.gguf.mmproj import find_mmproj, read_mmproj
 from specloom.engine.gguf.multipliers import with_multipliers
 from specloom.engine.gguf.tensors import GgufTensors
 from specloom.engine.gguf.vocabulary import GgufVocabulary
 from specloom.engine.load.source import Source
+from specloom.engine.load.towers import FoundTower, LazyTower
 from specloom.errors import CheckpointError
 from specloom.registry.factory import Blueprint
 from specloom.registry.spec import SpecLike
 from specloom.weights.mapping.plan import LoadPlan
 from specloom.weights.tensors import Tensors
+from specloom.weights.text_files import user_path
 
 _log = logging.getLogger("specloom.loading")
 
@@ -43,6 +46,17 @@ class GgufSource(Source):
 
     def _own_tokenizer(self, trust_remote_code: bool) -> Any:
         return self._vocabulary.tokenizer()
+
+    def tower(self, blueprint: Blueprint, tensors: Tensors, plan: LoadPlan, mmproj: Any) -> LazyTower:
+        named = None if mmproj is None else user_path(mmproj).absolute()
+        if named and not named.is_file():
+            raise CheckpointError(f"mmproj: {mmproj} is not a file.")
+        checkpoint = self._checkpoint
+
+        def find() -> FoundTower:
+            return FoundTower(*read_mmproj(named or find_mmproj(checkpoint), checkpoint.header, blueprint))
+
+        return LazyTower(find)
 
     def blueprint(self, spec: SpecLike | None, overrides: Mapping[str, Any] | None) -> Blueprint:
         found = gguf_spec(self._header, spec, self._checkpoint.folder)

@@ -33,6 +33,7 @@ class LoadOptions:
     config: Any = None
     adapter: Any = None
     tokenizer: Any = None
+    mmproj: Any = None
     revision: str | None = None
     trust_remote_code: bool = False
     config_overrides: Mapping[str, Any] | None = None

@@ -20,6 +20,7 @@ from specloom.engine.load.opening import config_source, open_source
 from specloom.engine.load.options import LoadOptions
 from specloom.engine.load.sharding import first_shard
 from specloom.engine.load.source import Source
+from specloom.engine.load.towers import declared_tower
 from specloom.errors import RequestError
 from specloom.registry.factory import Blueprint
 from specloom.registry.mtp import build_mtp
@@ -109,7 +110,7 @@ class StoredWeights(_FromSource):
         options = self.options
         blueprint = resolved.blueprint
         notices = []
-        tensors, plan = source.match(blueprint)
+        blueprint, tensors, plan = tying.matched(source, blueprint)
         if tying.head_differs(blueprint, tensors, plan):
             notices.append(tying.notice(source))
             blueprint = untied(blueprint)
@@ -121,7 +122,10 @@ class StoredWeights(_FromSource):
             stacks.append(mtp.decoder)
             plans.append(mtp_plan)
         notices += choose_storage(options.precision, stacks, plans, tensors)
-        if blueprint.scope.inner is not blueprint.scope.outer or blueprint.scope.outer.get("vision_config"):
+        tower = source.tower(blueprint, tensors, plan, options.mmproj)
+        if not tower and (
+            blueprint.scope.inner is not blueprint.scope.outer or blueprint.scope.outer.get("vision_config")
+        ):
             notices.append(f"{source.name} is multimodal: only its text model is loaded.")
         placement = resolved.placement
         if not resolved.dtype_known:
@@ -137,6 +141,7 @@ class StoredWeights(_FromSource):
             adapter=source.adapter.checkpoint if source.adapter else None,
             revision=source.checkpoint.revision if source.checkpoint else None,
             reopen=source.reopener(blueprint),
+            tower=tower,
         )
         return Matched(loaded, options, partial(read_weights, stacks, plans, tensors), notices)
 
@@ -169,7 +174,8 @@ class RandomWeights(_FromSource):
             stacks.append(mtp.decoder)
         notices = choose_storage(options.precision, stacks)
         text = TextSettings.of(self.source, blueprint, options)
-        loaded = Loaded(blueprint, stacks, resolved.placement, options.precision, text, seed=self._seed)
+        tower = declared_tower(blueprint, self.source.folder, self._seed)
+        loaded = Loaded(blueprint, stacks, resolved.placement, options.precision, text, seed=self._seed, tower=tower)
         return Matched(loaded, options, partial(draw_weights, stacks, self._seed), notices)
 
 
@@ -229,6 +235,7 @@ def _require_same_weights(first: Loaded, options: LoadOptions) -> None:
         "config": options.config is not None,
         "adapter": options.adapter is not None,
         "tokenizer": options.tokenizer is not None,
+        "mmproj": options.mmproj is not None,
         "revision": options.revision is not None,
         "config_overrides": bool(options.config_overrides),
         "quantize": options.quantize is not None and options.precision != first.precision,

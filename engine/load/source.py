@@ -1,11 +1,13 @@
 """What a model is loaded from, whatever its format: a config, a tokenizer, and perhaps tensors."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from specloom.engine.load import adapting
+from specloom.engine.load.towers import LazyTower, declared_tower
 from specloom.engine.text.tokenizer_files import load_tokenizer
 from specloom.errors import CheckpointError, RequestError
 from specloom.registry.config.overrides import overridden
@@ -16,9 +18,10 @@ from specloom.weights.adapters.files import Adapter, refuse_adapter_tensors
 from specloom.weights.mapping.plan import LoadPlan
 from specloom.weights.readers.checkpoint import Checkpoint
 from specloom.weights.readers.converted_folder import RECORD, WEIGHTS
+from specloom.weights.readers.mlx_layout import is_from_mlx
 from specloom.weights.readers.quantized.checkpoint import logical_tensors
 from specloom.weights.readers.quantized.config import quantization_settings
-from specloom.weights.tensors import Tensors
+from specloom.weights.tensors import TensorDict, Tensors
 
 _PICK_THE_SPEC = ("model_type", "architectures")
 
@@ -65,6 +68,20 @@ class Source:
     def reopener(self, blueprint: Blueprint) -> Callable[[], Tensors] | None:
         """What gives the tensors again, for a draft that is wanted later. A live model is not kept alive for that."""
         return (lambda: self.match(blueprint)[0]) if self.checkpoint else None
+
+    def tower(self, blueprint: Blueprint, tensors: Tensors, plan: LoadPlan, mmproj: Any) -> LazyTower | None:
+        """What loads its vision tower when the first image comes. `plan` is that of the text model."""
+        if mmproj is not None:
+            raise RequestError("mmproj is for a GGUF model. Leave it out.")
+        if not blueprint.spec.vision or is_from_mlx(tensors):
+            return None
+        if reopen := self.reopener(blueprint):
+            return declared_tower(blueprint, self.folder, reopen)
+        # Of a live model, only the tensors that the text model skips are kept alive.
+        shapes = {name: tensors.stored[name].shape for name in plan.skipped}
+        kept = {name: tensors.read(name, 0, math.prod(shape)).view(shape) for name, shape in shapes.items()}
+        rest = TensorDict(kept, tensors.origin)
+        return declared_tower(blueprint, None, lambda: rest)
 
     def blueprint(self, spec: SpecLike | None, overrides: Mapping[str, Any] | None) -> Blueprint:
         if not isinstance(overrides, Mapping | None):

@@ -37,7 +37,7 @@ class CacheManager:
     def find_prefix(self, sequence: Sequence) -> Hit:
         if not self.caches(sequence):
             return Hit()
-        return self.prefixes.find(sequence.regime, sequence.tokens, sequence.first_output)
+        return self.prefixes.find(sequence.regime, sequence.keys, sequence.first_output)
 
     def caches(self, sequence: Sequence) -> bool:
         """Whether it reads and feeds the prefix cache."""
@@ -116,7 +116,7 @@ class CacheManager:
 
     def _store(self, sequence: Sequence, length: int, slot: int) -> None:
         if self.caches(sequence) and 0 < length <= len(sequence.tokens) - self._lookahead:
-            self.prefixes.store(sequence.regime, sequence.tokens, length, sequence.pages, slot)
+            self.prefixes.store(sequence.regime, sequence.keys, length, sequence.pages, slot)
 
     def _release_borrowed(self, sequence: Sequence) -> None:
         for slot in (sequence.snapshot, *sequence.saved.values()):

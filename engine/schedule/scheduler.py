@@ -121,13 +121,23 @@ class Scheduler:
         return suspect is not None and self._schedule(suspect, plan)
 
     def _schedule(self, sequence: Sequence, plan: BatchPlan) -> bool:
-        """Add as many of its tokens to the plan as fit. False if it had to be preempted instead."""
-        if not self._make_room(sequence):
-            return False
+        """Add as many of its tokens to the plan as fit. False if it had to wait, or be preempted, instead.
+
+        Positions that cannot be cut may take a step past its limits, but only a step that is at most half full.
+        """
         start = sequence.computed
+        least = sequence.around(start + 1).stop if sequence.uncut else start + 1
+        most = self.policy.max_batch_tokens
+        if plan.tokens + least - start > most and plan.tokens > most // 2:
+            return False
+        if not self._make_room(sequence, least):
+            return False
         length = len(sequence.tokens)
         first_output = max(start, sequence.first_output)
-        end = self.cache.extend(sequence, self._chunk_end(sequence, first_output, plan))
+        end = self._chunk_end(sequence, first_output, plan)
+        if sequence.uncut:
+            end = max(least, sequence.around(min(end, self.cache.reach(sequence))).start)
+        end = self.cache.extend(sequence, end)
         del sequence.draft[max(0, end - length) :]
         if self.policy.recurrent:
             rollbacks = range(length, end)
@@ -149,9 +159,9 @@ class Scheduler:
         plan.outputs += span.outputs
         return True
 
-    def _make_room(self, sequence: Sequence) -> bool:
-        """Preempt others until it has a page for its next token: paused ones first, and then the youngest."""
-        while self.cache.reach(sequence) <= sequence.computed:
+    def _make_room(self, sequence: Sequence, length: int) -> bool:
+        """Preempt others until it has pages up to `length`: paused ones first, and then the youngest."""
+        while self.cache.reach(sequence) < length:
             if self._preempt_paused():
                 continue
             youngest = self.running[-1]
@@ -219,7 +229,7 @@ class Scheduler:
             return False
         if other.computed >= max(other.marks, default=0):
             return False
-        shared = min(common_length(sequence.tokens, other.tokens), sequence.first_output)
+        shared = min(common_length(sequence.keys, other.keys), sequence.first_output)
         return shared - max(hit.length, other.computed) >= WORTH_WAITING
 
     def _regime(self, sequence: Sequence) -> int:

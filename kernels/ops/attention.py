@@ -17,7 +17,7 @@ class Angles(Op):
     """out[t] = scale * (cos, sin) of the float32 product positions[t] * frequencies.
 
     Rows whose horizon is past `threshold` take the second row of frequencies and the second scale.
-    Each position is first rounded down to a multiple of `block`.
+    Each position is first rounded down to a multiple of `block`, and then moved by the pair's entry of `shifts`.
     """
 
     batch: Batch
@@ -26,9 +26,11 @@ class Angles(Op):
     threshold: int
     out: Tensor  # [T, 2, pairs]
     block: int = 1
+    shifts: Tensor | None = None  # int32 [T, pairs]. With them, each pair can follow an axis of its own
 
     def __post_init__(self) -> None:
         self._require(self.block > 0, "a block must hold a position")
+        self._expect(self.shifts, len(self.out), self.out.shape[-1])
         self._expect(self.frequencies, 2, self.out.shape[-1])
         self._expect(self.out, self.batch.shape.tokens, 2, self.frequencies.shape[1])
 
@@ -107,13 +109,16 @@ class ExpandPages(Op):
 
 @dataclass(eq=False)
 class Attend(Op):
-    """Causal attention over KV cache pages that already hold this step's keys and values.
+    """Attention over KV cache pages that already hold this step's keys and values.
 
     Query head h reads key head h // (heads / kv_heads). A score is scale * q.k, then soft-capped,
     then plus slopes[h] * (key position - query position). Pages hold garbage, NaN included,
     wherever no visible key was written, and table entries wholly behind the window may be NONE.
 
     With `chosen`, a row sees only the keys of those blocks, of which there must be at least one.
+
+    A row sees no later key, except with `both_ways` or `spans`. Those keys must belong to this step too.
+    Along a sequence, neither the first key that a row sees nor the last may fall.
     """
 
     batch: Batch
@@ -134,6 +139,9 @@ class Attend(Op):
     block: int = 1  # keys in each of those blocks
     distance_bias: Tensor | None = None  # [T, heads, extent]: entry d is added last to the score of the key d back
     row_sinks: Tensor | None = None  # [T, heads], in place of `sinks`
+    both_ways: bool = False  # a row sees up to its horizon, and a window reaches as far ahead as it does behind
+    spans: Tensor | None = None  # int32 [T, 2]: it sees no position before the first, and later ones up to the second
+    bias_ahead: int = 0  # entry d of `distance_bias` is for the key d - bias_ahead back
 
     def __post_init__(self) -> None:
         self._expect_scales(self.keys, self.key_scales)
@@ -150,6 +158,10 @@ class Attend(Op):
         self._expect(self.slopes, heads)
         self._expect(self.sinks, heads)
         self._expect(self.row_sinks, len(self.q), heads)
+        self._expect(self.spans, len(self.q), 2)
+        if self.both_ways or self.spans is not None:
+            is_plain = self.chunk is None and self.slopes is None and self.chosen is None
+            self._require(is_plain, "a chunk, slopes and chosen keys are for earlier keys alone")
         self._require(self.sinks is None or self.row_sinks is None, "a query has one sink")
         if self.distance_bias is not None:
             self._require(self.chosen is None, "chosen keys have no distances")

@@ -13,8 +13,10 @@ _QUERY_ROWS = 256  # at a time, which bounds the memory of the scores
 
 def angles(op: ops.Angles) -> None:
     long = (op.batch.horizons > op.threshold)[:, None]
-    positions = op.batch.positions // op.block * op.block
-    angle = positions[:, None].float() * torch.where(long, op.frequencies[1], op.frequencies[0])
+    positions = (op.batch.positions // op.block * op.block)[:, None]
+    if op.shifts is not None:
+        positions = positions + op.shifts
+    angle = positions.float() * torch.where(long, op.frequencies[1], op.frequencies[0])
     scale = torch.where(long, op.scales[1], op.scales[0])
     op.out.copy_(torch.stack([angle.cos() * scale, angle.sin() * scale], dim=1))
 
@@ -72,13 +74,27 @@ def attend(op: ops.Attend) -> None:
             op.out[rows] = _attend_rows(op, table, rows)
 
 
+def visible_keys(op: ops.Attend, positions: Tensor, horizons: Tensor, spans: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The position of the first key that each row sees, and that of the last."""
+    first = torch.zeros_like(positions) if op.window is None else (positions - op.window + 1).clamp(min=0)
+    last = positions
+    if op.chunk is not None:
+        first = first.maximum(positions // op.chunk * op.chunk)
+    if op.both_ways:
+        reach = horizons if op.window is None else horizons.minimum(positions + op.window)
+        last = last.maximum(reach - 1)
+    if spans is not None:
+        first = first.maximum(spans[..., 0])
+        last = last.maximum(spans[..., 1])
+    return first, last
+
+
 def _attend_rows(op: ops.Attend, table: Tensor, rows: slice) -> Tensor:
     q = op.q[rows].float()
     positions = op.batch.positions[rows].long()
-    oldest = 0 if op.window is None else max(0, int(positions[0]) - op.window + 1)
-    if op.chunk is not None:
-        oldest = max(oldest, int(positions[0]) // op.chunk * op.chunk)
-    seen = torch.arange(oldest, int(positions[-1]) + 1, device=q.device)
+    spans = None if op.spans is None else op.spans[rows]
+    first, last = visible_keys(op, positions, op.batch.horizons[rows], spans)
+    seen = torch.arange(int(first[0]), int(last[-1]) + 1, device=q.device)
     page = table[seen // PAGE_SIZE]
     keys = read_pages(op.keys, op.key_scales, page, seen)
     values = read_pages(op.values, op.value_scales, page, seen)
@@ -94,13 +110,11 @@ def _attend_rows(op: ops.Attend, table: Tensor, rows: slice) -> Tensor:
         scores = scores - op.slopes[:, None, None] * behind
     if op.distance_bias is not None:
         extent = op.distance_bias.shape[2]
-        distances = behind.clamp(0, extent - 1).expand_as(scores)
-        scores = scores + op.distance_bias[rows].transpose(0, 1).gather(2, distances).where(behind < extent, 0)
-    visible = behind >= 0
-    if op.window is not None:
-        visible &= behind < op.window
-    if op.chunk is not None:
-        visible &= positions[:, None] // op.chunk == seen // op.chunk
+        entries = behind + op.bias_ahead
+        inside = entries.clamp(0, extent - 1)
+        biases = op.distance_bias[rows].transpose(0, 1).gather(2, inside.expand_as(scores))
+        scores = scores + biases.where(entries == inside, 0)
+    visible = (first[:, None] <= seen) & (seen <= last[:, None])
     if op.chosen is not None:
         picked = among(op.chosen[rows], seen // op.block)
         visible = visible & picked.repeat_interleave(len(scores) // len(picked), dim=0)

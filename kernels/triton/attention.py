@@ -1,4 +1,4 @@
-"""Causal attention over the paged KV cache, with an online softmax.
+"""Attention over the paged KV cache, with an online softmax.
 
 A tile's rows are the (token, query head) pairs of one sequence that have the same key head, so one read of the
 cache serves them all. Decoding would leave most of a GPU idle, so its keys are split among several programs.
@@ -43,6 +43,19 @@ def _oldest_key(position, WINDOW: tl.constexpr, CHUNK: tl.constexpr):
 
 
 @inline
+def _newest_key(position, token, horizons, spans, WINDOW: tl.constexpr):
+    newest = position
+    if horizons is not None:
+        reach = tl.load(horizons + token)
+        if WINDOW is not None:
+            reach = tl.minimum(reach, position + WINDOW)
+        newest = tl.maximum(newest, reach - 1)
+    if spans is not None:
+        newest = tl.maximum(newest, tl.load(at(spans, token) + 1))
+    return newest
+
+
+@inline
 def _normalized(mixed, highest, total, sinks, head, row_sinks=None, token=None):
     """`total` is the sum of exp(score - highest). It is 0 only in a filler row, which has no keys."""
     if sinks is not None:
@@ -55,10 +68,10 @@ def _normalized(mixed, highest, total, sinks, head, row_sinks=None, token=None):
 @kernel
 def _attend(
     out, parts, weights, q, keys, key_scales, values, value_scales, table, starts, positions, sequences, splits,
-    scale, soft_cap, slopes, slope_scale, sinks, chosen, sequence_of, distance_bias, row_sinks,
+    scale, soft_cap, slopes, slope_scale, sinks, chosen, sequence_of, distance_bias, row_sinks, horizons, spans,
     GROUP: tl.constexpr, KEY_WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, WINDOW: tl.constexpr, CHUNK: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, KEY_COLUMNS: tl.constexpr, VALUE_COLUMNS: tl.constexpr,
-    BLOCK: tl.constexpr, MOST_KEYS: tl.constexpr, EXTENT: tl.constexpr,
+    BLOCK: tl.constexpr, MOST_KEYS: tl.constexpr, EXTENT: tl.constexpr, BIAS_AHEAD: tl.constexpr,
 ):  # fmt: skip
     tile = tl.num_programs(0) - 1 - tl.program_id(0)  # the last rows have the most keys, so they start first
     kv_head = tl.program_id(1)
@@ -81,10 +94,15 @@ def _attend(
         origin = tl.load(positions + start)
         position = origin + row // GROUP
         oldest = _oldest_key(position, WINDOW, CHUNK)
+        newest = _newest_key(position, tl.minimum(token, end - 1), horizons, spans, WINDOW)
 
         # Every key in this range is seen by some row, so none of them is garbage.
         begin = _oldest_key(origin + first_row // GROUP, WINDOW, CHUNK)
-        stop = origin + tl.minimum((first_row + ROWS - 1) // GROUP + 1, end - start)
+        last = tl.minimum((first_row + ROWS - 1) // GROUP, end - start - 1)
+        stop = _newest_key(origin + last, start + last, horizons, spans, WINDOW) + 1
+        if spans is not None:
+            oldest = tl.maximum(oldest, tl.load(at(spans, tl.minimum(token, end - 1))))
+            begin = tl.maximum(begin, tl.load(at(spans, start + first_row // GROUP)))
         if chosen is not None:  # the range then numbers the keys of the chosen blocks
             stop = tl.minimum(stop, MOST_KEYS)
         if parts is not None:
@@ -130,11 +148,11 @@ def _attend(
             elif slopes is not None:
                 scores += tl.load(slopes + head) * (key[None, :] - position).to(tl.float32)
             if distance_bias is not None:
-                behind = position - key[None, :]
+                behind = position - key[None, :] + BIAS_AHEAD
                 scores += get(
                     at2(distance_bias, token, head) + behind, (token < end) & (behind >= 0) & (behind < EXTENT)
                 )
-            visible = held[None, :] & (key[None, :] <= position) & (key[None, :] >= oldest)
+            visible = held[None, :] & (key[None, :] <= newest) & (key[None, :] >= oldest)
             scores = tl.where(visible, scores, -float("inf"))
 
             higher = tl.maximum(highest, tl.max(scores, 1, keep_dims=True))
@@ -237,6 +255,8 @@ def attend(op: ops.Attend, target: Target) -> Calls:
             op.batch.sequence_of,
             view(op.distance_bias),
             view(op.row_sinks),
+            op.batch.horizons if op.both_ways else None,
+            view(op.spans),
             GROUP=group,
             KEY_WIDTH=key_width,
             VALUE_WIDTH=value_width,
@@ -249,6 +269,7 @@ def attend(op: ops.Attend, target: Target) -> Calls:
             BLOCK=op.block,
             MOST_KEYS=most_keys,
             EXTENT=None if op.distance_bias is None else op.distance_bias.shape[2],
+            BIAS_AHEAD=op.bias_ahead,
             num_warps=4 if size <= 512 or split else 8,
             num_stages=3 if size <= 1024 else 1,
             enable_fp_fusion=True,

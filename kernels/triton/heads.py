@@ -17,7 +17,7 @@ TILE = 1024  # elements a program
 
 @kernel
 def _angles(
-    out, rows, positions, horizons, frequencies, short_scale, long_scale, threshold,
+    out, rows, positions, horizons, frequencies, short_scale, long_scale, threshold, shifts,
     PAIRS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -25,6 +25,8 @@ def _angles(
     inside = (row < rows) & (pair < PAIRS)
     long = tl.load(horizons + row, row < rows, other=0) > threshold
     position = tl.load(positions + row, row < rows, other=0) // BLOCK * BLOCK
+    if shifts is not None:
+        position = position + tl.load(at(shifts, row) + pair, inside, other=0)
     angle = position.to(tl.float32) * get(at(frequencies, long) + pair, inside)
     scale = tl.where(long, long_scale, short_scale)
     tl.store(at(out, row) + pair, scale * tl.cos(angle), inside)
@@ -36,7 +38,7 @@ def angles(op: ops.Angles, target: Target) -> Calls:
     height = max(1, 128 // next_power_of_2(pairs))
     inputs = (op.batch.positions, op.batch.horizons, view(op.frequencies), *map(float, op.scales), op.threshold)
     sizes = {"PAIRS": pairs, "ROWS": height, "COLUMNS": next_power_of_2(pairs), "BLOCK": op.block}
-    return [Call(_angles, (cdiv(rows, height),), view(op.out), rows, *inputs, **sizes)]
+    return [Call(_angles, (cdiv(rows, height),), view(op.out), rows, *inputs, view(op.shifts), **sizes)]
 
 
 @inline

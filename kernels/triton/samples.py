@@ -23,7 +23,7 @@ STEPS: tuple[Runs, ...] = ([(150, 1)], [(70, 3), (0, 1), (17, 3)], [(0, 70), (45
 # The fields that have a row for each token. Other tensors are weights, or the memory that follows.
 PER_TOKEN = {"x", "y", "out", "gate", "angles", "q", "k", "v", "decay", "beta", "b", "c", "step", "logits", "weights"}
 PER_TOKEN |= {"distance_bias", "row_sinks"}
-INDICES = {"ids", "rows"}
+INDICES = {"ids", "rows", "shifts", "spans"}
 PER_PAIR = {"inner", "outer"}
 MEMORY = {"pages", "scales", "keys", "values", "key_scales", "value_scales", "state"}
 PER_TOKEN |= {name for kernel in KERNELS.values() for name in kernel.per_token}
@@ -115,6 +115,9 @@ class Sample:
                 high = op.table.rows - op.offset
             case ops.Experts():
                 high = len(op.slots)
+            case ops.Attend():  # spans of 8 positions
+                first = self.batch.positions // 8 * 8
+                return torch.stack([first, (first + 8).minimum(self.batch.horizons) - 1], dim=1)
             case _:
                 high = self._rows
         return torch.randint(high, (self._rows, *like.shape[1:]), generator=self.generator).to(like)

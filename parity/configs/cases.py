@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from specloom.errors import RequestError
 
 FileLayout = Literal["saved", "sharded", "in_memory"]
+Side = Annotated[int, Field(ge=1, le=64)]
 
 
 class Case(BaseModel):
@@ -23,6 +24,7 @@ class Case(BaseModel):
     dtype: Literal["float32", "bfloat16", "float16"] = "float32"
     layout: FileLayout = "saved"
     served: bool = False  # also run a schedule of requests through the engine, each against itself alone
+    images: Annotated[tuple[tuple[Side, Side], ...], Field(max_length=8)] = ()  # in the one sequence, by their cells
     ranks: Annotated[int, Field(ge=1)] = 1  # of tensor parallelism
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0  # of the weights and the tokens
 

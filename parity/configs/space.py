@@ -107,7 +107,7 @@ class Space:
             dtype=dtype,
             layout=pick(("saved", "in_memory", "sharded") if self.ranks == 1 else ("saved", "sharded")),
             ranks=self.ranks,
-            served=pick((False,) * 15 + (dtype == "float32",)),
+            served=pick((False,) * 15 + (dtype == "float32" and self.spec.has_head,)),
         )
         return case.changed(seed=zlib.crc32(f"{seed}{case.to_json()}".encode()) % 10_000), choices
 

@@ -23,6 +23,8 @@ from specloom.parity.configs.defaults import wrong_defaults
 from specloom.parity.configs.space import REFERENCE_REFUSES, Space
 from specloom.parity.fuzz.campaign import Campaign
 from specloom.parity.fuzz.coverage import add_coverage, unproved_lines
+from specloom.parity.fuzz.images.campaign import ImageCampaign
+from specloom.parity.fuzz.images.drawing import takes_images
 from specloom.parity.fuzz.locating import locate
 from specloom.parity.fuzz.shrinking import shrink
 from specloom.parity.fuzz.trial import Inconclusive, KeptTrials, Mismatch, RunCase, Trial, run_case, trial_of
@@ -100,7 +102,7 @@ class Fuzzer:
         named = isinstance(target, str) and target in spec.schema.model_type
         model_type = str(target) if named else spec.model_type
         with quietly():
-            found = find_reference(reference, model_type, trust)
+            found = find_reference(reference, model_type, trust, encoder=not spec.has_head)
             space = Space(spec, found, model_type, ranks)
         words = ["specloom", "fuzz", model_type if named else str(spec.path)]
         if found.argument:
@@ -116,7 +118,10 @@ class Fuzzer:
         return Fuzzer(space, backends, shlex.join(map(str, words)))
 
     def run(self, examples: int, seed: int, explain: bool = True) -> FuzzReport:
-        """With `explain`, a failing case is shrunk, and the first value that differs is located."""
+        """With `explain`, a failing case is shrunk, and the first value that differs is located.
+
+        If the text model passes, so many further examples then have a vision tower and images, where there is one.
+        """
         for name, value, least in (("examples", examples, 1), ("seed", seed, 0)):
             if type(value) is not int or value < least:
                 raise RequestError(f"{name} must be a whole number from {least}, not {value!r}.")
@@ -150,6 +155,11 @@ class Fuzzer:
                 raise ReferenceUnavailable(f"{report.reference} cannot be built at a small size: {detail}")
         if report.passed and (shortfall := campaign.shortfall(examples)):
             report.failure = Failure(shortfall, spec_lines=unproved_lines(campaign), replay=self.command)
+        if report.passed and explain and takes_images(space):
+            images = ImageCampaign(space, self.backends, self.command)
+            with quietly(), one_thread():
+                images.run(examples, seed, report)
+            self.failing = images.failing
         return report
 
     def replay(self, case: Case) -> FuzzReport:
@@ -157,7 +167,13 @@ class Fuzzer:
         report = FuzzReport(space.model_type, space.reference.name, seed=case.seed, backends=list(case.backends))
         with quietly(), keeping_followers():
             try:
-                if self.run_case(space.spec, space.reference, case):
+                if case.images and not takes_images(space):
+                    raise RequestError(f"this case has images, and {space.model_type} has no vision tower to fuzz.")
+                images = ImageCampaign(space, case.backends, self.command)
+                if case.images and images.compare(case):
+                    report.failure = images.explain(case)
+                    self.failing = case
+                elif not case.images and self.run_case(space.spec, space.reference, case):
                     report.failure = self._explain(case)
                 report.compared = int(report.passed)
             except Inconclusive as why:

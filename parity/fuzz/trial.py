@@ -18,7 +18,7 @@ from specloom.blocks.stack.decoder import Tap
 from specloom.engine.execute.placement import DTYPES
 from specloom.engine.jobs import ForwardJob
 from specloom.engine.loader import load
-from specloom.engine.model import Model, engine_of, loaded_of
+from specloom.engine.model import Model, engine_of, inputs_of, loaded_of
 from specloom.errors import CheckpointError, ResourceError, SpecloomError
 from specloom.parity.bounds import FLOAT32_BOUND, HALF_BOUND, ROUTER_TIE, excess, largest_error, rms_error
 from specloom.parity.configs.cases import Case, FileLayout
@@ -67,7 +67,7 @@ class Trial:
         self._expected: dict[tuple[int, ...], Tensor] = {}
         self._noises: dict[tuple[int, ...], float] = {}
         self.allowed = Counter[str]()  # what was let pass on the way to a verdict
-        with _reference_side():
+        with reference_side():
             self.module = reference.build(case.config, case.seed, DTYPES[case.dtype])
             self.write(folder, case.layout)
 
@@ -82,7 +82,7 @@ class Trial:
 
     def expected(self, tokens: Sequence[int]) -> Tensor:
         if tuple(tokens) not in self._expected:
-            with _reference_side():
+            with reference_side():
                 logits = logits_of(self.module, tokens).float()
             if not logits.isfinite().all():
                 raise Inconclusive("the reference's logits are not finite")
@@ -133,7 +133,9 @@ class Trial:
     def sequences(self, model: Model) -> tuple[list[list[int]], int]:
         """The case's tokens, and how many at the end of the first the model chose itself."""
         prompts = self.case.prompts(engine_of(model).runner.bounds.vocabulary)
-        generated = min(GENERATED, len(prompts[0]) - 1) if self.case.dtype == "float32" else 0
+        generated = (
+            min(GENERATED, len(prompts[0]) - 1) if self.case.dtype == "float32" and inputs_of(model).has_head else 0
+        )
         if generated:
             self.expected(prompts[0][:1])  # non-finite logits are the reference's to report first
             prompts[0][-generated:] = model.generate(prompts[0][:-generated], generated, 0, ignore_eos=True).token_ids
@@ -185,7 +187,7 @@ class Trial:
 
     def _half_ratio(self, model: Model, sequences: list[list[int]]) -> float:
         exact = torch.cat([self.expected(tokens) for tokens in sequences])
-        with _reference_side():
+        with reference_side():
             own = rms_error(torch.cat([logits_of(self._half, tokens) for tokens in sequences]), exact)
         if own == float("inf"):
             raise Inconclusive("the reference's logits are not finite")
@@ -266,7 +268,7 @@ def nudged(module: Any, seed: int) -> Any:
 
 
 @contextmanager
-def _reference_side() -> Iterator[None]:
+def reference_side() -> Iterator[None]:
     try:
         yield
     except Exception as error:

@@ -93,7 +93,7 @@ class SpecLibrary:
             with suppress(SpecError):
                 spec = resolve(source)
                 files = {w.file for _, node in walk(spec.tree) if isinstance(node, Map) for w in node.where.values()}
-                if not files & hidden:
+                if spec.has_head and not files & hidden:
                     validate(spec)
                     specs.append(spec)
         return SpecLibrary(specs)

@@ -16,6 +16,8 @@ from specloom.blocks.stack.residual import RESIDUAL, Residual
 from specloom.blocks.stack.sublayer import SublayerOptions
 from specloom.registry.language.ends import Ends
 from specloom.registry.language.schema import SpecFile
+from specloom.registry.language.tower import TowerEnds
+from specloom.registry.towers import SHARED_KEYS
 
 _EXPRESSION = {"type": "string", "pattern": r"\$", "description": "An expression on the config's keys, or $remove."}
 _MATCH = {"type": "string", "pattern": r"\$", "description": "An expression whose value picks one of `cases`."}
@@ -46,13 +48,18 @@ def spec_schema(installed: bool = True) -> dict[str, Any]:
     """With `installed`, other packages' blocks are in it too."""
     names = block_names() if installed else BUILT_IN
     blocks = {name: block for name in names if (block := find_block(name))}
-    models: list[type[BaseModel]] = [Ends, SublayerOptions, *(block.options_type for block in blocks.values())]
+    models: list[type[BaseModel]] = [
+        Ends,
+        SublayerOptions,
+        TowerEnds,
+        *(block.options_type for block in blocks.values()),
+    ]
     refs, top = models_json_schema([(model, "validation") for model in dict.fromkeys(models)])
     definitions = top["$defs"]
     for option in (option for definition in definitions.values() for option in definition["properties"].values()):
         if "$ref" in option:  # pydantic leaves out a description that repeats that of its type
             option.setdefault("description", definitions[option["$ref"].rpartition("/")[2]].get("description"))
-    ends, step = (definitions.pop(model.__name__)["properties"] for model in (Ends, SublayerOptions))
+    ends, step, tower = (definitions.pop(model.__name__)["properties"] for model in (Ends, SublayerOptions, TowerEnds))
     options = {
         name: definitions[refs[block.options_type, "validation"]["$ref"].rpartition("/")[2]]["properties"]
         for name, block in blocks.items()
@@ -87,6 +94,9 @@ def spec_schema(installed: bool = True) -> dict[str, Any]:
         "additionalProperties": steps
     }
     properties["layer"] = _ref("Layer") | {"description": properties["layer"]["description"]}
+    tower = {key: properties[key] for key in SHARED_KEYS} | {key: _loose(value) for key, value in tower.items()}
+    vision = {"type": "object", "properties": tower, "additionalProperties": False}
+    properties["vision"] = {"anyOf": [vision, _EXPRESSION], "description": properties["vision"]["description"]}
     dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
     return (
         dialect

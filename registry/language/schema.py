@@ -185,6 +185,8 @@ class SpecFile(Header):
     """Turns the residual stream into logits."""
     draft: DraftRules | None = None
     """A multi-token-prediction head, which proposes tokens for speculative decoding."""
+    vision: dict[str, Any] | None = None
+    """A [vision tower](images.md#describing-a-tower) and its projector. It is read when the first image comes."""
     chat: ChatRules = ChatRules()
     """How answers mark tool calls and thinking."""
     training: TrainingRules = TrainingRules()

@@ -50,7 +50,7 @@ def validate(spec: Spec) -> None:
     _check_chat(spec)
     expansion = Expansion(spec)
     for variant in variants(spec, expansion):
-        _check_options(spec, variant)
+        check_options(spec, variant)
     sublayers = {name for layer in expansion.of(spec.tree["layer"]) for name in layer}
     for format, rules in spec.tree["weights"].items():
         if rules is None:
@@ -151,7 +151,7 @@ def _check_expressions(spec: Spec) -> None:
             raise _error(spec, path, "match needs an expression, and beside it a map of cases.")
 
 
-def _check_options(spec: Spec, variant: Variant) -> None:
+def check_options(spec: Spec, variant: Variant) -> None:
     if error := _first_error(variant.model, variant.node):
         also = tuple(SublayerOptions.model_fields) if variant.path[:1] == ("layer",) else ()
         path, message = sentence(error, variant.model, variant.owner, "option", also)

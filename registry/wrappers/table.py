@@ -4,7 +4,7 @@ from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BeforeValidator, InstanceOf
+from pydantic import BeforeValidator, Field, InstanceOf
 
 from specloom.registry.language.document import read_document
 from specloom.registry.language.files import validated
@@ -42,6 +42,8 @@ class Wrapper(Section):
     """Further modules that may hold its text model."""
     towers: tuple[str, ...] = ()
     """Further patterns of tensors that are no part of its text model."""
+    vision: dict[str, tuple[str, ...]] = Field(default_factory=dict)
+    """By the type of its `vision_config`, the fragments that describe its tower. The first type is the default."""
     changes: InstanceOf[Map] | None = None
     """Merged over the text model's spec, as the body of a spec that extends it would be."""
 

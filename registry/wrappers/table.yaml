@@ -59,7 +59,7 @@ wrappers:
       weights: {safetensors: {residual: {prefix: [hc_head, hc_head.hc_pre]}}}  # the second is as transformers saves it
   hyperclovax_vision_v2: {default_text: hyperclovax, ties: by_default, own_head: true}
   idefics2: {default_text: mistral, within: [model.text_model]}
-  idefics3 | smolvlm: {default_text: llama, within: [model.text_model]}
+  idefics3: {default_text: llama, within: [model.text_model], vision: {idefics3_vision: [towers/idefics3]}}
   janus: {default_text: llama, ties: by_default, towers: [vqmodel.*, generation_*]}
   kimi_k25:
     default_text: deepseek_v3
@@ -73,17 +73,23 @@ wrappers:
     changes: {config: {aliases: {outer.tie_word_embeddings: outer.tie_embedding}}}
   lfm3_vl: {default_text: lfm3, ties: by_default}
   lighton_ocr: {default_text: qwen3, ties: by_default}
-  llava | llava_next_video: {default_text: llama, ties: either}
+  llava:
+    default_text: llama
+    ties: either
+    vision:
+      clip_vision_model: [towers/clip, towers/llava]
+      siglip_vision_model: [towers/siglip, towers/llava]
   llava_next:
     default_text: llama
     changes:
       config: {if_null: {logits_scaling: 1.0}}
       head: {scale: 1 / $logits_scaling}
+  llava_next_video: {default_text: llama, ties: either}
   llava_onevision1_5: {default_text: qwen3, within: [model]}
   minicpm_ocr: {default_text: qwen3_5_text, ties: by_default}
   minicpmv4_6 | minicpmv4_7: {default_text: qwen3_5_text}
   minimax_m3_vl: {text: minimax_m3_vl_text, ties: either, towers: [patch_merge_mlp.*]}
-  mistral3: {default_text: mistral, ties: by_default}
+  mistral3: {default_text: mistral, ties: by_default, vision: {pixtral: [towers/mistral3]}}
   nemotron_h_omni: {default_text: nemotron_h, ties: as_text, own_head: true, towers: [sound_*]}
   ovis2_5: {default_text: qwen3, within: [llm], towers: [vte.*]}
   perception_lm | video_llava | vipllava: {default_text: llama}
@@ -92,6 +98,7 @@ wrappers:
     changes:  # the second is as transformers saves it
       weights: {safetensors: {layer: {prefix: ["layers.{layer}", "encoder.layers.{layer}"]}}}
   shieldgemma2: {default_text: gemma3_text, ties: either}
+  smolvlm: {default_text: llama, within: [model.text_model]}
 
   # Speech and sound.
   audioflamingo3 | musicflamingo | qwen2_audio: {default_text: qwen2, ties: never}

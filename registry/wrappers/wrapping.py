@@ -28,6 +28,13 @@ class Wrapping:
     wrapper: Wrapper
     section: str  # of the config
     text_type: str
+    vision_type: str | None = None
+
+    @property
+    def tower_parts(self) -> tuple[str, ...]:
+        """None for a tower that no fragment describes."""
+        towers = self.wrapper.vision
+        return towers.get(self.vision_type or next(iter(towers), ""), ())
 
     def text_source(self) -> SpecSource:
         if source := discovery.find(self.text_type):
@@ -92,7 +99,7 @@ def of_config(config: Mapping[str, Any], origin: str) -> Wrapping | None:
             model_type,
             text_type,
         )
-    return Wrapping(model_type, wrapper, section or general.sections[0], text_type)
+    return Wrapping(model_type, wrapper, section or general.sections[0], text_type, _vision_type(config))
 
 
 def around(spec: SpecFile, config: Mapping[str, Any], origin: str) -> Wrapping | None:
@@ -102,7 +109,14 @@ def around(spec: SpecFile, config: Mapping[str, Any], origin: str) -> Wrapping |
     if not (section and isinstance(model_type, str)) or spec.config.section or "num_hidden_layers" in config:
         return None
     _check_not_refused(model_type, f"{origin}: ")
-    return Wrapping(model_type, table().wrappers.get(model_type, _UNLISTED), section, spec.model_type[0])
+    wrapper = table().wrappers.get(model_type, _UNLISTED)
+    return Wrapping(model_type, wrapper, section, spec.model_type[0], _vision_type(config))
+
+
+def _vision_type(config: Mapping[str, Any]) -> str | None:
+    vision = config.get("vision_config")
+    given = vision.get("model_type") if isinstance(vision, Mapping) else None
+    return given if isinstance(given, str) and given != config["model_type"] else None
 
 
 def _section(config: Mapping[str, Any]) -> str | None:

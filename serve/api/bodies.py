@@ -104,7 +104,7 @@ def _check_before_parsing(text: bytes) -> None:
 
 
 def _check_values(data: dict[str, Any]) -> None:
-    prompt = data.get("prompt")
+    prompt = data.get("prompt") or data.get("input")
     rows = [prompt]
     if type(prompt) is list and prompt and type(prompt[0]) is list:
         rows = prompt

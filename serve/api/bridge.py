@@ -23,8 +23,9 @@ _log = logging.getLogger("specloom.serve")
 class Ticket:
     """One request's jobs. The step thread writes to it, and the event loop reads."""
 
-    def __init__(self, jobs: Sequence[Generation], streamed: bool) -> None:
-        self.jobs = jobs  # one for each choice
+    def __init__(self, jobs: Sequence[Job], streamed: bool) -> None:
+        self.jobs = jobs
+        self.choices = [job for job in jobs if isinstance(job, Generation)]
         self.open = {job for job in jobs if not job.done}
         self.streamed = streamed
         self.first_token: float | None = None  # when, by the monotonic clock
@@ -32,7 +33,7 @@ class Ticket:
         self.ended = False  # set after the last piece and the error
         self.changed = asyncio.Event()
         if streamed:
-            for job in jobs:
+            for job in self.choices:
                 job.max_unread = MAX_UNSENT
 
     def end(self, error: ApiError | None = None) -> None:
@@ -114,7 +115,7 @@ class Bridge:
     def take(self, ticket: Ticket) -> dict[int, list[Piece]]:
         """What has come since the last call, by choice. A choice that was paused goes on."""
         taken = {}
-        for choice, job in enumerate(ticket.jobs):
+        for choice, job in enumerate(ticket.choices):
             if count := len(job.pieces):
                 taken[choice] = [job.pieces.popleft() for _ in range(count)]
         if not ticket.ended:
@@ -131,19 +132,19 @@ class Bridge:
             ticket = self._tickets.get(job)
             if ticket is None or ticket.ended:
                 continue
-            assert isinstance(job, Generation)
             urgent = ticket.first_token is None or job.backlogged
-            self._update(ticket, job, now)
-            if ticket.ended or (ticket.streamed and job.pieces and (due or urgent)):
+            has_pieces = isinstance(job, Generation) and bool(job.pieces)
+            if ticket.first_token is None and has_pieces:
+                ticket.first_token = now
+            self._update(ticket, job)
+            if ticket.ended or (ticket.streamed and has_pieces and (due or urgent)):
                 woken.add(ticket)
         if woken:
             if due:
                 self._next_chunks = now + len(woken) / CHUNKS_A_SECOND
             self._loop.call_soon_threadsafe(_wake, woken)
 
-    def _update(self, ticket: Ticket, job: Generation, now: float) -> None:
-        if ticket.first_token is None and job.pieces:
-            ticket.first_token = now
+    def _update(self, ticket: Ticket, job: Job) -> None:
         if job.done:
             ticket.open.discard(job)
         if job.error:

@@ -9,6 +9,7 @@ from starlette.types import Scope
 
 from specloom.serve.api.completions.parameters import ChatParameters, TextParameters
 from specloom.serve.api.completions.tokenizing import TokenizeParameters
+from specloom.serve.api.embeddings import EmbeddingParameters
 from specloom.serve.api.errors import ApiError, ErrorShape
 from specloom.serve.api.messages.errors import MessagesErrors
 from specloom.serve.api.messages.parameters import CountParameters, MessagesParameters
@@ -19,6 +20,7 @@ from specloom.serve.api.responses.parameters import ResponsesParameters
 PARAMETERS: dict[str, type[Parameters]] = {
     "/v1/chat/completions": ChatParameters,
     "/v1/completions": TextParameters,
+    "/v1/embeddings": EmbeddingParameters,
     "/v1/messages": MessagesParameters,
     "/v1/messages/count_tokens": CountParameters,
     "/v1/responses": ResponsesParameters,
@@ -40,7 +42,7 @@ def error_shape(scope: Scope) -> ErrorShape:
 
 def as_completion(route: str, data: Mapping[str, Any]) -> Mapping[str, Any]:
     """The prompt of a request to any route, in the form of a request for a completion. A bad one stays as it is."""
-    if PARAMETERS[route] not in (TextParameters, TokenizeParameters):
+    if PARAMETERS[route] not in (TextParameters, TokenizeParameters, EmbeddingParameters):
         with suppress(ApiError):
             query = PARAMETERS[route].of(data).query()
             return {"messages": query.prompts[0], "tools": query.options["tools"]}

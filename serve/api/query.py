@@ -2,6 +2,7 @@
 
 import base64
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -56,3 +57,11 @@ def unpacked(text: str) -> str:
         return base64.b64decode(text.removeprefix(_PACKED), validate=True).decode()
     except ValueError:
         return ""
+
+
+def content_of(parts: Sequence[str | Json]) -> str | list[Json]:
+    """A message's content, from its texts and its images."""
+    texts = [part for part in parts if isinstance(part, str)]
+    if len(texts) == len(parts):
+        return "\n".join(texts)
+    return [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]

@@ -10,11 +10,12 @@ from typing import Any, TypeVar
 from prometheus_client import generate_latest
 from starlette.types import Receive, Scope, Send
 
+from specloom.engine.embed.pooling import Pooling
 from specloom.engine.jobs import Generation
 from specloom.engine.model import Model, engine_of, inputs_of
 from specloom.engine.sampling.sampler import SamplingOptions
 from specloom.engine.text.prompts import PromptTooLong, refuse_far_too_long
-from specloom.errors import RequestError
+from specloom.errors import CheckpointError, ConfigError, RequestError
 from specloom.serve.api.answer import Answer, Served
 from specloom.serve.api.bodies import Bodies, parse
 from specloom.serve.api.bridge import Bridge, Ticket
@@ -22,6 +23,7 @@ from specloom.serve.api.catalog import PARAMETERS
 from specloom.serve.api.completions.answers import ChatAnswer, TextAnswer
 from specloom.serve.api.completions.parameters import ChatParameters, TextParameters
 from specloom.serve.api.completions.tokenizing import TokenizeParameters
+from specloom.serve.api.embeddings import EmbeddingParameters
 from specloom.serve.api.errors import ApiError, ContextOverflow, encode
 from specloom.serve.api.exchange import Exchange
 from specloom.serve.api.messages.answer import MessagesAnswer
@@ -36,6 +38,8 @@ from specloom.serve.api.vocabulary import Vocabulary
 from specloom.serve.settings import MAX_CHOICES, MAX_COUNTED, MAX_ECHO, MAX_PROMPT_LOGPROBS, ServerSettings
 
 _WORKERS = 4  # threads, so that one long prompt does not hold up the short ones
+_EMBEDDED_AT_ONCE = 256  # texts of one request, so that other requests get their turns between
+
 # The other routes only count tokens.
 _ANSWERS: dict[type[Parameters], Callable[..., Answer]] = {
     ChatParameters: ChatAnswer,
@@ -91,6 +95,8 @@ class Service:
     async def _serve(self, route: str, body: bytearray, holding: ExitStack, exchange: Exchange) -> None:
         arrived = time.monotonic()
         with self.bridge.reserving(1):
+            if PARAMETERS[route] is EmbeddingParameters:
+                return await self._embed(body, exchange)
             asked, query = await self.aside(self.understand, PARAMETERS[route], body)
             if type(asked) not in _ANSWERS:
                 return await exchange.send_json(await self.aside(self.count, asked, query))
@@ -102,6 +108,28 @@ class Service:
                     if query.stream:
                         return await exchange.send_stream(ticket, answer, self.settings.keep_alive)
                     return await exchange.send_whole(ticket, answer)
+
+    async def _embed(self, body: bytearray, exchange: Exchange) -> None:
+        asked, jobs, cut = await self.aside(self._prepare_embedding, body)
+        for first in range(0, len(jobs), _EMBEDDED_AT_ONCE):
+            ticket = Ticket(jobs[first : first + _EMBEDDED_AT_ONCE], streamed=False)
+            with self.bridge.running(ticket):
+                await ticket.changed.wait()
+            if ticket.error:
+                raise ticket.error
+
+        def answer() -> str:
+            vectors = self._inputs.embedder.vectors(jobs, asked.dimensions).numpy()
+            return asked.answer(self.settings.name, vectors, sum(len(job.sequence.tokens) for job in jobs), cut)
+
+        await exchange.send_json(await self.aside(answer))
+
+    def _prepare_embedding(self, body: bytearray) -> tuple[EmbeddingParameters, list[Pooling], list[int]]:
+        asked = EmbeddingParameters.of(parse(body))
+        check_model(self.settings, asked.model)
+        with _as_api_errors(asked, self._inputs.context):
+            self._inputs.embedder.check_dimensions(asked.dimensions)
+            return asked, *self._inputs.embedder.jobs(asked.texts(), asked.prompt, asked.input_type)
 
     def understand(self, kind: type[Parameters], body: bytearray) -> tuple[Parameters, Query]:
         asked = kind.of(parse(body))
@@ -165,6 +193,8 @@ def _as_api_errors(asked: Parameters, context: int) -> Iterator[None]:
         yield
     except PromptTooLong as error:
         raise ContextOverflow(str(error), asked.prompt_name, error.tokens, context) from None
+    except (CheckpointError, ConfigError) as error:  # of a part that loads at its first use
+        raise ApiError(400, str(error)) from None
     except RequestError as error:
         place = str(error).partition(":")[0]  # the engine begins with the option at fault
         option = place.partition(".")[0]

@@ -10,6 +10,7 @@ _FILES = {
     "/page/page.css": ("page.css", "text/css"),
     "/page/chat.js": ("chat.js", "text/javascript"),
     "/page/client.js": ("client.js", "text/javascript"),
+    "/page/images.js": ("images.js", "text/javascript"),
     "/page/markdown.js": ("markdown.js", "text/javascript"),
 }
 _HEADERS = {

@@ -1,6 +1,7 @@
 // The conversation and its controls.
 
 import { ApiError, chatChunks, modelName } from "./client.js";
+import { hasImages, offerImage, picture, takeImages } from "./images.js";
 import { markdown } from "./markdown.js";
 
 const NUMBERS = ["temperature", "top_p", "max_tokens", "seed"];
@@ -72,6 +73,34 @@ class Answer {
   }
 }
 
+class Question {
+  node = Object.assign(document.createElement("article"), { className: "user", ariaLabel: "You" });
+  text = "";
+  images = []; // data URLs
+
+  get message() {
+    if (this.images.length === 0) return { role: "user", content: this.text };
+    const content = this.images.map((url) => ({ type: "image_url", image_url: { url } }));
+    if (this.text) content.push({ type: "text", text: this.text });
+    return { role: "user", content };
+  }
+
+  extend(text, images) {
+    this.text = [this.text, text].filter(Boolean).join("\n\n");
+    this.images.push(...images);
+    this.node.replaceChildren(...this.images.map(picture), this.text);
+  }
+}
+
+/** A refused image would spoil every later request, so its message goes back to be edited. */
+function withdrawImages() {
+  const last = turns.at(-1);
+  if (!(last instanceof Question && last.images.length)) return;
+  remove(last);
+  promptBox.value = [last.text, promptBox.value].filter(Boolean).join("\n\n");
+  last.images.forEach(offerImage);
+}
+
 /** Finished blocks stay in place, and so does the reader's selection in them. */
 function replaceChanged(parent, nodes) {
   const old = [...parent.children];
@@ -137,6 +166,7 @@ async function ask() {
   } catch (error) {
     if (!controller.signal.aborted) following(() => showError(error));
     if (answer.isEmpty) remove(answer);
+    if (error.status === 400 || error.status === 413) withdrawImages();
   }
   following(() => answer.end(controller.signal.aborted));
   running = null;
@@ -145,20 +175,12 @@ async function ask() {
 
 function send() {
   const content = promptBox.value;
-  if (running || !content.trim()) return;
+  if (running || !(content.trim() || hasImages())) return;
   promptBox.value = "";
-  const last = turns.at(-1);
-  if (last?.message.role === "user") {
-    // It got no answer, and many templates refuse two user messages in a row.
-    last.message.content += `\n\n${content}`;
-    last.node.textContent = last.message.content;
-  } else {
-    const node = document.createElement("article");
-    node.className = "user";
-    node.ariaLabel = "You";
-    node.textContent = content;
-    add({ message: { role: "user", content }, node });
-  }
+  // A question that got no answer is added to, since many templates refuse two user messages in a row.
+  const question = turns.at(-1) instanceof Question ? turns.at(-1) : new Question();
+  question.extend(content, takeImages());
+  if (question !== turns.at(-1)) add(question);
   ask();
 }
 

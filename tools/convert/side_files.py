@@ -17,6 +17,7 @@ from specloom.errors import CheckpointError
 from specloom.registry.factory import Blueprint
 from specloom.registry.spec import LOCAL_SPEC
 from specloom.weights.readers.checkpoint import LICENCE_FILES, TOKENIZER_FILES
+from specloom.weights.readers.sentence_files import file_patterns
 
 _COPIED = (*TOKENIZER_FILES, *LICENCE_FILES)
 _DESCRIBE_THE_SOURCE = ("quantization_config", "compression_config", "quantization")
@@ -34,6 +35,7 @@ def side_files(
         files["generation_config.json"] = as_json(source.generation_config)
     tokenizer = choose_tokenizer(source, given, trust_remote_code)
     if source.folder and blueprint.format == "safetensors":
+        files |= _read(source.folder, file_patterns(source.checkpoint) if source.checkpoint else ())
         if given is not None or (source.adapter and source.adapter.has_tokenizer):
             return files | _read(source.folder, LICENCE_FILES) | _saved(tokenizer)
         code = ("*.py", *_vocabulary_files(tokenizer)) if trust_remote_code else ()

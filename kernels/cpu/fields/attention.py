@@ -10,6 +10,7 @@ FIELDS: dict[type[ops.Op], dict[str, str]] = {
         "threshold": "i64",
         "out": "Floats",
         "block": "i64",
+        "shifts": "Indices",
     },
     ops.Attend: {
         "batch": "Batch",
@@ -28,6 +29,9 @@ FIELDS: dict[type[ops.Op], dict[str, str]] = {
         "block": "i64",
         "distance_bias": "Floats",
         "row_sinks": "Floats",
+        "both_ways": "i64",
+        "spans": "Indices",
+        "bias_ahead": "i64",
     },
     ops.ExpandPages: {
         "batch": "Batch",

@@ -2,7 +2,7 @@
 
 from specloom.serve.api.errors import ApiError, Json
 from specloom.serve.api.nodes import Node
-from specloom.serve.api.query import system_message, unpacked
+from specloom.serve.api.query import content_of, system_message, unpacked
 from specloom.serve.api.tools import Tool, Toolbox, past_call
 
 
@@ -72,18 +72,29 @@ class Conversation:
 
     def _user(self, turn: Node) -> None:
         """Results come first, since a template expects them straight after their calls."""
-        texts = []
+        parts = []
         results = []
         for block in turn.parts("content"):
             if block.kind == "tool_result":
-                content = "Error: " if block.get("is_error", bool) else ""
-                content += self._joined(block)
+                content = content_of([self._part(inner) for inner in block.parts("content")])
+                if block.get("is_error", bool):
+                    content = f"Error: {content}" if isinstance(content, str) else content_of(["Error: ", *content])
                 results.append({"role": "tool", "tool_call_id": block.need("tool_use_id", str), "content": content})
             else:
-                texts.append(self._text(block))
+                parts.append(self._part(block))
         self.messages += results
-        if texts or not results:
-            self.messages.append({"role": "user", "content": "\n".join(texts)})
+        if parts or not results:
+            self.messages.append({"role": "user", "content": content_of(parts)})
+
+    def _part(self, block: Node) -> str | Json:
+        if block.kind != "image":
+            return self._text(block)
+        source = block.child("source")
+        if source.kind != "base64":
+            raise source.unsupported(
+                "type", "Send the image itself, as base64: this server fetches and stores nothing."
+            )
+        return {"type": "image", "base64": source.need("data", str)}
 
     def _assistant(self, turn: Node) -> None:
         texts = []

@@ -6,7 +6,7 @@ from specloom.messages import shown
 from specloom.serve.api.errors import Json
 from specloom.serve.api.nodes import Node
 from specloom.serve.api.parameters import warn_once
-from specloom.serve.api.query import system_message, unpacked
+from specloom.serve.api.query import content_of, system_message, unpacked
 from specloom.serve.api.tools import Tool, Toolbox, past_call
 
 SEARCH = Tool("search", "tool_search")  # with which the client finds further tools
@@ -45,7 +45,7 @@ class Conversation:
             case "tool_search_call":
                 self._call(item, SEARCH, item.value.get("arguments"))
             case "function_call_output" | "custom_tool_call_output":
-                self._result(item, "\n".join(_texts(item, "output")))
+                self._result(item, _content(item, "output"))
             case "tool_search_output":
                 names = self._add_tools(item.children("tools"), may_repeat=True)
                 self._result(item, f"These are now among your tools: {', '.join(names)}." if names else "None found.")
@@ -67,20 +67,19 @@ class Conversation:
 
     def _message(self, item: Node) -> None:
         role = item.choice("role", "user", "assistant", "system", "developer")
-        texts = _texts(item, "content")
         if role == "assistant":
-            return self._add_to_turn("content", "\n".join(texts))
+            return self._add_to_turn("content", "\n".join(_texts(item, "content")))
         self._end_turn()
         if role == "user":
-            return self.messages.append({"role": role, "content": "\n".join(texts)})
-        return self.messages.extend(system_message(texts, role))
+            return self.messages.append({"role": role, "content": _content(item, "content")})
+        return self.messages.extend(system_message(_texts(item, "content"), role))
 
     def _call(self, item: Node, tool: Tool, arguments: object) -> None:
         self._add_to_turn("tool_calls", past_call(item.get("call_id", str), tool, arguments))
 
-    def _result(self, item: Node, text: str) -> None:
+    def _result(self, item: Node, content: str | list[Json]) -> None:
         self._end_turn()
-        self.messages.append({"role": "tool", "tool_call_id": item.get("call_id", str), "content": text})
+        self.messages.append({"role": "tool", "tool_call_id": item.get("call_id", str), "content": content})
 
     def _add_to_turn(self, key: str, value: str | Json) -> None:
         if value:
@@ -127,12 +126,23 @@ def tool_of(node: Node, kind: str) -> Tool:
 
 
 def _texts(item: Node, key: str) -> list[str]:
-    texts = []
-    for part in item.parts(key):
-        if part.kind not in _TEXT_KEYS:
-            raise part.unreadable()
-        texts.append(part.need(_TEXT_KEYS[part.kind], str))
-    return texts
+    return [_text(part) for part in item.parts(key)]
+
+
+def _content(item: Node, key: str) -> str | list[Json]:
+    return content_of([_image(part) if part.kind == "input_image" else _text(part) for part in item.parts(key)])
+
+
+def _text(part: Node) -> str:
+    if part.kind not in _TEXT_KEYS:
+        raise part.unreadable()
+    return part.need(_TEXT_KEYS[part.kind], str)
+
+
+def _image(part: Node) -> Json:
+    if part.get("file_id", str):
+        raise part.unsupported("file_id", "Nothing is stored here, so send the image itself as a data URL.")
+    return {"type": "image", "url": part.need("image_url", str)}
 
 
 def _thought(item: Node) -> str:

@@ -95,6 +95,7 @@ struct AnglesFields {
   i64 threshold;
   Floats out;
   i64 block;
+  Indices shifts;
 };
 
 struct AttendFields {
@@ -114,6 +115,9 @@ struct AttendFields {
   i64 block;
   Floats distance_bias;
   Floats row_sinks;
+  i64 both_ways;
+  Indices spans;
+  i64 bias_ahead;
 };
 
 struct ExpandPagesFields {
@@ -466,4 +470,4 @@ using Operations = OperationList<
     struct WeighStreams>;
 
 // Tells a library that was built from other declarations than these.
-EXPORT i64 specloom_abi_checksum() { return 3341828580; }
+EXPORT i64 specloom_abi_checksum() { return 1549179714; }

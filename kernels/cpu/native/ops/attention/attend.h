@@ -1,4 +1,4 @@
-// Causal attention over the KV cache: dividing the work, and finishing the softmax.
+// Attention over the KV cache: dividing the work, and finishing the softmax.
 #pragma once
 
 #include <numeric>

@@ -41,8 +41,18 @@ struct Attention : AttendFields {
       const i64 last = checked("chosen block", blocks[count - 1], 0, position / block + 1);
       return {0, (count - 1) * block + std::min(block, position + 1 - last * block)};
     }
-    const i64 oldest = window ? std::max<i64>(0, position - window + 1) : 0;
-    return {chunk ? std::max(oldest, position / chunk * chunk) : oldest, position + 1};
+    i64 first = window ? std::max<i64>(0, position - window + 1) : 0;
+    i64 last = position;
+    if (chunk) first = std::max(first, position / chunk * chunk);
+    if (both_ways) {
+      const i64 horizon = batch.horizons[row];
+      last = std::max(last, (window ? std::min(horizon, position + window) : horizon) - 1);
+    }
+    if (spans) {
+      first = std::max(first, checked("first key", spans.at(row)[0], 0, position + 1));
+      last = std::max<i64>(last, spans.at(row)[1]);
+    }
+    return {first, checked("last key", last, 0, table.size[1] * kPageSize) + 1};
   }
 
   const std::int32_t* chosen_by(i64 row, i64 kv_head) const {
@@ -66,9 +76,10 @@ struct Attention : AttendFields {
   // Each lane's entry of `distance_bias`. `row(lane)` is that of the lane's query.
   template <class Row>
   OUTLINED Vec biases(Ints behind, Row row) const {
+    const Ints entry = behind + int(bias_ahead);
     float picked[kLanes];
     for (int lane = 0; lane < kLanes; lane++)
-      picked[lane] = behind[lane] >= 0 && behind[lane] < distance_bias.size[2] ? row(lane)[behind[lane]] : 0;
+      picked[lane] = entry[lane] >= 0 && entry[lane] < distance_bias.size[2] ? row(lane)[entry[lane]] : 0;
     return load(picked);
   }
 };

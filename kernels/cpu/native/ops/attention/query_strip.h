@@ -8,7 +8,8 @@ struct QueryStrip {
   float* sums;  // [value_width, kStrip]
   Range keys;   // those that any of its queries sees
   std::int32_t oldest[kStrip];
-  std::int32_t positions[kStrip];
+  std::int32_t positions[kStrip];  // of the last key that each sees
+  std::int32_t origins[kStrip];    // each query's own position
   float slopes[kStrip];
   const float* biases[kStrip];
   float peaks[kStrip];
@@ -26,6 +27,7 @@ struct QueryStrip {
       keys.end = visible.end;
       oldest[lane] = visible.begin;
       positions[lane] = visible.end - 1;
+      origins[lane] = op.batch.positions[row];
       slopes[lane] = op.slopes ? op.slopes[head] : 0;
       biases[lane] = op.distance_bias.at_or_null(row, head);
       peaks[lane] = kLowest;
@@ -37,11 +39,12 @@ struct QueryStrip {
   INLINE auto scorer(const Attention& op, int lane) const {
     const Ints first = read<Ints>(oldest + lane);
     const Ints last = read<Ints>(positions + lane);
+    const Ints origin = read<Ints>(origins + lane);
     const Vec slope = load(slopes + lane);
     const float* const* rows = op.distance_bias ? biases + lane : nullptr;
     return [=, &op](Vec products, int key) INLINED {
-      Vec scores = op.score(products, slope, last - key);
-      if (rows) scores += op.biases(last - key, [rows](int own) { return rows[own]; });
+      Vec scores = op.score(products, slope, origin - key);
+      if (rows) scores += op.biases(origin - key, [rows](int own) { return rows[own]; });
       return ((key - first) | (last - key)) < 0 ? splat(-kInfinity) : scores;
     };
   }

@@ -11,8 +11,9 @@ struct Angles : AnglesFields {
   void run(ThreadPool& pool) const {
     pool.parallel_for(out.size[0], [&](i64 row) {
       const int regime = batch.horizons[row] > threshold;
+      const i64 position = batch.positions[row] / block * block;
       for (i64 pair = 0; pair < out.size[2]; pair++) {
-        const float angle = float(batch.positions[row] / block * block) * frequencies.at(regime)[pair];
+        const float angle = float(position + (shifts ? shifts.at(row)[pair] : 0)) * frequencies.at(regime)[pair];
         out.at(row, 0)[pair] = std::cos(angle) * float(scales[regime]);
         out.at(row, 1)[pair] = std::sin(angle) * float(scales[regime]);
       }

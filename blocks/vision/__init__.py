@@ -1,0 +1,1 @@
+"""What only a vision tower has: its patches, its projector, and projections with stored bounds."""
