@@ -61,6 +61,8 @@ def module(
         raise RequestError("an adapter needs its base's weights, and source is a config.")
     opened = config_source(source, revision) if is_config else open_source(source, revision=revision, adapter=adapter)
     blueprint = opened.blueprint(spec, config_overrides)
+    if not blueprint.scope.spec.has_head:
+        raise RequestError(f"{blueprint.model_type} is an encoder, and specloom.module trains models that generate.")
     if is_config or _lacks_weights(opened):
         built = _fresh(blueprint, seed, chosen)
     else:

@@ -17,6 +17,8 @@ class Processor:
         import transformers
 
         kind = getattr(transformers, name, None)
+        if getattr(kind, "is_dummy", False):  # what transformers puts in the place of a class that lacks a package
+            raise RequestError(f"transformers' {name} needs torchvision. Install it: pip install torchvision")
         if not (isinstance(kind, type) and issubclass(kind, transformers.ProcessorMixin)):
             raise SpecError(f"vision.prompt.processor: transformers {transformers.__version__} has no {name}.")
         if source is None:

@@ -155,7 +155,7 @@ class Fuzzer:
                 raise ReferenceUnavailable(f"{report.reference} cannot be built at a small size: {detail}")
         if report.passed and (shortfall := campaign.shortfall(examples)):
             report.failure = Failure(shortfall, spec_lines=unproved_lines(campaign), replay=self.command)
-        if report.passed and explain and takes_images(space):
+        if report.passed and explain and self.run_case is run_case and takes_images(space):
             images = ImageCampaign(space, self.backends, self.command)
             with quietly(), one_thread():
                 images.run(examples, seed, report)

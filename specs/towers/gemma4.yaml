@@ -94,7 +94,8 @@ vision:
         standardize: $shapes['v.std_bias'] != null
         both_ways: not $text.embedding_length_per_layer_input  # no file records it, and the published models agree
         placeholder: <|image|>
-        special_tokens: {boi_token: <|image>, eoi_token: <image|>, image_token: <|image|>}
+        special_tokens: {boi_token: <|image>, eoi_token: <image|>, image_token: <|image|>,
+                         boa_token: <|audio>, eoa_token: <audio|>, audio_token: <|audio|>}
         image_processor:
           image_processor_type: Gemma4ImageProcessor
           patch_size: $vision.patch_size

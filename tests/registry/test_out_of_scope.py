@@ -6,7 +6,7 @@ import specloom
 @pytest.mark.parametrize(
     ("config", "words"),
     [
-        ({"model_type": "bert"}, '"bert" is an encoder, which is out of scope'),
+        ({"model_type": "albert"}, '"albert" is an encoder that has no spec'),
         ({"model_type": "t5"}, '"t5" is an encoder-decoder, which is out of scope'),
         ({"model_type": "bart"}, '"bart" is an encoder-decoder, which is out of scope'),
         ({"model_type": "mine", "is_encoder_decoder": True}, '"mine" is an encoder-decoder, which is out of scope'),

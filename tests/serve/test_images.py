@@ -76,7 +76,7 @@ def test_a_tools_result_may_hold_an_image(served):
 def test_no_url_is_fetched_no_path_is_read_and_bad_data_is_named(served, tmp_path, api):
     _, server = served
     (path := tmp_path / "photo.png").write_bytes(DATA)
-    causes = {url: "fetch" for url in (f"http://127.0.0.1:{server.port}/health", str(path), path.as_uri())}
+    causes = dict.fromkeys((f"http://127.0.0.1:{server.port}/health", str(path), path.as_uri()), "fetch")
     causes |= {vision.data_url(DATA[:200]): "damaged", "data:image/png;base64,!!": "not valid base64"}
     for url, words in causes.items():
         route, body = api(url)

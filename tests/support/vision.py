@@ -2,9 +2,11 @@
 
 import base64
 import io
+import sys
 
 import numpy as np
 import torch
+import transformers
 from PIL import Image
 
 from specloom.engine.model import inputs_of
@@ -23,6 +25,7 @@ _PLAIN = _TOWER | {"num_hidden_layers": 2, "num_attention_heads": 2}
 _QWEN = _TOWER | {"depth": 2, "num_heads": 2, "out_hidden_size": 32}
 _AXES = {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2]}}
 _WINDOWS = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+_ROLES = ("image_token", "boi_token", "eoi_token", "boa_token", "eoa_token", "audio_token")
 _QWEN_PIXELS = {"image_processor_type": "Qwen2VLImageProcessor", "patch_size": 4, "merge_size": 2}
 _QWEN_PIXELS["size"] = {"shortest_edge": 64, "longest_edge": 2048}
 _DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
@@ -66,7 +69,7 @@ FAMILIES = {
             | {"num_key_value_heads": 2, "head_dim": 24, "position_embedding_size": 200}
             | {"use_clipped_linears": True, "standardize": True},
         },
-        "tokens": ["<|image|>", "<|image>", "<image|>"],
+        "tokens": ["<|image|>", "<|image>", "<image|>", "<|audio>", "<audio|>", "<|audio|>"],
         "pixels": {"image_processor_type": "Gemma4ImageProcessor", "patch_size": 4, "max_soft_tokens": 70},
     },
     "mistral3": {
@@ -103,12 +106,14 @@ FAMILIES = {
 def saved(folder, model_type):
     """Returns transformers' model."""
     family = FAMILIES[model_type]
+    if model_type == "mistral3" and not transformers.is_torchvision_available():
+        _lend_pixtral_processor()
     tokenizer = tiny.tokenizer()
     tokenizer.add_tokens(family["tokens"], special_tokens=True)
     tokenizer.chat_template = TEMPLATE.replace("MARKER", family.get("marker", family["tokens"][0]))
     tokenizer.save_pretrained(folder)
     if model_type.startswith("gemma"):
-        roles = dict(zip(("image_token", "boi_token", "eoi_token"), family["tokens"], strict=True))
+        roles = dict(zip(_ROLES, family["tokens"], strict=False))
         tiny.edit_json(folder / "tokenizer_config.json", extra_special_tokens=roles)
     key = "image_token_index" if model_type in ("llava", "gemma3", "mistral3") else "image_token_id"
     config = family["config"] | {"model_type": model_type, key: tokenizer.convert_tokens_to_ids(family["tokens"][0])}
@@ -121,6 +126,16 @@ def saved(folder, model_type):
     tiny.write_json(folder / "preprocessor_config.json", pixels)
     tiny.write_json(folder / "processor_config.json", family.get("processor", {}))
     return module
+
+
+def _lend_pixtral_processor():
+    """It imports one function from a module that needs torchvision. The module for Pillow has the same function."""
+    from transformers.models.pixtral import image_processing_pil_pixtral
+
+    sys.modules["transformers.models.pixtral.image_processing_pixtral"] = image_processing_pil_pixtral
+    from transformers.models.pixtral.processing_pixtral import PixtralProcessor
+
+    sys.modules["transformers"].PixtralProcessor = PixtralProcessor
 
 
 def picture(seed=0, width=40, height=28):

@@ -19,7 +19,8 @@ DEEP = os.environ.get("HYPOTHESIS_PROFILE") == "deep"
 # Between them they have every operation, and every way of storing a tensor.
 SAMPLE = """bamba bloom dbrx deepseek_v32 deepseek_v4 doge gemma3n_text gpt2 gpt_oss inkling2_text jetmoe kimi_linear
 mamba qwen3_next qwen4 rwkv""".split()  # noqa: SIM905
-UNLIKE = ("hrm_text", "qwen")  # see docs/training.md
+ENCODERS = ("bert", "distilbert", "modernbert", "mpnet", "roberta", "xlm-roberta")
+UNLIKE = ("hrm_text", "qwen", *ENCODERS)  # see docs/training.md
 WITH_DROPOUT = """biogpt bloom codegen ctrl dbrx doge gemma2 gpt2 gpt_bigcode gpt_neo gpt_neox gptj
 gpt_neox_japanese modernbert-decoder nemotron_h openai-gpt opt
 persimmon phi phi3 seed_oss stablelm starcoder2 xglm""".split()  # noqa: SIM905

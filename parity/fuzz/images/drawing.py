@@ -86,6 +86,8 @@ def _with_tower(space: Space, text: Mapping[str, Any], pick: Pick) -> dict[str, 
         spellings = [name.removeprefix("outer.") for name in (key, *rules.aliases.get(key, ()))]
         for name in spellings:
             node.pop(name, None)
+        if node is config:
+            spellings = [name for name in spellings if f"outer.{name}" in space.fields.by_key] or spellings[:1]
         if key in spec.schema.fuzz.always or pick((True, True, True, True, False)):
             where = locate(spec.tree, ("fuzz", "values", key))
             scope = TowerScope(spec, config, space.blueprint(text).scope)
