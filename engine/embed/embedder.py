@@ -84,7 +84,7 @@ class Embedder:
             return self._settings.default_prompt if prompt is None else require_unicode(prompt)
         if name not in prompts:
             advice = did_you_mean(name, prompts) or f" It has {', '.join(prompts) or 'none'}."
-            raise RequestError(f"this model has no prompt named {name!r:.60}.{advice}")
+            raise RequestError(f"prompt_name: this model has no prompt named {name!r:.60}.{advice}")
         return prompts[name]
 
 

@@ -107,6 +107,7 @@ def valid(llama, tmp_path_factory):
         "register": {"path": Path(specloom.__file__).parent / "specs/llama.yaml"},
         "Model.__init__": {"self": object.__new__(Model), "loaded": loaded_of(llama), "engine": engine_of(llama)},
         "Model.__call__": {"self": llama, "input_ids": [[1, 2]]},
+        "Model.embed": {"self": llama, "texts": ["a"]},
         "Model.generate": asking | {"prompt": CHAT},
         "Model.generate_batch": asking | {"prompts": [CHAT]},
         "Model.stream": asking | {"prompt": CHAT},

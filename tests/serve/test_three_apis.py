@@ -276,7 +276,7 @@ def test_fields_that_change_no_answer_are_accepted_and_so_are_new_ones(prompt_of
         (
             Messages,
             {"messages": user([{"type": "tool_result", "tool_use_id": "a", "content": [IMAGE]}])},
-            "messages.0.content.0.content.0: image input",
+            "messages.0.content.0: image input",
         ),
         (Messages, {"messages": user([{"type": "document", "source": {"type": "url"}}])}, "source.type"),
         (Responses, {"previous_response_id": "resp_1"}, "previous_response_id"),
