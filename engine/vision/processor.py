@@ -38,7 +38,7 @@ class Processor:
 
     def prepare(self, image: Any, name: str) -> tuple[str, Mapping[str, Any]]:
         """The text that takes the marker's place, and the tensors."""
-        options = {"return_tensors": "pt", "return_text_replacement_offsets": True}
+        options = {"return_tensors": "pt", "padding": False, "return_text_replacement_offsets": True}
         try:
             with self._lock:
                 inputs = self._processor(images=[[image]], text=[self.marker], **options)

@@ -111,6 +111,7 @@ def saved(folder, model_type):
     tokenizer = tiny.tokenizer()
     tokenizer.add_tokens(family["tokens"], special_tokens=True)
     tokenizer.chat_template = TEMPLATE.replace("MARKER", family.get("marker", family["tokens"][0]))
+    tokenizer.pad_token = tokenizer.eos_token
     tokenizer.save_pretrained(folder)
     if model_type.startswith("gemma"):
         roles = dict(zip(_ROLES, family["tokens"], strict=False))
