@@ -13,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from geometries import GEOMETRIES, save_sizes
+from geometries import GEOMETRIES
 
 MODELS = {
     "dense": GEOMETRIES["qwen3-0.6b"],
@@ -39,6 +39,16 @@ def cut(sizes: dict, layers: int) -> dict:
     """The vocabulary shrinks with the layers, so that the head keeps its share of the work."""
     vocabulary = sizes["vocab_size"] * layers // sizes["num_hidden_layers"]
     return sizes | {"num_hidden_layers": layers, "vocab_size": vocabulary, "max_position_embeddings": 32_768}
+
+
+def save_sizes(sizes: dict, folder: Path) -> None:
+    """As transformers starts a model, so that the loss and the gradients are of the usual size."""
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    transformers.logging.disable_progress_bar()
+    transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**sizes)).save_pretrained(folder)
 
 
 def measure(side: str, folder: str, options: argparse.Namespace) -> dict:

@@ -13,6 +13,7 @@ from specloom.training.autograd.chunks import by_head, by_token
 from specloom.training.autograd.frame import Frame
 
 LENGTH_EPS = 1e-6
+LEAST_DECAY = 1e-18  # less counts as 0, since it leads to subnormal numbers, on which a CPU is slow
 
 
 def delta_rule(op: ops.DeltaRule, frame: Frame) -> None:
@@ -31,7 +32,7 @@ class _Chunk:
         self.k_factor = _inverse_length(k)
         self.q = q * self.q_factor
         self.k = k * self.k_factor
-        self.since_start, self.between = decays(log_decay)
+        self.since_start, self.between = (F.threshold_(own, LEAST_DECAY, 0) for own in decays(log_decay))
         self.overlaps = (self.k @ self.k.mT).mul_(self.between)
 
 
