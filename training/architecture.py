@@ -23,7 +23,7 @@ from specloom.kernels.layouts import Array, Dense, Layout, Matrix
 from specloom.kernels.tracer import Tracer
 from specloom.registry.factory import build
 from specloom.registry.spec import Spec
-from specloom.training.autograd.sequences import Sequences
+from specloom.training.autograd.sequences import Place, Sequences
 from specloom.training.layout import Shapes, TensorLayout
 from specloom.training.program import META, Program, Region, record
 
@@ -70,8 +70,10 @@ class Architecture:
         scope = self.blueprint.scope
         return Architecture, (scope.spec, scope.outer, scope.origin, self.layout.stored)
 
-    def sequences(self, ids: Tensor, mask: Tensor | None = None, positions: Tensor | None = None) -> Sequences:
-        return Sequences.of(ids, mask, positions, (self.decoder.vocabulary, self.decoder.context), self._groups)
+    def sequences(
+        self, ids: Tensor, mask: Tensor | None = None, positions: Tensor | None = None, place: Place | None = None
+    ) -> Sequences:
+        return Sequences.of(ids, mask, positions, (self.decoder.vocabulary, self.decoder.context), self._groups, place)
 
     def program(self, sequences: Sequences, part: Any = None, x: Sequence[int] = (1,), taps: bool = False) -> Program:
         """The trace of one part on an input of the shape `x`, or else of all that comes before the head."""

@@ -1,6 +1,7 @@
 """The forward of a module up to its head."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,12 +11,13 @@ from transformers.utils import ModelOutput
 from specloom.errors import RequestError
 from specloom.training.architecture import Architecture
 from specloom.training.dropout import NO_DROPOUT, Dropout
+from specloom.training.images import FrozenTower
 from specloom.training.interpreter import Interpreter
 from specloom.training.losses import balancing_loss
 from specloom.training.weights import ModuleWeights
 
 # These would change the result. transformers' models pass over any other argument, and Trainer relies on that.
-_REFUSED = ("cache", "past_key_values", "output_attentions", "pixel_values", "pixel_values_videos", "input_features")
+_REFUSED = ("cache", "past_key_values", "output_attentions", "pixel_values_videos", "input_features")
 
 
 @dataclass
@@ -35,6 +37,7 @@ class Trunk(nn.Module):
         super().__init__()
         self.architecture = architecture
         self.config = config
+        self.tower: FrozenTower | None = None
         self.dropout_rates = Dropout.of(architecture.blueprint, text_config(config).to_dict())
 
     def forward(
@@ -61,14 +64,19 @@ class Trunk(nn.Module):
         if module.training:
             self.dropout_rates.require_applied()
 
-        sequences = architecture.sequences(ids, attention_mask, position_ids)
+        weights = ModuleWeights(architecture, module, architecture.trunk, ids.device, inputs_embeds)
+        table = weights.tensor(architecture.layout.names(architecture.decoder.embedding.parameter)[0])
+        place = None
+        if others.get("pixel_values") is not None:
+            if self.tower is None or inputs_embeds is not None:
+                raise RequestError("the module takes no pixel_values without input_ids and a checkpoint's tower.")
+            place = partial(self.tower.placed, others, table, architecture.decoder.vocabulary)
+        sequences = architecture.sequences(ids, attention_mask, position_ids, place)
         program = architecture.program(sequences, taps=bool(output_hidden_states))
         if inputs_embeds is not None and architecture.reads_tokens(program):
             raise RequestError("this model reads the token ids in its layers too, so it needs input_ids.")
-        weights = ModuleWeights(architecture, module, architecture.trunk, ids.device, inputs_embeds)
-        dtype = weights.tensor(architecture.layout.names(architecture.decoder.embedding.parameter)[0]).dtype
         dropout = self.dropout_rates if module.training else NO_DROPOUT
-        interpreter = Interpreter.of(program, sequences, weights, dtype, dropout)
+        interpreter = Interpreter.of(program, sequences, weights, table.dtype, dropout)
         interpreter.keeps_routers = bool(output_router_logits)
         hidden = interpreter.run()
         routers = interpreter.routers

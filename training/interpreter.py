@@ -12,10 +12,11 @@ from specloom.blocks.stack.decoder import Tap
 from specloom.blocks.stack.layer import Layer
 from specloom.blocks.stack.sublayer import Sublayer
 from specloom.kernels import ops
+from specloom.kernels.batch import fill_inputs
 from specloom.training.architecture import Architecture
 from specloom.training.autograd import forms
 from specloom.training.autograd.buffers import Buffer
-from specloom.training.autograd.frame import Frame, whole
+from specloom.training.autograd.frame import ACTIVATIONS, Frame, whole
 from specloom.training.autograd.sequences import Sequences
 from specloom.training.dropout import ACTIVATION, BRANCHES, EMBEDDING, NO_DROPOUT, SCORES, Dropout
 from specloom.training.parts import DecoderLayer, Part, unwrapped
@@ -48,8 +49,17 @@ class Interpreter:
         if x is not None:
             self.frame.write(root.x, x)
         self.frame.held[self.program.batch.storage.untyped_storage()] = whole(self.frame.sequences.batch.storage, 1)
+        self._write_inputs()
         self._steps(root)
         return self._read(root.out)
+
+    def _write_inputs(self) -> None:
+        sequences = self.frame.sequences
+        for name, view in self.program.inputs.items():
+            dtype = self.frame.dtype if view.dtype == ACTIVATIONS else view.dtype
+            values = torch.empty(view.shape, dtype=dtype, device=sequences.batch.tokens.device)
+            fill_inputs({name: values}, sequences.spans)
+            self.frame.write(view, values)
 
     def _steps(self, region: Region) -> None:
         for step in region.steps:

@@ -23,6 +23,7 @@ from specloom.registry.factory import Blueprint, build
 from specloom.registry.spec import SpecLike
 from specloom.registry.untying import untied
 from specloom.training.architecture import Architecture
+from specloom.training.images import FrozenTower
 from specloom.training.initial import FreshWeights
 from specloom.training.layout import Shapes, TensorLayout, described, preferred_shapes, with_tied_names
 from specloom.training.model import SpecForCausalLM
@@ -118,6 +119,8 @@ def _stored(source: Source, blueprint: Blueprint, dtype: torch.dtype | None) -> 
     state = read_state(architecture.layout, blueprint, plan, tensors, dtype)
     built: SpecForCausalLM = SpecForCausalLM(config, architecture, state, skeleton).eval()
     built.provenance.carried = carried
+    if tower := source.tower(blueprint, tensors, plan, None):
+        built._trunks[0].tower = FrozenTower(tower)
     return built
 
 

@@ -44,6 +44,7 @@ class Program:
     rows: Mapping[UntypedStorage, int]
     writers: Mapping[UntypedStorage, ops.Op]
     ends: Mapping[Step, Sequence[UntypedStorage]]  # the buffers that nothing uses after a step
+    inputs: Mapping[str, Tensor]  # the buffers for what spans give beside their tokens
 
     def steps(self) -> Iterator[Step]:
         return _flattened(self.root)
@@ -58,7 +59,7 @@ def record(batch: Batch, forward: Callable[[Tracer, Tensor], Tensor], x: Sequenc
     root.out = forward(tracer, given)
     ends: dict[Step, list[UntypedStorage]] = {}
     _note_ends(root, {root.out.untyped_storage()}, ends)
-    return Program(tracer.batch, root, tracer.rows, tracer.writers, ends)
+    return Program(tracer.batch, root, tracer.rows, tracer.writers, ends, tracer.inputs)
 
 
 class _Recorder(Tracer):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from specloom.errors import ConfigError
 from specloom.kernels import ops
-from specloom.kernels.reference.attention import among
+from specloom.kernels.reference.attention import among, visible_keys
 from specloom.training.autograd.frame import Frame
 from specloom.training.autograd.references import run_reference
 
@@ -54,13 +54,19 @@ def expand_pages(op: ops.ExpandPages, frame: Frame) -> None:
 
 
 def attend(op: ops.Attend, frame: Frame) -> None:
+    if op.bias_ahead:
+        raise ConfigError("training with a learned bias for the keys ahead of a query is not implemented.")
     q = frame.read(op.q)
+    seen = None
+    if op.both_ways or op.spans is not None:
+        batch = frame.sequences.batch
+        seen = torch.stack(visible_keys(op, batch.positions, batch.horizons, frame.optional(op.spans)), dim=1)
     values = frame.stored(op.values)
     if values.shape[2] != op.out.shape[2]:
         values = values[..., : op.out.shape[2]]
     sinks = frame.optional(op.row_sinks) if op.sinks is None else frame.read(op.sinks).expand(len(q), -1)
     function = partial(_attend, op, frame.optional(op.slopes), frame.score_dropout)
-    further = (frame.optional(op.chosen), frame.optional(op.distance_bias), sinks)
+    further = (frame.optional(op.chosen), frame.optional(op.distance_bias), sinks, seen)
     frame.write(op.out, frame.sequences.each(function, q, frame.stored(op.keys), values, *further))
 
 
@@ -80,14 +86,16 @@ def _attend(
     chosen: Tensor | None,
     distance_bias: Tensor | None,
     sinks: Tensor | None,
+    seen: Tensor | None,
 ) -> Tensor:
+    """`seen` has each query's first and last key, where it may see later ones."""
     q, k, v = (x.transpose(1, 2).to(v.dtype) for x in (q, k, v))  # [sequences, heads, length, width]
     is_causal = min(op.window or q.shape[2], op.chunk or q.shape[2]) >= q.shape[2]
-    is_causal = is_causal and chosen is None and slopes is None and distance_bias is None
+    is_causal = is_causal and chosen is None and slopes is None and distance_bias is None and seen is None
     if op.soft_cap is not None or sinks is not None:
-        out = _unfused(op, q, k, v, _bias(op, q, slopes, chosen, distance_bias), sinks, dropout)
+        out = _unfused(op, q, k, v, _bias(op, q, slopes, chosen, distance_bias, seen), sinks, dropout)
         return out.transpose(1, 2)
-    bias = None if is_causal else _bias(op, q, slopes, chosen, distance_bias).to(q.dtype)
+    bias = None if is_causal else _bias(op, q, slopes, chosen, distance_bias, seen).to(q.dtype)
     width = max(k.shape[3], v.shape[3])  # the fused kernels take one width
     value_width = v.shape[3]
     q, k, v = (x if x.shape[3] == width else F.pad(x, (0, width - x.shape[3])) for x in (q, k, v))
@@ -111,7 +119,12 @@ def _unfused(
 
 
 def _bias(
-    op: ops.Attend, q: Tensor, slopes: Tensor | None, chosen: Tensor | None, distance_bias: Tensor | None
+    op: ops.Attend,
+    q: Tensor,
+    slopes: Tensor | None,
+    chosen: Tensor | None,
+    distance_bias: Tensor | None,
+    seen: Tensor | None,
 ) -> Tensor:
     """What is added to the scores. It is minus infinity for a key that is not seen."""
     count, heads, length, _ = q.shape
@@ -120,6 +133,8 @@ def _bias(
     visible = ((behind >= 0) & (behind < (op.window or length)))[None, None]
     if op.chunk is not None:
         visible = visible & (positions[:, None] // op.chunk == positions // op.chunk)
+    if seen is not None:
+        visible = (seen[:, None, :, :1] <= positions) & (positions <= seen[:, None, :, 1:])
     if chosen is not None:
         picked = torch.stack([among(own, positions // op.block) for own in chosen])
         visible = visible & (picked if picked.shape[1] == 1 else picked.repeat_interleave(heads // picked.shape[1], 1))

@@ -1,14 +1,17 @@
 """A padded or packed rectangle of tokens, as the ragged batch that operations take."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 
+from specloom.engine.vision.placing import PlacedImages
 from specloom.errors import RequestError
 from specloom.kernels.batch import PAGE_SIZE, Batch, Bounds, PageGroup, Shape, Span
+
+Place = Callable[[list[list[int]]], Sequence[PlacedImages | None]]  # deals a batch's images to its sequences
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,7 @@ class Sequences:
     height: int  # of the rectangle
     lengths: list[int]
     batch: Batch
+    spans: list[Span]
 
     @staticmethod
     def of(
@@ -26,20 +30,24 @@ class Sequences:
         positions: Tensor | None,
         limits: tuple[int, int],
         groups: Collection[PageGroup],
+        place: Place | None = None,
     ) -> "Sequences":
         """`limits` are the vocabulary and the context. A position of 0 starts a new sequence within its row."""
         vocabulary, context = limits
         tokens = ids.cpu()
-        if not 0 <= int(tokens.min()) <= int(tokens.max()) < vocabulary:
-            bad = int(tokens.min() if tokens.min() < 0 else tokens.max())
-            raise RequestError(f"input_ids holds {bad}, but the vocabulary has {vocabulary:,} tokens.")
         real = torch.ones_like(tokens, dtype=torch.bool) if mask is None else _real(mask.cpu(), ids.shape)
         starts = _starts(real, None if positions is None else positions.cpu())
         edges = [*starts.flatten().nonzero()[:, 0].tolist(), tokens.numel()]
         flat = tokens.flatten().tolist()
+        rows = [flat[start:stop] for start, stop in pairwise(edges)]
+        placed = place(rows) if place else [None] * len(rows)
         spans = []
         pages = 0
-        for start, stop in pairwise(edges):
+        for (start, stop), row, images in zip(pairwise(edges), rows, placed, strict=True):
+            known = images.tokens if images else row
+            if not 0 <= min(known) <= max(known) < vocabulary:
+                bad = min(known) if min(known) < 0 else max(known)
+                raise RequestError(f"input_ids holds {bad}, but the vocabulary has {vocabulary:,} tokens.")
             if stop - start > context:
                 raise RequestError(
                     f"a sequence has {stop - start:,} tokens, but the config allows {context:,}. "
@@ -47,13 +55,14 @@ class Sequences:
                 )
             own = range(pages, pages + -(-(stop - start) // PAGE_SIZE))
             horizon = int(real.flatten()[start:stop].sum())
-            spans.append(Span(flat[start:stop], 0, horizon, dict.fromkeys(groups, own), outputs=0))
+            inputs = images.inputs(0, len(row)) if images else {}
+            spans.append(Span(known, 0, horizon, dict.fromkeys(groups, own), outputs=0, inputs=inputs))
             pages = own.stop
         lengths = [len(span.tokens) for span in spans]
         shape = Shape.of(spans)
         batch = Batch(shape, Bounds(vocabulary, context, dict.fromkeys(groups, pages), 1), ids.device)
         batch.fill(spans)
-        return Sequences(len(ids), lengths, batch)
+        return Sequences(len(ids), lengths, batch, spans)
 
     def each(self, function: Callable[..., Tensor], *inputs: Tensor | None) -> Tensor:
         """`function` takes and returns [sequences, length, ...]. Sequences of one length go through it together."""
