@@ -21,8 +21,8 @@ TEMPLATE = (
 _TEXT = {"vocab_size": 300, "hidden_size": 32, "intermediate_size": 44, "num_hidden_layers": 2, "head_dim": 16}
 _TEXT |= {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 1024, "pad_token_id": 0}
 _TOWER = {"hidden_size": 48, "intermediate_size": 20, "patch_size": 4}
-_PLAIN = _TOWER | {"num_hidden_layers": 2, "num_attention_heads": 2}
-_QWEN = _TOWER | {"depth": 2, "num_heads": 2, "out_hidden_size": 32}
+_PLAIN = _TOWER | {"num_hidden_layers": 3, "num_attention_heads": 2}  # llama.cpp's converter needs three
+_QWEN = _TOWER | {"depth": 3, "num_heads": 2, "out_hidden_size": 32}
 _AXES = {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2]}}
 _WINDOWS = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
 _ROLES = ("image_token", "boi_token", "eoi_token", "boa_token", "eoa_token", "audio_token")
@@ -55,7 +55,11 @@ FAMILIES = {
         "processor": {"patch_size": 4, "vision_feature_select_strategy": "default", "num_additional_image_tokens": 1},
     },
     "gemma3": {
-        "config": {"text_config": _WINDOWS, "vision_config": _PLAIN | {"image_size": 32}, "mm_tokens_per_image": 16},
+        "config": {
+            "text_config": _WINDOWS | {"query_pre_attn_scalar": 16},
+            "vision_config": _PLAIN | {"image_size": 32},
+            "mm_tokens_per_image": 16,
+        },
         "tokens": ["<image_soft_token>", "<start_of_image>", "<end_of_image>"],
         "marker": "<start_of_image>",
         "pixels": {"image_processor_type": "Gemma3ImageProcessor", "size": {"height": 32, "width": 32}},

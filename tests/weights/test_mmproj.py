@@ -24,7 +24,7 @@ def converter():
 def test_a_tower_beside_a_gguf_file_is_that_of_the_checkpoint(tmp_path, cli, converter, model_type):
     source = tmp_path / "source"
     vision.saved(source, model_type)
-    outcome = cli("convert", source, tmp_path / "tiny-F32.gguf")
+    outcome = cli("convert", source, tmp_path / "tiny-F32.gguf", "--dtype", "float32")
     assert outcome.status == 0, outcome.err
     whole = specloom.load(source, "float32")
     model = specloom.load(tmp_path / "tiny-F32.gguf", "float32")
