@@ -32,7 +32,7 @@ class _Chunk:
         self.k_factor = _inverse_length(k)
         self.q = q * self.q_factor
         self.k = k * self.k_factor
-        self.since_start, self.between = (F.threshold_(own, LEAST_DECAY, 0) for own in decays(log_decay))
+        self.since_start, self.between = (F.threshold(own, LEAST_DECAY, 0, inplace=True) for own in decays(log_decay))
         self.overlaps = (self.k @ self.k.mT).mul_(self.between)
 
 
