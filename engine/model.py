@@ -37,7 +37,7 @@ class Model:
         self.num_parameters: int = blueprint.decoder.weights.num_parameters
         self.config = ModelConfig(blueprint.scope)
         prefix_cache = engine.stepper.scheduler.policy.prefix_cache
-        images = loaded.tower and Images(loaded.tower, engine.runner, blueprint.ranks, prefix_cache)
+        images = Images(loaded.tower, engine.runner, blueprint.ranks, prefix_cache) if loaded.tower else None
         self._inputs = InputProcessor(loaded.text, blueprint, engine.runner.bounds, prefix_cache, images)
         self._open: tuple[Loaded, Engine] | None = loaded, engine
 

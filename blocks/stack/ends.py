@@ -32,7 +32,7 @@ class LearnedPositionOptions(Options):
 
     def rows(self, tokens: Sequence[int]) -> Tensor:
         """Those of a whole sequence."""
-        counted = torch.tensor(tokens) != self.padding_token
+        counted = torch.tensor([token != self.padding_token for token in tokens])
         return counted.cumsum(0) * counted + self.offset - 1
 
 

@@ -44,6 +44,8 @@ class _Prepared(NamedTuple):
 class Images:
     """Any thread may call it. The tower itself runs on the step thread, when a step reaches an image's tokens."""
 
+    _processor: Processor | None
+
     def __init__(self, tower: LazyTower, runner: Runner, ranks: int, caches: bool) -> None:
         self.encoder = Encoder(tower, runner.placement, runner.heartbeat)
         self._tower = tower
@@ -132,7 +134,7 @@ class Images:
     def _forget(self) -> None:
         """Another thread may have held one of their locks when the process forked."""
         self._lock = threading.Lock()
-        self._processor: Processor | None = None
+        self._processor = None
         self._prepared = Recent[_Prepared](CACHED_PATCHES, lambda own: sum(p.values.nbytes for p in own.patches))
         self._rows = Recent[Tensor](CACHED_ROWS, lambda rows: rows.nbytes)
 

@@ -42,7 +42,7 @@ class Picture:
                 given = Image.fromarray(given)
         if isinstance(given, bytes | bytearray):
             _check_bytes(len(given), name)
-            self._source = bytes(given)
+            self._source: Any = bytes(given)
             self.pixels = self._checked(self._opened())
         elif isinstance(given, Image.Image):
             self.pixels = self._checked(given)

@@ -143,7 +143,7 @@ class _WordChecker:
     def _possible(self, key: str) -> set[str] | None:
         """The words that a key can have; None where the spec does not show that."""
         if key == "rope_parameters.rope_type":
-            return set(typing.get_args(RopeType))
+            return {*typing.get_args(RopeType), *(["axial"] if "patches" in self.spec.tree else [])}  # in a tower
         if key in self.rules.derived:
             rule = self.rules.derived[key]
             return _words_given(parse(rule)) if is_expression(rule) else None

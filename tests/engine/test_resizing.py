@@ -12,6 +12,7 @@ from specloom.kernels.batch import Shape
 from specloom.kernels.cpu import library
 from specloom.parity.configs.space import Unusable
 from specloom.parity.fuzz.fuzzing import Fuzzer
+from specloom.registry.spec import load_spec
 from support import tiny
 
 pytestmark = pytest.mark.skipif(not library.instruction_sets(), reason="the native kernels were not built")
@@ -45,7 +46,8 @@ def drawn_model(model_type, draw):
 
 
 @pytest.mark.parametrize(
-    "model_type", [name for name in specloom.architectures() if name != "qwen"] if DEEP else VARIED
+    "model_type",
+    [name for name in specloom.architectures() if name != "qwen" and load_spec(name).has_head] if DEEP else VARIED,
 )
 def test_a_resized_step_is_word_for_word_a_traced_one(model_type):
     draw = random.Random(0)

@@ -1,4 +1,4 @@
-"""Biases by distance, sinks by query and soft-capped activations: the Triton kernels against the reference."""
+"""Biases, sinks, soft caps, later keys and shifted angles: the Triton kernels against the reference."""
 
 import pytest
 import torch
@@ -8,10 +8,11 @@ from hypothesis import strategies as st
 
 from support.distance_cases import biased_attentions, capped_activations
 from support.gpu import assert_matches
+from support.image_cases import attentions_ahead, shifted_angles
 from support.kernels import settings
 
 
-@pytest.mark.parametrize("cases", [biased_attentions, capped_activations])
+@pytest.mark.parametrize("cases", [biased_attentions, capped_activations, attentions_ahead, shifted_angles])
 @profile(max_examples=max(2, profile().max_examples // 8))
 @given(settings, st.data())
 def test_a_kernel_is_the_reference(cases, setting, data):

@@ -5,6 +5,7 @@ import pytest
 import specloom
 from specloom.registry.factory import build
 from specloom.registry.spec import load_spec
+from specloom.registry.towers import tower_spec
 from specloom.registry.validate.validation import validate
 from support.specs import relative
 
@@ -77,5 +78,8 @@ def test_a_word_that_a_key_never_has_gets_a_warning(tmp_path, caplog, test, warn
 
 def test_no_shipped_spec_gets_a_warning(caplog):
     for model_type in specloom.architectures():
-        validate(load_spec(model_type))
+        spec = load_spec(model_type)
+        validate(spec)
+        if spec.vision:
+            tower_spec(spec)
     assert caplog.messages == []

@@ -30,7 +30,7 @@ _QWEN_PIXELS = {"image_processor_type": "Qwen2VLImageProcessor", "patch_size": 4
 _QWEN_PIXELS["size"] = {"shortest_edge": 64, "longest_edge": 2048}
 _DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
 _DELTA |= {"layer_types": ["linear_attention", "full_attention"], "mtp_num_hidden_layers": 0}
-_DELTA["rope_parameters"] = _AXES["rope_parameters"] | {"partial_rotary_factor": 1.0}
+_DELTA["rope_parameters"] = _AXES["rope_parameters"] | {"partial_rotary_factor": 1.0, "mrope_section": [3, 3, 2]}
 
 # By type: its config, its tokens with the image's first, and the settings of its two processors.
 FAMILIES = {

@@ -4,6 +4,7 @@ import shutil
 from contextlib import closing
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 import specloom
 from specloom.engine.gguf.mmproj import _chosen
@@ -24,12 +25,17 @@ def converter():
 def test_a_tower_beside_a_gguf_file_is_that_of_the_checkpoint(tmp_path, cli, converter, model_type):
     source = tmp_path / "source"
     vision.saved(source, model_type)
-    outcome = cli("convert", source, tmp_path / "tiny-F32.gguf", "--dtype", "float32")
+    outcome = cli("convert", source, tmp_path / "tiny-F32.gguf", "--quantize", "fp32")
     assert outcome.status == 0, outcome.err
     whole = specloom.load(source, "float32")
     model = specloom.load(tmp_path / "tiny-F32.gguf", "float32")
     with pytest.raises(RequestError, match="there is no mmproj file beside"):
         model.generate(CHAT, 1)
+    if model_type == "gemma3":  # the converter knows only the published names
+        tensors = load_file(source / "model.safetensors")
+        renamed = {name.replace("vision_tower.", "vision_tower.vision_model."): own for name, own in tensors.items()}
+        save_file(renamed, tmp_path / "renamed")
+        (tmp_path / "renamed").replace(source / "model.safetensors")
     converter.convert(source, tmp_path / "mmproj-F32.gguf", ["--mmproj"], own_vocabulary=True)
     inputs = vision.processed(whole, CHAT)
     # The converter keeps Gemma 3's projection in float16.

@@ -17,6 +17,7 @@ from specloom.weights.readers import hub
 from specloom.weights.readers.checkpoint import Checkpoint
 from specloom.weights.readers.pickle_files import read_pickles
 from specloom.weights.readers.safetensors_files import SafetensorsFiles
+from specloom.weights.tensors import Tensors
 from specloom.weights.text_files import MAX_JSON_BYTES, read_text
 
 MODULES = "modules.json"
@@ -175,7 +176,7 @@ def _dense(folder: Path, width: int) -> tuple[Stage, int]:
         shapes["residual.weight"] = shapes["linear.weight"]
     pickled = folder / "pytorch_model.bin"
     if pickled.exists() and not (folder / "model.safetensors").exists():
-        tensors = read_pickles([pickled], str(folder))
+        tensors: Tensors = read_pickles([pickled], str(folder))
     else:
         tensors = SafetensorsFiles([folder / "model.safetensors"], str(folder))
     if (stored := {name: own.shape for name, own in tensors.stored.items()}) != shapes:

@@ -4,6 +4,7 @@ import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
+from typing import Any
 
 from specloom.parity.configs.cases import Case
 from specloom.parity.configs.space import Space, Unusable
@@ -78,7 +79,7 @@ class ImageCampaign:
             assert mismatch, "a case is a function of its seed"
             place = own.locate(mismatch) if mismatch.kind == "logits" else None
         replay = f"{self._command} --replay {shlex.quote(case.to_json())}"
-        found = place._asdict() | {"spec_lines": self._lines(place)} if place else {}
+        found: dict[str, Any] = place._asdict() | {"spec_lines": self._lines(place)} if place else {}
         return Failure(mismatch.message, mismatch.backend, config=case.config, replay=replay, **found)
 
     def _shrunk(self, case: Case, like: Mismatch) -> Case:
