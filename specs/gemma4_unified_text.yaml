@@ -93,7 +93,8 @@ weights:
         $metadata._head_dims[index($layer_types, 'sliding_attention') if sliding_attention in $layer_types else 0]
       attention.value_length_swa: *sliding
       rope.dimension_count_swa: *sliding
-      attention.head_count_kv: ($is_global and $attention_k_eq_v and $num_global_key_value_heads) or $num_key_value_heads
+      attention.head_count_kv: ($is_global and $attention_k_eq_v and $num_global_key_value_heads)
+        or $num_key_value_heads
       attention.sliding_window_pattern: $kind == sliding_attention
       feed_forward_length: $intermediate_size * 2 if $use_double_wide_mlp and $shares else $intermediate_size
       embedding_length_per_layer_input: $hidden_size_per_layer_input or 0

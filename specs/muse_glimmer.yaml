@@ -51,7 +51,8 @@ weights:
       final_logit_softcapping: $final_logit_softcapping or null
       # The file holds this factor as the gains of two norms.
       qk_scale_factor: ($vectors['blk.0.attn_q_norm.weight'] or [1.0])[0]
-      _norms_are_constant: $vectors['blk.{layer}.attn_q_norm.weight'] == repeat($config.qk_scale_factor, $config.head_dim)
+      _norms_are_constant: $vectors['blk.{layer}.attn_q_norm.weight']
+        == repeat($config.qk_scale_factor, $config.head_dim)
         and $vectors['blk.{layer}.attn_k_norm.weight'] == repeat(1.0, $config.head_dim)
     vectors:
       blk.{layer}.attn_q_norm.weight: repeat($qk_scale_factor, $head_dim)

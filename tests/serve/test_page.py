@@ -9,7 +9,7 @@ from playwright.sync_api import expect, sync_playwright
 
 import specloom
 from specloom.engine.model import engine_of
-from support import chatting
+from support import chatting, vision
 from support.serving import PATIENCE, in_thread, until
 
 PHONE = {"width": 360, "height": 640}
@@ -68,8 +68,8 @@ def visit(browser, model):
     errors = []
     with ExitStack() as stack:
 
-        def opened(**settings):
-            server = stack.enter_context(in_thread(model, **settings))
+        def opened(served=model, **settings):
+            server = stack.enter_context(in_thread(served, **settings))
             page = stack.enter_context(browser.new_context(viewport=PHONE)).new_page()
             page.on("request", lambda request: requests.append(request.url.removeprefix(str(server.http.base_url))))
             page.on("pageerror", errors.append)
@@ -78,7 +78,7 @@ def visit(browser, model):
 
         yield opened
     assert errors == []
-    assert [url for url in requests if url != "/" and not url.startswith(("/page/", "/v1/"))] == []
+    assert [url for url in requests if url != "/" and not url.startswith(("/page/", "/v1/", "data:"))] == []
 
 
 def say(page, text):
@@ -196,3 +196,19 @@ def test_markdown(visit):
     assert {text: page.evaluate(RENDER, text)["html"] for text in MARKDOWN} == MARKDOWN
     for marker in ("> ", "- ", "*a ", "[", "[a](", "` ``", "1. > "):
         assert page.evaluate(RENDER, marker * 20_000 + "end")["text"].endswith("end")
+
+
+def test_an_image_is_sent_with_the_message_and_comes_back_if_it_is_refused(visit, tmp_path):
+    vision.saved(tmp_path, "idefics3")
+    data = vision.file_of(vision.picture())
+    for page, taken in ((visit(specloom.load(tmp_path, device="cpu", max_context=160)), True), (visit(), False)):
+        page.locator("#picker").set_input_files({"name": "a.png", "mimeType": "image/png", "buffer": data})
+        expect(page.locator("#tray img")).to_have_count(1)
+        page.get_by_label("Message").focus()
+        image, _ = say(page, "What?")["messages"][0]["content"]
+        assert image["image_url"]["url"] == vision.data_url(data)
+        if taken:
+            expect(finished(page).locator(".note")).to_contain_text("token")
+        else:
+            expect(page.locator("#error")).to_contain_text("image input")
+        expect(page.locator("#tray img")).to_have_count(int(not taken))
