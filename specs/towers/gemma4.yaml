@@ -130,7 +130,7 @@ vision:
       hidden_activation: [gelu_pytorch_tanh, silu]
       rms_norm_eps: [0.01, 0.03]
       rope_parameters: [null, {rope_type: axial, rope_theta: 30.0}]
-      pooling_kernel_size: [2, 1, 3]
+      pooling_kernel_size: [2, 3]  # with 1, transformers keeps the padding and drops the patches
       position_embedding_size: [19, 30]
       use_clipped_linears: [false, true]
       standardize: [false, true]
