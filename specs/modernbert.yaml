@@ -14,6 +14,8 @@ config:
     full_attention: {rope_theta: $global_rope_theta, rope_scaling: $rope_scaling}
     sliding_attention: {rope_theta: $local_rope_theta, rope_scaling: $rope_scaling}
   fixed: {head_dim: $hidden_size // $num_attention_heads}
+  constraints:
+    $partial_rotary_factor in [null, 1]: a rotary share outside the rotary settings is not implemented
 
 norm: {block: layer_norm, eps: $norm_eps, bias: $norm_bias}
 embedding: {norm: true}
