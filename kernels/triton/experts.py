@@ -175,7 +175,7 @@ def experts(op: ops.Experts, target: Target) -> Calls:
     for out, x, weights, bias, pair_weights, pairs_per_input, out_width, activation in stages:
         is_gated = len(weights) == 2
         depth = weights[0].columns
-        along = step_for(depth, step // operand_bytes(x.element_size(), *weights))
+        along = step_for(depth, step // operand_bytes(x.element_size(), *weights), *weights)
         across = min(max(16, next_power_of_2(out_width)), columns if is_gated else 2 * columns)
         call = Call(
             _grouped_matmul,

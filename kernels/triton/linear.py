@@ -105,7 +105,7 @@ def _triton_matmul(op: ops.Linear, target: Target) -> Calls:
     size = operand_bytes(op.x.element_size(), op.weight)
     height = _tile_height(rows, size)
     across = min(max(16, next_power_of_2(width)), max(64, height))
-    form = Form.of(op.weight, step_for(op.weight.columns, (256 if rows <= FEW_ROWS else 128) // size))
+    form = Form.of(op.weight, step_for(op.weight.columns, (256 if rows <= FEW_ROWS else 128) // size, op.weight))
     steps = cdiv(form.depth, form.step)
     tiles = cdiv(width, across)
 

@@ -91,8 +91,10 @@ def rows_of(weight: Readable, rows: slice) -> Readable:
     return Packed(data, weight.columns, weight.scheme, weight.dtype) if isinstance(weight, Packed) else Dense(data)
 
 
-def step_for(depth: int, most: int) -> int:
-    """Columns of a tile: whole blocks of codes."""
+def step_for(depth: int, most: int, *weights: Layout) -> int:
+    """Columns of a tile: whole blocks of codes. Levels that are looked up take shared memory, so they get fewer."""
+    if any(book_of(weight, torch.device("meta")) is not None for weight in weights):
+        most = max(BLOCK, most // 2)
     return min(max(BLOCK, next_power_of_2(depth)), most)
 
 
