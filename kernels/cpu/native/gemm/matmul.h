@@ -236,7 +236,7 @@ inline void multiply(const Matmul& matmul, i64 rows, ThreadPool& pool) {
     return multiply_rounded<Bf16Dot>(matmul, rows, pool);
 #endif
 #ifdef SPECLOOM_INT16_DOT
-  if (weight.type == Type::kBfloat16 && rows >= kLeastRowsForInt16Floats)
+  if (weight.type == Type::kBfloat16 && rows >= kLeastRowsForInt16Floats && !matmul.from_cache)
     return multiply_rounded<Int16Dot>(matmul, rows, pool,
                                       {Int16Dot::stage_bfloat16, Int16Dot::staged_bytes(weight.columns)});
 #endif

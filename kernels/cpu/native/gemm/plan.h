@@ -22,6 +22,7 @@ struct Matmul {
   std::vector<Job> jobs = {};
   const i64* sources = nullptr;   // [R]: the input row of each output row, if not the same
   const float* scales = nullptr;  // [R]
+  bool from_cache = false;        // the inputs were rounded when they were stored, so int16 must not round again
 
   void add(i64 matrix, Range rows, i64 group) {
     for (i64 row = rows.begin; row < rows.end; row += kJobRows)

@@ -55,6 +55,7 @@ struct ExpandPages : ExpandPagesFields {
         const Floats x{entries, {rows, 1, k.rows}, {entry_width, 0, 1}};
         Matmul matmul{x, weight, {}, {out, {rows, 1, weight.rows}, {width, 0, 1}}};
         matmul.add(matrix, {0, rows}, 0);
+        matmul.from_cache = true;
         multiply(matmul, rows, alone);
       };
       project(key_weight, 0, own_keys, key_width);
