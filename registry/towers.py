@@ -1,6 +1,6 @@
 """Building the vision tower that a spec declares under `vision`. Nothing is allocated here."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -12,7 +12,7 @@ from specloom.blocks.core.parameters import Axis
 from specloom.blocks.vision.patches import PatchEmbedding
 from specloom.blocks.vision.projector import Projector
 from specloom.blocks.vision.tower import Tower
-from specloom.errors import CheckpointError, SpecError, did_you_mean
+from specloom.errors import CheckpointError, ConfigError, SpecError, SpecloomError, did_you_mean
 from specloom.registry.config.refusals import refuse_unimplemented
 from specloom.registry.config.scope import ABSENT, Scope, declared_keys
 from specloom.registry.factory import Blueprint, build_layers, fault_in, options_of
@@ -20,7 +20,7 @@ from specloom.registry.language.ends import Ends
 from specloom.registry.language.files import validated
 from specloom.registry.language.schema import SpecFile
 from specloom.registry.language.tower import ImagePromptOptions, TowerEnds
-from specloom.registry.language.tree import Map, locate
+from specloom.registry.language.tree import Map, Where, locate
 from specloom.registry.layer_names import renumbered
 from specloom.registry.spec import VISION, Spec
 from specloom.registry.validate.expansion import Expansion
@@ -49,10 +49,22 @@ class TowerScope(Scope):
         first, _, key = name.partition(".")
         if first != _TEXT:
             return super().read(name)
+        self._reads.add(name)
         if key.partition(".")[0] in declared_keys(self._text.rules):
             return self._text.read(key)
         value = self._text.given(key)
         return None if value is ABSENT else value
+
+    def fault(
+        self, message: str, keys: Iterable[str], where: Where | None, kind: type[ConfigError] = ConfigError
+    ) -> SpecloomError:
+        """A key of the text model is the config's fault too."""
+        keys = set(keys)
+        error = super().fault(message, keys, where, kind)
+        of_text = sorted(key.removeprefix(f"{_TEXT}.") for key in keys if key.startswith(f"{_TEXT}."))
+        if isinstance(error, SpecError) and of_text:
+            return kind(f"{self.origin}: {', '.join(of_text)}: {message} ({where})")
+        return error
 
 
 @dataclass(eq=False)

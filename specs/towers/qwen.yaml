@@ -12,6 +12,7 @@ vision:
       sections: $text.rope_parameters.mrope_section or $outer.mrope_section
     constraints:
       $rope_parameters.rope_type in [default, axial]: a tower's rotary positions are not scaled
+      $text.rope_parameters.rope_type != longrope: longrope is not implemented for positions on several axes
 
   patches:
     {size: $patch_size, pixels: cells, channels: $in_channels, frames: $temporal_patch_size, merge: $spatial_merge_size}
