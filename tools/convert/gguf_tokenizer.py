@@ -67,7 +67,7 @@ class _Vocabulary:
         self._ids: dict[str, int] = model["vocab"]
         self._merges = [(left, right) for left, right in model["merges"]]
         self._characters = model["byte_fallback"]
-        self._unknown = model["unk_token"]
+        self._unknown = model["unk_token"] or tokenizer.unk_token
         self._added = tokenizer.added_tokens_decoder
         self._tokens = [f"[PAD{token}]" for token in range(rows)]
         self._types = [TokenType.UNUSED] * rows
