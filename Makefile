@@ -41,7 +41,7 @@ test-deep: $(INSTALLED) $(LLAMA_CPP) $(TRL)
 # The oldest Triton that is supported. Its interpreter needs an older numpy too.
 test-old-triton: $(INSTALLED) $(OLD_TRITON)
 	PYTHONPATH=$(OLD_TRITON) $(BIN)/python -c 'import triton; assert triton.__version__.startswith("3.6.")'
-	PYTHONPATH=$(OLD_TRITON) $(BIN)/python -m pytest $(PYTEST_ARGS) -W ignore::DeprecationWarning \
+	PYTHONPATH=$(OLD_TRITON) $(BIN)/python -m pytest -W ignore::DeprecationWarning \
 		tests/gpu/test_gpu_compile.py tests/gpu/test_gpu_kernels.py tests/gpu/test_gpu_packed.py
 
 # Quantised checkpoints as GPTQModel, ModelOpt, AutoAWQ, AutoGPTQ, bitsandbytes and mlx-lm write them.

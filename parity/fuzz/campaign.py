@@ -34,7 +34,12 @@ class Outcome:
 
 class Campaign:
     def __init__(
-        self, space: Space, backends: Sequence[str], seed: int, kept: KeptTrials | None = None, run: RunCase = run_case
+        self,
+        space: Space,
+        backends: Sequence[str],
+        seed: int,
+        kept: KeptTrials | None = None,
+        run: RunCase | None = None,
     ) -> None:
         self.space = space
         self.steering = Steering(space, backends, seed)
@@ -49,7 +54,7 @@ class Campaign:
         self._backends = backends
         self._seed = seed
         self._kept = kept
-        self._run_case = run if kept is None else kept.run_case
+        self._run_case = (run or run_case) if kept is None else kept.run_case
 
     def run(self, examples: int) -> None:
         """Stops at the first difference."""

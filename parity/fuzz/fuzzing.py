@@ -79,7 +79,11 @@ class Fuzzer:
     mismatch: Mismatch | None = None
     campaign: Campaign | None = None
     kept: KeptTrials | None = None  # shared by runs on specs that are nearly the same
-    run_case: RunCase = run_case
+    other_check: RunCase | None = None  # in place of comparing logits
+
+    @property
+    def run_case(self) -> RunCase:
+        return self.other_check or run_case
 
     @staticmethod
     def of(
@@ -114,7 +118,9 @@ class Fuzzer:
         if gradients:
             from specloom.parity.fuzz.gradients import BACKEND, run_gradient_case
 
-            return Fuzzer(space, [BACKEND], shlex.join(map(str, [*words, "--gradients"])), run_case=run_gradient_case)
+            return Fuzzer(
+                space, [BACKEND], shlex.join(map(str, [*words, "--gradients"])), other_check=run_gradient_case
+            )
         return Fuzzer(space, backends, shlex.join(map(str, words)))
 
     def run(self, examples: int, seed: int, explain: bool = True) -> FuzzReport:
@@ -134,7 +140,7 @@ class Fuzzer:
             lines = sorted({quoted(where) for _, where in wrong if where})
             report.failure = Failure(message, spec_lines=lines, replay=self.command)
             return report
-        campaign = Campaign(space, self.backends, seed, self.kept, self.run_case)
+        campaign = Campaign(space, self.backends, seed, self.kept, self.other_check)
         self.campaign = campaign
         with quietly(), one_thread(), keeping_followers():
             campaign.run(examples)
@@ -155,7 +161,7 @@ class Fuzzer:
                 raise ReferenceUnavailable(f"{report.reference} cannot be built at a small size: {detail}")
         if report.passed and (shortfall := campaign.shortfall(examples)):
             report.failure = Failure(shortfall, spec_lines=unproved_lines(campaign), replay=self.command)
-        if report.passed and explain and self.run_case is run_case and takes_images(space):
+        if report.passed and explain and not self.other_check and takes_images(space):
             images = ImageCampaign(space, self.backends, self.command)
             with quietly(), one_thread():
                 images.run(examples, seed, report)

@@ -89,8 +89,12 @@ def routed(backend, spec=None, **changes):
     layer.mlp.gate.weight.copy_(torch.tensor([2.0, 1, 0, -1]).outer(inputs[0]) / inputs[0].square().sum())
     model = specloom.load(reference, device="cpu", backend=backend, spec=spec)
     output = read(model, [5], taps=[Tap(0, "ffn")]).tapped[Tap(0, "ffn")]
-    recording = engine_of(model).runner.run([Span([5], 0, 1, {None: [0]}, outputs=0)], (Tap(0, "ffn"),))
-    (route,) = (op for op in recording.program.ops if isinstance(op, ops.Route))
+    runner = engine_of(model).runner
+    runner.run([Span([5], 0, 1, {None: [0]})])
+    listed = runner.latest_ops()
+    listed = listed[: 1 + [type(op) for op in listed].index(ops.Route)]  # later ones reuse its buffers
+    runner.backend.lower(listed)()
+    (route,) = (op for op in listed if isinstance(op, ops.Route))
     return dict(zip(route.ids[0].tolist(), route.weights[0].tolist(), strict=True)), output
 
 

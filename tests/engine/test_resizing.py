@@ -1,6 +1,5 @@
 """A step of a new size comes from an earlier trace, and is exactly what its own trace would give."""
 
-import os
 import random
 
 import pytest
@@ -14,10 +13,10 @@ from specloom.parity.configs.space import Unusable
 from specloom.parity.fuzz.fuzzing import Fuzzer
 from specloom.registry.spec import load_spec
 from support import tiny
+from support.depth import DEEP
 
 pytestmark = pytest.mark.skipif(not library.instruction_sets(), reason="the native kernels were not built")
 
-DEEP = os.environ.get("HYPOTHESIS_PROFILE") == "deep"
 VARIED = ["qwen3_next", "deepseek_v32", "qwen4", "deepseek_v4", "kimi_linear", "jamba", "gemma4_text", "gpt_oss"]
 
 

@@ -17,6 +17,7 @@ from specloom.kernels import ops
 from specloom.kernels.layouts import HostRows
 from specloom.parity.fuzz.fuzzing import Fuzzer
 from support import tiny
+from support.depth import DEEP
 from support.gpu import DEVICE, TritonBackend
 from support.kernels import OPERATIONS
 
@@ -35,7 +36,7 @@ def reasons(monkeypatch):
     return given
 
 
-@pytest.mark.parametrize("spec", ["qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe", "qwen3_next"])
+@pytest.mark.parametrize("spec", ["qwen3", "qwen3_5_moe", *(("qwen3_moe", "qwen3_5", "qwen3_next") if DEEP else ())])
 def test_a_spec_agrees_with_transformers_with_nothing_declined(spec, reasons):
     report = Fuzzer.of(spec, backend="triton").run(max(1, settings().max_examples // 12), seed=0)
     assert report.failure is None, report
@@ -115,7 +116,8 @@ def test_a_faulty_kernel_is_an_error_or_gives_way(checked, monkeypatch, caplog, 
     tiny.assert_same(logits.cpu(), reference([[1, 2, 3]]).logits)
 
 
-def test_only_a_gpu_gets_triton_unasked():
+def test_only_a_gpu_gets_triton_unasked(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
     assert placement.choose_backend("auto", torch.device("cpu")).name != "triton"
     assert not placement.choose_backend("auto", GPU).strict
     assert placement.choose_backend("triton", GPU).strict

@@ -16,12 +16,13 @@ from specloom.parity.synthesize.starts import starting_tree
 from specloom.parity.synthesize.synthesis import synthesize_spec
 from specloom.registry.spec import load_spec
 from support import tiny
+from support.depth import DEEP
 from support.specs import own_model, relative
 
 SIX = ("llama", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe", "qwen3_next")
 
 
-@pytest.mark.parametrize("model_type", ["mistral", "qwen2", "qwen2_moe", "mixtral"])
+@pytest.mark.parametrize("model_type", ["mistral", "qwen2", "qwen2_moe", "mixtral"] if DEEP else ["qwen2", "mixtral"])
 def test_a_spec_is_synthesized_from_six_specs_alone(tmp_path, model_type):
     library = SpecLibrary([load_spec(name) for name in SIX])
     result = synthesize_spec(stock_reference(model_type), tmp_path / "draft.yaml", library, examples=25, seconds=600)

@@ -52,5 +52,7 @@ def test_quantised_checkpoints_are_planned_at_their_size(folder, cli):
     assert format_of(folder).lower() in report["quantization"].lower()
     # Most keep their tables at 16 bits, and some their attention too.
     low, high = (8, 9.5) if format_of(folder) == "fp8" or "8bit" in folder.name else (4, 5.5)
+    if '"bits": 3' in (folder / "config.json").read_text():
+        low, high = 3, 3.5
     size = sum(sum(sizes.values()) for sizes in report["storage"].values())  # with the experts that would be streamed
     assert low < 8 * size / report["parameters"] < high

@@ -179,7 +179,7 @@ def test_an_unknown_model_route_or_method_and_a_long_prompt_have_their_own_codes
     assert post(404, model="other")["code"] == "model_not_found"
     assert post(400, prompt="a" * 200)["code"] == "context_length_exceeded"
     assert "may have 256" in post(400, prompt=["a"] * 3, n=100)["message"]
-    assert "/v1/embeddings" in error_of(server.http.post("/v1/embeddings"), 404)["message"]
+    assert "/v1/moderations" in error_of(server.http.post("/v1/moderations"), 404)["message"]
     assert error_of(response := server.http.get("/v1/completions"), 405) and response.headers["allow"] == "POST"
     assert error_of(server.http.post("/v1/completions", content="a", headers={"Content-Encoding": "gzip"}), 415)
 

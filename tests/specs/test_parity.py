@@ -1,7 +1,7 @@
 """Every shipped spec against transformers, on both backends."""
 
-import os
 import statistics
+import zlib
 
 import pytest
 import transformers
@@ -9,17 +9,21 @@ import transformers
 import specloom
 from specloom.parity.configs.cases import Case
 from specloom.parity.fuzz.fuzzing import Fuzzer
+from specloom.parity.fuzz.steering import Steering
 from specloom.parity.fuzz.trial import run_case
 from specloom.registry.discovery import SHIPPED
+from support.depth import DEEP
 
-DEEP = os.environ.get("HYPOTHESIS_PROFILE") == "deep"
 MOST_USED = ("llama", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe", "qwen3_next")
 
 
 @pytest.mark.parametrize("model_type", [name for name in specloom.architectures() if name != "qwen"])
-def test_fuzz(model_type):
+def test_fuzz(model_type, monkeypatch):
+    """Steering to every branch is most of the cost, so the quick profile does that for a fixed third of the types."""
+    if not (DEEP or model_type in MOST_USED or zlib.crc32(model_type.encode()) % 3 == 0):
+        monkeypatch.setattr(Steering, "next_example", lambda _: None)
     assert model_type in transformers.CONFIG_MAPPING, "a type that transformers lacks needs a test of its own"
-    examples = 200 if DEEP else 25 if model_type in MOST_USED else 3
+    examples = 200 if DEEP else 12 if model_type in MOST_USED else 3
     report = specloom.fuzz(model_type, examples=examples)
     report.assert_passed()
     assert report.compared >= examples

@@ -1,7 +1,6 @@
 """Multimodal checkpoints load as their text model, and refuse what only their towers could read."""
 
 import json
-import os
 
 import pytest
 import torch
@@ -14,9 +13,9 @@ from specloom.parity.reference import quietly, save, stock_reference
 from specloom.registry.wrappers.table import table
 from specloom.registry.wrappers.wrapping import named, wrapper_types
 from support import quantized, tiny, wrappers
+from support.depth import DEEP
 from support.hub import downloaded
 
-DEEP = os.environ.get("HYPOTHESIS_PROFILE") == "deep"
 IDS = tiny.tokens(9)
 TEXT = {key: value for key, value in tiny.config().items() if key != "model_type"} | {"pad_token_id": 0}
 _LATENT = {"kv_lora_rank": 10, "q_lora_rank": 14, "qk_nope_head_dim": 6, "qk_rope_head_dim": 16, "v_head_dim": 8}

@@ -1,7 +1,5 @@
 """The module's loss and gradients against transformers, and the fuzzer's power to tell."""
 
-import os
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -14,8 +12,8 @@ from specloom.parity.fuzz.gradients import run_gradient_case
 from specloom.parity.fuzz.trial import Inconclusive, trial_of
 from specloom.parity.reference import quietly
 from specloom.training.autograd import pointwise
+from support.depth import DEEP
 
-DEEP = os.environ.get("HYPOTHESIS_PROFILE") == "deep"
 # Between them they have every operation, and every way of storing a tensor.
 SAMPLE = """bamba bloom dbrx deepseek_v32 deepseek_v4 doge gemma3n_text gpt2 gpt_oss inkling2_text jetmoe kimi_linear
 mamba qwen3_next qwen4 rwkv""".split()  # noqa: SIM905

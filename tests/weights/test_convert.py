@@ -146,7 +146,7 @@ def test_format_1_opens_for_ever(backend):
         ("specloom_format_version", "1", "2", "format version 2, but this specloom reads version 1. Upgrade"),
         ("specloom_format_version", "1", "", "has no format version"),
         ("packed", "{", "[", "its metadata does not add up"),
-        ("packed", '"int4"', '"int3"', "the scheme of"),
+        ("packed", '"int4"', '"int7"', "the scheme of"),
         ("packed", '"int4"', '"int8"', "the shape of"),
         ("packed", "embedding.weight", "absent", "the scheme of absent"),
     ],

@@ -11,9 +11,9 @@ import pytest
 from specloom.engine.chat.dialect.effort import LEVELS
 from support import chatting, llama_cpp, tiny
 from support.chatting import functions
+from support.depth import DEEP
 from support.round_trips import QUESTION, TOOLS, Template
 
-DEEP = os.environ.get("HYPOTHESIS_PROFILE") == "deep"
 EXAMPLES = 20 if DEEP else 3
 FOLDERS = {"trl": chatting.trl_templates, "llama.cpp": lambda: llama_cpp.source() / "models" / "templates"}
 # How many write calls, and those of them that do not round-trip.

@@ -59,6 +59,8 @@ def test_every_form_of_message_gives_the_ids_of_the_plain_one(model, published):
     ]
     sent[3]["reasoning"] = "Hm."
     before = json.dumps(sent)
+    if "SmolLM3" in str(published):  # its template writes no calls, so they go into the text
+        plain[2]["content"] = '<tool_call>\n{"name": "f", "arguments": {"a": "x < y"}}\n</tool_call>'
     assert ids_of(model, sent, tools=tools) == theirs(model, plain, tools=tools)
     assert json.dumps(sent) == before
 
