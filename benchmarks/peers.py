@@ -80,16 +80,15 @@ def specloom_timer(engine: Specloom) -> Timer:
 @contextmanager
 def llama_cpp(path: Path, threads: int, repack: bool, flash: bool) -> Iterator[Timer]:
     model = LlamaCpp(path, threads, repack)
-    contexts = {}
     timers = {}
 
     def timer(workloads: Workloads) -> Rates:
         rates = {}
         for name, workload in workloads.items():
             if workload not in timers:
-                contexts[workload] = model.context(workload.sequences, workload.length + workload.count + 1, flash)
-                contexts[workload].generate([[0]], 1)  # warms up
-                timers[workload] = by_steps(partial(clocked, contexts[workload].steps), model.vocabulary)
+                context = model.context(workload.sequences, workload.length + workload.count + 1, flash)
+                context.generate([[0]], 1)  # warms up
+                timers[workload] = by_steps(partial(clocked, context.steps), model.vocabulary)
             rates |= timers[workload]({name: workload})
         return rates
 

@@ -93,7 +93,7 @@ class CachedExperts:
         """Its own misses go first, so that the disk has them all to work on at once."""
         if following := self.following:
             following._guessed = guessed
-        if self.cache.read_ahead.idle:
+        if self.cache.read_ahead.skip_turn():
             return
         wanted = [self.stored.extents[expert] for expert in self._on_disk(needed)]
         if following:

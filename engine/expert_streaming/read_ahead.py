@@ -30,9 +30,8 @@ class ReadAhead:
         self._go_on: SimpleQueue[bool] | None = None  # unlike an executor, it has no lock for Ctrl-C to leave held
         self._all_cached = 0  # calls in a row that have found nothing to read
 
-    @property
-    def idle(self) -> bool:
-        """Whether to skip a call of `want`. Asking the page cache takes time, so it is asked less while it has all."""
+    def skip_turn(self) -> bool:
+        """Counts a turn, and says whether to leave out its `want`. A page cache that has everything is asked less."""
         if self._all_cached < _PATIENCE:
             return False
         self._all_cached += 1
