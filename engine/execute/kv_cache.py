@@ -10,6 +10,7 @@ from torch import Tensor
 
 from specloom.blocks.stack.decoder import Decoder
 from specloom.kernels.batch import Bounds, PageGroup
+from specloom.kernels.cpu.arena import keep_on_small_pages
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class KVCache:
         self.paged: dict[PageGroup, list[Tensor]] = defaultdict(list)
         for layout in (stack.cache_layout for stack in stacks):
             for pages, group in layout.pages:
-                pages.data = torch.empty(bounds.pages[group], *pages.shape, dtype=dtype, device=device)
+                pages.data = _empty_pages(bounds.pages[group], pages.shape, dtype, device)
                 pages.scales = None
                 if dtype == torch.int8:
                     pages.scales = torch.empty(pages.data.shape[:3], dtype=torch.float32, device=device)
@@ -52,3 +53,12 @@ class KVCache:
         for group, source, target in copies:
             for tensor in self.paged[group]:
                 tensor[target] = tensor[source]
+
+
+def _empty_pages(count: int, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """[count, heads, ...]. A CPU's thread reads one head, and does so half as fast again if its pages lie together."""
+    if device.type != "cpu":
+        return torch.empty(count, *shape, dtype=dtype, device=device)
+    by_head = torch.empty(shape[0], count, *shape[1:], dtype=dtype, device=device)
+    keep_on_small_pages(by_head)  # or the first token would take a huge page for each head
+    return by_head.transpose(0, 1)

@@ -1,6 +1,7 @@
 """Zeroed memory for weights, on huge pages where the system has them. A page takes no memory until it is written."""
 
 import contextlib
+import ctypes
 import math
 import mmap
 import weakref
@@ -58,3 +59,12 @@ class Region(mmap.mmap):
         self.free -= padded
         self._next += padded
         return taken
+
+
+def keep_on_small_pages(tensor: Tensor) -> None:
+    """For memory that is written here and there, on a system that gives huge pages unasked."""
+    if hasattr(mmap, "MADV_NOHUGEPAGE") and tensor.nbytes >= HUGE_PAGE:
+        skipped = -tensor.data_ptr() % mmap.PAGESIZE
+        length = (tensor.nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
+        start = ctypes.c_void_p(tensor.data_ptr() + skipped)
+        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(length), mmap.MADV_NOHUGEPAGE)

@@ -18,8 +18,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from specloom.engine.sampling.draws import operation
-from specloom.engine.sampling.sampler import Sampler, SamplingOptions
+from specloom.engine.sampling.draws import Operands, Room
 from specloom.kernels import ops
 from specloom.kernels.layouts import Dense, Packed
 from specloom.kernels.triton.calls import Call
@@ -108,7 +107,7 @@ def stored_launches(turn, turns, thorough):
     router, ids = Dense(blank(1, 256, 2048, dtype=torch.float32)), blank(1, dtype=torch.int32)
     listed += [linear(router, tokens) for tokens in (heights if thorough else heights[2 * turn :][:1])]
     listed.append(ops.Embed(packed("nvfp4", 1, 9, 2048), ids, blank(1, 2048)))
-    listed.append(operation(blank(2, 151_936), [Sampler(SamplingOptions(), []).next_draw(0, 151_936, None)]))
+    listed.append(Operands(blank(2, 151_936), Room(draws=1, adjustments=1, masks=0)).op)
     return unchecked_backend(PROCESSORS).lower(listed).calls
 
 

@@ -16,7 +16,7 @@ constexpr bool sums_fit(int centre, int run) {
 template <class Decoder, int Run>
 struct Int8Dot {
   static constexpr int kRun = Run;
-  static_assert(Decoder::kCentre > 0 && sums_fit(Decoder::kCentre, Run));
+  static_assert(sums_fit(Decoder::kCentre, Run));
   // Sums of 8-bit codes would not fit, so each input is multiplied as two digits of base 16.
   static constexpr bool kNibbles = Decoder::kCentre == 128 && kDot == Dot::kHalves;
   static constexpr int kDigits = kNibbles ? 2 : 1;
@@ -59,7 +59,8 @@ struct Int8Dot {
       const Bits size = Bits(magnitude(load(from + i)));
       sizes = size > sizes ? size : sizes;
     }
-    const float largest = reduce(Vec(sizes), [](Vec a, Vec b) INLINED { return Bits(a) > Bits(b) ? a : b; });
+    const float largest =
+        reduce(Vec(sizes), [](Vec a, Vec b) INLINED { return Vec(Bits(a) > Bits(b) ? Bits(a) : Bits(b)); });
     const float inverse = 127 / std::max(largest, 1e-30f);
     const float scale = largest * (1.0f / 127);
     Vec codes[kDigits][kRun / kLanes];
@@ -97,6 +98,15 @@ struct Int8Dot {
 
   static INLINE Ints start_of(const Digit* digit) { return kFlipped ? Ints{} : Ints(splat_word(&digit->start)); }
 
+  static INLINE Ints first_dots(const Digit* digit, Bits codes, Bits four) {
+#ifdef SPECLOOM_HALVES_DOT
+    if constexpr (kCentre == 0) return half_dots(codes, four);
+#endif
+    Ints dots = start_of(digit);
+    add_dots(dots, codes, four);
+    return dots;
+  }
+
   template <int Rows, int Vectors, class Fetch>
   static INLINE void multiply_digits(Ints (&dots)[Rows][Vectors], const Digit* (&digits)[Rows], Fetch codes) {
 #ifdef SPECLOOM_MATRIX_DOT
@@ -108,8 +118,10 @@ struct Int8Dot {
       UNROLLED_FOR (int r = 0; r < Rows; r++) {
         const Bits four = splat_word(digits[r]->codes + 4 * step);
         UNROLLED_FOR (int v = 0; v < Vectors; v++) {
-          if (step == 0) dots[r][v] = start_of(digits[r]);
-          add_dots(dots[r][v], w[v], four);
+          if (step == 0)
+            dots[r][v] = first_dots(digits[r], w[v], four);
+          else
+            add_dots(dots[r][v], w[v], four);
         }
       }
     }
@@ -151,11 +163,12 @@ struct Int8Dot {
       });
       if constexpr (kCrowded) keep_in_memory(sums);
       UNROLLED_FOR (int r = 0; r < Rows; r++) {
+        const Vec scale = splat(digits[r]->scale);
+        const Vec total = splat(x[r][run].total);
         UNROLLED_FOR (int v = 0; v < Vectors; v++) {
-          Vec& sum = sums[r][v];
           const Vec dot = to_float(dots_total(dots[r][v])) * load(factors[v]);
-          sum = multiply_add(dot, splat(digits[r]->scale), sum);
-          if (offsets && d == 0) sum = multiply_add(splat(x[r][run].total), load(factors[v] + kPanel), sum);
+          const Vec sum = multiply_add(dot, scale, sums[r][v]);
+          sums[r][v] = offsets && d == 0 ? multiply_add(total, load(factors[v] + kPanel), sum) : sum;
         }
       }
       if constexpr (kCrowded) keep_in_memory(sums);

@@ -81,6 +81,7 @@ void parallel_for_blocks(const Matmul& matmul, i64 rows, i64 bytes, i64 room, Th
 struct Stager {
   void (*stage)(const Weight&, const char* panel, const float* factors, char* out) = nullptr;
   i64 bytes = 0;  // of a staged panel
+  bool centred = true;
 };
 
 // Reads the weights as they are stored, unless there is a stager. The cache has room for one block and the
@@ -97,7 +98,7 @@ void multiply_in_place(const Matmul& matmul, const View<Input>& x, i64 rows, Thr
     char* const staged = reinterpret_cast<char*>(factors + panels.size() * stride);
     for (i64 p = 0; p < panels.size(); p++) {
       const char* panel = stored + p * weight.panel_bytes;
-      if (is_packed(weight)) read_factors(weight, panel, job.columns, factors + p * stride);
+      if (is_packed(weight)) read_factors(weight, panel, job.columns, factors + p * stride, stager.centred);
       if (stager.stage) stager.stage(weight, panel, factors + p * stride, staged + p * stager.bytes);
     }
     Tile<Input> tile{};
@@ -178,7 +179,14 @@ void multiply_in_runs(const Matmul& matmul, i64 rows, ThreadPool& pool) {
   constexpr bool kBytes = Decoder::kCheap && Decoder::kWidth == 8;
   if (kBytes || rows <= (Decoder::kCheap ? kMostRowsForCheapCodes : kMostRowsForCostlyCodes))
     return multiply_rounded<Int8Dot<Decoder, Run>>(matmul, rows, pool);
-  const Stager stager{unpack_codes<Decoder, kCentre>, round_up(matmul.weight.columns, kCodeBlock) * kPanel};
+  const i64 bytes = round_up(matmul.weight.columns, kCodeBlock) * kPanel;
+#ifdef SPECLOOM_HALVES_DOT
+  // Sums of small codes fit without centring, which spares an addition. The offsets take the centre instead.
+  if constexpr (sums_fit(2 * Decoder::kCentre, Run) && Decoder::kCentre < 64)
+    if (has_offsets(matmul.weight.scheme))
+      return multiply_rounded<StagedInt8Dot<0, Run, true>>(matmul, rows, pool, {unpack_codes<Decoder, 0>, bytes, false});
+#endif
+  const Stager stager{unpack_codes<Decoder, kCentre>, bytes};
   if (has_offsets(matmul.weight.scheme))
     return multiply_rounded<StagedInt8Dot<kCentre, Run, true>>(matmul, rows, pool, stager);
   multiply_rounded<StagedInt8Dot<kCentre, Run, false>>(matmul, rows, pool, stager);

@@ -113,21 +113,23 @@ OUTLINED void read_factors_of(const Weight& weight, const char* panel, Range col
 }
 
 // The scale of each group in these columns of a panel, and its offset if the scheme has those.
-inline void read_factors(const Weight& weight, const char* panel, Range columns, float* factors) {
+// An offset is for centred codes, unless `centred` is false.
+inline void read_factors(const Weight& weight, const char* panel, Range columns, float* factors,
+                         bool centred = true) {
   float centre = 0;
-  with_decoder(weight.scheme, [&](auto tag) { centre = decltype(tag)::Is::kCentre; });
+  if (centred) with_decoder(weight.scheme, [&](auto tag) { centre = decltype(tag)::Is::kCentre; });
   with_constant<kScaleTypeCount>(i64(weight.scheme.scale_type) + 1, [&](auto number) {
     read_factors_of<ScaleType(number() - 1)>(weight, panel, columns, centre, factors);
   });
 }
 
-// A panel's codes, laid out as 8-bit ones are.
+// A panel's codes, laid out as 8-bit ones are. They are moved to `Centre`, unless that is 0.
 template <class Decoder, int Centre>
 OUTLINED void unpack_codes(const Weight& weight, const char* panel, const float*, char* out) {
-  static_assert(Centre >= Decoder::kCentre);
+  static_assert(Centre == 0 || Centre >= Decoder::kCentre);
   constexpr int kSteps = kCodeBlock / 4;
   Decoder codes(weight.scheme, 0);
-  constexpr unsigned kShift = (Centre - Decoder::kCentre) * kEachByte;
+  constexpr unsigned kShift = Centre ? (Centre - Decoder::kCentre) * kEachByte : 0;
   const i64 blocks = ceil_div(weight.columns, kCodeBlock);
   const i64 pace = weight.panel_bytes / blocks;  // which reaches the next panel's scales too
   i64 ahead = weight.scheme.codes + kDecodeAhead;

@@ -41,10 +41,22 @@ INLINE Vec gate_factor(const Activation& activation, Vec y) {
   return at_least(at_most(y, splat(activation.limit)), splat(-activation.limit)) + float(activation.offset);
 }
 
+template <class Apply, class Gate>
+INLINE void activate_with(Apply function, Gate gate, const float* x, const float* y, float* out, i64 n) {
+  for_vectors(n, [&](i64 i, auto lanes) INLINED {
+    const Vec value = function(load(x + i, lanes));
+    store(out + i, y ? value * gate(load(y + i, lanes)) : value, lanes);
+  });
+}
+
+inline bool is_plain_silu(const Activation& a) {
+  return a.function == Function::kSilu && a.slope == 1 && a.limit == kInfinity && !a.offset && !a.silu_cap && !a.up_cap;
+}
+
 // out = activation(x, y), where y may be null and out may be either input.
 inline void activate(const Activation activation, const float* x, const float* y, float* out, i64 n) {
-  for_vectors(n, [&](i64 i, auto lanes) INLINED {
-    const Vec value = apply(activation, load(x + i, lanes));
-    store(out + i, y ? value * gate_factor(activation, load(y + i, lanes)) : value, lanes);
-  });
+  if (is_plain_silu(activation))  // most models have it, and the options would double its cost
+    return activate_with([](Vec v) INLINED { return v * sigmoid(v); }, [](Vec v) INLINED { return v; }, x, y, out, n);
+  activate_with([&](Vec v) INLINED { return apply(activation, v); },
+                [&](Vec v) INLINED { return gate_factor(activation, v); }, x, y, out, n);
 }

@@ -6,6 +6,8 @@
 struct Linear : LinearFields {
   i64 work() const { return weight.count * matmul_work(weight, x.size[0]); }
 
+  Stretch weights() const { return {weight.data, weight.count * panel_count(weight) * weight.panel_bytes}; }
+
   void run(ThreadPool& pool) const {
     if (const i64 parts = parts_of_columns(pool.threads); parts > 1) return run_in_parts(parts, pool);
     Matmul matmul{x, weight, bias, out};

@@ -34,6 +34,7 @@ struct Kind {
   void (*run)(const void*, ThreadPool&);  // null for one that is row-wise, which has the next two
   Touched (*touched)(const void*);
   void (*run_row)(const void*, i64, ThreadPool&);
+  Stretch (*weights)(const void*);  // null unless they are known before it runs
 };
 
 template <class Op, class = void>
@@ -46,6 +47,8 @@ constexpr Kind kind() {
   Kind made{};
   made.bytes = sizeof(Op);
   made.work = [](const void* op) { return static_cast<const Op*>(op)->work(); };
+  if constexpr (std::is_same_v<Op, Linear>)
+    made.weights = [](const void* op) { return static_cast<const Op*>(op)->weights(); };
   if constexpr (kRowWise<Op>) {
     made.touched = [](const void* op) { return static_cast<const Op*>(op)->touched(); };
     made.run_row = [](const void* op, i64 row, ThreadPool& pool) {
@@ -68,6 +71,8 @@ struct Call {
   const Kind& kind;
   const void* op;
   i64 work;
+  Stretch weights;
+  const Stretch* next_weights = nullptr;  // those of the first later call that has some
 
   bool row_wise() const { return !kind.run; }
   Touched touched() const { return kind.touched(op); }
@@ -81,8 +86,10 @@ inline std::vector<Call> read_records(const i64* records, i64 count) {
     if (records[0] >= i64(std::size(kKinds)) || kKinds[records[0]].bytes != records[1])
       throw std::runtime_error("the native kernels were built from other sources; reinstall specloom");
     const Kind& kind = kKinds[records[0]];
-    calls.push_back({kind, records + 2, kind.work(records + 2)});
+    calls.push_back({kind, records + 2, kind.work(records + 2), kind.weights ? kind.weights(records + 2) : Stretch{}});
   }
+  for (i64 i = count - 1; i > 0; i--)
+    calls[i - 1].next_weights = calls[i].weights.data ? &calls[i].weights : calls[i].next_weights;
   return calls;
 }
 
@@ -113,9 +120,11 @@ inline void run_calls(const std::vector<Call>& calls, int threads, i64 grain, do
   const int woken = ThreadPool::team_size(parallel_work, 32 * grain, threads);
   ThreadPool::launch(woken, grain, census, [&](const ThreadPool& pool) {
     const Call* const limit = calls.data() + calls.size();
+    const Stretch* expected = nullptr;
     for (const Call* first = calls.data(); first < limit;) {
       const double start = seconds || census ? now() : 0;
       const Call* end = seconds ? first + 1 : end_of_group(first, limit);
+      if (first->next_weights != expected) pool.expect(expected = first->next_weights);
       run_group(first, end, pool);
       if (seconds) seconds[first - calls.data()] = now() - start;
       if (census) census->seconds += now() - start;

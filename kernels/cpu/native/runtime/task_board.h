@@ -9,6 +9,7 @@
 #include <exception>
 #include <memory>
 
+#include "idle_prefetch.h"
 #include "threads.h"
 
 constexpr int kMostThreads = 4095;
@@ -29,7 +30,10 @@ class TaskBoard {
  public:
   using Call = void (*)(void* body, i64 begin, i64 end);
 
-  explicit TaskBoard(int threads) : shares_(new Share[threads]) {}
+  explicit TaskBoard(int threads) : threads_(threads), shares_(new Share[threads]) {}
+
+  // For the leader. Threads that wait will prefetch this, which must outlive the launch.
+  void expect(const Stretch* next) { next_.store(next, std::memory_order_relaxed); }
 
   // For the leader. It returns once every task has run, and rethrows the first failure.
   void run(i64 tasks, int team, bool singly, Call call, void* body) {
@@ -44,7 +48,7 @@ class TaskBoard {
     current_.store(loop, std::memory_order_release);
     const auto ended = [&] { return finished_.load(std::memory_order_acquire) == issued_; };
     take_part(loop, 0, ended);
-    wait_until(ended);
+    wait_for(ended, 0, leader_);
     if (failed_.load()) std::rethrow_exception(failure_);
   }
 
@@ -58,8 +62,9 @@ class TaskBoard {
   void serve(int thread) {
     Loop loop{};
     const auto ended = [&] { return current_.load(std::memory_order_relaxed).number != loop.number; };
+    IdlePrefetch prefetch;
     do {
-      wait_until(ended);
+      wait_for(ended, thread, prefetch);
       loop = current_.load(std::memory_order_acquire);
       if (thread < int(loop.team)) take_part(loop, thread, ended);
     } while (loop.team);
@@ -74,6 +79,15 @@ class TaskBoard {
   struct alignas(kLine) Share {
     std::atomic<Claimed> claimed{Claimed{}};
   };
+
+  template <class Ended>
+  void wait_for(Ended ended, int thread, IdlePrefetch& prefetch) const {
+    wait_until([&] {
+      if (ended()) return true;
+      prefetch.step(next_.load(std::memory_order_relaxed), thread, threads_);
+      return false;
+    });
+  }
 
   template <class Ended>
   void take_part(Loop loop, int thread, Ended ended) {
@@ -113,9 +127,12 @@ class TaskBoard {
   Call call_ = nullptr;
   void* body_ = nullptr;
   std::atomic<bool> failed_{false};
+  const int threads_;
   const std::unique_ptr<Share[]> shares_;
+  alignas(kLine) std::atomic<const Stretch*> next_{nullptr};
   alignas(kLine) std::atomic<i64> finished_{0};  // tasks, of every loop so far
   alignas(kLine) i64 issued_ = 0;
   int loops_ = 0;
+  IdlePrefetch leader_;
   std::exception_ptr failure_;
 };

@@ -69,6 +69,11 @@ class ThreadPool {
     divide(count, true, each_of(body));
   }
 
+  // What a later operation will read, for idle threads to prefetch. It must outlive the launch.
+  void expect(const Stretch* next) const {
+    if (board_) board_->expect(next);
+  }
+
   // Two separate buffers of the calling thread. A loop's body must ask for them itself.
   float* own_scratch(i64 floats) const { return scratch(0).get(floats); }
   float* spare_scratch(i64 floats) const { return scratch(1).get(floats); }
