@@ -18,6 +18,7 @@ from specloom.kernels.codebooks import codebook
 from specloom.kernels.layouts import Dense, Layout, Packed
 from specloom.kernels.schemes import BLOCK
 from specloom.kernels.triton.common import dot, inline, narrow
+from specloom.kernels.triton.quads import e4m3_as_float16, in_order, integers_above, low_float16, small_floats
 
 Readable = Dense | Packed
 
@@ -99,20 +100,6 @@ def step_for(depth: int, most: int, *weights: Layout) -> int:
 
 
 @inline
-def _small_float(code, BITS: tl.constexpr):
-    """e2m1 or e4m3. Its fields are moved to those of a float32, and a multiplication corrects the exponent's bias.
-
-    That serves subnormals too. GPUs before sm_89 have no instruction for e4m3.
-    """
-    if BITS == 4:
-        value = (code << 28 >> 6 & -0x7E400000).to(tl.float32, bitcast=True) * 2.0**126  # 0x81C00000
-    else:
-        value = (code << 24 >> 4 & -0x78100000).to(tl.float32, bitcast=True) * 2.0**120  # 0x87F00000
-        value = tl.where(tl.abs(value) > 448, float("nan"), value)
-    return value
-
-
-@inline
 def _words(start, index, COUNT: tl.constexpr):
     return tl.load(start.to(tl.pointer_type(tl.int32)) + index, index < COUNT, other=0)
 
@@ -184,9 +171,9 @@ def _values(rows, index, PART: tl.constexpr, FORM: tl.constexpr):
     elif PART.kind == "bfloat16":
         values = (bits << 16).to(tl.float32, bitcast=True)
     elif PART.kind == "float16":
-        values = bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+        values = low_float16(bits)
     elif PART.kind == "e4m3":
-        values = _small_float(bits, 8)
+        values = low_float16(e4m3_as_float16(bits << 8)) * 2.0**8
     elif PART.kind == "e8m0":  # the lowest is a subnormal
         values = tl.maximum((bits & 0xFF) << 23, 1 << 22).to(tl.float32, bitcast=True)
     elif PART.kind == "int8":
@@ -200,7 +187,7 @@ def _values(rows, index, PART: tl.constexpr, FORM: tl.constexpr):
 
 
 @inline
-def _decoded(rows, book, index, FORM: tl.constexpr):
+def _decoded(rows, book, index, FORM: tl.constexpr, EXACT: tl.constexpr):
     HEIGHT: tl.constexpr = rows.shape[0]
     STEP: tl.constexpr = FORM.step
     UNIT: tl.constexpr = FORM.unit
@@ -212,40 +199,50 @@ def _decoded(rows, book, index, FORM: tl.constexpr):
     OUTER_MINIMA: tl.constexpr = FORM.outer_minima
     CODES: tl.constexpr = FORM.codes
     quads = _quads(rows, index, CODES, FORM) if FORM.width == 1 else _grid_quads(rows, book, index, FORM)
-    # What is joined stays in one thread's registers.
-    codes = tl.join(tl.join(quads, quads >> 16), tl.join(quads >> 8, quads >> 24))
-    codes = tl.reshape(codes, (HEIGHT, STEP // UNIT, UNIT)) & 0xFF
-    if FORM.integer:
-        # These are the bits of 2**23 + code. A conversion would take several times as long as a difference.
-        values = (codes | 0x4B000000).to(tl.float32, bitcast=True)
-        values -= 2.0**23 + (FORM.zero if ZEROS is None else _values(rows, index, ZEROS, FORM))
-    elif book is None:
-        values = _small_float(codes, CODES.bits)
-    else:
-        values = tl.load(book + codes).to(tl.float32, bitcast=True)
     scales = _values(rows, index, SCALES, FORM)
     if OUTER is not None:
         scales *= _values(rows, index, OUTER, FORM)
-    values *= scales
+    offsets = None
     if MINIMA is not None:
-        minima = _values(rows, index, MINIMA, FORM)
+        offsets = -_values(rows, index, MINIMA, FORM)
         if OUTER_MINIMA is not None:
-            minima *= _values(rows, index, OUTER_MINIMA, FORM)
-        values -= minima
+            offsets *= _values(rows, index, OUTER_MINIMA, FORM)
+    if FORM.integer:
+        BASE: tl.constexpr = 2**7 if CODES.bits < 8 else 2**15
+        values = tl.reshape(integers_above(quads, BASE), (HEIGHT, STEP // UNIT, UNIT))
+        zeros = BASE + (FORM.zero if ZEROS is None else _values(rows, index, ZEROS, FORM))
+        if EXACT or CODES.bits == 8:
+            values -= zeros
+        else:  # each weight is then one fused multiply-add
+            offsets = -zeros * scales if MINIMA is None else offsets - zeros * scales
+    elif book is None:
+        values = tl.reshape(small_floats(quads, CODES.bits), (HEIGHT, STEP // UNIT, UNIT))
+        BIAS: tl.constexpr = 2.0**14 if CODES.bits == 4 else 2.0**8
+        if EXACT:  # a scale above 2**113 would overflow
+            values *= BIAS
+        else:
+            scales *= BIAS
+    else:
+        codes = tl.reshape(in_order(quads, quads >> 8, quads >> 16, quads >> 24), (HEIGHT, STEP // UNIT, UNIT))
+        values = tl.load(book + (codes & 0xFF)).to(tl.float32, bitcast=True)
+    values *= scales
+    if offsets is not None:
+        values += offsets
     return tl.reshape(values, (HEIGHT, STEP))
 
 
 @inline
-def read(rows, book, index, FORM: tl.constexpr):
+def read(rows, book, index, FORM: tl.constexpr, EXACT: tl.constexpr = True):
     """Tile `index` of the rows that begin at `rows`, [n, 1]. Packed ones come as float32.
 
     `book` is from `book_of`. Every row must exist. Columns past the end are finite.
+    Unless EXACT, a weight may be off by 2**-16 of its scale, which is less than rounding to 16 bits moves it.
     """
     if FORM.codes is None:
         column = index * FORM.step + tl.arange(0, FORM.step)[None, :]
         tile = tl.load(rows + column, column < FORM.depth, other=0.0)
     else:
-        tile = _decoded(rows, book, index, FORM)
+        tile = _decoded(rows, book, index, FORM, EXACT)
     return tile
 
 
@@ -257,13 +254,27 @@ def read_inputs(rows, live, index, FORM: tl.constexpr):
 
 
 @inline
+def _dealt(tile):
+    """Reorders the columns. Four threads take turns at a row's quads, and each then has a quarter of the row.
+
+    So a thread works out the scales of a quarter of the groups, and not of them all.
+    """
+    quarters = tl.reshape(tile, (tile.shape[0], 4, tile.shape[1] // 16, 4))
+    return tl.reshape(tl.permute(quarters, (0, 2, 1, 3)), tile.shape)
+
+
+@inline
 def multiply(inputs, rows, book, index, total, FORM: tl.constexpr):
     """total + inputs @ tile.T. The weights take the type of the inputs, unless they are stored as float32."""
-    tile = read(rows, book, index, FORM)
+    NARROW: tl.constexpr = inputs.dtype != tl.float32
+    tile = read(rows, book, index, FORM, not NARROW)
     if FORM.codes is None and tile.dtype == tl.float32:
         inputs = inputs.to(tl.float32)
     elif tile.dtype != inputs.dtype:
         tile = narrow(tile.to(tl.float32), inputs.dtype)
+    if FORM.codes is not None and NARROW and inputs.shape[0] == 16:
+        inputs = _dealt(inputs)
+        tile = _dealt(tile)
     return dot(inputs, tl.trans(tile), total)
 
 

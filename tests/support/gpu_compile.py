@@ -40,7 +40,7 @@ def stack_bytes(cubin):
     return int(re.search(r"STACK:(\d+)", usage)[1])
 
 
-def compiled(launches, capability):
+def variants(launches, capability):
     """Arguments are specialised by Triton's own code, so these are the variants that a launch would compile."""
     target = GPUTarget("cuda", capability, 32)
     backend, binders, seen = make_backend(target), {}, set()
@@ -54,7 +54,11 @@ def compiled(launches, capability):
             continue
         seen.add(key)
         options, *source = function._pack_args(backend, call.constants, bound, specialization, options)
-        kernel = triton.compile(ASTSource(function, *source), target, vars(options))
+        yield function, bound, triton.compile(ASTSource(function, *source), target, vars(options))
+
+
+def compiled(launches, capability):
+    for function, bound, kernel in variants(launches, capability):
         ptx = kernel.asm["ptx"]
         yield {
             "kernel": function.__name__,
