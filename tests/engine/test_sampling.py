@@ -1,6 +1,7 @@
 from collections import Counter
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -9,7 +10,7 @@ import specloom
 from specloom.engine.execute.placement import choose_backend
 from specloom.engine.jobs import Completion
 from specloom.engine.model import engine_of, inputs_of
-from specloom.engine.sampling.draws import Drawer
+from specloom.engine.sampling.draws import Draw, Drawer
 from specloom.engine.sampling.sampler import Sampler, SamplingOptions
 from support import tiny
 
@@ -84,6 +85,26 @@ def test_penalties(options, expected, drawer):
 def test_top_k_keeps_every_token_that_ties_at_the_cut(drawer):
     sampler = Sampler(SamplingOptions(temperature=1, top_k=2, seed=0), [0])
     assert {next_token(drawer, sampler, torch.tensor([0.9, 1.0, 1.1, 1.0])) for _ in range(60)} == {1, 2, 3}
+
+
+def test_a_kept_launch_keeps_nothing_of_earlier_draws(drawer):
+    logits = LOGITS[None].clone()
+
+    def likeliest(banned, allowed=None):
+        adjustments = np.array([(-9.0, 1.0, 0.0)] * len(banned), np.float32).reshape(-1, 3)
+        mask = None if allowed is None else np.array([sum(1 << token for token in allowed)], np.int32)
+        return Draw(0, (0.0, 1.0, 0.0, 0.5), 0, np.array(banned, np.int32), adjustments, mask)
+
+    assert drawer.tokens(logits, [likeliest([1, 5, 3]), likeliest([], [2, 4])]) == [7, 4]
+    assert drawer.tokens(logits, [likeliest([], [0, 8]), likeliest([1, 5])]) == [8, 3]
+    logits[0, 6] = 3
+    assert drawer.tokens(logits, [likeliest([], [0, 8]), likeliest([1, 5])]) == [8, 6]
+    assert drawer.tokens(-logits, [likeliest([], [0, 8]), likeliest([1, 5])]) == [0, 2]
+
+
+def test_greedy_decoding_takes_the_first_of_equal_logits(drawer):
+    logits = torch.zeros(3001).index_fill(0, torch.tensor([2050, 3000]), 1)
+    assert next_token(drawer, Sampler(SamplingOptions(temperature=0), PROMPT), logits) == 2050
 
 
 def test_seeds(llama):

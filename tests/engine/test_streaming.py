@@ -133,6 +133,23 @@ def test_prefetching_asks_for_the_next_layers_experts_unless_they_are_in_memory(
     assert layers == [0, 1, 1, 2, 2] and stats(model).misses == 15
 
 
+def test_a_page_cache_that_has_everything_is_asked_less_until_it_misses(folder, monkeypatch):
+    ahead = read_ahead.ReadAhead()
+    monkeypatch.setattr(ahead, "_wake", lambda: None)
+
+    def turns_taken(warm):
+        monkeypatch.setattr(read_ahead, "in_page_cache", lambda *_: warm)
+        taken = 0
+        for _ in range(320):
+            if not ahead.skip_turn():
+                ahead.want([[(folder / "model.safetensors", 0, 8)]])
+                taken += 1
+        return taken
+
+    assert turns_taken(warm=True) == 32 + 9
+    assert turns_taken(warm=False) > 320 - 32
+
+
 def test_it_turns_itself_on_for_a_model_that_does_not_fit(folder, resident, expected, caplog, monkeypatch):
     weights, options = resident.num_parameters * 4, {"max_batch_tokens": 21, "max_context": 32}
     assert stats(load(folder, memory=2 * weights, **options)) is None and not caplog.text

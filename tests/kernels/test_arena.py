@@ -1,9 +1,12 @@
+import re
 from itertools import pairwise
+from pathlib import Path
 
 import psutil
+import pytest
 import torch
 
-from specloom.kernels.cpu.arena import Arena
+from specloom.kernels.cpu.arena import Arena, keep_on_small_pages
 
 CPU, MIB = torch.device("cpu"), 2**20
 
@@ -18,6 +21,15 @@ def test_tensors_are_zeroed_aligned_and_apart():
     assert all(end <= start for (_, end), (start, _) in pairwise(spans))
     assert not any(tensor.any() for tensor in tensors)
     assert tensors[3].data_ptr() == tensors[1].data_ptr() + 200_064
+
+
+@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="this system has no huge pages")
+def test_the_system_is_told_to_give_no_huge_pages():
+    tensor = torch.empty(64 * MIB, dtype=torch.uint8)
+    keep_on_small_pages(tensor)
+    areas = re.findall(r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text(), re.M | re.S)
+    (flags,) = (flags for low, high, flags in areas if int(low, 16) <= tensor[MIB:].data_ptr() < int(high, 16))
+    assert "nh" in flags.split()
 
 
 def test_memory_is_returned_while_the_arena_lives():

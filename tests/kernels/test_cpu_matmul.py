@@ -51,6 +51,8 @@ def splits_inputs(isa: str, dtype: torch.dtype, tokens: int) -> bool:
 @given(settings, st.integers(1, 9) | sizes(40), st.integers(1, 3), sizes(150), sizes(150), flags)
 @example(Setting(threads=3), 1200, 1, 70, 9, True)  # more rows than one job takes
 @example(Setting(threads=5, sliced=True), 2, 1, 21, 2101, True)  # spare threads divide the columns
+@example(Setting(threads=2), 1, 1, 4213, 9, True)  # several groups of interleaved blocks, the last one short
+@example(Setting(threads=2), 5, 2, 4213, 9, True)  # the same, where a block is several tiles
 @example(Setting(threads=2), 20, 1, 130, 3301, False)  # so deep that blocks shrink to stay in cache
 def test_linear(isa, dtype, setting, tokens, count, rows, columns, biased):
     def build(make: Buffers) -> ops.Op:

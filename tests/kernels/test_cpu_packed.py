@@ -77,13 +77,15 @@ def test_spare_threads_divide_the_columns(isa, scheme, dtype):
 @each_scheme
 @pytest.mark.parametrize("code", [0, 255])
 def test_extreme_codes_do_not_overflow(isa, scheme, code):
-    def build(make: Buffers) -> ops.Op:
+    heights = [n for n in (2, 8) if not rounds_weights(isa, scheme, torch.bfloat16, n)]
+
+    def build(make: Buffers) -> list[ops.Op]:
         rows = random_rows(scheme, 16, 256, make.generator)
         scheme.view(rows, 256, "codes").fill_(code - (code and scheme.code == "e4m3"))
         weight = make.backend.allocate_packed(1, 16, 256, scheme, torch.bfloat16, CPU)
         weight.write(0, 0, rows)
-        x = make.copy(torch.tensor([1.0, -1.0]).view(2, 1, 1).expand(2, 1, 256))
-        return ops.Linear(x, weight, None, make.blank(2, 1, 16))
+        x = make.copy(torch.tensor([1.0, -1.0] * 4).view(8, 1, 1).expand(8, 1, 256))
+        return [ops.Linear(x[:n], weight, None, make.blank(n, 1, 16)) for n in heights]
 
     assert_matches(isa, Setting(), build)
 

@@ -89,42 +89,54 @@ struct Int16Dot {
     const i64 group = weight.scheme.group;
     const i64 columns = round_up(weight.columns, kCodeBlock);
     const i64 pace = weight.panel_bytes / (columns / kCodeBlock);
-    for (int lane = 0; lane < kPanel; lane += kLanes) {
-      Decoder codes(weight.scheme, 0);
-      const float* own = factors + lane;
-      char* to = out + 4 * lane;
-      i64 left = group;  // columns of the current group
-      i64 ahead = weight.scheme.codes + kDecodeAhead;
-      for (i64 first = 0; first < columns; first += kPiece) {
-        const i64 count = std::min<i64>(kPiece, columns - first);
-        Bits largest = Bits(splat(1e-30f));  // as integers, so that a NaN is the largest
-        const float* each = own;
-        for (i64 seen = left - group; seen < count; seen += group, each += kFactors) {
-          const Bits size = Bits(magnitude(load(each)));
-          largest = size > largest ? size : largest;
-        }
-        write(to, Vec(largest) * (128.0f / kLargestWeight));
-        to += kWord;
-        const Vec inverse = float(kLargestWeight) / Vec(largest);
-        for (i64 column = 0; column < count; column += kCodeBlock, codes.advance(), ahead += pace) {
-          if (lane == 0) prefetch_bytes(panel, ahead, Decoder::kFetchedBytes);
-          Bits fours[kCodeBlock / 4];  // all before any store, after which the compiler would load again
-          UNROLLED_FOR (int step = 0; step < kCodeBlock / 4; step++)
-            fours[step] = codes.four(panel + 4 * lane, step) ^ 128 * kEachByte;
-          UNROLLED_FOR (int begin = 0; begin < kCodeBlock / 4; begin += kSteps) {
-            const Bits fraction = whole(load(own) * inverse);
-            const Bits twice = join_halves(fraction, fraction << 16);
-            UNROLLED_FOR (int pair = 2 * begin; pair < 2 * (begin + kSteps); pair++, to += kWord)
-              write(to, scale_byte_pair(fours[pair / 2], pair % 2, twice));
-            left -= Decoder::kGroup;
-            if (left == 0) {
-              left = group;
-              own += kFactors;
-            }
+    Decoder codes(weight.scheme, 0);
+    i64 left = group;  // columns of the current group
+    i64 ahead = weight.scheme.codes + kDecodeAhead;
+    for (i64 first = 0; first < columns; first += kPiece) {
+      const i64 count = std::min<i64>(kPiece, columns - first);
+      const i64 groups = ceil_div(count + group - left, group);
+      Vec inverses[kLanePanels];
+      UNROLLED_FOR (int v = 0; v < kLanePanels; v++) {
+        const Vec largest = largest_scale(factors + v * kLanes, groups);
+        write(out + v * sizeof(Vec), largest * (128.0f / kLargestWeight));
+        inverses[v] = float(kLargestWeight) / largest;
+      }
+      out += kWord;
+      for (i64 column = 0; column < count; column += kCodeBlock, codes.advance(), ahead += pace) {
+        prefetch_bytes(panel, ahead, Decoder::kFetchedBytes);
+        UNROLLED_FOR (int begin = 0; begin < kCodeBlock / 4; begin += kSteps) {
+          Bits fractions[kLanePanels];
+          UNROLLED_FOR (int v = 0; v < kLanePanels; v++) {
+            const Bits fraction = whole(load(factors + v * kLanes) * inverses[v]);
+            fractions[v] = join_halves(fraction, fraction << 16);
+          }
+          // Stores miss the first-level cache, so each line is written whole.
+          UNROLLED_FOR (int step = begin; step < begin + kSteps; step += 2) {
+            Bits fours[2][kLanePanels];  // all before any store, after which the compiler would load again
+            UNROLLED_FOR (int s = 0; s < 2; s++)
+              UNROLLED_FOR (int v = 0; v < kLanePanels; v++)
+                fours[s][v] = codes.four(panel + v * sizeof(Bits), step + s) ^ 128 * kEachByte;
+            UNROLLED_FOR (int pair = 0; pair < 4; pair++, out += kWord)
+              UNROLLED_FOR (int v = 0; v < kLanePanels; v++)
+                write(out + v * sizeof(Bits), scale_byte_pair(fours[pair / 2][v], pair % 2, fractions[v]));
+          }
+          left -= Decoder::kGroup;
+          if (left == 0) {
+            left = group;
+            factors += kFactors;
           }
         }
       }
     }
+  }
+
+  static INLINE Vec largest_scale(const float* factors, i64 groups) {
+    Bits largest = Bits(splat(1e-30f));  // as integers, so that a NaN is the largest
+    for (i64 group = 0; group < groups; group++) {
+      const Bits size = Bits(magnitude(load(factors + group * kFactors)));
+      largest = size > largest ? size : largest;
+    }
+    return Vec(largest);
   }
 
   template <int Rows, int Vectors>

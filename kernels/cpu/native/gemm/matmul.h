@@ -13,13 +13,16 @@
 // Multiplies one job's rows, from input column `first`, by the block of panels that `tile` describes.
 // The first tile of rows reads the block from memory, and the others find it in cache.
 template <class Format, class Input = typename Format::Input>
-void multiply_block(const Matmul& matmul, const View<Input>& x, const Job& job, Range panels, i64 first,
+void multiply_block(const Matmul& matmul, const View<Input>& x, const Job& job, Block block, i64 first,
                     Tile<Input> tile) {
   const i64 tiles = ceil_div(job.rows.size(), Format::kRows);
   const i64 bytes = tile.panel_bytes;
-  const i64 last_column = std::min(matmul.weight.rows, panels.end * kPanel);
+  const i64 last = block.count - 1;
+  const i64 width = last * kPanel + std::min<i64>(kPanel, matmul.weight.rows - block.panel(last) * kPanel);
   const char* const weights = tile.weights;
   const float* const factors = tile.factors;
+  tile.panel_bytes = block.step * bytes;
+  tile.spacing = block.step * kPanel;
   tile.out_stride = matmul.out.stride[0];
   tile.accumulate = first > job.columns.begin;
   // At this pace, prefetching covers one whole panel while one is multiplied.
@@ -38,19 +41,21 @@ void multiply_block(const Matmul& matmul, const View<Input>& x, const Job& job, 
     // so they prefetch the next block instead, each taking an equal slice of every panel.
     if (tiles == 1)
       tile.ahead = {(tile.scheme ? tile.scheme->codes : 0) + head + kTileAhead, 256 * (bytes - head) / depth,
-                    bytes, (across - 1) * bytes};
+                    bytes, 0};
     else
-      tile.ahead = {panels.size() * bytes + index * bytes / tiles, pace / tiles, 0, 0};
-    for (i64 p = 0, column = panels.begin * kPanel; column < last_column;
-         p += across, column += across * kPanel) {
-      tile.weights = weights + p * bytes;
+      tile.ahead = {block.next * bytes + index * bytes / tiles, pace / tiles, 0, 0};
+    for (i64 p = 0; p < block.count; p += across) {
+      const i64 column = block.panel(p) * kPanel;
+      const i64 to_next = p + across < block.count ? across * block.step : block.next - p * block.step;
+      if (tiles == 1) tile.ahead.skip = (to_next - 1) * bytes;
+      tile.weights = weights + p * tile.panel_bytes;
       if (tile.stored) {
         const i64 stored_bytes = matmul.weight.panel_bytes;
-        tile.upcoming = {tile.stored + (panels.size() + p) * stored_bytes + index * across * slice,
+        tile.upcoming = {tile.stored + (block.count + p) * stored_bytes + index * across * slice,
                          ceil_div(8 * across * slice, tile.depth)};
       }
       tile.factors = factors + p * tile.factor_stride;
-      tile.width = std::min(across * kPanel, last_column - column);
+      tile.width = std::min(across * kPanel, width - p * kPanel);
       tile.bias = matmul.bias ? matmul.bias.at(job.matrix) + column : nullptr;
       tile.out = matmul.out.at(row, job.group) + column;
       with_constant<Format::kRows>(rows, [&](auto count) { multiply_tile<Format, count()>(tile); });
@@ -59,22 +64,23 @@ void multiply_block(const Matmul& matmul, const View<Input>& x, const Job& job, 
   }
 }
 
-// Calls body(job, panels) for each job and block of panels, in parallel. A panel takes `bytes` of cache.
-// With many rows a block takes about `room` bytes. With few, it is one tile wide.
+// Calls body(job, block) for each job and block of panels, in parallel. A panel takes `bytes` of cache.
+// With many rows a block takes about `room` bytes. With few, it is one tile wide, and its panels
+// lie apart if the body reads them `in_place`.
 template <class Format, class Body>
-void parallel_for_blocks(const Matmul& matmul, i64 rows, i64 bytes, i64 room, ThreadPool& pool, Body body) {
+void parallel_for_blocks(const Matmul& matmul, i64 rows, i64 bytes, i64 room, bool in_place, ThreadPool& pool,
+                         Body body) {
   const i64 jobs = matmul.jobs.size();
   const i64 panels = panel_count(matmul.weight);
   const i64 unit = Format::vectors(rows > 2 * Format::kRows ? Format::kRows : 1) / kLanePanels;
   const i64 least_tasks = kTasksPerThread * pool.threads;
   const i64 most =
       rows > 4 * Format::kRows ? std::min({room / bytes, jobs * panels / least_tasks, kMostBlockPanels}) : 0;
-  const i64 block = std::max(unit, most / unit * unit);
-  const i64 blocks = ceil_div(panels, block);
-  pool.parallel_for(jobs * blocks, [&](i64 task) {
-    const i64 first = task % blocks * block;
-    body(matmul.jobs[task / blocks], Range{first, std::min(panels, first + block)});
-  });
+  Blocks blocks{panels, std::max(unit, most / unit * unit), 1};
+  const i64 count = blocks.count();
+  if (in_place && rows <= Format::kRows)
+    blocks.depth = std::clamp<i64>(jobs * count / pool.threads, 1, kMostStreamPanels);
+  pool.parallel_for(jobs * count, [&](i64 task) { body(matmul.jobs[task / count], blocks[task % count]); });
 }
 
 // Rewrites a panel in the cache, for a format that does not know how weights are stored.
@@ -92,12 +98,13 @@ void multiply_in_place(const Matmul& matmul, const View<Input>& x, i64 rows, Thr
   const Weight& weight = matmul.weight;
   const i64 stride = factor_floats(weight);
   const i64 bytes = (stager.stage ? stager.bytes : weight.panel_bytes) + 2 * stride;
-  parallel_for_blocks<Format>(matmul, rows, bytes, cache_bytes() / 4, pool, [&](const Job& job, Range panels) {
-    const char* const stored = panel_at(weight, job.matrix, panels.begin);
-    float* const factors = pool.own_scratch(panels.size() * (stride + stager.bytes / sizeof(float)));
-    char* const staged = reinterpret_cast<char*>(factors + panels.size() * stride);
-    for (i64 p = 0; p < panels.size(); p++) {
-      const char* panel = stored + p * weight.panel_bytes;
+  const i64 room = cache_bytes() / 4;
+  parallel_for_blocks<Format>(matmul, rows, bytes, room, !stager.stage, pool, [&](const Job& job, Block block) {
+    const char* const stored = panel_at(weight, job.matrix, block.first);
+    float* const factors = pool.own_scratch(block.count * (stride + stager.bytes / sizeof(float)));
+    char* const staged = reinterpret_cast<char*>(factors + block.count * stride);
+    for (i64 p = 0; p < block.count; p++) {
+      const char* panel = panel_at(weight, job.matrix, block.panel(p));
       if (is_packed(weight)) read_factors(weight, panel, job.columns, factors + p * stride, stager.centred);
       if (stager.stage) stager.stage(weight, panel, factors + p * stride, staged + p * stager.bytes);
     }
@@ -110,7 +117,7 @@ void multiply_in_place(const Matmul& matmul, const View<Input>& x, i64 rows, Thr
     tile.scheme = is_packed(weight) ? &weight.scheme : nullptr;
     tile.factors = factors;
     tile.factor_stride = stride;
-    multiply_block<Format>(matmul, x, job, panels, 0, tile);
+    multiply_block<Format>(matmul, x, job, block, 0, tile);
   });
 }
 
@@ -147,16 +154,16 @@ inline void multiply_decoded(const Matmul& matmul, i64 rows, ThreadPool& pool) {
   const i64 stride = factor_floats(weight);
   const i64 floats = depth * kPanel;
   const i64 room = cache_bytes() * 3 / 8;
-  parallel_for_blocks<Cached>(matmul, rows, 4 * floats, room, pool, [&](const Job& job, Range panels) {
-    float* values = pool.own_scratch(panels.size() * (floats + stride));
-    float* factors = values + panels.size() * floats;
+  parallel_for_blocks<Cached>(matmul, rows, 4 * floats, room, false, pool, [&](const Job& job, Block block) {
+    float* values = pool.own_scratch(block.count * (floats + stride));
+    float* factors = values + block.count * floats;
     Tile<float> tile{};
     tile.weights = reinterpret_cast<const char*>(values);
     tile.panel_bytes = floats * sizeof(float);
     for (i64 first = job.columns.begin; first < job.columns.end; first += depth) {
       const Range columns{first, std::min(job.columns.end, first + depth)};
-      for (i64 p = 0; p < panels.size(); p++) {
-        const char* panel = panel_at(weight, job.matrix, panels.begin + p);
+      for (i64 p = 0; p < block.count; p++) {
+        const char* panel = panel_at(weight, job.matrix, block.panel(p));
         if (!is_packed(weight)) {
           with_type(weight.type,
                     [&](auto type) { widen_panel<decltype(type)>(panel, columns, values + p * floats); });
@@ -166,7 +173,7 @@ inline void multiply_decoded(const Matmul& matmul, i64 rows, ThreadPool& pool) {
         decode_panel(weight, panel, factors + p * stride, columns, values + p * floats);
       }
       tile.depth = columns.size();
-      multiply_block<Cached>(matmul, matmul.x, job, panels, first, tile);
+      multiply_block<Cached>(matmul, matmul.x, job, block, first, tile);
     }
   });
 }

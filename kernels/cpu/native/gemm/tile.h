@@ -51,7 +51,8 @@ struct Tile {
   const Input* x[kMostRows];
   float scales[kMostRows];  // multiplies each row's result, before the bias
   const char* weights;      // the first panel
-  i64 panel_bytes;
+  i64 panel_bytes;          // from one panel to the next
+  i64 spacing;              // the same, in output columns
   i64 first;  // the input columns are those from this one to `depth`
   i64 depth;
   i64 width;  // output columns wanted, which may be fewer than the tile has
@@ -180,7 +181,8 @@ OUTLINED void multiply_tile(const Tile<typename Format::Input>& tile) {
   UNROLLED_FOR (int r = 0; r < Rows; r++) x[r] = tile.x[r];
   UNROLLED_FOR (int p = 0; p < kPanels; p++) panels[p] = tile.weights + tile.panel(p) * tile.panel_bytes;
   // The output is probably not in cache. Fetch it now, so that it has arrived when the sums are done.
-  UNROLLED_FOR (int r = 0; r < Rows; r++) prefetch_bytes(tile.out + r * tile.out_stride, 0, kPanels * kLine);
+  UNROLLED_FOR (int r = 0; r < Rows; r++)
+    UNROLLED_FOR (int p = 0; p < kPanels; p++) prefetch(tile.out + r * tile.out_stride, p * tile.spacing * sizeof(float));
 
   Vec sums[Rows][kVectors];
   clear(sums);
@@ -190,9 +192,10 @@ OUTLINED void multiply_tile(const Tile<typename Format::Input>& tile) {
   UNROLLED_FOR (int r = 0; r < Rows; r++)
     UNROLLED_FOR (int v = 0; v < kVectors; v++) store(results[r] + v * kLanes, sums[r][v]);
   for_vectors(tile.width, [&](i64 i, auto lanes) INLINED {
-    const Vec bias = tile.bias ? load(tile.bias + i, lanes) : Vec{};
+    const i64 column = kPanels > 1 ? i / kPanel * tile.spacing + i % kPanel : i;
+    const Vec bias = tile.bias ? load(tile.bias + column, lanes) : Vec{};
     for (int r = 0; r < Rows; r++) {
-      float* to = tile.out + r * tile.out_stride + i;
+      float* to = tile.out + r * tile.out_stride + column;
       store(to, load(results[r] + i) * tile.scales[r] + (tile.accumulate ? load(to, lanes) : bias), lanes);
     }
   });

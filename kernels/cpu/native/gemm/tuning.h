@@ -21,6 +21,7 @@ constexpr i64 kLeastRowsForAmxFloat16 = 17;  // with fewer, widening to float32 
 constexpr i64 kJobRows = 576;       // every panel reads all of a job's input rows, so they must stay in cache
 constexpr i64 kTasksPerThread = 4;  // at least, so that a slow thread does not hold up the rest
 constexpr i64 kMostBlockPanels = 16;
+constexpr i64 kMostStreamPanels = 32;  // with few rows, a thread reads this many that lie together
 constexpr i64 kColumnsToDivide = 512;  // a part of the columns starts at a multiple of this
 
 // How many columns of a weight are decoded to float32 at a time.

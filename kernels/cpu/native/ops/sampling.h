@@ -150,7 +150,7 @@ struct DrawTokens : DrawTokensFields {
     const float* setting = settings.at(draw);
     const float peak = peak_of(all);
     if (!std::isfinite(peak)) return kNone;
-    if (setting[kTemperature] == 0) return std::find(all.scores, all.scores + width(), peak) - all.scores;
+    if (setting[kTemperature] == 0) return place_of(peak, all);
     float least = -kInfinity;
     if (top_k[draw] > 0 && top_k[draw] < width())
       least = Candidates{all.scores, nullptr, width()}.threshold(top_k[draw], peak, room);
@@ -170,6 +170,16 @@ struct DrawTokens : DrawTokensFields {
       unordered |= x != x;
     }
     return lane_sum(to_float(unordered)) ? std::nanf("") : lane_max(peaks);
+  }
+
+  // The first that has this score, which is the highest.
+  static i64 place_of(float peak, Candidates all) {
+    const auto run_from = [&](i64 first) {
+      return Candidates{all.scores + first, nullptr, std::min(Candidates::kRun, all.count - first)};
+    };
+    i64 first = 0;
+    while (peak_of(run_from(first)) != peak) first += Candidates::kRun;
+    return std::find(all.scores + first, all.scores + all.count, peak) - all.scores;
   }
 
   OUTLINED static double weigh(Candidates all, float peak, float temperature, float least) {
