@@ -191,7 +191,8 @@ void multiply_in_runs(const Matmul& matmul, i64 rows, ThreadPool& pool) {
   // Sums of small codes fit without centring, which spares an addition. The offsets take the centre instead.
   if constexpr (sums_fit(2 * Decoder::kCentre, Run) && Decoder::kCentre < 64)
     if (has_offsets(matmul.weight.scheme))
-      return multiply_rounded<StagedInt8Dot<0, Run, true>>(matmul, rows, pool, {unpack_codes<Decoder, 0>, bytes, false});
+      return multiply_rounded<StagedInt8Dot<0, Run, true>>(matmul, rows, pool,
+                                                           {unpack_codes<Decoder, 0>, bytes, false});
 #endif
   const Stager stager{unpack_codes<Decoder, kCentre>, bytes};
   if (has_offsets(matmul.weight.scheme))

@@ -182,7 +182,8 @@ OUTLINED void multiply_tile(const Tile<typename Format::Input>& tile) {
   UNROLLED_FOR (int p = 0; p < kPanels; p++) panels[p] = tile.weights + tile.panel(p) * tile.panel_bytes;
   // The output is probably not in cache. Fetch it now, so that it has arrived when the sums are done.
   UNROLLED_FOR (int r = 0; r < Rows; r++)
-    UNROLLED_FOR (int p = 0; p < kPanels; p++) prefetch(tile.out + r * tile.out_stride, p * tile.spacing * sizeof(float));
+    UNROLLED_FOR (int p = 0; p < kPanels; p++)
+      prefetch(tile.out + r * tile.out_stride, p * tile.spacing * sizeof(float));
 
   Vec sums[Rows][kVectors];
   clear(sums);

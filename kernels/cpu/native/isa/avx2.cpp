@@ -14,11 +14,6 @@ constexpr int kCachedVectors = kTileVectors;
 INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Bits widen(Shorts x) { return Bits(_mm256_cvtepu16_epi32(__m128i(x))); }
 INLINE Ints widen(Bytes x) { return Ints(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(i64(x)))); }
-#define SPECLOOM_LOW_BYTES
-INLINE Bytes low_bytes(Ints x) {
-  const __m256i words = _mm256_shuffle_epi8(__m256i(x), _mm256_set1_epi32(0x0c080400));
-  return Bytes(_mm_cvtsi128_si64(_mm_unpacklo_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1))));
-}
 INLINE Vec from_float16(Shorts x) { return _mm256_cvtph_ps(__m128i(x)); }
 
 // A tile uses every register. Given the intrinsic, GCC moves sums between them and spills some.

@@ -103,9 +103,8 @@ INLINE void store(Float16* to, Vec x, int lanes = kLanes) {
   write(to, __builtin_convertvector(rounded | (Bits(x) >> 16 & 0x8000), Shorts), lanes);
 }
 
-#ifndef SPECLOOM_LOW_BYTES
-INLINE Bytes low_bytes(Ints x) { return __builtin_convertvector(x, Bytes); }
-#endif
+// GCC would make a direct conversion one lane at a time.
+INLINE Bytes low_bytes(Ints x) { return __builtin_convertvector(__builtin_convertvector(x, Shorts), Bytes); }
 
 // `x` must be within int8's range. Floats near 1.5 * 2^23 are whole numbers, so adding that rounds `x` to
 // nearest, with ties to even, and leaves it in the low bits.
