@@ -30,10 +30,13 @@ class Probe:
         self._data = Region.of(READ_BYTES).take(READ_BYTES).view(torch.float32).fill_(2.0**-30)
 
     def measure(self) -> Ceilings:
-        # Memory delivers most at some number of parallel streams, which depends on the machine.
-        bytes_read = max(self._rate("read", streams) for streams in (1, 2, 4))
+        bytes_read = self.bytes_read()
         operations = [max(self._rate(kind) for _ in range(2)) for kind in ("float32", "bfloat16", "int8")]
         return Ceilings(bytes_read, *operations)
+
+    def bytes_read(self) -> float:
+        """Memory delivers most at some number of parallel streams, which depends on the machine."""
+        return max(self._rate("read", streams) for streams in (1, 2, 4))
 
     def _rate(self, kind: str, streams: int = 1) -> float:
         number = abi.ENUMS["Ceiling"].index(kind)
