@@ -148,7 +148,7 @@ struct Int8Dot {
   }
 #endif
 
-  // Adds one run to the sums. `codes(v, step)` gives four columns of weights.
+  // Adds one run to the sums. `codes(v, step, digit)` gives four columns of weights.
   template <int Rows, int Vectors, class Fetch>
   static INLINE void add_run(Vec (&sums)[Rows][Vectors], const Input* (&x)[Rows], i64 run,
                              const float* (&factors)[Vectors], bool offsets, Fetch codes) {
@@ -159,7 +159,7 @@ struct Int8Dot {
       const Digit* digits[Rows];
       UNROLLED_FOR (int r = 0; r < Rows; r++) digits[r] = &x[r][run].digits[d];
       multiply_digits(dots, digits, [&](int v, int step) INLINED {
-        return codes(v, step) ^ (kFlipped ? 0x80808080 : 0);
+        return codes(v, step, d) ^ (kFlipped ? 0x80808080 : 0);
       });
       if constexpr (kCrowded) keep_in_memory(sums);
       UNROLLED_FOR (int r = 0; r < Rows; r++) {
@@ -211,9 +211,13 @@ struct Int8Dot {
     const bool offsets = has_offsets(*tile.scheme);
     Decoder codes(*tile.scheme, tile.first / kCodeBlock);
     for (i64 k = tile.first, run = k / kRun; k < tile.depth; k += kCodeBlock, codes.advance()) {
-      tile.ahead.template fetch<Decoder::kFetchedBytes>(panels, k);
+      const i64 ahead = tile.ahead.at_column(k);
       UNROLLED_FOR (int first = 0; first < kCodeBlock / 4; first += kRun / 4, run++, factors.advance()) {
-        add_run(sums, x, run, factors.of, false, [&](int v, int step) INLINED {
+        add_run(sums, x, run, factors.of, false, [&](int v, int step, int digit) INLINED {
+          // Memory delivers more if the prefetches are spread among the steps.
+          const int part = kDigits * first + digit * kRun / 4 + step;
+          if (v % kLanePanels == 0)
+            prefetch_part<Decoder::kFetchedBytes, kDigits * kCodeBlock / 4>(panels[v / kLanePanels], ahead, part);
           return codes.four(panels[v / kLanePanels] + v % kLanePanels * 4 * kLanes, first + step);
         });
         if (!offsets) continue;
@@ -240,7 +244,7 @@ struct StagedInt8Dot : Int8Dot<Integers<8, 32, Centre>, Run> {
     Upcoming upcoming = tile.upcoming;
     for (i64 run = 0, runs = ceil_div(tile.depth, Run); run < runs; run++, factors.advance()) {
       upcoming.fetch<Run, 1>();
-      Base::add_run(sums, x, run, factors.of, Offsets, [&](int v, int step) INLINED {
+      Base::add_run(sums, x, run, factors.of, Offsets, [&](int v, int step, int) INLINED {
         return read<Bits>(panels[v / kLanePanels] + v % kLanePanels * 4 * kLanes + step * kWord);
       });
       UNROLLED_FOR (int p = 0; p < Panels; p++) panels[p] += Run / 4 * kWord;

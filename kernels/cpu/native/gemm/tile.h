@@ -22,10 +22,14 @@ struct Lookahead {
   i64 end;     // where a panel ends
   i64 skip;    // added past `end`, to reach the panels of the next tile
 
+  INLINE i64 at_column(i64 column) const {
+    const i64 at = offset + (column * pace >> 8);
+    return at + (at >= end ? skip : 0);
+  }
+
   template <int Bytes, int Panels>
   INLINE void fetch(const char* const (&panels)[Panels], i64 column) const {
-    i64 at = offset + (column * pace >> 8);
-    at += at >= end ? skip : 0;
+    const i64 at = at_column(column);
     UNROLLED_FOR (int p = 0; p < Panels; p++)
       UNROLLED_FOR (int line = 0; line < Bytes; line += kLine) prefetch(panels[p], at + line);
   }

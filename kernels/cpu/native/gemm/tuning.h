@@ -37,7 +37,7 @@ constexpr i64 kAmxBlockPairs = 8;
 constexpr i64 kAmxBlockedPieceSteps = 8;
 
 // How far ahead weights are prefetched, in bytes.
-constexpr i64 kTileAhead = 768;
+constexpr i64 kTileAhead = kLanes == 8 ? 512 : 768;
 constexpr i64 kDecodeAhead = 2048;
 constexpr i64 kHeadStartPerGroup = 128;  // about what memory delivers while one group's factors are read
 

@@ -23,7 +23,7 @@ OUTLINED void read_through(const char* data, i64 bytes) {
   Bits sums[Streams] = {};
   for (i64 at = 0; at < length; at += kLine) {
     UNROLLED_FOR (int s = 0; s < Streams; s++) {
-      prefetch(data, s * length + at + 2048);
+      prefetch(data, s * length + at + 512);
       sums[s] += read<Bits>(data + s * length + at);
     }
   }
@@ -52,16 +52,19 @@ EXPORT double specloom_ceiling(int ceiling, int threads, const char* data, i64 b
   int started = 1;
   std::atomic<int> ready{0};
   std::atomic<int> finished{0};
+  std::atomic<i64> claimed{0};
   on_threads(threads, [&](int thread, int team) {
     ready++;
     wait_until([&] { return ready == team; });
     const double start = now();
     double done = 0;
     if (kind == Ceiling::kRead) {
-      const i64 own_bytes = bytes / team / kLine * kLine;
-      done = own_bytes;
-      with_constant<4>(streams,
-                       [&](auto count) { read_through<count()>(data + thread * own_bytes, own_bytes); });
+      // Threads claim pieces, as they do in a matmul, so that a slow core does not set the rate.
+      constexpr i64 kPiece = 4 << 20;
+      for (i64 first; (first = claimed.fetch_add(kPiece)) < bytes;)
+        with_constant<4>(streams,
+                         [&](auto count) { read_through<count()>(data + first, std::min(kPiece, bytes - first)); });
+      done = double(bytes) / team;
     } else if (kind == Ceiling::kFloat32) {
       repeat<Vec>(kRounds, [x = Vec(any)](Vec& sum) INLINED { add_product(sum, x, sum); });
       done = 2.0 * kRounds * kChains * kLanes;

@@ -191,3 +191,11 @@ INLINE void prefetch(const void* base, i64 offset) {
 INLINE void prefetch_bytes(const void* base, i64 offset, i64 bytes) {
   for (i64 line = 0; line < bytes; line += kLine) prefetch(base, offset + line);
 }
+
+// Part `index` of so many bytes, in whole lines.
+template <int Bytes, int Parts>
+INLINE void prefetch_part(const void* base, i64 offset, int index) {
+  constexpr int kLines = Bytes / kLine;
+  UNROLLED_FOR (int line = index * kLines / Parts; line < (index + 1) * kLines / Parts; line++)
+    prefetch(base, offset + line * kLine);
+}
