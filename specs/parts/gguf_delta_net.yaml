@@ -22,6 +22,7 @@ weights:
     derived:
       rotary_width: int($head_dim * ($rope_settings.partial_rotary_factor or 1))
       pairs: $rotary_width // 2
+      sections: $rope_settings.mrope_section
     metadata:
       block_count: $num_hidden_layers
       nextn_predict_layers: null
@@ -31,6 +32,8 @@ weights:
     cautions:
       $linear_key_head_dim == $linear_value_head_dim: llama.cpp has one width for the DeltaNet's keys and values
       not $attention_bias: llama.cpp has no bias on the attention's output here
+      not $sections or $sections[1] >= ($pairs + 1) // 3 and $sections[2] >= $pairs // 3:
+        the file divides the rotary pairs evenly among an image's axes, and mrope_section does not
     names:
       stored_as: {final_norm: one_plus}
       layer:

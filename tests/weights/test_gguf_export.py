@@ -159,6 +159,13 @@ def test_an_option_that_only_llama_cpp_lacks_is_written_with_a_warning(tmp_path,
     assert "attention_bias = true: llama.cpp has no bias on attention's output" in caplog.text
 
 
+@pytest.mark.parametrize(("sections", "warned"), [([11, 11, 10], False), ([3, 3, 2], False), ([4, 2, 2], True)])
+def test_sections_that_would_turn_an_image_otherwise_are_warned_of(sections, warned):
+    rope = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 1.0, "mrope_section": sections}
+    cautions = tiny_layout("qwen3_5_text", head_dim=16, rope_parameters=rope).cautions
+    assert any("mrope_section does not" in caution for caution in cautions) == warned
+
+
 @pytest.mark.parametrize(
     ("name", "key", "value"),
     [
