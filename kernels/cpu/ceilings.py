@@ -36,7 +36,7 @@ class Probe:
 
     def bytes_read(self) -> float:
         """Memory delivers most at some number of parallel streams, which depends on the machine."""
-        return max(self._rate("read", streams) for streams in (1, 2, 4))
+        return max(self._rate("read", streams) for streams in (1, 2, 4, 8))
 
     def _rate(self, kind: str, streams: int = 1) -> float:
         number = abi.ENUMS["Ceiling"].index(kind)

@@ -81,7 +81,11 @@ def test_float16_weights_get_15_bits_of_each_product(isa, setting, tokens, rows,
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize(("tokens", "rows", "columns"), [(570, 530, 1500), (570, 2080, 70)], ids=["deep", "wide"])
+@pytest.mark.parametrize(
+    ("tokens", "rows", "columns"),
+    [(570, 530, 1500), (570, 520, 1504), (570, 2080, 70)],
+    ids=["deep", "whole tiles", "wide"],
+)
 def test_linear_with_an_input_or_an_output_larger_than_the_cache(isa, dtype, tokens, rows, columns):
     def build(make: Buffers) -> ops.Op:
         x, weight = operands(make, isa, dtype, tokens, 1, rows, columns)
@@ -92,9 +96,10 @@ def test_linear_with_an_input_or_an_output_larger_than_the_cache(isa, dtype, tok
 
 @each_dtype
 @pytest.mark.parametrize("tokens", [*range(10), 16, 17, 32, 33])
-def test_linear_on_every_height_of_tile(isa, dtype, tokens):
+@pytest.mark.parametrize("columns", [37, 576])  # AMX reads whole tiles of 32 columns in place
+def test_linear_on_every_height_of_tile(isa, dtype, tokens, columns):
     def build(make: Buffers) -> ops.Op:
-        x, weight = operands(make, isa, dtype, tokens, 1, 141, 37)
+        x, weight = operands(make, isa, dtype, tokens, 1, 141, columns)
         return ops.Linear(x.copy_(x.bfloat16()), weight, make.randn(1, 141), make.blank(tokens, 1, 141))
 
     assert_matches(isa, Setting(sliced=True), build)

@@ -74,6 +74,25 @@ def test_spare_threads_divide_the_columns(isa, scheme, dtype):
     assert_matches(isa, Setting(sliced=True, threads=3), build)
 
 
+@pytest.mark.parametrize("name", ["q8_0", "q4_0", "q5_0", "q4_k", "q5_k", "q6_k"])
+def test_a_few_rows_take_scales_of_either_sign_and_every_size(isa, name):
+    scheme = SCHEMES[name]
+
+    def build(make: Buffers) -> list[ops.Op]:
+        rows = random_rows(scheme, 333, 1100, make.generator)
+        for part in {"scales", "minima"} & scheme.parts(1100).keys():
+            stored = scheme.view(rows, 1100, part)
+            if stored.dtype == torch.float16:  # from normal numbers down to the least subnormal one
+                stored *= (-0.5) ** torch.randint(16, stored.shape, generator=make.generator)
+            else:
+                stored.view(torch.uint8).random_(256, generator=make.generator)
+        weight = make.backend.allocate_packed(1, 333, 1100, scheme, torch.bfloat16, CPU)
+        weight.write(0, 0, rows)
+        return [ops.Linear(unrounded(make, n, 1, 1100), weight, None, make.blank(n, 1, 333)) for n in (1, 2)]
+
+    assert_matches(isa, Setting(threads=2), build)
+
+
 @each_scheme
 @pytest.mark.parametrize("code", [0, 255])
 def test_extreme_codes_do_not_overflow(isa, scheme, code):

@@ -2,25 +2,27 @@
 //
 // A task is one job times one block of panels. It goes through the weights a piece at a time: two panels,
 // by as many columns as stay in the first-level cache. Each pass multiplies the piece by 32 input rows.
-// The first pass also turns the piece into tiles, just ahead of their use, and all prefetch the next piece.
+// All prefetch the next piece. Unless the piece is tiles already, the first pass makes them, just ahead of their use.
 #pragma once
 
 #include "amx_activations.h"
 #include "amx_weights.h"
 
-// Prefetches from two streams of lines, a few lines at each step of a pass.
+// Prefetches from pairs of streams, a few lines at each step of a pass.
+template <int Pairs>
 struct Streams {
   const void* base;
   i64 offset;
-  i64 apart;   // bytes from the first stream to the second
-  i64 stride;  // bytes from one line to the next
-  i64 count;   // lines of each stream at each step
+  i64 apart;  // bytes from the first stream of a pair to the second
+  i64 lines;  // from one pair to the next
+  i64 count;  // lines of each stream at each step
 
   INLINE void fetch(i64 step) const {
-    i64 at = offset + step * count * stride;
-    for (i64 i = 0; i < count; i++, at += stride) {
-      prefetch(base, at);
-      prefetch(base, at + apart);
+    for (i64 line = step * count; line < (step + 1) * count; line++) {
+      UNROLLED_FOR (int pair = 0; pair < Pairs; pair++) {
+        prefetch(base, offset + (pair * lines + line) * kLine);
+        prefetch(base, offset + (pair * lines + line) * kLine + apart);
+      }
     }
   }
 };
@@ -38,7 +40,8 @@ class AmxTask {
         panels_(panels),
         pairs_(ceil_div(panels.size(), 2)),
         passes_(ceil_div(job_.rows.size(), kAmxSide)),
-        chunk_(ceil_div(inputs.steps, ceil_div(inputs.steps, most_steps(pairs_)))) {
+        chunk_(ceil_div(inputs.steps, ceil_div(inputs.steps, most_steps(pairs_)))),
+        in_place_(std::is_same_v<Reader, Bfloat16Tiles> && weight_.columns % kAmxDepth == 0) {
     const i64 tile_floats = Reader::kPlanes * 2 * chunk_ * kAmxTileFloats;
     const i64 sum_floats = pairs_ * passes_ * kSums;
     float* scratch = pool.own_scratch(tile_floats + sum_floats + panels.size() * factor_floats(weight_));
@@ -51,7 +54,7 @@ class AmxTask {
     for (i64 first = 0; first < inputs_.steps; first += chunk_) {
       for (i64 pair = 0; pair < pairs_; pair++) {
         const Piece piece{pair, {first, std::min(inputs_.steps, first + chunk_)}};
-        multiply_pass<true>(piece, 0);
+        in_place_ ? multiply_pass<false>(piece, 0) : multiply_pass<true>(piece, 0);
         for (i64 pass = 1; pass < passes_; pass++) multiply_pass<false>(piece, pass);
       }
     }
@@ -60,6 +63,9 @@ class AmxTask {
 
  private:
   static constexpr i64 kSums = kAmxSide * kAmxSide;
+
+  // A piece of 16-bit weights is long enough to be read as several streams, to which memory delivers more.
+  static constexpr int kStreamPairs = Reader::kTileBytes == sizeof(AmxTile) ? kStreams / 2 : 1;
 
   static i64 most_steps(i64 pairs) {
     return (pairs == 1 ? kAmxPieceSteps : kAmxBlockedPieceSteps) / Reader::kPlanes;
@@ -79,6 +85,12 @@ class AmxTask {
     return Reader(weight_, panel, factors, piece.steps.begin);
   }
 
+  AmxOperand stored(Piece piece) const {
+    const char* panel = panel_at(weight_, job_.matrix, panels_.begin + 2 * piece.pair);
+    const bool overhangs = 2 * piece.pair + 1 == panels_.size();
+    return {reinterpret_cast<const AmxTile*>(panel) + piece.steps.begin, overhangs ? 0 : inputs_.steps};
+  }
+
   template <bool Decodes>
   OUTLINED void multiply_pass(Piece piece, i64 pass) {
     const i64 steps = piece.steps.size();
@@ -87,11 +99,11 @@ class AmxTask {
     const i64 column = (panels_.begin + 2 * piece.pair) * kPanel;
     const bool last = piece.steps.end == inputs_.steps;
     const AmxOperand left = inputs_.at(number_, pass, piece.steps.begin);
-    const AmxOperand right{tiles_, chunk_};
+    const AmxOperand right = in_place_ ? stored(piece) : AmxOperand{tiles_, chunk_};
     float* const sums = sums_ + (chunk_ < inputs_.steps ? (piece.pair * passes_ + pass) * kSums : 0);
 
-    const Streams weights = next_weights(piece, pass);
-    const Streams inputs = next_inputs(piece, left);
+    const auto weights = next_weights(piece, pass);
+    const auto inputs = next_inputs(piece, left);
     const i64 rows_a_step = ceil_div(kAmxSide, steps);
     const auto overlap = [&](i64 step) INLINED {
       weights.fetch(step);
@@ -121,28 +133,28 @@ class AmxTask {
   }
 
   // This pass's part of the next piece. After a task's last piece, that is probably the next task's first.
-  Streams next_weights(Piece piece, i64 pass) const {
+  Streams<kStreamPairs> next_weights(Piece piece, i64 pass) const {
     const bool wraps = piece.pair + 1 == pairs_;
     const bool deeper = wraps && piece.steps.end < inputs_.steps;
     const i64 pair = deeper ? 0 : piece.pair + 1;
     const i64 step = deeper ? piece.steps.end : wraps ? 0 : piece.steps.begin;
     const i64 codes = is_packed(weight_) ? weight_.scheme.codes : 0;  // the factors come before them
     const i64 begin = step ? codes + step * Reader::kTileBytes : 0;
-    const i64 lines = (codes + (step + chunk_) * Reader::kTileBytes - begin) / kLine;
+    const i64 lines = (codes + (step + chunk_) * Reader::kTileBytes - begin) / kLine / kStreamPairs;
     const i64 count = ceil_div(lines, passes_ * piece.steps.size());
     const i64 done = pass * piece.steps.size() * count;
     return {panel_at(weight_, job_.matrix, panels_.begin),
-            2 * pair * weight_.panel_bytes + begin + done * kLine, weight_.panel_bytes, kLine,
+            2 * pair * weight_.panel_bytes + begin + done * kLine, weight_.panel_bytes, lines,
             done < lines ? count : 0};
   }
 
   // This pair's part of the same rows' next columns. Blocks of one pair mean that the inputs are in the
   // cache.
-  Streams next_inputs(Piece piece, AmxOperand left) const {
+  Streams<1> next_inputs(Piece piece, AmxOperand left) const {
     const i64 count = pairs_ > 1 ? ceil_div(kAmxRows, pairs_) : 0;
     const i64 next = piece.steps.end < inputs_.steps ? chunk_ : -piece.steps.begin;
     const i64 offset = next * sizeof(AmxTile) + chunk_ * piece.pair * count * kLine;
-    return {left.tiles, offset, left.apart * i64(sizeof(AmxTile)), kLine, count};
+    return {left.tiles, offset, left.apart * i64(sizeof(AmxTile)), 0, count};
   }
 
   const Matmul& matmul_;
@@ -155,6 +167,7 @@ class AmxTask {
   const i64 pairs_;
   const i64 passes_;
   const i64 chunk_;  // the steps of a piece
+  const bool in_place_;  // whether the stored weights are whole tiles already
   AmxTile* tiles_;   // [planes, 2, chunk]: the current piece
   float* sums_;      // [pairs, passes, kSums]
   float* factors_;   // [panels, factor_floats]

@@ -36,7 +36,7 @@ class ColumnPairs {
   const char* const end_;
 };
 
-// The layout is already a tile's. The copy costs no measurable time, and pads the last tile.
+// The layout is already a tile's, so this is needed only to pad the last one.
 struct Bfloat16Tiles : ColumnPairs {
   using ColumnPairs::ColumnPairs;
   static constexpr int kPlanes = 1;

@@ -18,6 +18,7 @@ struct Int16Dot {
   };
 
   static constexpr int kRows = kTileRows;
+  static constexpr bool kStagesFactors = true;
   static constexpr int vectors(int) { return kLanePanels; }
 
   static i64 inputs(i64 columns) { return ceil_div(columns, kPiece); }

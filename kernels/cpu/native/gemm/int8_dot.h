@@ -36,6 +36,7 @@ struct Int8Dot {
   };
 
   static constexpr int kRows = Decoder::kCheap ? kDotRows : kMostRowsForCostlyCodes;
+  static constexpr bool kStagesFactors = true;
   static constexpr int vectors(int rows) { return rows <= 2 ? 4 : kDotVectors; }
 
   static i64 inputs(i64 columns) { return round_up(columns, kCodeBlock) / kRun; }

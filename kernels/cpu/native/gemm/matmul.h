@@ -3,6 +3,7 @@
 
 #include "../runtime/thread_pool.h"
 #include "int16_dot.h"
+#include "int8_direct.h"
 #include "int8_dot.h"
 #include "plan.h"
 
@@ -28,7 +29,7 @@ void multiply_block(const Matmul& matmul, const View<Input>& x, const Job& job, 
   // At this pace, prefetching covers one whole panel while one is multiplied.
   const i64 depth = tile.scheme ? round_up(matmul.weight.columns, kCodeBlock) : matmul.weight.columns;
   const i64 pace = 256 * bytes / depth;
-  const i64 head = tile.scheme ? head_start(matmul.weight) : 0;
+  const i64 head = tile.factor_stride ? head_start(matmul.weight) : 0;
   const i64 slice = matmul.weight.panel_bytes / std::max<i64>(tiles, 1);  // of a stored panel, for each tile
   for (i64 index = 0, row = job.rows.begin; index < tiles; index++) {
     const i64 rows = ceil_div(job.rows.end - row, tiles - index);  // spread evenly over the tiles
@@ -96,7 +97,7 @@ template <class Format, class Input = typename Format::Input>
 void multiply_in_place(const Matmul& matmul, const View<Input>& x, i64 rows, ThreadPool& pool,
                        Stager stager = {}) {
   const Weight& weight = matmul.weight;
-  const i64 stride = factor_floats(weight);
+  const i64 stride = Format::kStagesFactors ? factor_floats(weight) : 0;
   const i64 bytes = (stager.stage ? stager.bytes : weight.panel_bytes) + 2 * stride;
   const i64 room = cache_bytes() / 4;
   parallel_for_blocks<Format>(matmul, rows, bytes, room, !stager.stage, pool, [&](const Job& job, Block block) {
@@ -105,7 +106,7 @@ void multiply_in_place(const Matmul& matmul, const View<Input>& x, i64 rows, Thr
     char* const staged = reinterpret_cast<char*>(factors + block.count * stride);
     for (i64 p = 0; p < block.count; p++) {
       const char* panel = panel_at(weight, job.matrix, block.panel(p));
-      if (is_packed(weight)) read_factors(weight, panel, job.columns, factors + p * stride, stager.centred);
+      if (stride) read_factors(weight, panel, job.columns, factors + p * stride, stager.centred);
       if (stager.stage) stager.stage(weight, panel, factors + p * stride, staged + p * stager.bytes);
     }
     Tile<Input> tile{};
@@ -200,8 +201,38 @@ void multiply_in_runs(const Matmul& matmul, i64 rows, ThreadPool& pool) {
   multiply_rounded<StagedInt8Dot<kCentre, Run, false>>(matmul, rows, pool, stager);
 }
 
+#ifdef SPECLOOM_VNNI
+// Returns whether the weight's scales are stored in one of these ways.
+template <class Decoder, class... Scales>
+bool multiply_directly(const Matmul& matmul, i64 rows, ThreadPool& pool) {
+  const auto attempt = [&](auto tag) {
+    using Format = typename decltype(tag)::Is;
+    const bool fits = rows <= Format::kRows && Format::fits(matmul.weight.scheme);
+    if (fits) multiply_rounded<Format>(matmul, rows, pool);
+    return fits;
+  };
+  return (attempt(Tag<DirectInt8Dot<Decoder, Scales>>()) || ...);
+}
+
+// Each pair of a code and its scales takes code of its own, so only those of common files are listed.
+template <class Decoder>
+bool multiply_common(const Matmul& matmul, i64 rows, ThreadPool& pool) {
+  if constexpr (!Decoder::kCheap)
+    return false;
+  else if constexpr (Decoder::kWidth == 8)
+    return multiply_directly<Decoder, Float16Scales>(matmul, rows, pool);
+  else if constexpr (Decoder::kWidth == 6)
+    return multiply_directly<Decoder, ByteScales<false>>(matmul, rows, pool);
+  else
+    return multiply_directly<Decoder, Float16Scales, ByteScales<true>>(matmul, rows, pool);
+}
+#endif
+
 template <class Decoder>
 void multiply_integers(const Matmul& matmul, i64 rows, ThreadPool& pool) {
+#ifdef SPECLOOM_VNNI
+  if (multiply_common<Decoder>(matmul, rows, pool)) return;
+#endif
   constexpr bool kLong = Decoder::kCheap ? Decoder::kGroup == 32 : sums_fit(Decoder::kCentre, 32);
   if constexpr (kLong)
     if (matmul.weight.scheme.group % 32 == 0) return multiply_in_runs<Decoder, 32>(matmul, rows, pool);

@@ -5,6 +5,7 @@
 // A format has:
 //   Input              the element type of a row of activations
 //   kRows, vectors()   the tallest tile, and the width of a tile of so many rows
+//   kStagesFactors     whether a quantised panel's scales are written out as floats first
 //   sum()              adds a tile's products to its sums
 #pragma once
 
@@ -76,9 +77,12 @@ struct Tile {
   INLINE i64 panel(int index) const { return std::min<i64>(index, (width - 1) / kPanel); }
 };
 
-// One or two rows are bound by memory, which delivers most when several streams are read at once.
+// A few rows are bound by memory, so they read as many streams as the registers have sums for.
 constexpr int vectors_for(int rows, int vectors) {
-  return std::max(vectors, (rows == 1 ? 4 : rows == 2 ? 2 : 1) * kLanePanels);
+  constexpr int kMostSums = kLanes == 16 ? 20 : 4 * kLanePanels;
+  int panels = kStreams;
+  while (panels > 1 && rows * panels * kLanePanels > kMostSums) panels /= 2;
+  return std::max(vectors, panels * kLanePanels);
 }
 
 // Weights of type T, widened to float32 in registers.
@@ -86,6 +90,7 @@ template <class T>
 struct Widened {
   using Input = float;
   static constexpr int kRows = kTileRows;
+  static constexpr bool kStagesFactors = false;
   static constexpr int vectors(int rows) { return vectors_for(rows, kTileVectors); }
 
   static INLINE Vec column(const char* panel, i64 k, int offset, int lane) {
@@ -149,6 +154,7 @@ struct Cached : Widened<float> {
 struct Bf16Dot {
   using Input = BFloat16;
   static constexpr int kRows = kTileRows;
+  static constexpr bool kStagesFactors = false;
   static constexpr int vectors(int rows) { return vectors_for(rows, kTileVectors); }
   static_assert(kLanes == kPanel);
 

@@ -11,6 +11,7 @@ constexpr i64 kMostRowsForNibbles = 16;      // with more, two int8 dots of nibb
 // With more, even cheap codes are unpacked only once. That is measured to gain on AVX2 alone.
 constexpr i64 kMostRowsForCheapCodes = kLanes == 8 ? 6 : std::numeric_limits<i64>::max();
 constexpr int kMostRowsForCostlyCodes = 2;   // with more, codes that are not cheap are unpacked only once
+constexpr int kMostRowsForDirectScales = 2;  // with more, scales are turned into floats only once
 constexpr i64 kLeastRowsForInt16Codes = 7;   // with fewer, staging bytes as 16-bit integers does not pay off
 constexpr i64 kLeastRowsForInt16Floats = 10;  // the same, for bfloat16
 constexpr i64 kLeastRowsToDecode = 128;      // with these, widening each 16-bit weight only once pays off

@@ -42,7 +42,9 @@ constexpr int kDotVectors = 2;
 #ifdef SPECLOOM_VNNI
 constexpr Dot kDot = Dot::kUnsigned;
 INLINE void add_dots(Ints& sum, Bits codes, Bits x) {
-  __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(x));
+  Ints held = sum;  // were the operand an element of an array, GCC would keep storing that
+  __asm__("vpdpbusd %2, %1, %0" : "+v"(held) : "v"(codes), "v"(x));
+  sum = held;
 }
 INLINE Ints dots_total(Ints sum) { return sum; }
 #else

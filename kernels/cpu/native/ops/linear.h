@@ -6,7 +6,11 @@
 struct Linear : LinearFields {
   i64 work() const { return weight.count * matmul_work(weight, x.size[0]); }
 
-  Stretch weights() const { return {weight.data, weight.count * panel_count(weight) * weight.panel_bytes}; }
+  Stretch weights() const {
+    const i64 bytes = weight.count * panel_count(weight) * weight.panel_bytes;
+    if (x.size[0] > 1) return {weight.data, bytes, 1, bytes};
+    return {weight.data, bytes, kStreams, kMostStreamPanels * weight.panel_bytes};
+  }
 
   void run(ThreadPool& pool) const {
     if (const i64 parts = parts_of_columns(pool.threads); parts > 1) return run_in_parts(parts, pool);

@@ -60,9 +60,10 @@ EXPORT double specloom_ceiling(int ceiling, int threads, const char* data, i64 b
     double done = 0;
     if (kind == Ceiling::kRead) {
       // Threads claim pieces, as they do in a matmul, so that a slow core does not set the rate.
-      constexpr i64 kPiece = 4 << 20;
+      // The odd size keeps a piece's streams in different cache sets.
+      constexpr i64 kPiece = (4 << 20) + 40 * kLine;
       for (i64 first; (first = claimed.fetch_add(kPiece)) < bytes;)
-        with_constant<4>(streams,
+        with_constant<8>(streams,
                          [&](auto count) { read_through<count()>(data + first, std::min(kPiece, bytes - first)); });
       done = double(bytes) / team;
     } else if (kind == Ceiling::kFloat32) {

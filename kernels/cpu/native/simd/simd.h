@@ -192,6 +192,15 @@ INLINE void prefetch_bytes(const void* base, i64 offset, i64 bytes) {
   for (i64 line = 0; line < bytes; line += kLine) prefetch(base, offset + line);
 }
 
+// Memory delivers most to several streams at once. A Xeon's delivers a fifth more to eight than to four.
+constexpr int kStreams = kLanes == 16 ? 8 : 4;
+
+// Of `whole` bytes, the same part of each stream. It takes a line of each in turn.
+INLINE void prefetch_streams(const void* base, i64 whole, i64 done, i64 bytes) {
+  for (i64 at = done / kStreams; at < (done + bytes) / kStreams; at += kLine)
+    UNROLLED_FOR (int stream = 0; stream < kStreams; stream++) prefetch(base, at + stream * (whole / kStreams));
+}
+
 // Part `index` of so many bytes, in whole lines.
 template <int Bytes, int Parts>
 INLINE void prefetch_part(const void* base, i64 offset, int index) {

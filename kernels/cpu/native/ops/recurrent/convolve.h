@@ -13,13 +13,15 @@ struct Convolve : ConvolveFields {
   void run(ThreadPool& pool) const {
     const i64 blocks = ceil_div(x.size[1], kChannels);
     const i64 taps = weight.size[0];
-    pool.parallel_for_dynamic(batch.sequences * blocks, [&](i64 task) {
+    const auto run_task = [&](i64 task) {
       const i64 first = task % blocks * kChannels;
       const i64 width = std::min(kChannels, x.size[1] - first);
       float* restored = pool.own_scratch(taps * kChannels);
       std::vector<const float*> window(taps);  // the latest inputs, oldest first
       // The source is copied, since a save may overwrite it while it is still in the window.
       const auto restore = [&](i64 slot) {
+        for (i64 i = 0; slot != kNone && i < width; i += kLine / sizeof(float))
+          for (i64 j = 0; j < taps - 1; j++) prefetch(state.at(slot, j) + first + i, 0);
         for (i64 j = 0; j < taps - 1; j++) {
           float* to = restored + j * kChannels;
           if (slot == kNone)
@@ -43,7 +45,9 @@ struct Convolve : ConvolveFields {
         for (i64 j = 0; j < taps - 1; j++) convert(state.at(slot, j) + first, window[j + 1], width);
       };
       carry(batch, task / blocks, state.size[0], restore, advance, save);
-    });
+    };
+    if (only_decodes(batch)) return pool.parallel_for(batch.sequences * blocks, run_task);
+    pool.parallel_for_dynamic(batch.sequences * blocks, run_task);
   }
 
   OUTLINED void convolve_row(const float* const* window, i64 first, i64 width, float* to) const {

@@ -99,7 +99,6 @@ struct InPlace {
       const float* from = source + i * stride;
       Vec k[kRows];
       UNROLLED_FOR (int r = 0; r < kRows; r++) k[r] = splat(key[i + r]);
-      prefetch_bytes(from, 4096, kRows * stride * sizeof(float));
       for_vectors(width, [&](i64 c, auto lanes) INLINED {
         Vec sum = load(out + c, lanes);
         UNROLLED_FOR (int r = 0; r < kRows; r++) add_product(sum, k[r], load(from + r * stride + c, lanes));
@@ -125,7 +124,8 @@ struct InPlace {
         q[r] = splat(query[i + r]);
       }
       // Prefetch the next head's state, since this one is already in cache.
-      prefetch_bytes(from, depth * stride * sizeof(float), kRows * stride * sizeof(float));
+      const i64 row_bytes = stride * sizeof(float);
+      prefetch_streams(source + depth * stride, depth * row_bytes, i * row_bytes, kRows * row_bytes);
       for_vectors(width, [&](i64 c, auto lanes) INLINED {
         const Vec change = load(update + c, lanes);
         Vec sum = load(out + c, lanes);
