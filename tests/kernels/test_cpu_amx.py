@@ -1,5 +1,7 @@
 """What only the AMX kernels do: rounding quantised weights to bfloat16, and asking the system for the tiles."""
 
+import ctypes
+import mmap
 import subprocess
 import sys
 
@@ -51,6 +53,28 @@ def test_scores_that_keep_growing_or_falling_do_not_overflow(growth):
     run(eager_backend("amx"), Setting(), lambda _: ops.Attend(batch, table, q, keys, values, out, abs(growth)))
     scores = (growth * steps).expand(length, -1).masked_fill(torch.ones(length, length).triu(1) > 0, -torch.inf)
     torch.testing.assert_close(out[:, 0, 0], scores.softmax(1) @ (1.0 + steps % 7), rtol=1.05 * 2**-8, atol=0)
+
+
+@pytest.mark.parametrize("palette", [1, 0], ids=["configured", "released"])
+def test_a_matmul_leaves_the_tiles_as_another_library_set_them(palette):
+    backend = eager_backend("amx")
+    weight = backend.allocate(1, 32, 64, torch.bfloat16, CPU)
+    code = mmap.mmap(-1, mmap.PAGESIZE, prot=mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC)
+    code.write(bytes.fromhex("c4e2784907c3 c4e2794907c3"))  # ldtilecfg (%rdi); ret; sttilecfg (%rdi); ret
+    start = ctypes.addressof(ctypes.c_char.from_buffer(code))
+    load, store = (ctypes.CFUNCTYPE(None, ctypes.c_char_p)(start + offset) for offset in (0, 6))
+    theirs = bytearray(64)
+    if palette:
+        theirs[0] = palette
+        theirs[16] = 32  # the bytes in a row of the first tile
+        theirs[48] = 8  # its rows
+    found = ctypes.create_string_buffer(64)
+
+    load(bytes(theirs))
+    run(backend, Setting(threads=1), lambda make: ops.Linear(make.randn(8, 1, 64), weight, None, make.blank(8, 1, 32)))
+    store(found)
+    load(bytes(64))
+    assert found.raw == theirs
 
 
 def test_when_the_system_refuses_the_tiles_the_next_best_kernels_run():

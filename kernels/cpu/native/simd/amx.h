@@ -19,14 +19,18 @@ struct alignas(kLine) AmxTile {
 };
 constexpr i64 kAmxTileFloats = sizeof(AmxTile) / sizeof(float);
 
-// A thread may use the tiles while it has one of these. torch's oneDNN runs on the same threads with
-// shapes of its own, so a configuration is never kept.
+// A thread may use the tiles while it has one of these. Other libraries run on the same threads with shapes
+// of their own, and llama.cpp sets those only once. So whatever was there is put back. Loading an empty
+// configuration releases the tiles.
 //
 // The instructions are written out because GCC 12's intrinsics do not say what memory they read.
 class AmxScope {
  public:
-  AmxScope() { __asm__ volatile("ldtilecfg %0" ::"m"(kConfiguration)); }
-  ~AmxScope() { __asm__ volatile("tilerelease"); }
+  AmxScope() {
+    __asm__ volatile("sttilecfg %0" : "=m"(before_));
+    __asm__ volatile("ldtilecfg %0" ::"m"(kConfiguration));
+  }
+  ~AmxScope() { __asm__ volatile("ldtilecfg %0" ::"m"(before_)); }
   AmxScope(const AmxScope&) = delete;
 
  private:
@@ -38,6 +42,8 @@ class AmxScope {
   };
   static constexpr Configuration kConfiguration = {
       1, {}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
+
+  Configuration before_;
 };
 
 template <int Register>
