@@ -58,7 +58,7 @@ def test_in_float32_nothing_is_rounded(isa, scheme, setting, tokens, count, rows
 def test_every_height_of_tile_multiplies_exactly(isa, scheme, dtype):
     def build(make: Buffers) -> list[ops.Op]:
         weight, bias = packed(make, scheme, 1, 77, 531, dtype), make.randn(1, 77)
-        heights = [n for n in (*range(10), 16, 45) if not rounds_weights(isa, scheme, dtype, n)]
+        heights = [n for n in (*range(10), 16, 45, 70) if not rounds_weights(isa, scheme, dtype, n)]
         return [ops.Linear(unrounded(make, n, 1, 531), weight, bias, make.blank(n, 1, 77)) for n in heights]
 
     assert_matches(isa, Setting(sliced=True, threads=2), build)

@@ -57,7 +57,7 @@ struct ByteScales {
 // With minima, codes count from the lowest, and so need no centre.
 template <class Decoder, class Scales>
 using DirectBase = Int8Dot<Integers<Decoder::kWidth, Decoder::kGroup, Scales::kMinima ? 0 : Decoder::kCentre>,
-                           Decoder::kGroup>;
+                           Decoder::kGroup, false>;
 
 template <class Decoder, class Scales>
 struct DirectInt8Dot : DirectBase<Decoder, Scales> {

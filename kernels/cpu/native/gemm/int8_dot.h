@@ -12,8 +12,9 @@ constexpr bool sums_fit(int centre, int run) {
   return kDot != Dot::kHalves || centre == 128 || centre * run <= 512;
 }
 
-// `Run` is the columns that have one activation scale.
-template <class Decoder, int Run>
+// `Run` is the columns that have one activation scale. With `Floating`, a dot starts from the bits of a float
+// whose last place is worth 1. It then ends as that float plus its sum, which spares converting it.
+template <class Decoder, int Run, bool Floating = kDot == Dot::kUnsigned>
 struct Int8Dot {
   static constexpr int kRun = Run;
   static_assert(sums_fit(Decoder::kCentre, Run));
@@ -23,6 +24,8 @@ struct Int8Dot {
   // A signed dot takes 8-bit codes with the top bit flipped, which also centres them.
   static constexpr bool kFlipped = Decoder::kCentre == 128 && kDot == Dot::kSigned;
   static constexpr int kCentre = kFlipped ? 0 : Decoder::kCentre;
+
+  static constexpr float kWhole = 0x1.8p23f;  // floats near this are whole numbers
 
   struct Digit {
     std::int8_t codes[kRun];
@@ -76,7 +79,7 @@ struct Int8Dot {
     if constexpr (kNibbles) to.total += write_digit(codes[1], 16 * scale, to.digits[1]);
   }
 
-  static INLINE Vec nearest(Vec x) { return x + 0x1.8p23f - 0x1.8p23f; }
+  static INLINE Vec nearest(Vec x) { return x + kWhole - kWhole; }
 
   // Returns the sum of its values.
   static INLINE float write_digit(const Vec (&codes)[kRun / kLanes], float scale, Digit& to) {
@@ -91,8 +94,9 @@ struct Int8Dot {
     if constexpr (kLanes > 4) sums += swap_lanes<4>(sums);
     sums += swap_lanes<1>(sums);
     // -centre * sums, converted to integers as `store` converts them.
-    const Bits starts = Bits(sums * -float(kCentre) + 0x1.8p23f) - Bits(splat(0x1.8p23f));
+    const Bits starts = Bits(sums * -float(kCentre) + kWhole) - Bits(splat(kWhole));
     to.start = kDot == Dot::kHalves ? (starts[0] & 0xffff) | starts[2] << 16 : starts[0] + starts[2];
+    if constexpr (Floating) to.start += Bits(splat(kWhole))[0];
     to.scale = scale;
     return scale * (sums[0] + sums[2]);
   }
@@ -149,6 +153,12 @@ struct Int8Dot {
   }
 #endif
 
+  static INLINE Vec times(Ints dots, Vec factor) {
+    if constexpr (!Floating) return to_float(dots_total(dots)) * factor;
+    factor = Vec(Bits(factor) & ~3u);  // its product with kWhole is then exact
+    return multiply_add(Vec(dots), factor, -kWhole * factor);
+  }
+
   // Adds one run to the sums. `codes(v, step, digit)` gives four columns of weights.
   template <int Rows, int Vectors, class Fetch>
   static INLINE void add_run(Vec (&sums)[Rows][Vectors], const Input* (&x)[Rows], i64 run,
@@ -167,8 +177,7 @@ struct Int8Dot {
         const Vec scale = splat(digits[r]->scale);
         const Vec total = splat(x[r][run].total);
         UNROLLED_FOR (int v = 0; v < Vectors; v++) {
-          const Vec dot = to_float(dots_total(dots[r][v])) * load(factors[v]);
-          const Vec sum = multiply_add(dot, scale, sums[r][v]);
+          const Vec sum = multiply_add(times(dots[r][v], load(factors[v])), scale, sums[r][v]);
           sums[r][v] = offsets && d == 0 ? multiply_add(total, load(factors[v] + kPanel), sum) : sum;
         }
       }

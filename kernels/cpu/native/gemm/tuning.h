@@ -8,8 +8,12 @@
 // Which method a matmul uses, by its count of input rows.
 constexpr i64 kLeastRowsForBf16Dot = 4;      // with fewer, memory is the limit, so rounding gains nothing
 constexpr i64 kMostRowsForNibbles = 16;      // with more, two int8 dots of nibbles are no faster than floats
-// With more, even cheap codes are unpacked only once. That is measured to gain on AVX2 alone.
+// With more, even cheap codes are unpacked only once. That is measured to gain on AVX2 and with VNNI alone.
+#ifdef SPECLOOM_VNNI
+constexpr i64 kMostRowsForCheapCodes = 64;
+#else
 constexpr i64 kMostRowsForCheapCodes = kLanes == 8 ? 6 : std::numeric_limits<i64>::max();
+#endif
 constexpr int kMostRowsForCostlyCodes = 2;   // with more, codes that are not cheap are unpacked only once
 constexpr int kMostRowsForDirectScales = 2;  // with more, scales are turned into floats only once
 constexpr i64 kLeastRowsForInt16Codes = 7;   // with fewer, staging bytes as 16-bit integers does not pay off
