@@ -18,15 +18,17 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from statistics import median
 
 import numpy as np
+import psutil
 import torch
 from engines import LlamaCpp, Specloom
 from geometries import add_arguments
 from gguf_files import FORMATS, SMALL_FORMATS, prepared
-from peers import CannotRun, Peer, Workload, Workloads, peers_for, specloom_timer
+from peers import CannotRun, Peer, Rates, Workload, Workloads, peers_for, specloom_timer
 from versus_report import chart, table
 
 from specloom.kernels.cpu import CpuBackend
@@ -42,6 +44,7 @@ WORKLOADS = {
     "long": Workload(1, 4096, 32, "both"),
 }
 LEAST_AGREEMENT = 0.98  # of two engines' logits. Less means that they are not running the same model.
+TRIAL_LENGTH = 512  # a shorter prompt gives each expert so few rows that it would rank the peers wrongly
 NEAR = 0.85  # an engine whose trial has this share of the fastest one's speed takes part in the turns
 
 
@@ -55,7 +58,10 @@ def require_agreement(name: str, ours: Specloom, path: Path) -> None:
 
 def contenders(peers: list[Peer], workloads: Workloads) -> dict[Peer, Workloads]:
     """Each engine's best setting for each workload, unless that is far behind another engine's."""
-    short = {name: each._replace(length=each.length // 4, count=each.count // 4) for name, each in workloads.items()}
+    short = {
+        name: each._replace(length=min(each.length, TRIAL_LENGTH), count=each.count // 4)
+        for name, each in workloads.items()
+    }
     trials = {}
     for peer in peers:
         try:
@@ -84,6 +90,12 @@ def cost_of_a_token(ours: Specloom, workload: Workload) -> tuple[float, float] |
     return size / tokens, work / tokens
 
 
+def alone(peer: Peer, workloads: Workloads) -> Rates:
+    """For a model of which memory cannot hold a copy for each peer."""
+    with peer.open() as timer:
+        return timer(workloads)
+
+
 def measure(case: str, path: Path, folder: Path | None, arguments: argparse.Namespace, probe: Probe) -> Iterator[dict]:
     workloads = {name: WORKLOADS[name] for name in arguments.workloads}
     chosen = contenders(peers_for(path, folder, arguments.ik, thread_count()), workloads)
@@ -93,7 +105,8 @@ def measure(case: str, path: Path, folder: Path | None, arguments: argparse.Name
     own = specloom_timer(ours)
     turns = []
     with closing(ours.model), ExitStack() as stack:
-        timers = {peer: stack.enter_context(peer.open()) for peer in chosen}
+        together = (len(chosen) + 1) * path.stat().st_size < psutil.virtual_memory().available
+        timers = {peer: stack.enter_context(peer.open()) if together else partial(alone, peer) for peer in chosen}
         for _ in range(arguments.repeats):
             turns.append((probe.measure(), own(workloads), {peer: timers[peer](chosen[peer]) for peer in chosen}))
     for name in turns[0][1]:
