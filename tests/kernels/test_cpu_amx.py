@@ -10,9 +10,8 @@ import torch
 from hypothesis import given
 
 from specloom.kernels import ops
-from specloom.kernels.batch import PAGE_SIZE
 from specloom.kernels.cpu import instruction_sets
-from support.kernels import CPU, Setting, eager_backend, paged_batch, run, settings, sizes
+from support.kernels import CPU, Setting, eager_backend, run, settings, sizes
 from support.packed import ODD, SCHEMES, random_rows
 
 pytestmark = pytest.mark.skipif("amx" not in instruction_sets(), reason="this machine has no AMX")
@@ -37,22 +36,6 @@ def test_quantised_weights_are_rounded_to_nearest_and_summed_exactly(scheme, set
     assert ((rounded - exact).abs() <= (exact.bfloat16() - exact).abs() + 1e-5 * exact.abs().amax(0)).all()
     x = torch.randn(tokens, columns, generator=generator)
     torch.testing.assert_close(times(x), x.bfloat16().float() @ rounded, rtol=2e-5, atol=2e-5)
-
-
-@pytest.mark.parametrize("growth", [0.01, 0.5, 50.0, -50.0])
-def test_scores_that_keep_growing_or_falling_do_not_overflow(growth):
-    """A peak is raised only now and then, so terms can be larger than 1."""
-    length = 400
-    batch, count = paged_batch([(0, length)])
-    table = batch.page_tables[None]
-    steps = torch.arange(length) // 2
-    keys, values = torch.zeros(2, count, 1, PAGE_SIZE, 1, dtype=torch.bfloat16)
-    where = table[0, torch.arange(length) // PAGE_SIZE], 0, torch.arange(length) % PAGE_SIZE, 0
-    keys[where], values[where] = steps.bfloat16(), (1 + steps % 7).bfloat16()
-    q, out = torch.full((length, 1, 1), 1.0 if growth > 0 else -1.0), torch.empty(length, 1, 1)
-    run(eager_backend("amx"), Setting(), lambda _: ops.Attend(batch, table, q, keys, values, out, abs(growth)))
-    scores = (growth * steps).expand(length, -1).masked_fill(torch.ones(length, length).triu(1) > 0, -torch.inf)
-    torch.testing.assert_close(out[:, 0, 0], scores.softmax(1) @ (1.0 + steps % 7), rtol=1.05 * 2**-8, atol=0)
 
 
 @pytest.mark.parametrize("palette", [1, 0], ids=["configured", "released"])

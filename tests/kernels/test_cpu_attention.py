@@ -11,6 +11,7 @@ from specloom.kernels import ops
 from specloom.kernels.batch import PAGE_SIZE
 from specloom.kernels.reference import ReferenceBackend
 from support.kernels import (
+    BFLOAT16_ISAS,
     Buffers,
     Setting,
     assert_matches,
@@ -91,7 +92,7 @@ def test_write_pages_rounds_as_torch_does(isa, dtype):
 def test_attend(isa, dtype, setting, runs, heads, widths, window, chunk, options):
     batch, count = paged_batch(runs, window)
     (kv_heads, group), (key_width, value_width), table = heads, widths, batch.page_tables[window]
-    rounds = isa == "amx" and dtype in (torch.bfloat16, torch.int8)
+    rounds = isa in BFLOAT16_ISAS and dtype in (torch.bfloat16, torch.int8)
 
     def written_pages(make: Buffers, width: int) -> tuple[torch.Tensor, torch.Tensor | None]:
         pages = make.blank(count, kv_heads, PAGE_SIZE, width, dtype=dtype)
@@ -133,6 +134,22 @@ def test_attend(isa, dtype, setting, runs, heads, widths, window, chunk, options
         assert_only_terms_are_rounded(isa, setting, build)
     else:
         assert_matches(isa, setting, build)
+
+
+@pytest.mark.parametrize("growth", [0.01, 0.5, 50.0, -50.0])
+def test_scores_that_keep_growing_or_falling_do_not_overflow(isa, growth):
+    """In bfloat16 tiles a peak is raised only now and then, so terms can be larger than 1."""
+    length = 400
+    batch, count = paged_batch([(0, length)])
+    table = batch.page_tables[None]
+    steps = torch.arange(length) // 2
+    keys, values = torch.zeros(2, count, 1, PAGE_SIZE, 1, dtype=torch.bfloat16)
+    where = table[0, torch.arange(length) // PAGE_SIZE], 0, torch.arange(length) % PAGE_SIZE, 0
+    keys[where], values[where] = steps.bfloat16(), (1 + steps % 7).bfloat16()
+    q, out = torch.full((length, 1, 1), 1.0 if growth > 0 else -1.0), torch.empty(length, 1, 1)
+    run(eager_backend(isa), Setting(), lambda _: ops.Attend(batch, table, q, keys, values, out, abs(growth)))
+    scores = (growth * steps).expand(length, -1).masked_fill(torch.ones(length, length).triu(1) > 0, -torch.inf)
+    torch.testing.assert_close(out[:, 0, 0], scores.softmax(1) @ (1.0 + steps % 7), rtol=1.05 * 2**-8, atol=0)
 
 
 def assert_only_terms_are_rounded(isa, setting, build):

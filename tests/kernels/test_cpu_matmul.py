@@ -11,6 +11,7 @@ from specloom.kernels import ops
 from specloom.kernels.batch import NONE
 from specloom.kernels.reference import ReferenceBackend
 from support.kernels import (
+    BFLOAT16_ISAS,
     Buffers,
     Setting,
     activations,
@@ -28,7 +29,7 @@ flags = st.booleans()
 
 
 def rounds_inputs(isa: str, dtype: torch.dtype, tokens: int) -> bool:
-    return isa in ("avx512_bf16", "amx") and dtype == torch.bfloat16 and tokens >= 4
+    return isa in BFLOAT16_ISAS and dtype == torch.bfloat16 and tokens >= 4
 
 
 def in_int16(isa: str, dtype: torch.dtype, tokens: int) -> bool:

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from specloom.kernels import ops
 from specloom.kernels.batch import NONE, PAGE_SIZE
 from specloom.kernels.reference import ReferenceBackend
-from support.kernels import Setting, assert_matches, each_isa, eager_backend, paged_batch, run, settings
+from support.kernels import BFLOAT16_ISAS, Setting, assert_matches, each_isa, eager_backend, paged_batch, run, settings
 from support.sparse_cases import CASES
 
 page_types = st.sampled_from([torch.float32, torch.bfloat16, torch.float16, torch.int8])
@@ -19,7 +19,7 @@ page_types = st.sampled_from([torch.float32, torch.bfloat16, torch.float16, torc
 @given(settings, page_types, st.data())
 def test_a_kernel_is_the_reference(isa, name, setting, pages, data):
     build = data.draw(CASES[name](torch.float32, pages, context=700, rows=40))
-    rounds = isa == "amx" and name == "attend" and pages in (torch.bfloat16, torch.int8)
+    rounds = isa in BFLOAT16_ISAS and name == "attend" and pages in (torch.bfloat16, torch.int8)
     rounds |= isa == "amx" and name == "expand" and pages == torch.float16
     assert_matches(isa, setting, build, 3e-2 if rounds else 2e-5)
 

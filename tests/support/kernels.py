@@ -22,6 +22,7 @@ CPU = torch.device("cpu")
 OPERATIONS = {kind for kind in vars(ops).values() if isinstance(kind, type) and issubclass(kind, ops.Op)} - {ops.Op}
 
 native = pytest.mark.skipif(not instruction_sets(), reason="the native kernels were not built")
+BFLOAT16_ISAS = ("avx512_bf16", "amx")  # these multiply in bfloat16
 each_isa = pytest.mark.parametrize("isa", instruction_sets())
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 

@@ -1,23 +1,8 @@
-// Intel's Advanced Matrix Extensions: eight tile registers of 16 rows by 64 bytes, and a bfloat16 matmul on
-// them.
-//
-// A tile holds one of three things:
-//   sums    16 rows of 16 float32
-//   left    16 rows of 32 bfloat16
-//   right   16 rows, each with two consecutive bfloat16 of every output column. A panel is already so.
-// Everything here multiplies two left tiles by two right ones, which takes all eight registers.
+// Intel's Advanced Matrix Extensions: eight tile registers, and a bfloat16 matmul on them.
+// It multiplies two left tiles by two right ones, which takes all eight.
 #pragma once
 
-#include "simd.h"
-
-constexpr int kAmxRows = 16;
-constexpr int kAmxDepth = 32;  // the columns that one instruction sums over
-constexpr int kAmxSide = 32;   // the rows, and the columns, of two tiles by two
-
-struct alignas(kLine) AmxTile {
-  Bits rows[kAmxRows];
-};
-constexpr i64 kAmxTileFloats = sizeof(AmxTile) / sizeof(float);
+#include "tiles.h"
 
 // A thread may use the tiles while it has one of these. Other libraries run on the same threads with shapes
 // of their own, and llama.cpp sets those only once. So whatever was there is put back. Loading an empty
@@ -72,12 +57,6 @@ INLINE void amx_multiply() {
   __asm__ volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(Sums), "i"(Left), "i"(Right));
 }
 
-// Two rows of tiles: the second is `apart` tiles after the first.
-struct AmxOperand {
-  const AmxTile* tiles;
-  i64 apart;
-};
-
 // sums = (add ? sums : 0) + left * right, over `steps` tiles of depth. `sums` is [kAmxSide, kAmxSide].
 // With 16 `rows` or fewer, the second row of left tiles and the lower half of the sums are not touched.
 // The right side should be in the first-level cache. `each_step(step)` runs while the tiles are busy.
@@ -112,25 +91,4 @@ INLINE void amx_matmul(AmxOperand left, AmxOperand right, i64 steps, i64 rows, b
     amx_store<2>(lower, kStride);
     amx_store<3>(lower + kLanes, kStride);
   }
-}
-
-// 32 bfloat16 in order, rounded to nearest.
-INLINE Bits to_bfloat16(Vec first, Vec second) { return Bits(_mm512_cvtne2ps_pbh(second, first)); }
-
-// What rounding to bfloat16 takes from `x`.
-INLINE Vec rounding_error(Vec x) { return x - Vec(widen(Shorts(_mm512_cvtneps_pbh(x))) << 16); }
-
-// The first kAmxDepth of `count` values. Zeros fill the rest.
-template <class T>
-INLINE std::pair<Vec, Vec> load_two(const T* from, i64 count) {
-  if (count >= kAmxDepth) return {load(from), load(from + kLanes)};
-  if (count <= kLanes) return {load(from, count), Vec{}};
-  return {load(from), load(from + kLanes, count - kLanes)};
-}
-
-// A row of a right tile: each lane gets its value of `even`, and then that of `odd`.
-INLINE Bits right_row(Vec even, Vec odd) {
-  const Ints lanes = lane_numbers();
-  return Bits(
-      _mm512_permutexvar_epi16(__m512i(lanes | (lanes + kLanes) << 16), __m512i(to_bfloat16(even, odd))));
 }

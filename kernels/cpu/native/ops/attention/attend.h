@@ -7,8 +7,8 @@
 #include "attention_prefill.h"
 #include "expand_pages.h"
 
-#ifdef SPECLOOM_AMX
-#include "attention_amx.h"
+#ifdef SPECLOOM_BFLOAT16_TILES
+#include "attention_bfloat16.h"
 #endif
 
 struct Attend : Attention {
@@ -55,10 +55,10 @@ struct Attend : Attention {
   // In one task.
   i64 most_queries([[maybe_unused]] int threads) const {
     i64 most = kMostQueries;
-#ifdef SPECLOOM_AMX
+#ifdef SPECLOOM_BFLOAT16_TILES
     const i64 even = round_up(ceil_div(batch.rows * q.size[1], 4 * threads), kStrip);
     with_entry_type(keys, [&](auto type) {
-      if (kSuitsAmx<decltype(type)>) most = std::clamp<i64>(even, kMostQueries, kMostAmxQueries);
+      if (kSuitsTiles<decltype(type)>) most = std::clamp<i64>(even, kMostQueries, kMostTiledQueries);
     });
 #endif
     return most;
@@ -105,8 +105,8 @@ struct Attend : Attention {
     with_entry_type(keys, [&](auto type) {
       using T = decltype(type);
       if (first_row == last_row && count < kStrip) return drive(static_cast<DecodeAttention<T>*>(nullptr));
-#ifdef SPECLOOM_AMX
-      if constexpr (kSuitsAmx<T>) return drive(static_cast<AmxAttention<T>*>(nullptr));
+#ifdef SPECLOOM_BFLOAT16_TILES
+      if constexpr (kSuitsTiles<T>) return drive(static_cast<TiledAttention<T>*>(nullptr));
 #endif
       drive(static_cast<PrefillAttention<T>*>(nullptr));
     });

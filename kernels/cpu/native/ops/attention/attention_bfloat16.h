@@ -1,17 +1,22 @@
-// Attention for many queries at once, on AMX tiles. As in attention_prefill.h, a lane is a query:
+// Attention for many queries at once, in bfloat16 tiles. As in attention_prefill.h, a lane is a query:
 //     products[key, query]  = keys[key, :] * queries[:, query]
 //     sums[column, query]  += values[column, :] * terms[:, query]
 // Queries and the softmax's terms are rounded to bfloat16. Keys and values are not: an int8 cache's codes are
 // exact in bfloat16, and their scales go to the products and to the terms.
 #pragma once
 
-#include "../../simd/amx.h"
 #include "query_strip.h"
 
-constexpr i64 kMostAmxQueries = 512;  // in one task, which makes tiles of each block of keys once for all
+#ifdef SPECLOOM_AMX
+#include "../../simd/amx.h"
+#else
+#include "../../simd/tiles.h"
+#endif
+
+constexpr i64 kMostTiledQueries = 512;  // in one task, which makes tiles of each block of keys once for all
 
 template <class T>
-constexpr bool kSuitsAmx = std::is_same_v<T, BFloat16> || kScaled<T>;
+constexpr bool kSuitsTiles = std::is_same_v<T, BFloat16> || kScaled<T>;
 
 // 2^x to 1 part in 10,000, which is finer than bfloat16. Zero for -inf.
 INLINE Vec rough_exp2(Vec x) {
@@ -23,8 +28,35 @@ INLINE Vec rough_exp2(Vec x) {
   return _mm512_scalef_ps(series, x);
 }
 
+// sums = (add ? sums : 0) + left * right, over `steps` tiles of depth. `sums` is [kAmxSide, kAmxSide].
+#ifdef SPECLOOM_AMX
+INLINE void multiply_tiles(AmxOperand left, AmxOperand right, i64 steps, bool add, float* sums) {
+  amx_matmul(left, right, steps, kAmxSide, add, sums, [](i64) {});
+}
+#else
+OUTLINED inline void multiply_tiles(AmxOperand left, AmxOperand right, i64 steps, bool add, float* sums) {
+  for (i64 row = 0; row < kAmxSide; row += kTileRows, sums += kTileRows * kAmxSide) {
+    Vec held[kTileRows][2];
+    UNROLLED_FOR (int r = 0; r < kTileRows; r++)
+      UNROLLED_FOR (int v = 0; v < 2; v++) held[r][v] = add ? load(sums + r * kAmxSide + v * kLanes) : Vec{};
+    for (i64 step = 0; step < steps; step++) {
+      const Bits* const rows = left.tiles[row / kAmxRows * left.apart + step].rows + row % kAmxRows;
+      for (int pair = 0; pair < kAmxRows; pair++) {
+        const Bits both[2] = {right.tiles[step].rows[pair], right.tiles[right.apart + step].rows[pair]};
+        UNROLLED_FOR (int r = 0; r < kTileRows; r++) {
+          const Bits word = splat_word(reinterpret_cast<const char*>(rows + r) + 4 * pair);
+          UNROLLED_FOR (int v = 0; v < 2; v++) held[r][v] = pair_dot(word, both[v], held[r][v]);
+        }
+      }
+    }
+    UNROLLED_FOR (int r = 0; r < kTileRows; r++)
+      UNROLLED_FOR (int v = 0; v < 2; v++) store(sums + r * kAmxSide + v * kLanes, held[r][v]);
+  }
+}
+#endif
+
 template <class T>
-class AmxAttention {
+class TiledAttention {
   static_assert(kStrip == kAmxSide);
 
  public:
@@ -37,7 +69,7 @@ class AmxAttention {
            kBlock * (key_width + value_width) / 2 + kBlock * kStrip * 3 / 2 + kLanes * value_width;
   }
 
-  AmxAttention(const Attention& op, Queries queries, float* scratch)
+  TiledAttention(const Attention& op, Queries queries, float* scratch)
       : op_(op),
         queries_(queries),
         key_steps_(ceil_div(width_of(op.keys), kAmxDepth)),
@@ -67,15 +99,14 @@ class AmxAttention {
       if (seen.size() <= 0) continue;
       const Range steps{(seen.begin - block.begin) / kAmxDepth, ceil_div(seen.end - block.begin, kAmxDepth)};
       for (i64 step = steps.begin; step < steps.end; step++) {
-        amx_matmul({keys_ + 2 * step * key_steps_, key_steps_}, {strip.q, key_steps_}, key_steps_, kAmxSide,
-                   false, products_ + step * kAmxDepth * kStrip, [](i64) {});
+        multiply_tiles({keys_ + 2 * step * key_steps_, key_steps_}, {strip.q, key_steps_}, key_steps_, false,
+                       products_ + step * kAmxDepth * kStrip);
       }
       for (int lane = 0; lane < kStrip; lane += kLanes)
         update_softmax(strip, lane, block, {steps.begin * kAmxDepth, steps.end * kAmxDepth});
       for (i64 column = 0; column < value_width_; column += kAmxSide) {
         const AmxOperand values{values_ + column / kAmxRows * kBlockSteps + steps.begin, kBlockSteps};
-        amx_matmul(values, {terms_ + steps.begin, kBlockSteps}, steps.size(), kAmxSide, true,
-                   strip.sums + column * kStrip, [](i64) {});
+        multiply_tiles(values, {terms_ + steps.begin, kBlockSteps}, steps.size(), true, strip.sums + column * kStrip);
       }
     }
   }
@@ -213,13 +244,15 @@ class AmxAttention {
     return peaks;
   }
 
+#ifdef SPECLOOM_AMX
   const AmxScope scope_;
+#endif
   const Attention& op_;
   const Queries queries_;
   const i64 key_steps_;
   const i64 value_width_;  // padded to whole tiles
   const i64 count_;
-  Strip strips_[kMostAmxQueries / kStrip];
+  Strip strips_[kMostTiledQueries / kStrip];
   AmxTile* keys_;    // [kBlock / 16, key_steps]
   AmxTile* values_;  // [value_width / 16, kBlockSteps]
   AmxTile* terms_;   // [2, kBlockSteps]
