@@ -96,7 +96,7 @@ bench: $(INSTALLED)
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/fuzzing.py
-	$(BIN)/python benchmarks/versus.py --chart docs/speed.svg
+	$(BIN)/python benchmarks/versus.py
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: set PYTHON=.")'

@@ -4,7 +4,7 @@ The peers are llama.cpp and ik_llama.cpp on the same GGUF file, and transformers
 settings gets a short trial. Those that lead or nearly lead a workload then take turns with specloom and with a probe
 of the machine's ceilings, since its speed drifts. A ratio is the median, over the turns, of the ratio to the fastest.
 
-    python benchmarks/versus.py --keep FOLDER --ik PROGRAMS --chart docs/speed.svg     the nine cases
+    python benchmarks/versus.py --keep FOLDER --ik PROGRAMS --chart FILE.svg           the nine cases
     python benchmarks/versus.py --workloads long --formats Q8_0                        at 4,096 tokens of context
     python benchmarks/versus.py --gguf FILE                                            any file that both can load
 
