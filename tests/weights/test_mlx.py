@@ -76,7 +76,7 @@ def llama(tmp_path_factory):
         ({"q_mode": "nvfp4", "q_group_size": 16}, {"e2m1/16"}, 0.5),
         ({"q_mode": "mxfp8"}, {"e4m3/32"}, 0.3),
     ],
-    ids=str,
+    ids=lambda value: str(sorted(value) if isinstance(value, set) else value),  # every worker needs the same id
 )
 def test_each_format(llama, tmp_path, options, down, most):
     folder = converted(llama[0], tmp_path / "mlx", **options)
