@@ -52,9 +52,10 @@ class Tracer:
 
     whole_sequences = False  # whether every sequence starts and ends within the step, as in training
 
-    def __init__(self, batch: Batch, workspace: Workspace, dtype: torch.dtype) -> None:
+    def __init__(self, batch: Batch, workspace: Workspace, dtype: torch.dtype, bfloat16_model: bool = False) -> None:
         self.batch = batch
         self.dtype = dtype  # of activations
+        self.bfloat16_model = bfloat16_model  # its activations may still be float32
         self.ops: list[Op] = []
         self.marks: list[Mark] = []
         self.choices: list[tuple[Callable[[Shape], object], object]] = []

@@ -99,6 +99,7 @@ class ImportanceAttention(Block[ImportanceAttentionOptions]):
             key_scales=self.keys.scales,
             value_scales=self.values.scales,
             chosen=self._choose(tracer, importance) if selects else None,
+            bfloat16_model=tracer.bfloat16_model,
         )
         tracer.run(attend)
         return tracer.linear(tracer.mark("scores", mixed).flatten(1), self.out)

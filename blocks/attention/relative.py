@@ -158,6 +158,7 @@ class RelativeAttention(Block[RelativeAttentionOptions]):
             value_scales=self.values.pages.scales,
             distance_bias=bias,
             row_sinks=sinks,
+            bfloat16_model=tracer.bfloat16_model,
         )
         tracer.run(attend)
         return tracer.mark("scores", attend.out)

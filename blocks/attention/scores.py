@@ -194,6 +194,7 @@ class Scorer:
             value_scales=values.scales,
             both_ways=self.sees == "all",
             spans=self._spans(tracer),
+            bfloat16_model=tracer.bfloat16_model,
         )
         if self.buckets:
             attend = replace(attend, distance_bias=self.buckets.biases(tracer), bias_ahead=self.buckets.ahead)

@@ -150,6 +150,7 @@ class CompressedAttention(Block[CompressedAttentionOptions]):
                 sinks=sinks,
                 key_scales=keys.scales,
                 value_scales=keys.scales,
+                bfloat16_model=tracer.bfloat16_model,
             )
         tracer.run(attend)
         return tracer.mark("scores", out)

@@ -73,14 +73,18 @@ class Runner:
         self, shape: Shape, taps: Container[Tap] = (), storage: Tensor | None = None
     ) -> tuple[Tracer, Tensor | None, dict[Tap, Tensor]]:
         batch = Batch(shape, self.bounds, self.placement.device, storage)
-        tracer = Tracer(batch, self.workspace, self.placement.activation_dtype)
+        tracer = self._tracer(batch)
         return tracer, *self.decoder.forward(tracer, taps)
 
     def latest_ops(self) -> list[Op]:
         """The operations of the last step, on its own batch and with no taps."""
-        tracer = Tracer(self.latest.batch, self.workspace, self.placement.activation_dtype)
+        tracer = self._tracer(self.latest.batch)
         self.decoder.forward(tracer)
         return tracer.ops
+
+    def _tracer(self, batch: Batch) -> Tracer:
+        placement = self.placement
+        return Tracer(batch, self.workspace, placement.activation_dtype, placement.dtype == torch.bfloat16)
 
     def run(self, spans: Sequence[Span], taps: Container[Tap] = ()) -> Recording:
         refuse_forked_gpu(self.placement.device)

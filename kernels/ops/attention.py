@@ -142,6 +142,7 @@ class Attend(Op):
     both_ways: bool = False  # a row sees up to its horizon, and a window reaches as far ahead as it does behind
     spans: Tensor | None = None  # int32 [T, 2]: it sees no position before the first, and later ones up to the second
     bias_ahead: int = 0  # entry d of `distance_bias` is for the key d - bias_ahead back
+    bfloat16_model: bool = False  # so a backend may multiply int8 pages in bfloat16, as it may bfloat16 ones
 
     def __post_init__(self) -> None:
         self._expect_scales(self.keys, self.key_scales)

@@ -64,6 +64,14 @@ def test_the_kernels_round_as_the_reference_does_in_steps_of_any_size(folder):
         assert median_error(logits(folder, "auto", kv_dtype="int8", max_batch_tokens=tokens), expected) < 1e-3
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_only_a_bfloat16_model_lets_attention_multiply_in_bfloat16(folder, dtype):
+    with specloom.load(folder, dtype, "cpu", kv_dtype="int8") as model:
+        tiny.logits(model, IDS)
+        allowed = {op.bfloat16_model for op in engine_of(model).runner.latest_ops() if isinstance(op, ops.Attend)}
+    assert allowed == {dtype == "bfloat16"}
+
+
 def test_scales_follow_their_pages_through_the_prefix_cache_and_rejected_drafts(folder):
     prompt = IDS[:20] * 2 + IDS[:5]  # it repeats, so that drafts are proposed
     options = {"max_new_tokens": 8, "temperature": 0, "logprobs": 1}

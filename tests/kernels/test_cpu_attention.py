@@ -26,7 +26,7 @@ from support.kernels import (
 
 pytestmark = each_isa
 runs = st.lists(st.tuples(st.just(0) | sizes(150), st.just(1) | sizes(70)), min_size=1, max_size=3)
-options = st.sets(st.sampled_from(["soft_cap", "slopes", "sinks", "shared"]))
+options = st.sets(st.sampled_from(["soft_cap", "slopes", "sinks", "shared", "bfloat16_model"]))
 
 
 @each_dtype
@@ -89,10 +89,12 @@ def test_write_pages_rounds_as_torch_does(isa, dtype):
 @example(Setting(threads=5), [(1, 1)], (1, 2), (8, 8), None, None, set())  # some parts get no key
 @example(Setting(threads=3), [(200, 40)], (1, 2), (24, 40), 20, None, {"slopes"})  # nor do some queries
 @example(Setting(threads=2), [(270, 300)], (1, 3), (70, 40), None, None, set())  # several blocks and tasks
+@example(Setting(threads=2), [(270, 300)], (1, 3), (70, 40), None, None, {"bfloat16_model"})
 def test_attend(isa, dtype, setting, runs, heads, widths, window, chunk, options):
     batch, count = paged_batch(runs, window)
     (kv_heads, group), (key_width, value_width), table = heads, widths, batch.page_tables[window]
-    rounds = isa in BFLOAT16_ISAS and dtype in (torch.bfloat16, torch.int8)
+    bfloat16_model = dtype == torch.bfloat16 or (dtype == torch.int8 and "bfloat16_model" in options)
+    rounds = isa in BFLOAT16_ISAS and bfloat16_model
 
     def written_pages(make: Buffers, width: int) -> tuple[torch.Tensor, torch.Tensor | None]:
         pages = make.blank(count, kv_heads, PAGE_SIZE, width, dtype=dtype)
@@ -128,6 +130,7 @@ def test_attend(isa, dtype, setting, runs, heads, widths, window, chunk, options
             make.maybe("sinks" in options, kv_heads * group),
             key_scales,
             value_scales,
+            bfloat16_model=bfloat16_model,
         )
 
     if rounds:

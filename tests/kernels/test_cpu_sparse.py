@@ -19,7 +19,7 @@ page_types = st.sampled_from([torch.float32, torch.bfloat16, torch.float16, torc
 @given(settings, page_types, st.data())
 def test_a_kernel_is_the_reference(isa, name, setting, pages, data):
     build = data.draw(CASES[name](torch.float32, pages, context=700, rows=40))
-    rounds = isa in BFLOAT16_ISAS and name == "attend" and pages in (torch.bfloat16, torch.int8)
+    rounds = isa in BFLOAT16_ISAS and name == "attend" and pages == torch.bfloat16
     rounds |= isa == "amx" and name == "expand" and pages == torch.float16
     assert_matches(isa, setting, build, 3e-2 if rounds else 2e-5)
 

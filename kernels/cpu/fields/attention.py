@@ -32,6 +32,7 @@ FIELDS: dict[type[ops.Op], dict[str, str]] = {
         "both_ways": "i64",
         "spans": "Indices",
         "bias_ahead": "i64",
+        "bfloat16_model": "i64",
     },
     ops.ExpandPages: {
         "batch": "Batch",

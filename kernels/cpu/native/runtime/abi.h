@@ -118,6 +118,7 @@ struct AttendFields {
   i64 both_ways;
   Indices spans;
   i64 bias_ahead;
+  i64 bfloat16_model;
 };
 
 struct ExpandPagesFields {
@@ -470,4 +471,4 @@ using Operations = OperationList<
     struct WeighStreams>;
 
 // Tells a library that was built from other declarations than these.
-EXPORT i64 specloom_abi_checksum() { return 1549179714; }
+EXPORT i64 specloom_abi_checksum() { return 3777783678; }

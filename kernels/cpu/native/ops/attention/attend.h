@@ -52,13 +52,20 @@ struct Attend : Attention {
     return std::min(threads / std::gcd(tasks, threads), 2 * ceil_div(threads, tasks));
   }
 
+#ifdef SPECLOOM_BFLOAT16_TILES
+  template <class T>
+  bool in_tiles() const {
+    return kSuitsTiles<T> && (bfloat16_model || !kScaled<T>);
+  }
+#endif
+
   // In one task.
   i64 most_queries([[maybe_unused]] int threads) const {
     i64 most = kMostQueries;
 #ifdef SPECLOOM_BFLOAT16_TILES
     const i64 even = round_up(ceil_div(batch.rows * q.size[1], 4 * threads), kStrip);
     with_entry_type(keys, [&](auto type) {
-      if (kSuitsTiles<decltype(type)>) most = std::clamp<i64>(even, kMostQueries, kMostTiledQueries);
+      if (in_tiles<decltype(type)>()) most = std::clamp<i64>(even, kMostQueries, kMostTiledQueries);
     });
 #endif
     return most;
@@ -106,7 +113,8 @@ struct Attend : Attention {
       using T = decltype(type);
       if (first_row == last_row && count < kStrip) return drive(static_cast<DecodeAttention<T>*>(nullptr));
 #ifdef SPECLOOM_BFLOAT16_TILES
-      if constexpr (kSuitsTiles<T>) return drive(static_cast<TiledAttention<T>*>(nullptr));
+      if constexpr (kSuitsTiles<T>)
+        if (in_tiles<T>()) return drive(static_cast<TiledAttention<T>*>(nullptr));
 #endif
       drive(static_cast<PrefillAttention<T>*>(nullptr));
     });
