@@ -192,8 +192,13 @@ INLINE void prefetch_bytes(const void* base, i64 offset, i64 bytes) {
   for (i64 line = 0; line < bytes; line += kLine) prefetch(base, offset + line);
 }
 
-// Memory delivers most to several streams at once. A Xeon's delivers a fifth more to eight than to four.
+// Memory delivers most to several streams at once. A Xeon's delivers a fifth more to eight than to four, and
+// a Zen's up to a tenth less.
+#ifdef SPECLOOM_ZEN
+constexpr int kStreams = 4;
+#else
 constexpr int kStreams = kLanes == 16 ? 8 : 4;
+#endif
 
 // Of `whole` bytes, the same part of each stream. It takes a line of each in turn.
 INLINE void prefetch_streams(const void* base, i64 whole, i64 done, i64 bytes) {
