@@ -42,7 +42,11 @@ constexpr i64 kAmxBlockPairs = 8;
 constexpr i64 kAmxBlockedPieceSteps = 8;
 
 // How far ahead weights are prefetched, in bytes.
+#ifdef SPECLOOM_ZEN
+constexpr i64 kTileAhead = 1152;
+#else
 constexpr i64 kTileAhead = kLanes == 8 ? 512 : 768;
+#endif
 constexpr i64 kDecodeAhead = 2048;
 constexpr i64 kHeadStartPerGroup = 128;  // about what memory delivers while one group's factors are read
 

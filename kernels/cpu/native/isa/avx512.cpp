@@ -36,7 +36,11 @@ INLINE Bits gather(const std::uint32_t* table, Bits places) {
 
 #define SPECLOOM_BYTE_DOT
 // The tile of the int8 matmul.
+#ifdef SPECLOOM_ZEN
+constexpr int kDotRows = 6;  // its dots and its sums then all stay in registers
+#else
 constexpr int kDotRows = 8;
+#endif
 constexpr int kDotVectors = 2;
 
 #ifdef SPECLOOM_VNNI
