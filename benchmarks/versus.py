@@ -23,7 +23,6 @@ from pathlib import Path
 from statistics import median
 
 import numpy as np
-import psutil
 import torch
 from engines import LlamaCpp, Specloom
 from geometries import add_arguments
@@ -31,6 +30,7 @@ from gguf_files import FORMATS, SMALL_FORMATS, prepared
 from peers import CannotRun, Peer, Rates, Workload, Workloads, peers_for, specloom_timer
 from versus_report import chart, table
 
+from specloom.engine.execute.placement import available_memory
 from specloom.kernels.cpu import CpuBackend
 from specloom.kernels.cpu.ceilings import Probe
 from specloom.kernels.cpu.threads import thread_count
@@ -105,7 +105,7 @@ def measure(case: str, path: Path, folder: Path | None, arguments: argparse.Name
     own = specloom_timer(ours)
     turns = []
     with closing(ours.model), ExitStack() as stack:
-        together = (len(chosen) + 1) * path.stat().st_size < psutil.virtual_memory().available
+        together = (len(chosen) + 1) * path.stat().st_size < available_memory(torch.device("cpu"))
         timers = {peer: stack.enter_context(peer.open()) if together else partial(alone, peer) for peer in chosen}
         for _ in range(arguments.repeats):
             turns.append((probe.measure(), own(workloads), {peer: timers[peer](chosen[peer]) for peer in chosen}))
